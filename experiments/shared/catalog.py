@@ -1,0 +1,40 @@
+"""Finds the experiments: every package beside `shared` that has a `settings.py` is one."""
+
+import importlib
+import inspect
+import pkgutil
+from pathlib import Path
+from typing import TypeVar
+
+import experiments
+from experiments.shared.settings import Settings
+
+T = TypeVar("T")
+
+
+def names() -> list[str]:
+    """The experiments' names, in alphabetical order."""
+    return sorted(
+        package.name
+        for folder in experiments.__path__
+        for package in pkgutil.iter_modules([folder])
+        if package.name != "shared" and Path(folder, package.name, "settings.py").is_file()
+    )
+
+
+def summary(name: str) -> str:
+    """The first line of the package's docstring."""
+    return (importlib.import_module(f"experiments.{name}").__doc__ or "").strip().partition("\n")[0]
+
+
+def settings_type(name: str) -> type[Settings]:
+    return subclass_in(f"experiments.{name}.settings", Settings)
+
+
+def subclass_in(module_name: str, base: type[T]) -> type[T]:
+    """The one subclass of `base` that a module defines."""
+    members = inspect.getmembers(importlib.import_module(module_name), inspect.isclass)
+    found = [member for _, member in members if issubclass(member, base) and member.__module__ == module_name]
+    if len(found) != 1:
+        raise TypeError(f"{module_name} must define one subclass of {base.__name__}, but defines {len(found)}.")
+    return found[0]

@@ -1,0 +1,160 @@
+"""`train`, `eval` and `predict`, for any experiment."""
+
+import json
+import logging
+import math
+import os
+import reprlib
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import optax
+from flax import nnx
+
+import jaxpar
+from experiments.shared import catalog
+from experiments.shared.config import saved_values, typed_values
+from experiments.shared.experiment import Experiment, RunLength
+from experiments.shared.settings import Settings
+
+log = logging.getLogger("jaxpar.experiments")
+
+
+def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Runs a command with the settings that the user gave, and returns what to print."""
+    settings_type = catalog.settings_type(name)
+    settings = settings_type(**given)
+    settings.require_positive("devices")
+    _start_jax(settings.devices)
+    experiment_type = catalog.subclass_in(f"experiments.{name}.experiment", Experiment)  # type: ignore[type-abstract]
+    out = None if settings.out is None else Path(settings.out).expanduser()
+    if command == "train":
+        return _train(name, experiment_type(settings), out)
+
+    assert out is not None
+    saved = _saved_metadata(name, out)
+    settings = settings_type(**typed_values(saved["settings"], settings_type, origin=f"the run in {out}") | given)
+    settings.check()
+    experiment = experiment_type(settings, saved["facts"])
+    trainer = _trained(experiment, out)
+    if command == "eval":
+        return experiment.evaluate(trainer, experiment.test_data())
+    folder = _predictions_folder(settings, out)
+    return experiment.predict(trainer, folder) | {"predictions": str(folder)}
+
+
+def _start_jax(devices: int | None) -> None:
+    already_set = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    jaxpar.init(cpu_devices=None if already_set else devices)
+
+
+def _train(name: str, experiment: Experiment[Any], out: Path | None) -> dict[str, float]:
+    settings = experiment.settings
+    experiment.facts = json.loads(json.dumps(experiment.facts))
+    if out is None:
+        log.info("Nothing will be saved: give --out DIR to keep the run.")
+    elif (out / "config.json").exists():
+        _require_same_facts(_saved_metadata(name, out)["facts"], experiment.facts, out)
+
+    # All three are opened now, so that a fault in the test data doesn't wait for the end of training.
+    train, val, test = experiment.train_data(), experiment.val_data(), experiment.test_data()
+    fit_options = experiment.fit_options()
+    trainer = _trainer(
+        experiment,
+        experiment.model(nnx.Rngs(settings.seed)),
+        experiment.optimizer(_run_length(settings, train, fit_options)),
+        out=out,
+        accumulate=settings.accumulate,
+        checkpoints=jaxpar.Checkpoints(
+            every_steps=settings.save_every_steps,
+            every_epochs=settings.save_every_epochs,
+            every_minutes=settings.save_every_minutes,
+            **experiment.checkpoint_options(),
+        ),
+        metadata={"experiment": name, "settings": saved_values(settings), "facts": experiment.facts},
+    )
+    trainer.fit(
+        train,
+        epochs=settings.epochs,
+        steps=settings.steps,
+        val=val,
+        log_every=settings.log_every,
+        val_every_steps=settings.eval_every_steps,
+        val_every_epochs=None if settings.eval_every_steps else settings.eval_every_epochs,
+        **fit_options,
+    )
+    return experiment.evaluate(trainer, test)
+
+
+def _trained(experiment: Experiment[Any], out: Path) -> jaxpar.Trainer:
+    """A trainer that holds a run's weights and knows nothing of its folder, so it can't change it."""
+    settings = experiment.settings
+    checkpoint = int(settings.checkpoint) if str(settings.checkpoint).isdecimal() else settings.checkpoint
+    model = jaxpar.load_weights(experiment.model(nnx.Rngs(settings.seed)), out, checkpoint)
+    return _trainer(experiment, model, optax.identity())
+
+
+def _trainer(
+    experiment: Experiment[Any], model: nnx.Module, optimizer: optax.GradientTransformation, **options: Any
+) -> jaxpar.Trainer:
+    settings = experiment.settings
+    return jaxpar.Trainer(
+        model,
+        optimizer,
+        experiment.loss,
+        batch_size=settings.batch_size,
+        devices=settings.devices,
+        strategy=settings.strategy,
+        seed=settings.seed,
+        precision=settings.precision,
+        workers=settings.workers,
+        tolerance=jaxpar.Tolerance(unreadable_examples=settings.skip_unreadable),
+        **options,
+        **experiment.trainer_options(),
+    )
+
+
+def _run_length(settings: Settings, train: Any, fit_options: dict[str, Any]) -> RunLength:
+    if fit_options.get("sampler") is not None:
+        steps_per_epoch = len(fit_options["sampler"](settings.seed, 0))
+    else:
+        examples = len(jax.tree.leaves(train)[0]) if isinstance(train, dict) else len(train)
+        steps_per_epoch = (math.floor if fit_options.get("drop_last") else math.ceil)(examples / settings.batch_size)
+    steps_per_epoch = max(steps_per_epoch, 1)  # An epoch with no step is `fit`'s to refuse.
+    steps = settings.steps if settings.epochs is None else settings.epochs * steps_per_epoch
+    assert steps is not None
+    return RunLength(steps, steps_per_epoch)
+
+
+def _saved_metadata(name: str, out: Path) -> dict[str, Any]:
+    metadata = jaxpar.read_config(out).get("metadata")
+    owner = metadata.get("experiment") if isinstance(metadata, dict) else None
+    if owner != name:
+        maker = f"the {owner} experiment" if owner else "another program"
+        raise jaxpar.InputError(f"The run in {out} was made by {maker}, not by {name}. Give another --out.")
+    return dict(metadata)
+
+
+def _require_same_facts(saved: dict[str, Any], found: dict[str, Any], out: Path) -> None:
+    for key, value in found.items():
+        if saved.get(key) != value:
+            raise jaxpar.InputError(
+                f"The run in {out} was trained on other data: its {key} were {reprlib.repr(saved.get(key))} "
+                f"and are now {reprlib.repr(value)}. Give the same --data, or another --out."
+            )
+
+
+def _predictions_folder(settings: Settings, out: Path) -> Path:
+    out = out.resolve()
+    folder = Path(settings.predictions or f"{out}-predictions").expanduser()
+    if folder.resolve().is_relative_to(out):
+        raise jaxpar.InputError(f"predict leaves the run as it is. Give a --predictions folder outside {out}.")
+    if jaxpar.cluster.rank() == 0:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            raise jaxpar.InputError(f"Can't write to {folder}: {error.strerror}. Give another --predictions.") from None
+    return folder

@@ -1,0 +1,115 @@
+"""The flags that every experiment has.
+
+An experiment subclasses `Settings` in its own `settings.py`, which must import no JAX. Fields are flat and hold
+what JSON can: bool, int, float, str, a `Literal`, a tuple of those, or None.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated, ClassVar, Literal
+
+import tyro
+
+import jaxpar
+
+PathOrUrl = Annotated[str | None, tyro.conf.arg(metavar="PATH")]
+Folder = Annotated[str | None, tyro.conf.arg(metavar="DIR")]
+Precision = Literal["float32", "bfloat16", "float16", "float64"]
+
+
+def flag(field: str) -> str:
+    """The command-line spelling of a field's name."""
+    return "--" + field.replace("_", "-")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Flags common to all experiments."""
+
+    # Saved as absolute paths, so that `eval` works from any folder.
+    PATHS: ClassVar[tuple[str, ...]] = ("data",)
+    # These describe one command or one machine, so `eval` and `predict` don't inherit them from the run.
+    NOT_SAVED: ClassVar[tuple[str, ...]] = (
+        "out",
+        "devices",
+        "workers",
+        "checkpoint",
+        "predictions",
+        "config",
+        "json",
+    )
+
+    data: PathOrUrl = None
+    """The data: a file, a folder, an archive or a URL."""
+    out: Folder = None
+    """The run folder. Training resumes from it; without one, nothing is saved."""
+    devices: int | None = None
+    """How many devices, over all processes; None uses all. With no accelerator, CPU devices are emulated."""
+    strategy: Literal["sharded", "pmap", "fsdp"] = "sharded"
+    """How work is split over the devices. The result is the same."""
+    batch_size: int = 64
+    """Examples per step, over all devices."""
+    accumulate: int = 1
+    """Cut each batch into this many microbatches, to save memory."""
+    epochs: int | None = 10
+    """The run's total length in passes over the data."""
+    steps: int | None = None
+    """The run's total length in steps. Given with --epochs, it only stops that run early."""
+    seed: int = 0
+    """Decides the initial weights, the order of the examples and every random draw."""
+    precision: Precision = "float32"
+    """The type that layers compute in. Weights stay at least float32."""
+    workers: int | None = None
+    """Threads that load examples; None chooses."""
+    skip_unreadable: int = 0
+    """Leave out, and list, up to this many examples that can't be read."""
+    log_every: int = 50
+    """Steps between lines of metrics.jsonl."""
+    eval_every_epochs: int = 1
+    """Epochs between validations."""
+    eval_every_steps: int | None = None
+    """Steps between validations, instead of --eval-every-epochs."""
+    save_every_epochs: int = 1
+    """Epochs between checkpoints."""
+    save_every_steps: int | None = None
+    """Also save a checkpoint every so many steps."""
+    save_every_minutes: float | None = None
+    """Also save a checkpoint every so many minutes."""
+    checkpoint: Annotated[str | None, tyro.conf.arg(metavar="{best,latest,STEP}")] = None
+    """The checkpoint for eval and predict; None takes the best, else the latest."""
+    predictions: Folder = None
+    """Where predict writes; None is OUT-predictions, beside the run folder."""
+    config: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
+    """A TOML or JSON file of these settings. Flags win over it."""
+    json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
+    """Print the final metrics as one line of JSON, the last on standard output."""
+
+    def check(self) -> None:
+        """Raises `InputError` for a value that can't work. Subclasses extend this, calling `super().check()`."""
+        self.require_positive("devices", "batch_size", "accumulate", "epochs", "steps", "log_every")
+        self.require_positive("eval_every_epochs", "eval_every_steps")
+        self.require_positive("save_every_epochs", "save_every_steps", "save_every_minutes")
+        self.require_between(0, math.inf, "workers", "skip_unreadable")
+        self.require_between(0, 2**32 - 1, "seed")
+        if self.epochs is None and self.steps is None:
+            raise jaxpar.InputError("The run has no length. Give --epochs or --steps.")
+        if self.checkpoint not in (None, "best", "latest") and not str(self.checkpoint).isdecimal():
+            raise jaxpar.InputError(f"--checkpoint must be best, latest or a step number, not {self.checkpoint!r}.")
+        for name in (*self.PATHS, "out", "predictions"):
+            if getattr(self, name) == "":
+                raise jaxpar.InputError(f"{flag(name)} is empty. Give a path, or leave the flag out.")
+
+    def require_positive(self, *fields: str) -> None:
+        """Refuses zero, negative and non-finite values; None passes."""
+        for name in fields:
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise jaxpar.InputError(f"{flag(name)} must be greater than 0, not {value}.")
+
+    def require_between(self, low: float, high: float, *fields: str) -> None:
+        """Refuses values outside `low` to `high`, both included, and non-finite ones; None passes."""
+        for name in fields:
+            value = getattr(self, name)
+            if value is not None and not (low <= value <= high and value < math.inf):
+                allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
+                raise jaxpar.InputError(f"{flag(name)} must be {allowed}, not {value}.")
