@@ -69,4 +69,6 @@ class Digits(Experiment[DigitsSettings]):
         return jaxpar.optim.optimizer("sgd", rate, momentum=0.9)
 
     def predict(self, trainer: jaxpar.Trainer, folder: Path) -> dict[str, Any]:
-        return write_class_predictions(trainer, self.test_data(), self.facts["classes"], folder)
+        return write_class_predictions(
+            trainer, self.test_data(), lambda model, batch: model(batch["image"]), self.facts["classes"], folder
+        )

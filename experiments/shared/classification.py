@@ -1,6 +1,6 @@
-"""The `predict` command of image classifiers."""
+"""The `predict` command of classifiers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +12,21 @@ from experiments.shared.text_files import write_csv
 
 
 def write_class_predictions(
-    trainer: jaxpar.Trainer, data: Any, classes: Sequence[str], folder: Path, names: Sequence[str] | None = None
+    trainer: jaxpar.Trainer,
+    data: Any,
+    logits: Callable[[Any, Any], jax.Array],
+    classes: Sequence[str],
+    folder: Path,
+    *,
+    names: Sequence[str] | None = None,
 ) -> dict[str, int]:
     """Writes `predictions.csv`: each example's likeliest class and its probability, in input order.
 
     Args:
-        trainer: Holds a model that maps `batch["image"]` to logits.
+        logits: `logits(model, batch)` gives `[rows, classes]`.
         names: What to call the examples; by default their positions. A skipped one keeps its row, with empty cells.
     """
-    found = trainer.predict(data, _likeliest_class)
+    found = trainer.predict(data, lambda model, batch: _likeliest_class(logits(model, batch)))
     # A skipped example's row is zero, which no likeliest class's probability can be.
     rows = [
         (names[row] if names else row, *((classes[label], round(float(probability), 6)) if probability else ("", "")))
@@ -32,6 +38,6 @@ def write_class_predictions(
     return {"examples": len(rows) - skipped, "skipped": skipped}
 
 
-def _likeliest_class(model: Any, batch: dict[str, jax.Array]) -> dict[str, jax.Array]:
-    probabilities = jax.nn.softmax(model(batch["image"]).astype(jnp.float32))
+def _likeliest_class(logits: jax.Array) -> dict[str, jax.Array]:
+    probabilities = jax.nn.softmax(logits.astype(jnp.float32))
     return {"label": probabilities.argmax(-1), "probability": probabilities.max(-1)}

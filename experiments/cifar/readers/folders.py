@@ -1,0 +1,33 @@
+"""Image files in one folder per class, with or without train, val and test folders above those."""
+
+from functools import partial
+from pathlib import Path
+
+from experiments.cifar.readers.split import Split, Splits
+from experiments.shared.class_folders import list_classes, list_images, split_folders
+from experiments.shared.images import read_image
+
+
+def find(root: Path, *, labelled: bool = True) -> Splits:
+    """With no split folders, all of `root` is training data. Unless `labelled`, images may lie anywhere."""
+    read = _read_classes if labelled else _read_unlabelled
+    return {split: partial(read, folder, root) for split, folder in (split_folders(root) or {"train": root}).items()}
+
+
+def _read_classes(folder: Path, root: Path) -> Split:
+    classes = list_classes(folder)
+    examples = [(path, label) for label, paths in enumerate(classes.values()) for path in paths]
+    return file_split(folder, root, examples, list(classes))
+
+
+def _read_unlabelled(folder: Path, root: Path) -> Split:
+    return file_split(folder, root, [(path, -1) for path in list_images(folder)], [])
+
+
+def file_split(origin: Path, root: Path, examples: list[tuple[Path, int]], classes: list[str]) -> Split:
+    return Split(
+        origin=str(origin),
+        names=[path.relative_to(root).as_posix() for path, _ in examples],
+        classes=classes,
+        read=lambda row: (read_image(examples[row][0]), examples[row][1]),
+    )

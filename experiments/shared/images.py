@@ -1,0 +1,104 @@
+"""Reads image files as a viewer shows them, and crops them."""
+
+import io
+import math
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+import jaxpar
+
+MAX_PIXELS = 80_000_000  # Below the size at which Pillow starts to warn.
+SUFFIXES = frozenset(
+    {
+        ".avif",
+        ".bmp",
+        ".gif",
+        ".jfif",
+        ".jpe",
+        ".jpeg",
+        ".jpg",
+        ".pbm",
+        ".pgm",
+        ".png",
+        ".ppm",
+        ".tif",
+        ".tiff",
+        ".webp",
+    }
+)
+# A file's content decides its format, not its name. The list keeps out plug-ins that run other programs (EPS).
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+
+
+def read_image(file: Path | bytes, name: str | None = None) -> Image.Image:
+    """An 8-bit RGB picture, upright, with anything transparent on white.
+
+    Args:
+        file: A path, or a file's content.
+        name: What errors call the image; by default its path.
+
+    Raises:
+        InputError: The file is missing, empty, cut short, not an image, or has more than `MAX_PIXELS` pixels.
+    """
+    name = name or (str(file) if isinstance(file, Path) else "the image")
+    Image.init()
+    try:
+        formats = [kind for kind in _FORMATS if kind in Image.OPEN]
+        with Image.open(file if isinstance(file, Path) else io.BytesIO(file), formats=formats) as image:
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            return _as_rgb(ImageOps.exif_transpose(image))
+    except Image.DecompressionBombError:
+        reason = f"it is larger than the limit of {MAX_PIXELS:,} pixels. Scale it down"
+    except UnidentifiedImageError:
+        empty = not (file.stat().st_size if isinstance(file, Path) else file)
+        reason = "the file is empty" if empty else "it is damaged, or not an image"
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        reason = getattr(error, "strerror", None) or str(error)
+    raise jaxpar.InputError(f"Can't read {name}: {reason}.")
+
+
+def _as_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        # Pillow's `convert` would clip these to white instead of scaling them.
+        white = 1.0 if image.mode == "F" else 65535
+        image = Image.fromarray(np.rint(np.nan_to_num(np.asarray(image) / white).clip(0, 1) * 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def random_resized_crop(
+    image: Image.Image,
+    size: int,
+    rng: np.random.Generator,
+    *,
+    area: tuple[float, float],
+    ratio: tuple[float, float] = (3 / 4, 4 / 3),
+) -> Image.Image:
+    """A random box, with `area` as its share of the image and `ratio` as width over height, scaled to a square."""
+    for _ in range(10):
+        pixels = image.width * image.height * rng.uniform(*area)
+        aspect = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
+        width, height = round(math.sqrt(pixels * aspect)), round(math.sqrt(pixels / aspect))
+        if 0 < width <= image.width and 0 < height <= image.height:
+            left, top = int(rng.integers(image.width - width + 1)), int(rng.integers(image.height - height + 1))
+            break
+    else:  # A long, thin image: take the largest central box of an allowed ratio.
+        width = min(image.width, round(image.height * ratio[1]))
+        height = min(image.height, round(image.width / ratio[0]))
+        left, top = (image.width - width) // 2, (image.height - height) // 2
+    return image.crop((left, top, left + width, top + height)).resize((size, size), Image.Resampling.BICUBIC)
+
+
+def center_crop(image: Image.Image, size: int, *, share: float = 1.0) -> Image.Image:
+    """Scales the short side to `size / share`, rounded down, and keeps the central square of `size`."""
+    scale = math.floor(size / share) / min(image.size)
+    width, height = (int(side * scale + 1e-6) for side in image.size)
+    left, top = round((width - size) / 2), round((height - size) / 2)
+    # Only the part that is kept gets scaled, so a very long image costs no more than a square one.
+    xs = [x * image.width / width for x in (left, left + size)]
+    ys = [y * image.height / height for y in (top, top + size)]
+    return image.resize((size, size), Image.Resampling.BICUBIC, box=(xs[0], ys[0], xs[1], ys[1]))
