@@ -1,0 +1,76 @@
+"""Shapes parsed once into a memory-mapped cache, which is rebuilt when one of their files changes."""
+
+import hashlib
+import json
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+import jaxpar
+from experiments.partseg.layout import ShapeFile
+from experiments.partseg.point_files import normalised
+
+log = logging.getLogger("jaxpar.experiments")
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Shape:
+    file: ShapeFile
+    points: np.ndarray
+    """`[points, 3 or 6]`, in the unit sphere."""
+    labels: np.ndarray
+    """`[points]`, as in the file."""
+    distinct_labels: list[int]
+
+
+def load_shapes(files: Sequence[ShapeFile], *, normals: bool, skip_unreadable: int = 0) -> list[Shape]:
+    """The shapes of `files`, less up to `skip_unreadable` faulty ones, which are logged."""
+    if not files:
+        return []
+    stamps = [
+        (str(path.absolute()), (status := path.stat()).st_size, status.st_mtime_ns)
+        for file in files
+        for path in dict.fromkeys((file.points, file.labels))
+    ]
+    fingerprint = hashlib.sha256(json.dumps([FORMAT, normals, skip_unreadable, stamps]).encode()).hexdigest()[:24]
+    folder = jaxpar.cluster.build_once(
+        f"partseg-{fingerprint}", lambda target: _parse(files, target, normals, skip_unreadable)
+    )
+
+    points = np.asarray(np.memmap(folder / "points.float32", np.float32, "r")).reshape(-1, 6 if normals else 3)
+    labels = np.asarray(np.memmap(folder / "labels.int32", np.int32, "r"))
+    shapes = []
+    for file, entry in zip(files, json.loads((folder / "index.json").read_text()), strict=True):
+        if "error" in entry:
+            log.warning(f"Left out: {entry['error']}")
+        else:
+            rows = slice(*entry["rows"])
+            shapes.append(Shape(file, points[rows], labels[rows], entry["labels"]))
+    return shapes
+
+
+def _parse(files: Sequence[ShapeFile], folder: Path, normals: bool, skip_unreadable: int) -> None:
+    log.info(f"Reading {len(files):,} shapes into the cache.")
+    index: list[dict[str, object]] = []
+    rows = skipped = 0
+    with (folder / "points.float32").open("wb") as all_points, (folder / "labels.int32").open("wb") as all_labels:
+        for file in files:
+            try:
+                point_table, label_table = file.read()
+                points, labels = point_table.points(normals), label_table.labels()
+            except jaxpar.InputError as error:
+                skipped += 1
+                if skipped > skip_unreadable or skipped == len(files):
+                    raise
+                index.append({"error": str(error)})
+                continue
+            all_points.write(normalised(points).tobytes())
+            all_labels.write(labels.tobytes())
+            index.append({"rows": [rows, rows + len(labels)], "labels": np.unique(labels).tolist()})
+            rows += len(labels)
+    (folder / "index.json").write_text(json.dumps(index))

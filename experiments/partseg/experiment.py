@@ -1,0 +1,155 @@
+"""The recipe: models, loss, optimizer and schedules."""
+
+import logging
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from flax import nnx
+
+import jaxpar
+from experiments.partseg import data, predict
+from experiments.partseg.cache import Shape, load_shapes
+from experiments.partseg.layers import Segmentation
+from experiments.partseg.layout import Layout
+from experiments.partseg.metrics import choose_parts, part_metrics
+from experiments.partseg.parts import Parts, find_categories
+from experiments.partseg.pointnet import PointNet, orthogonality_gap
+from experiments.partseg.pointnet2 import MSG, SSG, PointNet2
+from experiments.partseg.settings import PartsegSettings
+from experiments.shared.experiment import Experiment, RunLength
+
+log = logging.getLogger("jaxpar.experiments")
+
+Model = PointNet | PointNet2
+
+
+def vote(model: Model, batch: dict[str, jax.Array], keys: jax.Array, votes: int) -> Segmentation:
+    """The mean output of an eval-mode model over `votes` samplings of centres."""
+    if votes == 1 or isinstance(model, PointNet):
+        return model(batch["points"], batch["category"], keys)
+
+    def one_pass(number: jax.Array) -> Segmentation:
+        return model(batch["points"], batch["category"], jax.vmap(jax.random.fold_in, (0, None))(keys, number))
+
+    return Segmentation(jax.lax.map(one_pass, jnp.arange(votes)).log_probabilities.mean(0))
+
+
+class MomentumDecay(jaxpar.Callback):
+    """Sets each epoch's batch-norm momentum. It is a scalar of the state, so nothing is compiled again."""
+
+    def __init__(self, settings: PartsegSettings) -> None:
+        self.settings = settings
+
+    def on_start(self, trainer: jaxpar.Trainer, logs: Any) -> None:
+        settings = self.settings
+        decayed = settings.bn_momentum * settings.bn_momentum_decay ** (trainer.epoch // settings.decay_every_epochs)
+        new_batch_weight = max(decayed, min(settings.min_bn_momentum, settings.bn_momentum))
+        trainer.set_scalar("batch_norm_momentum", 1 - new_batch_weight)
+
+    on_epoch = on_start
+
+
+class Partseg(Experiment[PartsegSettings]):
+    @cached_property
+    def layout(self) -> Layout:
+        return Layout(jaxpar.cluster.fetch(self.settings.data))
+
+    @cached_property
+    def parts(self) -> Parts:
+        return Parts(self.facts["categories"])
+
+    @cached_property
+    def train_shapes(self) -> list[Shape]:
+        shapes = self._load("train") + (self.val_shapes if self.settings.train_on_val else [])
+        return list({shape.file: shape for shape in shapes}.values())
+
+    @cached_property
+    def val_shapes(self) -> list[Shape]:
+        return self._load("val")
+
+    @cached_property
+    def test_shapes(self) -> list[Shape]:
+        return self._load("test")
+
+    def _load(self, split: str) -> list[Shape]:
+        settings = self.settings
+        return load_shapes(
+            self.layout.shapes(split), normals=settings.normals, skip_unreadable=settings.skip_unreadable
+        )
+
+    def find_facts(self) -> dict[str, Any]:
+        return {"categories": find_categories(self.layout.folders, self.train_shapes + self.val_shapes)}
+
+    def train_data(self) -> Any:
+        settings = self.settings
+        if seen := {shape.file for shape in self.train_shapes} & {shape.file for shape in self.test_shapes}:
+            log.warning(f"{len(seen)} test shapes are training shapes too, so the test score will be too high.")
+        return data.examples(self.train_shapes, self.parts, settings.points, scale=settings.scale, shift=settings.shift)
+
+    def val_data(self) -> Any:
+        shapes = self.test_shapes if self.settings.best_on == "test" else self.val_shapes
+        if not shapes:
+            log.info("There are no val shapes, so the training shapes pick the best checkpoint.")
+        return data.examples(shapes or self.train_shapes, self.parts, self.settings.points)
+
+    def test_data(self) -> Any:
+        return data.examples(self.test_shapes, self.parts, self.settings.points)
+
+    def model(self, rngs: nnx.Rngs) -> Model:
+        counts = 6 if self.settings.normals else 3, len(self.parts.names), len(self.parts)
+        if self.settings.model == "pointnet":
+            return PointNet(*counts, rngs)
+        return PointNet2(SSG if self.settings.model == "pointnet2-ssg" else MSG, *counts, rngs)
+
+    def loss(self, model: Model, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
+        labels, category = batch["labels"], batch["category"]
+        scores, transform = vote(model, batch, ctx.keys, 1 if ctx.training else self.settings.votes)
+        terms = {"nll": -scores.sum(-1, where=labels[..., None] == jnp.arange(len(self.parts)))}
+        if transform is not None:
+            terms["transform_penalty"] = self.settings.transform_penalty * orthogonality_gap(transform)
+
+        allowed = jnp.asarray(self.parts.of_category)[category]
+        predictions = choose_parts(scores, allowed)
+        if ctx.training:
+            return terms, {"accuracy": predictions == labels}
+        return terms, part_metrics(predictions, labels, category, allowed, self.parts.names)
+
+    def optimizer(self, length: RunLength) -> optax.GradientTransformation:
+        settings = self.settings
+        rate = jaxpar.optim.step_decay(
+            settings.learning_rate,
+            every=settings.decay_every_epochs * length.steps_per_epoch,
+            factor=settings.learning_rate_decay,
+            floor=min(settings.min_learning_rate, settings.learning_rate),
+        )
+        usual_decay = 1e-4 if settings.optimizer == "adam" else 0.0
+        weight_decay = usual_decay if settings.weight_decay is None else settings.weight_decay
+        return jaxpar.optim.optimizer(settings.optimizer, rate, momentum=0.9, weight_decay=weight_decay)
+
+    def checkpoint_options(self) -> dict[str, Any]:
+        return {"best_by": "instance_miou", "higher_is_better": True}
+
+    def trainer_options(self) -> dict[str, Any]:
+        return {"callbacks": [MomentumDecay(self.settings)]}
+
+    def fit_options(self) -> dict[str, Any]:
+        return {"drop_last": len(self.train_shapes) >= self.settings.batch_size}
+
+    def predict(self, trainer: jaxpar.Trainer, folder: Path) -> dict[str, Any]:
+        settings, parts = self.settings, self.parts
+
+        def choose(model: Model, batch: dict[str, jax.Array]) -> jax.Array:
+            keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(settings.seed), batch["sample"])
+            scores = vote(model, batch, keys, settings.votes).log_probabilities
+            return choose_parts(scores, jnp.asarray(parts.of_category)[batch["category"]])
+
+        clouds = predict.read_clouds(jaxpar.cluster.fetch(settings.data), parts, settings)
+        labelled = predict.label_clouds(trainer, choose, clouds, settings.points, settings.seed)
+        if jaxpar.cluster.rank() == 0:
+            for cloud, numbers in zip(clouds, labelled, strict=True):
+                predict.write_cloud(cloud, numbers, parts, folder)
+        return {"shapes": len(clouds), "points": sum(map(len, labelled))}

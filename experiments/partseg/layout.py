@@ -1,0 +1,147 @@
+"""The ShapeNet-part folder layout: which categories there are, and which files make up each split."""
+
+import json
+import logging
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import jaxpar
+from experiments.partseg.point_files import Table, read_table
+from experiments.shared.text_files import read_text
+
+log = logging.getLogger("jaxpar.experiments")
+
+CATEGORY_TABLE = "synsetoffset2category.txt"
+
+
+@dataclass(frozen=True)
+class ShapeFile:
+    category: str
+    points: Path
+    labels: Path
+    """The `.seg` file, or `points` again for the `.txt` kind."""
+
+    def read(self) -> tuple[Table, Table]:
+        """The table of points and the table whose last column is the labels."""
+        if self.labels == self.points:
+            table = read_table(self.points, (4, 7))
+            return table, table
+        points, labels = read_table(self.points, (3, 6)), read_table(self.labels, (1,))
+        shorter, longer = sorted((points, labels), key=lambda table: len(table.lines))
+        if len(shorter.lines) != len(longer.lines):
+            raise jaxpar.InputError(
+                f"{longer.place(len(shorter.lines))} has no partner in {shorter.path}: "
+                f"there are {len(points.lines)} points and {len(labels.lines)} labels."
+            )
+        return points, labels
+
+
+class Layout:
+    """A data set's folder.
+
+    Attributes:
+        folders: Each category's folder by its name, in the table's order.
+    """
+
+    def __init__(self, root: Path) -> None:
+        if not (root / CATEGORY_TABLE).is_file():
+            raise jaxpar.InputError(
+                f"{root} has no {CATEGORY_TABLE}. Give --data the folder that holds it, "
+                "with train_test_split/ and a folder for each category."
+            )
+        self.root = root
+        self.folders = _read_categories(root)
+
+    def list_path(self, split: str) -> Path:
+        return self.root / "train_test_split" / f"shuffled_{split}_file_list.json"
+
+    def shapes(self, split: str) -> list[ShapeFile]:
+        """The shapes of "train", "val" or "test", each once. Only "val" may be empty or have no list."""
+        path = self.list_path(split)
+        if split == "val" and not path.exists():
+            return []
+        shapes, other_categories = [], 0
+        for place, entry in _read_list(path):
+            *parents, token = entry.strip().replace("\\", "/").split("/")
+            folder = parents[-1] if parents else ""
+            if folder and folder not in self.folders.values() and _files(self.root / folder, token):
+                other_categories += 1
+            else:
+                shapes.append(self._find(folder, token, place))
+        if other_categories:
+            log.info(f"Left out {other_categories} {split} shapes whose folders are not in {CATEGORY_TABLE}.")
+        if not shapes and split != "val":
+            raise jaxpar.InputError(
+                f'{path} lists no shape of a known category. Add some, as "shape_data/FOLDER/NAME".'
+            )
+        return list(dict.fromkeys(shapes))
+
+    def _find(self, folder: str, token: str, place: str) -> ShapeFile:
+        """Looks in the listed folder or, if the entry names none of the table's, in them all."""
+        candidates = {name: own for name, own in self.folders.items() if own == folder} or self.folders
+        found = [
+            ShapeFile(name, *files) for name, own in candidates.items() if (files := _files(self.root / own, token))
+        ]
+        if not found:
+            where = self.root / (folder if folder in self.folders.values() else "*")
+            raise jaxpar.InputError(
+                f"{place} lists the shape {token}, but there is no {where / token}.txt or "
+                f"{where / 'points' / token}.pts. Add the file, or remove the entry."
+            )
+        if len(found) > 1:
+            raise jaxpar.InputError(
+                f"{place} could mean {found[0].points} or {found[1].points}. Write it as shape_data/FOLDER/{token}."
+            )
+        if not found[0].labels.is_file():
+            raise jaxpar.InputError(f"{place} lists the shape {token}, but its labels, {found[0].labels}, are missing.")
+        return found[0]
+
+
+def _files(folder: Path, token: str) -> tuple[Path, Path] | None:
+    for stem in (token, token.removesuffix(".txt").removesuffix(".pts")):
+        if (text := folder / f"{stem}.txt").is_file():
+            return text, text
+        if (points := folder / "points" / f"{stem}.pts").is_file():
+            return points, folder / "points_label" / f"{stem}.seg"
+    return None
+
+
+def _read_categories(root: Path) -> dict[str, str]:
+    path = root / CATEGORY_TABLE
+    folders: dict[str, str] = {}
+    for number, line in enumerate(read_text(path).split("\n"), 1):
+        line = line.replace('"', " ").strip().strip(",;").strip()
+        if not line or line.startswith("#"):
+            continue
+        # Names and folders may hold spaces, so try each place where the line could part.
+        cuts = [(line[: gap.start()], line[gap.end() :]) for gap in re.finditer(r"[\s,;]+", line)] or [(line, line)]
+        name, folder = next((cut for cut in cuts if (root / cut[1]).is_dir()), (None, cuts[-1][1]))
+        if name is None:
+            raise jaxpar.InputError(
+                f"{path}, line {number}: there is no folder {root / folder}. "
+                "Each line should be a category's name and its folder; mend or remove this one."
+            )
+        if name in folders or folder in folders.values():
+            raise jaxpar.InputError(f"{path}, line {number} repeats a category's name or folder. Keep one.")
+        folders[name] = folder
+    if not folders:
+        raise jaxpar.InputError(f"{path} is empty. Each line should be a category's name and its folder.")
+    return folders
+
+
+def _read_list(path: Path) -> list[tuple[str, str]]:
+    """Each entry of a JSON list of strings, after its place in the file."""
+    text = read_text(path)
+    try:
+        entries = json.loads((text.strip() and text) or "[]")
+    except json.JSONDecodeError as error:
+        raise jaxpar.InputError(f"{path}, line {error.lineno} is not valid JSON: {error.msg}.") from None
+    if not isinstance(entries, list) or not all(isinstance(entry, str) for entry in entries):
+        raise jaxpar.InputError(f'{path} must be a list of texts, such as ["shape_data/FOLDER/NAME"].')
+    # A JSON string can't span lines, so the strings on each line give the entries' lines.
+    lines = [number for number, line in enumerate(text.split("\n"), 1) for _ in re.findall(r'"(?:[^"\\]|\\.)*"', line)]
+    return [
+        (f"{path}, line {line} (entry {position})", entry)
+        for position, (line, entry) in enumerate(zip(lines, entries, strict=True), 1)
+    ]

@@ -1,0 +1,213 @@
+import json
+import re
+
+import numpy as np
+import pytest
+
+import jaxpar
+from experiments.partseg import layout
+from experiments.partseg.experiment import Partseg
+from experiments.partseg.point_files import normalised, read_table
+from experiments.partseg.settings import PartsegSettings
+from tests.experiments.partseg.datasets import list_path, replace_line, write_dataset
+
+CLEAN = "0.5 -1.25 2 3\n1e-3 0 7.5 4\n"
+TWO = (("Steel beam", "0042", (7, 3)), ("Träger", "mein Ordner", (3, 1)))
+
+
+def experiment(root, **settings):
+    return Partseg(PartsegSettings(data=str(root), **settings))
+
+
+def refusal(*pieces):
+    return pytest.raises(jaxpar.InputError, match=".*".join(re.escape(str(piece)) for piece in pieces))
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        CLEAN.encode(),
+        CLEAN.replace(" ", ",").encode(),
+        CLEAN.replace(" ", " , ").encode(),
+        CLEAN.replace(" ", "\t").encode(),
+        CLEAN.replace(" ", ";").replace(".", ",").encode(),
+        CLEAN.replace(".", ",").encode(),
+        CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        ("\n" + CLEAN.replace("\n", "\n \n,,,\n")).encode(),
+        CLEAN.replace(" 3\n", " 3.000000\n").strip().encode(),
+        ("Scan of bay 4\n//X,Y,Z,Label\n# a comment\n" + CLEAN).encode(),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, raw):
+    (tmp_path / "a.txt").write_bytes(raw)
+
+    table = read_table(tmp_path / "a.txt", (4, 7))
+
+    assert table.points(normals=False).tolist() == [[0.5, -1.25, 2], [0.001, 0, 7.5]]
+    assert table.labels().tolist() == [3, 4]
+
+
+def test_commas_between_whole_numbers_part_cells(tmp_path):
+    (tmp_path / "a.txt").write_text("1,2,3,4\n5,6,7,8\n")
+
+    assert read_table(tmp_path / "a.txt", (4,)).values.tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("\n" + CLEAN + "0 nan 0 1\n", "line 4: column 2 is 'nan'"),
+        (CLEAN + "0 0 1e999 1\n", "line 3: column 3"),
+        (CLEAN + "0 0 1\n", "line 3: 3 columns, but the other lines have 4"),
+        ("0 0 1\n" + CLEAN, "line 1: 3 columns"),
+        ("0,,0,1\n" + CLEAN, "line 1: 3 columns"),
+        ("0 0 0 0 0 1\n" * 2, "line 1: 6 columns"),
+        ("O.5 0 0 1\n" + CLEAN, "line 1: column 1 is 'O.5'"),
+        ("0 0 0 roof\n" + CLEAN, "line 1: column 4 is 'roof'"),
+        (CLEAN + "\n0 0 0 1.5\n", "line 4: a part label must be a whole number"),
+        ("label x y z\n" + CLEAN, "line 1: the columns are label x y z"),
+        ("\n\n", "holds no points"),
+    ],
+)
+def test_faults_are_named_with_file_and_line(tmp_path, text, message):
+    (tmp_path / "a.txt").write_text(text)
+
+    with refusal(tmp_path / "a.txt", message):
+        read_table(tmp_path / "a.txt", (4, 7)).labels()
+
+
+def test_normalising_keeps_detail_far_from_the_origin():
+    points = np.array([[0, 0, 0, 0, 1, 0], [0.002, 0, 0, 1, 0, 0]]) + np.array([5e6, 4e6, 1, 0, 0, 0])
+
+    np.testing.assert_allclose(normalised(points), [[-1, 0, 0, 0, 1, 0], [1, 0, 0, 1, 0, 0]], atol=1e-5)
+    assert not normalised(np.ones((1, 3))).any()
+
+
+def test_both_kinds_give_the_same_examples_and_parts(tmp_path):
+    text, pts = (experiment(write_dataset(tmp_path / kind, TWO, kind=kind), points=300) for kind in ("txt", "pts"))
+
+    assert text.facts == pts.facts
+    assert text.parts.names == ["Steel beam", "Träger"]
+    assert text.parts.labels.tolist() == [3, 7, 1, 3]
+    assert (len(text.train_data()), len(text.val_data()), len(text.test_data())) == (20, 4, 6)
+    example = text.test_data()[5]
+    np.testing.assert_equal(example, pts.test_data()[5])
+    assert example["points"].shape == (300, 3)  # From a shape of 102.
+    assert example["category"] == 1
+    heights = example["points"][:, 1]
+    assert heights[example["labels"] == 3].min() >= heights[example["labels"] == 2].max()  # The top is on the legs.
+
+
+def test_training_scales_and_shifts_only_the_coordinates(tmp_path):
+    root = write_dataset(tmp_path)
+    still = experiment(root, normals=True, scale=(1, 1), shift=0).train_data()
+    moved = experiment(root, normals=True).train_data()
+
+    scales = []
+    for before, after in ((still[i]["points"], moved[i]["points"]) for i in range(len(still))):
+        scales.append(after[:, :3].std(0).sum() / before[:, :3].std(0).sum())
+        shift = after[:, :3] - scales[-1] * before[:, :3]
+        assert np.ptp(shift, axis=0).max() < 1e-4 < np.abs(shift).max() <= 0.1
+        np.testing.assert_equal(after[:, 3:], before[:, 3:])
+    assert 0.8 <= min(scales) < 1 < max(scales) <= 1.25
+
+
+def test_the_test_shapes_pick_no_checkpoint_unless_asked(tmp_path):
+    root = write_dataset(tmp_path, splits=(5, 2, 3))
+    held_out = experiment(root, train_on_val=False)
+
+    assert (len(held_out.train_data()), len(held_out.val_data())) == (5, 2)
+    assert len(experiment(root, best_on="test").val_data()) == 3
+    list_path(root, "val").unlink()
+    assert len(experiment(root).val_data()) == 5
+
+
+def test_files_are_parsed_once_and_again_after_a_change(tmp_path, monkeypatch):
+    root = write_dataset(tmp_path)
+    experiment(root)
+    reads = []
+    monkeypatch.setattr(layout, "read_table", lambda *args: reads.append(args) or read_table(*args))
+
+    experiment(root)
+    assert not reads
+    replace_line(root / "100060" / "train_3.txt", 1, "0 0 0 0 0 1 9")
+    assert experiment(root).parts.labels.tolist() == [0, 1, 9]
+
+
+def test_lists_and_tables_as_people_save_them(tmp_path):
+    root = write_dataset(tmp_path, TWO)
+    expected = experiment(root)
+    (root / layout.CATEGORY_TABLE).write_bytes("\r\nSteel beam, 0042\r\n\r\nTräger  mein Ordner ".encode("utf-8-sig"))
+    entries = json.loads(list_path(root, "train").read_text())
+    list_path(root, "train").write_text(json.dumps([e.replace("/", "\\") + ".txt" for e in entries * 2]), "utf-16")
+
+    found = experiment(root)
+
+    assert found.facts == expected.facts
+    assert [shape.file for shape in found.train_shapes] == [shape.file for shape in expected.train_shapes]
+
+
+def test_a_shorter_table_selects_categories(tmp_path):
+    root = write_dataset(tmp_path, TWO)
+    (root / layout.CATEGORY_TABLE).write_text("Steel beam 0042")
+
+    assert len(experiment(root).train_data()) == 10
+
+
+def test_a_listed_shape_with_no_file(tmp_path):
+    root = write_dataset(tmp_path)
+    (root / "100060" / "train_2.txt").unlink()
+
+    with refusal(list_path(root, "train"), "line 4", root / "100060" / "train_2.txt"):
+        experiment(root)
+
+
+def test_a_category_with_no_folder(tmp_path):
+    root = write_dataset(tmp_path)
+    (root / layout.CATEGORY_TABLE).write_text("100060 100060\n\nCar 02958343\n")
+
+    with refusal(root / layout.CATEGORY_TABLE, "line 3", "02958343"):
+        experiment(root)
+
+
+def test_faults_of_the_pts_kind(tmp_path):
+    root = write_dataset(tmp_path, kind="pts")
+    labels = root / "100060" / "points_label" / "train_0.seg"
+
+    with refusal("train_0.pts", "no normals"):
+        experiment(root, normals=True)
+    replace_line(labels, 5, "")
+    with refusal("train_0.pts, line 100", labels, "100 points and 99 labels"):
+        experiment(root)
+    labels.unlink()
+    with refusal(list_path(root, "train"), "line 2", labels):
+        experiment(root)
+
+
+def test_a_test_label_that_training_lacks(tmp_path):
+    root = write_dataset(tmp_path)
+    replace_line(root / "100060" / "test_1.txt", 7, "0 0 0 0 0 1 5")
+
+    with refusal("test_1.txt, line 7", "label 5", "[0, 1]"):
+        experiment(root).test_data()
+
+
+def test_unreadable_shapes_can_be_left_out(tmp_path):
+    root = write_dataset(tmp_path)
+    replace_line(root / "100060" / "train_1.txt", 7, "nan 0 0 0 0 1 0")
+
+    assert len(experiment(root, skip_unreadable=1).train_data()) == 9
+    with refusal("train_1.txt, line 7"):
+        experiment(root)
+
+
+@pytest.mark.external
+def test_the_real_archives(real_data):
+    with_normals = experiment(real_data / "shapenet-part" / "shapenet-part-normal-4shapes.tar.gz", normals=True)
+    cars = experiment(real_data / "shapenet-part" / "shapenet-part-pts-seg.tar.gz")
+
+    assert with_normals.parts.labels.tolist() == [45, 47, 48, 49]
+    np.testing.assert_allclose(np.linalg.norm(with_normals.test_data()[0]["points"][:, 3:], axis=1), 1, atol=0.01)
+    assert (cars.parts.names, len(cars.parts)) == (["Airplane", "Car"], 8)
+    assert (len(cars.train_data()), len(cars.test_data())) == (128, 33)
