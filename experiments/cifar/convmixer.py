@@ -3,13 +3,15 @@
 import jax
 from flax import nnx
 
+from experiments.cifar.depthwise import depthwise_conv
+
 
 class Mix(nnx.Module):
     """A convolution, the exact GELU, then batch norm."""
 
-    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs, *, kernel: int = 1, groups: int = 1) -> None:
-        self.conv = nnx.Conv(inputs, outputs, (kernel, kernel), feature_group_count=groups, rngs=rngs)
-        self.norm = nnx.BatchNorm(outputs, momentum=0.9, rngs=rngs)
+    def __init__(self, conv: nnx.Conv, rngs: nnx.Rngs) -> None:
+        self.conv = conv
+        self.norm = nnx.BatchNorm(conv.out_features, momentum=0.9, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         return self.norm(nnx.gelu(self.conv(x), approximate=False))
@@ -19,9 +21,14 @@ class ConvMixer(nnx.Module):
     """Maps RGB images, `[batch, height, width, 3]`, to logits, `[batch, classes]`."""
 
     def __init__(self, classes: int, *, width: int = 256, depth: int = 8, rngs: nnx.Rngs) -> None:
-        self.stem = Mix(3, width, rngs)
-        self.depthwise = nnx.List([Mix(width, width, rngs, kernel=5, groups=width) for _ in range(depth)])
-        self.pointwise = nnx.List([Mix(width, width, rngs) for _ in range(depth)])
+        def depthwise() -> nnx.Conv:
+            return nnx.Conv(
+                width, width, (5, 5), feature_group_count=width, conv_general_dilated=depthwise_conv, rngs=rngs
+            )
+
+        self.stem = Mix(nnx.Conv(3, width, (1, 1), rngs=rngs), rngs)
+        self.depthwise = nnx.List([Mix(depthwise(), rngs) for _ in range(depth)])
+        self.pointwise = nnx.List([Mix(nnx.Conv(width, width, (1, 1), rngs=rngs), rngs) for _ in range(depth)])
         self.head = nnx.Linear(width, classes, rngs=rngs)
 
     def __call__(self, images: jax.Array) -> jax.Array:

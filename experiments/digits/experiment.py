@@ -15,12 +15,14 @@ from experiments.digits.settings import DigitsSettings
 from experiments.shared.classification import write_class_predictions
 from experiments.shared.experiment import Experiment, RunLength
 
+LAST_DIGITS = {"train": (2, 3, 4, 6, 7, 8, 9), "val": (1,), "test": (0, 5)}  # Of an image's position.
+
 
 @cache
-def digits(*, test: bool) -> dict[str, np.ndarray]:
-    """8 x 8 images with values from 0 to 1. Every fifth of the 1,797 is a test image."""
+def digits(split: str) -> dict[str, np.ndarray]:
+    """8 x 8 images with values from 0 to 1. A fifth of the 1,797 are for testing and a tenth for validation."""
     bundled = load_digits()
-    chosen = (np.arange(len(bundled.target)) % 5 == 0) == test
+    chosen = np.isin(np.arange(len(bundled.target)) % 10, LAST_DIGITS[split])
     return {
         "image": (bundled.images[chosen, :, :, None] / 16).astype(np.float32),
         "label": bundled.target[chosen].astype(np.int32),
@@ -47,14 +49,13 @@ class Digits(Experiment[DigitsSettings]):
         return {"classes": [str(digit) for digit in np.unique(self.train_data()["label"])]}
 
     def train_data(self) -> dict[str, np.ndarray]:
-        return digits(test=False)
+        return digits("train")
 
     def val_data(self) -> dict[str, np.ndarray]:
-        # Only watched: no checkpoint is chosen by it.
-        return self.test_data()
+        return digits("val")
 
     def test_data(self) -> dict[str, np.ndarray]:
-        return digits(test=True)
+        return digits("test")
 
     def model(self, rngs: nnx.Rngs) -> Net:
         return Net(len(self.facts["classes"]), rngs)

@@ -27,15 +27,14 @@ def write_class_predictions(
         names: What to call the examples; by default their positions. A skipped one keeps its row, with empty cells.
     """
     found = trainer.predict(data, lambda model, batch: _likeliest_class(logits(model, batch)))
-    # A skipped example's row is zero, which no likeliest class's probability can be.
-    rows = [
-        (names[row] if names else row, *((classes[label], round(float(probability), 6)) if probability else ("", "")))
-        for row, (label, probability) in enumerate(zip(found["label"], found["probability"], strict=True))
-    ]
+    skipped = trainer.unreadable
+    rows = []
+    for row, (label, probability) in enumerate(zip(found["label"], found["probability"], strict=True)):
+        answer = ("", "") if row in skipped else (classes[label], round(float(probability), 6))
+        rows.append((names[row] if names else row, *answer))
     if jaxpar.cluster.rank() == 0:
         write_csv(folder / "predictions.csv", ("example", "class", "probability"), rows)
-    skipped = int((found["probability"] == 0).sum())
-    return {"examples": len(rows) - skipped, "skipped": skipped}
+    return {"examples": len(rows) - len(skipped), "skipped": len(skipped)}
 
 
 def _likeliest_class(logits: jax.Array) -> dict[str, jax.Array]:

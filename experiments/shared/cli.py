@@ -26,6 +26,7 @@ COMMANDS = {
     "eval": "evaluate the run in --out, with its saved settings",
     "predict": "write the predictions of the run in --out",
 }
+_SKIP_LIMIT_IN_PYTHON = "Trainer(tolerance=jaxpar.Tolerance(unreadable_examples=N))"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -45,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         metrics = runner.run(name, command, given)
     except jaxpar.InputError as error:
-        return _fail(f"error: {error}", 2)
+        return _fail(f"error: {error}".replace(_SKIP_LIMIT_IN_PYTHON, "--skip-unreadable N"), 2)
     except jaxpar.NonFiniteError as error:
         return _fail(f"error: {error}", 1)
     except KeyboardInterrupt:

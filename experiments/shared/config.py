@@ -29,7 +29,7 @@ def read_config_file(path: Path, settings_type: type[Settings]) -> dict[str, Any
     text = read_text(path)
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
     try:
-        values = json.loads(text) if is_json else tomllib.loads(text)
+        values = json.loads(text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(text)
     except ValueError as error:
         raise jaxpar.InputError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}.") from None
     if not isinstance(values, dict):
@@ -64,6 +64,15 @@ def saved_values(settings: Settings) -> dict[str, Any]:
     for name in settings.PATHS:
         if values[name] is not None and not _has_scheme(values[name]):
             values[name] = str(Path(values[name]).expanduser().absolute())
+    return values
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    values = {}
+    for key, value in pairs:
+        if key in values:
+            raise ValueError(f"it sets {key} twice")
+        values[key] = value
     return values
 
 

@@ -20,7 +20,7 @@ def read_pickle(path: Path) -> Any:
             return _with_arrays(_Unpickler(file, encoding="latin1").load())
     except _Forbidden as error:
         raise jaxpar.InputError(
-            f"{path} was refused: it asks for {error}, and a data file may hold only plain values and arrays of numbers."
+            f"{path} was refused: it asks for {error}, and data may hold only plain values and numeric arrays."
         ) from None
     except OSError as error:
         raise jaxpar.InputError(f"Can't read {path}: {error.strerror}.") from None

@@ -58,6 +58,9 @@ def _train(name: str, experiment: Experiment[Any], out: Path | None) -> dict[str
     elif (out / "config.json").exists():
         _require_same_facts(_saved_metadata(name, out)["facts"], experiment.facts, out)
 
+    if settings.precision.endswith("16") and jax.default_backend() == "cpu":
+        log.info("A CPU gains nothing from %s, and may be much faster with --precision float32.", settings.precision)
+
     # All three are opened now, so that a fault in the test data doesn't wait for the end of training.
     train, val, test = experiment.train_data(), experiment.val_data(), experiment.test_data()
     fit_options = experiment.fit_options()
