@@ -10,6 +10,7 @@ import tensorflow_datasets as tfds
 from PIL import Image
 from tensorflow_datasets.core import read_only_builder
 from tensorflow_datasets.core.utils import gcs_utils
+from tensorflow_datasets.proto import tf_example_pb2
 
 import jaxpar
 from experiments.cifar.readers.split import Split, Splits
@@ -66,9 +67,9 @@ def _feature_key(features: Any, kind: type, usual: str, name: str) -> str:
 
 
 def _read_split(builder: Any, split: str, image_key: str, label_key: str, origin: str) -> Split:
-    # Left as protocol buffers, so that images take the same road as image files.
+    # Left undecoded, so that images take the same road as image files.
     records = builder.as_data_source(
-        split, deserialize_method=tfds.decode.DeserializeMethod.DESERIALIZE_NO_DECODE, file_format="array_record"
+        split, deserialize_method=tfds.decode.DeserializeMethod.RAW_BYTES, file_format="array_record"
     )
     classes = list(builder.info.features[label_key].names)
     lock = threading.Lock()  # The source opens its files on first use, which threads must not race to do.
@@ -76,7 +77,7 @@ def _read_split(builder: Any, split: str, image_key: str, label_key: str, origin
     def record(row: int) -> Any:
         try:
             with lock:
-                return records[row].features.feature
+                return tf_example_pb2.Example.FromString(records[row]).features.feature
         except (OSError, RuntimeError, IndexError) as error:
             raise jaxpar.InputError(f"Can't read example {row} of {origin}: {error}") from None
 

@@ -1,0 +1,46 @@
+import unicodedata
+
+import pytest
+
+import jaxpar
+from experiments.shared.class_folders import class_numbers, list_classes, list_images, split_folders
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def test_clutter_is_ignored_and_names_are_kept(tmp_path):
+    touch(tmp_path, "猫 noir/b.JPEG", "猫 noir/deeper/é a.png", "ant/a.jpg")
+    touch(tmp_path, ".DS_Store", "ant/Thumbs.db", "ant/._a.jpg", "ant/.ipynb_checkpoints/a.jpg", "ant/notes.txt")
+    touch(tmp_path, "__MACOSX/ant/a.jpg", ".ipynb_checkpoints/a.jpg", "documents/readme.md")
+
+    assert list(list_classes(tmp_path).items()) == [
+        ("ant", [tmp_path / "ant/a.jpg"]),
+        ("猫 noir", [tmp_path / "猫 noir/b.JPEG", tmp_path / "猫 noir/deeper/é a.png"]),
+    ]
+
+
+def test_links_are_followed_but_not_in_circles(tmp_path):
+    touch(tmp_path, "here/a.png", "elsewhere/b.png")
+    (tmp_path / "here/link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "here/loop").symlink_to(tmp_path / "here")
+
+    assert list_images(tmp_path / "here") == [tmp_path / "here/a.png", tmp_path / "here/link/b.png"]
+
+
+def test_split_folders_go_by_any_usual_name(tmp_path):
+    touch(tmp_path, "Training/a", "valid/a", "extra/a")
+    assert split_folders(tmp_path) == {"train": tmp_path / "Training", "val": tmp_path / "valid"}
+
+    touch(tmp_path, "val/a")
+    with pytest.raises(jaxpar.InputError, match="both look like the val split"):
+        split_folders(tmp_path)
+
+
+def test_classes_keep_their_training_numbers():
+    assert class_numbers(["ant", unicodedata.normalize("NFD", "émeu")], ["ant", "bee", "émeu"], "val") == [0, 2]
+    with pytest.raises(jaxpar.InputError, match="val has the class 'wasp'"):
+        class_numbers(["ant", "wasp"], ["ant", "bee"], "val")
