@@ -4,6 +4,7 @@ A setting comes from the first of: a flag, the `--config` file, the saved run (f
 JAX is imported only once the arguments are known to be good, so help and typing mistakes are answered at once.
 """
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -36,14 +37,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(_overview())
         return 0
     try:
-        name, command, given = parse(arguments)
-    except jaxpar.InputError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2
+        name, command, given = _parse_together(arguments)
 
-    from experiments.shared import runner
+        from experiments.shared import runner
 
-    try:
         metrics = runner.run(name, command, given)
     except jaxpar.InputError as error:
         return _fail(f"error: {error}".replace(_SKIP_LIMIT_IN_PYTHON, "--skip-unreadable N"), 2)
@@ -54,6 +51,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if jaxpar.cluster.rank() == 0:
         print(_as_json(metrics) if given.get("json") else _as_table(metrics), flush=True)
     return 0
+
+
+def _parse_together(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]:
+    try:
+        return parse(arguments)
+    except jaxpar.InputError:
+        if jaxpar.cluster.world_size() > 1:
+            jaxpar.init()  # Only processes that have met can fail with one message.
+        raise
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]:
@@ -121,9 +127,10 @@ def _named_fields(flags: list[str], settings_type: type[Settings]) -> list[str]:
 
 
 def _fail(message: str, status: int) -> int:
-    if jaxpar.cluster.world_size() > 1:
-        # The other processes may be waiting in a collective, and would never learn of this.
-        jaxpar.cluster.abort(message, status)
+    with contextlib.suppress(jaxpar.InputError):  # The launcher's variables may be the bad input.
+        if jaxpar.cluster.world_size() > 1:
+            # The other processes may be waiting in a collective, and would never learn of this.
+            jaxpar.cluster.abort(message, status)
     print(message, file=sys.stderr)
     return status
 

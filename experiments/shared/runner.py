@@ -21,6 +21,8 @@ from experiments.shared.settings import Settings
 
 log = logging.getLogger("jaxpar.experiments")
 
+MOST_EMULATED_DEVICES = 64  # Each costs threads, so a mistyped count would stall the machine.
+
 
 def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
     """Runs a command with the settings that the user gave, and returns what to print."""
@@ -46,8 +48,20 @@ def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _start_jax(devices: int | None) -> None:
+    """Joins the job, emulating this process's share of `devices`. Accelerators, if present, are used instead."""
     already_set = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
-    jaxpar.init(cpu_devices=None if already_set else devices)
+    share = None if already_set or devices is None else math.ceil(devices / jaxpar.cluster.world_size())
+    jaxpar.init(cpu_devices=share and min(share, MOST_EMULATED_DEVICES))
+    if devices is not None and devices > jax.device_count():
+        if jax.default_backend() != "cpu":
+            cause = "Ask for fewer"
+        elif already_set:
+            cause = "That count was set by --cpu-devices, JAX_NUM_CPU_DEVICES or XLA_FLAGS"
+        else:
+            cause = f"A process emulates at most {MOST_EMULATED_DEVICES}"
+        raise jaxpar.InputError(
+            f"--devices asks for {devices} devices, but there are {jax.device_count()} ({jax.default_backend()}). {cause}."
+        )
 
 
 def _train(name: str, experiment: Experiment[Any], out: Path | None) -> dict[str, float]:

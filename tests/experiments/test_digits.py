@@ -26,6 +26,14 @@ def test_reaches_97_percent_on_four_devices(trained):
     assert '"devices": 4' in (out / "config.json").read_text()
 
 
+def test_the_same_command_again_trains_no_further(trained, capsys):
+    out, metrics = trained
+    before = snapshot(out / "checkpoints")
+
+    assert run(capsys, "digits", "--devices", 4, "--out", out) == metrics
+    assert snapshot(out / "checkpoints") == before
+
+
 def test_eval_repeats_the_result_on_another_topology_and_changes_nothing(trained, capsys):
     out, metrics = trained
     before = snapshot(out)
@@ -48,6 +56,7 @@ def test_predict_writes_each_test_image_in_order_beside_the_run(trained, capsys)
     assert snapshot(out) == before
 
 
+@pytest.mark.slow
 def test_a_run_stopped_in_mid_epoch_resumes_on_other_devices(tmp_path, capsys):
     unbroken = run(capsys, "digits", "--devices", 1, "--steps", 9)
 

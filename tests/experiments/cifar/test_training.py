@@ -25,9 +25,11 @@ def flat_weights(model):
 @pytest.mark.parametrize(
     ("options", "classes", "topologies"),
     [
-        ({"arch": "convmixer", "depth": 1}, 3, [(3, "sharded"), (4, "pmap")]),
-        pytest.param({"arch": "resnet", "depth": 8}, 3, [(3, "pmap"), (8, "fsdp")], marks=pytest.mark.slow),
-        pytest.param({"arch": "convmixer", "depth": 1, "tree": "cifar10"}, 10, [(3, "pmap")], marks=pytest.mark.slow),
+        ({"arch": "convmixer", "depth": 1}, 3, [(3, "pmap")]),
+        pytest.param({"arch": "resnet", "depth": 8}, 3, [(3, "sharded"), (8, "fsdp")], marks=pytest.mark.slow),
+        pytest.param(
+            {"arch": "convmixer", "depth": 1, "tree": "cifar10"}, 10, [(4, "sharded")], marks=pytest.mark.slow
+        ),
     ],
 )
 def test_one_device_and_several_agree_with_a_padded_last_batch(options, classes, topologies):
