@@ -1,0 +1,67 @@
+"""Data-parallel training for JAX and Flax: one loss function, one result on any number of devices and hosts.
+
+Names load on first use, so importing jaxpar is instant, changes no JAX setting and touches no device.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from jaxpar._errors import InputError, NonFiniteError
+
+if TYPE_CHECKING:
+    from jaxpar import cluster, data, metrics, nn, optim, parallel
+    from jaxpar.checkpoint import Checkpoints, load_predictions, load_weights, read_config
+    from jaxpar.cluster import init
+    from jaxpar.metrics import Mean
+    from jaxpar.report import Callback, EarlyStopping
+    from jaxpar.steps import Context, Ema, Penalty
+    from jaxpar.trainer import Tolerance, Trainer
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Callback",
+    "Checkpoints",
+    "Context",
+    "EarlyStopping",
+    "Ema",
+    "InputError",
+    "Mean",
+    "NonFiniteError",
+    "Penalty",
+    "Tolerance",
+    "Trainer",
+    "cluster",
+    "data",
+    "init",
+    "load_predictions",
+    "load_weights",
+    "metrics",
+    "nn",
+    "optim",
+    "parallel",
+    "read_config",
+]
+
+_PACKAGES = ("cluster", "data", "metrics", "nn", "optim", "parallel")
+_HOMES = {
+    "checkpoint": ("Checkpoints", "load_predictions", "load_weights", "read_config"),
+    "cluster": ("init",),
+    "metrics": ("Mean",),
+    "report": ("Callback", "EarlyStopping"),
+    "steps": ("Context", "Ema", "Penalty"),
+    "trainer": ("Tolerance", "Trainer"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in _PACKAGES:
+            return importlib.import_module(f"jaxpar.{name}")
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"jaxpar.{home}"), name)
+        raise AttributeError(f"module 'jaxpar' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

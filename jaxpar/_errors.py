@@ -1,0 +1,34 @@
+"""The exceptions that jaxpar raises on purpose, and checks that several modules share."""
+
+import difflib
+import numbers
+from collections.abc import Collection, Iterable
+
+
+class InputError(ValueError):
+    """Bad data, settings or files. The message names the cause and the fix."""
+
+
+class NonFiniteError(FloatingPointError):
+    """Training cannot go on, because its steps keep giving NaN or infinity."""
+
+
+def check_count(name: str, value: object, least: int = 1, *, optional: bool = False) -> None:
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        close = difflib.get_close_matches(str(value), list(choices), n=1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise InputError(f"Unknown {name} {value!r}; choose from {shorten(choices, 20)}.{hint}")
+
+
+def shorten(items: Iterable[object], most: int = 5, separator: str = ", ") -> str:
+    """Joins the first few items for a message and counts the rest."""
+    texts = [str(item) for item in items]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return separator.join(texts[:most]) + rest

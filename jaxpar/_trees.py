@@ -1,0 +1,63 @@
+"""Names for the leaves of a pytree, such as `blocks/0/conv/kernel`. Filters, messages and stored files all use them."""
+
+import fnmatch
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxpar._errors import InputError, shorten
+
+PyTree = Any
+
+
+def name_of(path: jax.tree_util.KeyPath) -> str:
+    return jax.tree_util.keystr(path, simple=True, separator="/")
+
+
+def named_leaves(tree: PyTree) -> dict[str, Any]:
+    """The leaves by name, in the tree's own order."""
+    leaves: dict[str, Any] = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        name = name_of(path)
+        if name in leaves:
+            raise InputError(f"Two arrays are both named {name!r}. Rename the key that holds a '/'.")
+        leaves[name] = leaf
+    return leaves
+
+
+def matching(pattern: str, names: Iterable[str]) -> set[str]:
+    """The names that a glob matches, whole or as a parent: `head` and `head/*` both match `head/kernel`."""
+    names = list(names)
+    found = {name for name in names if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}/*")}
+    if not found:
+        raise InputError(f"The pattern {pattern!r} matches no parameter. Their names are {shorten(names, 8)}.")
+    return found
+
+
+def shape_differences(saved: Mapping[str, Iterable[int]], here: Mapping[str, Iterable[int]]) -> list[str]:
+    """Describes, array by array, how two sets of named shapes differ."""
+    return [
+        *(f"{name} is only in the run" for name in saved if name not in here),
+        *(f"{name} is not in the run" for name in here if name not in saved),
+        *(
+            f"{name} has shape {tuple(saved[name])} in the run and {tuple(here[name])} here"
+            for name in saved
+            if name in here and tuple(saved[name]) != tuple(here[name])
+        ),
+    ]
+
+
+def fingerprint(tree: PyTree) -> str:
+    """A digest of the names, types, shapes and values of a tree's leaves."""
+    digest = hashlib.sha256()
+    for name, leaf in named_leaves(tree).items():
+        array = np.atleast_1d(np.asarray(leaf))
+        digest.update(f"{name} {array.dtype} {array.shape}".encode())
+        rows = max(1, (1 << 24) // max(1, array[:1].nbytes))  # In pieces, since the array may be a memory map.
+        for start in range(0, len(array), rows):
+            piece = array[start : start + rows]
+            digest.update(repr(piece.tolist()).encode() if piece.dtype == object else piece.tobytes())
+    return digest.hexdigest()[:32]

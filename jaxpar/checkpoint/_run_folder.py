@@ -1,0 +1,98 @@
+"""A run folder's `config.json`, and the rules that keep one run from writing over another."""
+
+import contextlib
+import importlib.metadata
+import platform
+import uuid
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jaxpar
+from jaxpar import cluster
+from jaxpar._errors import InputError, shorten
+from jaxpar._files import PathLike, lock_folder, read_versioned, strict_json, write_atomically
+from jaxpar._trees import shape_differences
+from jaxpar.checkpoint._catalog import Catalog
+from jaxpar.cluster._group import on_first_rank
+
+FORMAT_VERSION = 1
+_CONFIG = "config.json"
+_PACKAGES = ("jax", "jaxlib", "flax", "optax", "orbax-checkpoint", "numpy")
+_IDENTITY = {
+    "data_length": "data length",
+    "batch_size": "batch size",
+    "seed": "seed",
+    "epoch_steps": "number of steps in the first epoch (drop_last or sampler)",
+}
+
+
+def read_config(run: PathLike) -> dict[str, Any]:
+    """A run's `config.json`: its `"settings"`, `"model"` shapes, `"versions"`, and the trainer's `"metadata"`."""
+    path = Path(run) / _CONFIG
+    if not path.is_file():
+        cause = f"has no {_CONFIG}" if Path(run).is_dir() else "doesn't exist"
+        raise InputError(f"The run folder {run} {cause}. Name the folder that a training wrote to.")
+    return read_versioned(path, FORMAT_VERSION)
+
+
+def check_same_run(run: Path, settings: Mapping[str, Any], model: Mapping[str, Any]) -> None:
+    """Refuses a folder that holds another run. Settings that aren't known yet aren't compared."""
+    metrics = run / "metrics.jsonl"
+    has_results = bool(Catalog(run).steps()) or (metrics.is_file() and metrics.stat().st_size > 0)
+    if not (run / _CONFIG).exists():
+        if has_results:
+            raise InputError(f"{run} holds checkpoints or metrics but no {_CONFIG}. Restore it, or use another folder.")
+        return
+    saved = read_config(run)
+    if not has_results:  # A first attempt that failed at once leaves nothing to protect.
+        return
+    differences = [
+        f"another {label} ({saved['settings'][key]} in the run, {settings[key]} here)"
+        for key, label in _IDENTITY.items()
+        if key in settings and saved["settings"][key] != settings[key]
+    ]
+    if shapes := shape_differences(saved["model"], model):
+        differences.append(f"another model ({shorten(shapes, 3, '; ')})")
+    if differences:
+        raise InputError(
+            f"The run in {run} was made with {' and '.join(differences)}. "
+            "Go back to its settings to continue it, or use another folder."
+        )
+
+
+def write_config(run: Path, settings: Mapping[str, Any], model: Mapping[str, Any], metadata: Any) -> None:
+    versions = {"jaxpar": jaxpar.__version__, "python": platform.python_version()}
+    versions |= {package: importlib.metadata.version(package) for package in _PACKAGES}
+    if metadata is None and (run / _CONFIG).exists():
+        metadata = read_config(run)["metadata"]
+    config = {"format_version": FORMAT_VERSION, "settings": settings, "metadata": metadata, "versions": versions}
+    write_atomically(run / _CONFIG, strict_json({**config, "model": model}, indent=2) + "\n")
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """On all hosts: holds the folder's lock, after making sure that all of them see the same folder."""
+    with contextlib.ExitStack() as held:
+
+        def lock() -> None:
+            held.callback(lock_folder(folder).release)
+
+        on_first_rank(lock)
+        if cluster.world_size() > 1:
+            _check_shared(folder)
+        yield
+
+
+def _check_shared(folder: Path) -> None:
+    probe = folder / cluster.broadcast(f".probe-{uuid.uuid4().hex}")
+    on_first_rank(probe.touch)
+    with contextlib.suppress(OSError):
+        list(folder.iterdir())  # Makes NFS drop its cached view of the folder.
+    blind = [rank for rank, sees in enumerate(cluster.gather(probe.exists())) if not sees]
+    on_first_rank(probe.unlink)
+    if blind:
+        raise InputError(
+            f"The folder {folder} isn't shared: rank {shorten(blind)} can't see a file that rank 0 wrote there. "
+            "Use a folder on a file system that all hosts mount."
+        )

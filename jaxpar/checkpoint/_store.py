@@ -1,0 +1,122 @@
+"""Saving and restoring a train state. All hosts call every method; rank 0 alone decides and touches the catalog."""
+
+import dataclasses
+import json
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxpar import cluster
+from jaxpar._errors import InputError, shorten
+from jaxpar._files import jsonable
+from jaxpar._trees import named_leaves, shape_differences
+from jaxpar.checkpoint import _arrays
+from jaxpar.checkpoint._catalog import Catalog
+from jaxpar.checkpoint._policy import Checkpoints, Score, ranked
+from jaxpar.cluster._activity import doing, waiting_for
+from jaxpar.cluster._group import on_first_rank
+from jaxpar.steps._state import TrainState
+
+WEIGHTS, EMA, OPTIMIZER = "weights/", "ema/", "opt_state/"
+
+
+def stored_arrays(state: TrainState) -> dict[str, jax.Array]:
+    """The state by stored name. Weights share one prefix, so that a run reads the same whatever was trainable."""
+    rest = dataclasses.replace(state, params={}, frozen={}, stats={})
+    return {WEIGHTS + name: weight for name, weight in state.weights.items()} | named_leaves(rest)
+
+
+def shapes_under(prefix: str, described: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(prefix): info["shape"] for name, info in described.items() if name.startswith(prefix)}
+
+
+class Store:
+    def __init__(self, run: Path, policy: Checkpoints) -> None:
+        self._catalog, self._policy = Catalog(run), policy
+        self._saving: Future[None] | None = None
+
+    def steps(self) -> list[int]:
+        self.wait()
+        return on_first_rank(self._catalog.steps)
+
+    def restore(self, which: str | int | None, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
+        """Loads a checkpoint onto the devices of `like`. Returns the state and the `progress` saved with it."""
+        self.wait()
+        with doing("checking a checkpoint", patient=True):
+            manifest = on_first_rank(lambda: self._catalog.choose(which))
+        saved, arrays = manifest["arrays"], stored_arrays(like)
+        for prefix, what in ((WEIGHTS, "model"), (OPTIMIZER, "optimizer or trainable filter")):
+            if differences := shape_differences(*(shapes_under(prefix, a) for a in (saved, _arrays.describe(arrays)))):
+                raise InputError(
+                    f"The run in {self._catalog.run} was made with another {what}: {shorten(differences, 3, '; ')}. "
+                    "Use another folder; jaxpar.load_weights can start a new run from this one's weights."
+                )
+        # A scalar or loss scale that is new keeps its initial value, and a new average starts at the weights.
+        with waiting_for("the restore of a checkpoint"):
+            path = self._catalog.path(manifest["step"])
+            arrays |= _arrays.read(path, {name: array for name, array in arrays.items() if name in saved})
+        for name in arrays.keys() - saved.keys():
+            if name.startswith(EMA):
+                arrays[name] = arrays[WEIGHTS + name.removeprefix(EMA)].copy()
+
+        rest = dataclasses.replace(like, params={}, frozen={}, stats={})
+        rest = jax.tree.unflatten(jax.tree.structure(rest), [arrays[name] for name in named_leaves(rest)])
+        params, frozen, stats = (
+            {name: arrays[WEIGHTS + name] for name in part} for part in (like.params, like.frozen, like.stats)
+        )
+        return dataclasses.replace(rest, params=params, frozen=frozen, stats=stats), manifest["progress"]
+
+    def clear_after(self, step: int) -> None:
+        self.wait()
+        on_first_rank(lambda: self._catalog.clear_after(step))
+
+    def is_among_best(self, step: int, score: Score) -> bool:
+        self.wait()
+        return on_first_rank(lambda: step in ranked(self._catalog.scores() | {step: score})[: self._policy.keep_best])
+
+    def save(self, state: TrainState, score: Score | None, progress: dict[str, Any]) -> None:
+        """Returns once the state may be donated. The rest happens in the background; the next call waits for it."""
+        self.wait()
+        step, arrays = int(np.asarray(state.step)), stored_arrays(state)
+        # Through JSON now: callbacks go on changing their state, and an unfit one should fail here.
+        content = {"arrays": _arrays.describe(arrays), "progress": json.loads(json.dumps(progress, default=jsonable))}
+        try:
+            with waiting_for(f"the start of the save of step {step}"):
+                writing = _arrays.start_writing(self._catalog.partial_path(step), arrays)
+        except Exception as error:
+            raise self._failure(step, error) from error
+
+        def finish() -> None:
+            try:
+                writing.result()
+                if cluster.rank() == 0:
+                    self._catalog.commit(step, score, content)
+                    self._catalog.prune(self._policy)
+            except Exception as error:
+                raise self._failure(step, error) from error
+
+        background = ThreadPoolExecutor(1, thread_name_prefix="jaxpar-save")
+        self._saving = background.submit(finish)
+        background.shutdown(wait=False)
+
+    def check(self) -> None:
+        """Raises if the save in the background has failed. Never waits."""
+        if self._saving is not None and self._saving.done():
+            self.wait()
+
+    def wait(self) -> None:
+        saving, self._saving = self._saving, None
+        if saving is not None:
+            with waiting_for("a checkpoint to be written"):
+                saving.result()
+
+    def _failure(self, step: int, error: Exception) -> OSError:
+        shutil.rmtree(self._catalog.partial_path(step), ignore_errors=True)
+        return OSError(
+            f"The checkpoint of step {step} couldn't be saved in {self._catalog.folder}: {str(error)[:300]}\n"
+            "The earlier checkpoints are whole. If the disk is full, free some space and run the same command again."
+        )

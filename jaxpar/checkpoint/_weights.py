@@ -1,0 +1,50 @@
+"""Loading a run's weights into a model, with no trainer."""
+
+from pathlib import Path
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpar._errors import InputError, shorten
+from jaxpar._files import PathLike
+from jaxpar._trees import shape_differences
+from jaxpar.checkpoint import _arrays
+from jaxpar.checkpoint._catalog import Catalog
+from jaxpar.checkpoint._run_folder import read_config
+from jaxpar.checkpoint._store import EMA, WEIGHTS, shapes_under
+from jaxpar.steps._model import architecture_of
+
+Model = TypeVar("Model")
+
+
+def load_weights(model: Model, run: PathLike, checkpoint: str | int | None = None, *, ema: bool = False) -> Model:
+    """Returns a copy of `model`, in eval mode, with a run's weights and batch statistics. `model` stays as it is.
+
+    It writes nothing, and any one host may call it alone.
+
+    Args:
+        run: The `out` of a trainer.
+        checkpoint: "best", "latest" or a step. By default the best if any was scored, else the latest.
+        ema: Whether to load the moving average of the weights.
+    """
+    read_config(run)
+    catalog = Catalog(Path(run).resolve())
+    manifest = catalog.choose(checkpoint)
+    saved = manifest["arrays"]
+    architecture = architecture_of(model)
+    shapes = {name: np.shape(weight) for name, weight in architecture.weights_of(model).items()}
+    if differences := shape_differences(shapes_under(WEIGHTS, saved), shapes):
+        raise InputError(
+            f"The run in {run} was made with another model: {shorten(differences, 3, '; ')}. "
+            "Build the model with the run's settings."
+        )
+    if ema and not shapes_under(EMA, saved):
+        raise InputError(f"The run in {run} kept no average of its weights. Load it with ema=False.")
+
+    stored = {name: EMA + name if ema and EMA + name in saved else WEIGHTS + name for name in shapes}
+    # A float64 run comes back in float64, whatever the program's own setting.
+    with jax.enable_x64(jax.config.jax_enable_x64 or any(saved[key]["dtype"] == "float64" for key in stored.values())):
+        loaded = _arrays.read_alone(catalog.path(manifest["step"]), {key: saved[key] for key in stored.values()})
+        return architecture.ordinary({name: jnp.asarray(loaded[key]) for name, key in stored.items()})

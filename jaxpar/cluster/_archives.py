@@ -1,0 +1,112 @@
+"""Unpacking zip and tar files from strangers."""
+
+import logging
+import lzma
+import shutil
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import IO, NamedTuple
+
+from jaxpar._errors import InputError, shorten
+
+_log = logging.getLogger("jaxpar")
+_ZIP_UNDER_ANOTHER_NAME = (".npz", ".pt", ".pth", ".keras", ".xlsx", ".ods")
+_ARCHIVE_ENDINGS = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, RuntimeError, OSError)
+_UTF8_NAME = 0x800
+
+
+class _Member(NamedTuple):
+    name: str
+    kind: str  # "file", "folder" or "special"
+    size: int
+    open: Callable[[], IO[bytes] | None]
+
+
+def _is_zip(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) in (b"PK\x03\x04", b"PK\x05\x06")
+
+
+def is_archive(path: Path) -> bool:
+    """Told by content. A file that is only named like an archive counts too, so that its damage is reported."""
+    if path.name.lower().endswith(_ARCHIVE_ENDINGS):
+        return True
+    if _is_zip(path):
+        return path.suffix.lower() not in _ZIP_UNDER_ANOTHER_NAME
+    try:
+        with tarfile.open(path) as archive:
+            return archive.next() is not None
+    except _DAMAGE:
+        return False
+
+
+def unpack(archive: Path, folder: Path, max_bytes: int) -> None:
+    total, left_out = 0, []
+    try:
+        for member in _zip_members(archive, max_bytes) if _is_zip(archive) else _tar_members(archive):
+            target = folder / _inside(member.name, archive)
+            total += member.size
+            _check_size(archive, total, max_bytes)
+            if member.kind == "folder":
+                target.mkdir(parents=True, exist_ok=True)
+            elif member.kind == "file" and (source := member.open()) is not None:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                with source, target.open("wb") as file:
+                    shutil.copyfileobj(source, file)
+            else:
+                left_out.append(member.name)
+    except _DAMAGE as error:
+        cause = " ".join(str(error).split())
+        raise InputError(
+            f"{archive} can't be unpacked: {cause}. Check that it is a complete zip or tar file and the disk has room."
+        ) from None
+    if left_out:
+        _log.warning("Links and special files in %s were left out: %s.", archive, shorten(left_out))
+
+
+def _inside(name: str, archive: Path) -> PurePosixPath:
+    path = PurePosixPath(name.replace("\\", "/"))
+    if path.is_absolute() or PureWindowsPath(name).drive or ".." in path.parts:
+        raise InputError(f"{archive} is refused: its entry {name!r} would leave the folder that it is unpacked in.")
+    return path
+
+
+def _check_size(archive: Path, total: int, max_bytes: int) -> None:
+    if total > max_bytes:
+        raise InputError(
+            f"{archive} is refused: it unpacks to more than the limit of {max_bytes:,} bytes. "
+            "If you trust it, unpack it yourself and pass the folder, or raise max_bytes."
+        )
+
+
+def _zip_members(path: Path, max_bytes: int) -> Iterator[_Member]:
+    with zipfile.ZipFile(path) as archive:
+        _check_size(path, sum(info.file_size for info in archive.infolist()), max_bytes)
+        for info in archive.infolist():
+            name = _zip_name(info)
+            kind = "special" if stat.S_ISLNK(info.external_attr >> 16) else "folder" if name[-1:] in "/\\" else "file"
+            yield _Member(name, kind, info.file_size, lambda info=info: archive.open(info))  # type: ignore[misc]
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    """Many zip tools write UTF-8 names without setting the flag that says so."""
+    try:
+        return info.filename if info.flag_bits & _UTF8_NAME else info.filename.encode("cp437").decode()
+    except UnicodeError:
+        return info.filename
+
+
+def _tar_members(path: Path) -> Iterator[_Member]:
+    with tarfile.open(path) as archive:
+        for info in archive:
+            # A hard link is a second name for an earlier member, which tar makes of any file that is stored twice.
+            stored = archive.getmember(info.linkname) if info.islnk() and info.linkname in archive.getnames() else info
+            kind = "folder" if stored.isdir() else "file" if stored.isfile() else "special"
+            yield _Member(info.name, kind, stored.size, lambda stored=stored: archive.extractfile(stored))  # type: ignore[misc]
+        while archive.fileobj and archive.fileobj.read(1 << 20):  # Compression checks its checksum only at the end.
+            pass

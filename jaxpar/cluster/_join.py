@@ -1,0 +1,146 @@
+"""`jaxpar.init`: from a launcher's variables to a running `jax.distributed` job."""
+
+import atexit
+import logging
+import os
+import socket
+import sys
+import time
+from types import TracebackType
+from typing import Any
+
+from jaxpar._errors import InputError, check_count
+from jaxpar.cluster import _activity, _jax_runtime
+from jaxpar.cluster._devices import DeviceRequest
+from jaxpar.cluster._environment import LOOPBACK, Address, detect, is_loopback
+from jaxpar.cluster._group import exchange, membership, require_link
+from jaxpar.cluster._hub import Hub
+from jaxpar.cluster._link import Link
+from jaxpar.cluster._logs import log_to_console
+
+_log = logging.getLogger("jaxpar")
+_DEFAULT_TIMEOUT = 600.0
+_SHORTEST_TIMEOUT = 2.0
+
+
+def init(
+    cpu_devices: int | None = None,
+    *,
+    devices: str | None = None,
+    timeout: float | None = None,
+    cloud_tpu: bool = False,
+) -> None:
+    """Joins the job if a launcher started this process. Call it before making any array; later calls do nothing.
+
+    Args:
+        cpu_devices: How many CPU devices this process emulates. The launcher's `--cpu-devices` overrides it.
+        devices: "cpu", "gpu", "gpu:0,1" or "tpu"; by default JAXPAR_DEVICES, else what JAX finds. Processes on one host
+            that ask for the same GPUs split them.
+        timeout: The seconds after which a silent or stalled rank ends the job; by default JAXPAR_TIMEOUT, else 600.
+            Joining may take as long, or JAXPAR_START_TIMEOUT.
+        cloud_tpu: Lets JAX find the other hosts of a TPU slice by asking the cloud's metadata server.
+    """
+    if membership.link is not None:
+        return
+    log_to_console()
+    check_count("cpu_devices", cpu_devices, optional=True)
+    request = DeviceRequest.parse(devices or os.environ.get("JAXPAR_DEVICES"))
+    timeout = _seconds("JAXPAR_TIMEOUT", timeout, _DEFAULT_TIMEOUT)
+    start_timeout = _seconds("JAXPAR_START_TIMEOUT", None, timeout)
+    if os.environ.get("MS_ROLE") == "MS_SCHED":
+        _log.info("This is MindSpore's scheduler process. jaxpar needs none, so it ends here.")
+        raise SystemExit(0)
+
+    placement = detect(os.environ)
+    if placement and placement.size > 1:
+        _jax_runtime.require_unstarted()
+    _jax_runtime.configure(request, int(os.environ.get("JAXPAR_CPU_DEVICES", 0)) or cpu_devices)
+    if placement and placement.size > 1:
+        address = placement.coordinator(os.environ)
+        members = _meet(address, placement.rank, placement.size, request, timeout, start_timeout)
+        _start_jax(members, request, timeout)
+    elif cloud_tpu:
+        rank, size, address = _jax_runtime.join_cloud_tpu(timeout)
+        if size > 1:
+            _meet(address, rank, size, request, timeout, start_timeout)
+    elif request.gpus:
+        _jax_runtime.limit_gpus(request.gpus)
+    _jax_runtime.require_platform(request.platform)
+
+
+def require_joined() -> None:
+    if require_link() is None and _jax_runtime.process_count() > 1:
+        raise InputError("JAX runs in several processes, but jaxpar didn't join them. Call jaxpar.init() instead.")
+
+
+def _seconds(variable: str, given: float | None, default: float) -> float:
+    value = os.environ.get(variable, default) if given is None else given
+    try:
+        if _SHORTEST_TIMEOUT <= float(value) <= 1e6:
+            return float(value)
+    except ValueError:
+        pass
+    raise InputError(f"The timeout ({variable}) must be from {_SHORTEST_TIMEOUT:g} to 1e6 seconds, not {value!r}.")
+
+
+def _bind_host(host: str) -> str:
+    """A host's own name often resolves to loopback there, so with a name, rank 0 has to listen everywhere."""
+    if is_loopback(host):
+        return LOOPBACK if host == "localhost" else host
+    return host if ":" in host or host.replace(".", "").isdecimal() else "0.0.0.0"
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise InputError(
+            f"Rank 0 can't listen on {host}:{port}: {error.strerror}. "
+            "Set JAXPAR_COORDINATOR=HOST:PORT for all ranks, to rank 0's host and a free port."
+        ) from None
+
+
+def _meet(
+    address: Address, rank: int, size: int, request: DeviceRequest, timeout: float, start_timeout: float
+) -> list[dict[str, Any]]:
+    if rank == 0:
+        host = _bind_host(address[0])
+        Hub(_listen(host, address[1]), size, timeout=timeout, start_timeout=start_timeout).start()
+        address = LOOPBACK if host == "0.0.0.0" else host, address[1]
+    link = Link(address, rank, size, timeout=timeout, start_timeout=start_timeout)
+    members = link.join({"gpus": (request.platform, request.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))})
+    membership.link = link
+    membership.local_rank = sum(member["address"] == members[rank]["address"] for member in members[:rank])
+    _end_job_on_uncaught_error(link)
+    owner = os.getpid()
+    atexit.register(lambda: link.finish() if os.getpid() == owner else None)
+    return members
+
+
+def _start_jax(members: list[dict[str, Any]], request: DeviceRequest, timeout: float) -> None:
+    assert membership.link is not None
+    rank = membership.link.rank
+    port = None
+    if rank == 0:
+        with _listen(members[0]["address"], 0) as spare:
+            port = spare.getsockname()[1]
+    port = exchange("the start of JAX", port)[0]
+    sharers = [other for other, member in enumerate(members) if member == members[rank]]
+    gpus = request.share(os.environ.get("CUDA_VISIBLE_DEVICES"), sharers.index(rank), len(sharers))
+    with _activity.waiting_for("JAX to start on all ranks"):
+        _jax_runtime.join((members[0]["address"], port), rank, len(members), members[rank]["address"], gpus, timeout)
+
+
+def _end_job_on_uncaught_error(link: Link) -> None:
+    show = sys.excepthook
+
+    def hook(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if kind.__name__ == "JaxRuntimeError":
+            time.sleep(1.5)  # A broken collective is usually the echo of another rank's failure; let that be told.
+        show(kind, error, traceback)
+        sys.stderr.flush()
+        cause = f"{kind.__name__} while {_activity.during(error)}: {str(error)[:1000]}"
+        status = 130 if isinstance(error, KeyboardInterrupt) else 1
+        link.abort(f"jaxpar: stopping, because rank {link.rank} raised {cause}", status, everywhere=True)
+
+    sys.excepthook = hook

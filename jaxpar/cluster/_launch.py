@@ -1,0 +1,182 @@
+"""Starting a program several times on this machine, and leaving nothing behind."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from types import FrameType
+from typing import IO
+
+from jaxpar._errors import InputError, check_count
+from jaxpar.cluster._environment import LOOPBACK, parse_address
+
+_GRACE_SECONDS = 5.0
+_BAD_INPUT = 2
+_INTERRUPTED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    """Run a Python program in several processes: python -m jaxpar launch --processes 2 -- train.py ARGS."""
+
+    processes: int
+    """How many processes to start on this machine."""
+    cpu_devices: int | None = None
+    """Run on the CPU, with this many emulated devices in each process."""
+    max_restarts: int = 0
+    """How often to start the program again after a failure. It continues from its last checkpoint."""
+    timeout: float | None = None
+    """The seconds after which a silent or stalled rank ends the job (default: JAXPAR_TIMEOUT, else 600)."""
+    machines: int = 1
+    """How many machines take part. Run this command on each, with the same --processes."""
+    machine_rank: int = 0
+    """This machine's number, from 0."""
+    coordinator: str | None = None
+    """HOST:PORT on machine 0, where the processes meet. Needed with several machines."""
+
+    def __post_init__(self) -> None:
+        check_count("--processes", self.processes)
+        check_count("--cpu-devices", self.cpu_devices, optional=True)
+        check_count("--max-restarts", self.max_restarts, 0)
+        check_count("--machines", self.machines)
+        if self.machine_rank not in range(self.machines):
+            raise InputError(f"--machine-rank must be from 0 to {self.machines - 1}, not {self.machine_rank}.")
+        if self.coordinator is not None:
+            parse_address(self.coordinator, "--coordinator")
+        elif self.machines > 1:
+            raise InputError("Several machines need --coordinator HOST:PORT, naming machine 0 and a free port.")
+
+    def environments(self) -> dict[int, dict[str, str]]:
+        shared = {
+            **os.environ,
+            "JAXPAR_WORLD_SIZE": str(self.machines * self.processes),
+            "JAXPAR_COORDINATOR": self.coordinator or f"{LOOPBACK}:{_free_port()}",
+            "PYTHONUNBUFFERED": "1",
+        }
+        if self.cpu_devices is not None:
+            count = str(self.cpu_devices)
+            shared |= {"JAXPAR_CPU_DEVICES": count, "JAX_NUM_CPU_DEVICES": count, "JAX_PLATFORMS": "cpu"}
+        if self.timeout is not None:
+            shared["JAXPAR_TIMEOUT"] = str(self.timeout)
+        if self.machines == 1:
+            shared.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        first = self.machine_rank * self.processes
+        return {
+            first + local: {**shared, "JAXPAR_RANK": str(first + local), "JAXPAR_LOCAL_RANK": str(local)}
+            for local in range(self.processes)
+        }
+
+
+def launch(options: Launch, arguments: list[str]) -> int:
+    """Runs `python ARGUMENTS` on every local rank, and returns the job's exit status."""
+    job = _Job(arguments)
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup asks to outlive the terminal.
+            signal.signal(number, job.forward)
+    for restarts_left in range(options.max_restarts, -1, -1):
+        status = job.run(options.environments())
+        if status in (0, _BAD_INPUT, *_INTERRUPTED) or job.signalled or not restarts_left:
+            break
+        _say(f"restarting ({options.max_restarts - restarts_left + 1} of {options.max_restarts}).")
+    return status
+
+
+class _Job:
+    def __init__(self, arguments: list[str]) -> None:
+        self._arguments = arguments
+        self._running: dict[int, subprocess.Popen[bytes]] = {}
+        self.signalled = False
+
+    def forward(self, number: int, _: FrameType | None) -> None:
+        self.signalled = True
+        for process in list(self._running.values()):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(process.pid, signal.SIGTERM if number == signal.SIGHUP else number)
+
+    def run(self, environments: dict[int, dict[str, str]]) -> int:
+        relays = []
+        try:
+            for rank, environment in environments.items():
+                self._running[rank] = subprocess.Popen(
+                    [sys.executable, *self._arguments],
+                    env=environment,
+                    stdin=subprocess.DEVNULL,
+                    stdout=subprocess.PIPE,
+                    stderr=subprocess.PIPE,
+                    start_new_session=True,  # So that Ctrl-C arrives once, and a rank's own children can be found.
+                    preexec_fn=_die_with_parent if sys.platform == "linux" else None,
+                )
+            for rank, process in self._running.items():
+                keep_json = rank == 0 and "--json" in self._arguments
+                relays.append(threading.Thread(target=_relay, args=(process.stdout, 1, rank, keep_json), daemon=True))
+                relays.append(threading.Thread(target=_relay, args=(process.stderr, 2, rank, False), daemon=True))
+            for relay in relays:
+                relay.start()
+            failures = self._wait()
+        finally:
+            for rank in list(self._running):
+                self._reap(rank)
+            for relay in relays:
+                relay.join(_GRACE_SECONDS)
+        if not failures:
+            return 0
+        rank, code = failures[0]
+        if code != _BAD_INPUT and code not in _INTERRUPTED:
+            _say(f"rank {rank} " + (f"was killed by signal {-code}." if code < 0 else f"exited with status {code}."))
+        return code if code > 0 else 128 - code
+
+    def _wait(self) -> list[tuple[int, int]]:
+        """The ranks that failed and their codes, the likeliest cause first. The rest get a moment to say why."""
+        failures: list[tuple[int, int]] = []
+        deadline = float("inf")
+        while self._running and time.monotonic() < deadline:
+            time.sleep(0.02)
+            for rank in [rank for rank, process in self._running.items() if process.poll() is not None]:
+                if code := self._reap(rank):
+                    failures.append((rank, code))
+                    deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        for rank in self._running:
+            _say(f"rank {rank} is still there after rank {failures[0][0]} ended; killing it.")
+        return sorted(failures, key=lambda failure: failure[1] in (1, -signal.SIGABRT))
+
+    def _reap(self, rank: int) -> int:
+        process = self._running.pop(rank)
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+        return process.wait()
+
+
+def _die_with_parent() -> None:
+    """Covers the one case that the launcher can't clean up after: its own SIGKILL."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+_writing = threading.Lock()
+
+
+def _relay(source: IO[bytes], descriptor: int, rank: int, keep_json: bool) -> None:
+    """With `--json`, rank 0's line of JSON stays bare, so that it can still be piped to a parser."""
+    out = sys.stdout.buffer if descriptor == 1 else sys.stderr.buffer
+    with source:
+        for line in source:
+            prefix = b"" if keep_json and line.startswith(b"{") else f"[rank {rank}] ".encode()
+            with _writing, contextlib.suppress(OSError):
+                out.write(prefix + line.removesuffix(b"\n") + b"\n")
+                out.flush()
+
+
+def _say(message: str) -> None:
+    with _writing, contextlib.suppress(OSError):
+        print(f"jaxpar launch: {message}", file=sys.stderr, flush=True)
+
+
+def _free_port() -> int:
+    with socket.create_server((LOOPBACK, 0)) as spare:
+        return spare.getsockname()[1]

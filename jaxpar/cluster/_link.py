@@ -1,0 +1,134 @@
+"""A rank's connection to the hub. Its threads run whatever the main thread is stuck in, and end the process for it."""
+
+import contextlib
+import logging
+import os
+import queue
+import socket
+import sys
+import sysconfig
+import threading
+import time
+from pathlib import Path
+from typing import Any, NoReturn
+
+from jaxpar.cluster import _activity
+from jaxpar.cluster._environment import Address
+from jaxpar.cluster._stalls import HEARTBEAT_SECONDS, died, frozen
+from jaxpar.cluster._wire import HEADER, decode, frame
+
+_log = logging.getLogger("jaxpar")
+_LIBRARIES = (str(Path(__file__).parent.parent), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")), "<")
+
+
+class Link:
+    def __init__(self, hub: Address, rank: int, size: int, *, timeout: float, start_timeout: float) -> None:
+        self.rank, self.size, self._timeout = rank, size, timeout
+        self._socket = _connect(hub, start_timeout)
+        self._sending = threading.Lock()
+        self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._hub_activity = "joining"
+        self._silence = 0.0
+        self._over = False
+
+    def join(self, about: dict[str, Any]) -> list[dict[str, Any]]:
+        """Waits for all ranks, and returns what each said about itself, with its address."""
+        self._send({"type": "hello", "rank": self.rank, "size": self.size, "about": about})
+        for work in (self._listen, self._beat, self._watch_hub):
+            threading.Thread(target=work, name="jaxpar-link", daemon=True).start()
+        return self._replies.get()
+
+    def exchange(self, name: str, value: bytes) -> list[bytes]:
+        with _activity.waiting_for(f"the other ranks at {name}"):
+            self._send({"type": "offer", "name": name, "value": value})
+            return self._replies.get()
+
+    def finish(self) -> None:
+        """Waits for the other ranks to finish too, however long they work on alone."""
+        self._send({"type": "finished"})
+        while not self._over:
+            self._replies.get()
+
+    def abort(self, message: str, status: int, *, everywhere: bool) -> NoReturn:
+        self._send({"type": "abort", "message": message, "status": status, "everywhere": everywhere})
+        time.sleep(5)  # The listener ends the process as soon as the hub answers.
+        _exit(message, status)
+
+    def _send(self, message: dict[str, Any]) -> None:
+        data = frame(message)
+        with self._sending, contextlib.suppress(OSError):  # The listener reports a lost hub.
+            self._socket.sendall(data)
+
+    def _beat(self) -> None:
+        while not self._over:
+            activity = _activity.current()
+            self._send({"type": "beat", **activity, "place": "" if activity["kind"] == "waiting" else _user_code()})
+            time.sleep(HEARTBEAT_SECONDS)
+
+    def _watch_hub(self) -> None:
+        # Counted in beats, not by the clock, so that time in which this process was suspended is left out.
+        while not self._over:
+            time.sleep(HEARTBEAT_SECONDS)
+            self._silence += HEARTBEAT_SECONDS
+            if self._silence > self._timeout and not self._over:
+                _exit(f"jaxpar: stopping, because {frozen(0, self._silence, self._hub_activity)}", 1)
+
+    def _listen(self) -> None:
+        stream = self._socket.makefile("rb")
+        while not self._over:
+            try:
+                header = stream.read(HEADER.size)
+                message = decode(stream.read(int.from_bytes(header, "big")))
+            except (OSError, ValueError):
+                _exit(f"jaxpar: stopping, because {died(0, self._hub_activity)}", 1)
+            self._silence = 0.0
+            if message["type"] == "beat":
+                self._hub_activity = message["activity"]
+            elif message["type"] == "abort":
+                _exit(message["message"] if message["everywhere"] or self.rank == 0 else None, message["status"])
+            else:
+                self._over = message["values"] is None
+                self._replies.put(message["values"])
+
+
+def _connect(hub: Address, patience: float) -> socket.socket:
+    deadline = time.monotonic() + patience
+    while True:
+        try:
+            connection = socket.create_connection(hub, timeout=min(patience, 10))
+            # Retrying a free local port can, rarely, connect the socket to itself.
+            if connection.getsockname() != connection.getpeername():
+                connection.settimeout(None)
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                return connection
+            connection.close()
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise TimeoutError(
+                    f"rank 0 did not answer at {hub[0]}:{hub[1]} within {patience:g} s ({error}). "
+                    "Check that it has started and that this host can reach that address."
+                ) from None
+        time.sleep(0.1)
+
+
+def _user_code() -> str:
+    """The innermost line of the program's own code that the main thread is in."""
+    frame_: Any = sys._current_frames().get(threading.main_thread().ident or 0)
+    while frame_ is not None and frame_.f_code.co_filename.startswith(_LIBRARIES):
+        frame_ = frame_.f_back
+    return "" if frame_ is None else f"{Path(frame_.f_code.co_filename).name}, line {frame_.f_lineno}"
+
+
+def _exit(message: str | None, status: int) -> NoReturn:
+    """Ends the process at once. An orderly exit would wait for collectives that will never finish."""
+    # Writing can block on a full pipe, or on a lock that the stuck main thread holds.
+    last_resort = threading.Timer(3, os._exit, [status])
+    last_resort.daemon = True
+    with contextlib.suppress(RuntimeError):
+        last_resort.start()
+    with contextlib.suppress(OSError, ValueError):
+        if message is not None:
+            os.write(2, f"{message}\n".encode(errors="backslashreplace"))
+            _log.debug("%s", message)
+        sys.stdout.flush()
+    os._exit(status)

@@ -1,0 +1,41 @@
+"""A padded batch, as the steps take it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxpar._trees import PyTree
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Batch:
+    """One step's examples on the devices, padded to a fixed number of slots. `batch[name]` reads a field.
+
+    Attributes:
+        data: The examples' fields, each `[slots, ...]`. Padding holds copies of real rows.
+    """
+
+    data: PyTree
+    # Each slot's position, which keys its random draws, with the bits flipped on padding: one transfer, not two.
+    _marks: Any
+
+    @property
+    def valid(self) -> jax.Array:
+        """`[slots]` booleans, False on padding."""
+        return self._marks >= 0
+
+    def __getitem__(self, field: Any) -> PyTree:
+        return self.data[field]
+
+
+def mark(positions: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    positions = (positions & 0x7FFFFFFF).astype(np.int32)
+    return np.where(valid, positions, ~positions)
+
+
+def positions_of(batch: Batch) -> jax.Array:
+    """Padding has the position of the row that it copies, so that it stays a copy through dropout."""
+    return jax.numpy.where(batch.valid, batch._marks, ~batch._marks)

@@ -1,0 +1,129 @@
+"""From a step's number to its examples. Everything here is pure, so the step number is all the state a run needs."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jaxpar._errors import InputError, shorten
+from jaxpar.data._shuffle import Permutation
+
+Sampler = Callable[[int, int], Iterable[Any]]
+"""`sampler(seed, epoch)` gives one array of example indices per step."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One step's examples.
+
+    Attributes:
+        indices: Into the data, one per real row.
+        positions: With the seed and the epoch, these key each row's random draws.
+        number: The step's place in its epoch, from 0.
+    """
+
+    indices: np.ndarray
+    positions: np.ndarray
+    epoch: int
+    number: int
+    epoch_steps: int
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.number + 1 == self.epoch_steps
+
+
+class _EvenBatches(Sequence[np.ndarray]):
+    def __init__(self, length: int, batch_size: int, drop_last: bool, order: Permutation | None) -> None:
+        self._length, self._batch_size, self._order = length, batch_size, order
+        self._steps = length // batch_size if drop_last else -(-length // batch_size)
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __getitem__(self, number: Any) -> Any:
+        start = range(self._steps)[number] * self._batch_size
+        stop = min(start + self._batch_size, self._length)
+        return np.arange(start, stop) if self._order is None else self._order.between(start, stop)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """The steps of every epoch over `length` examples. A sampler overrides `shuffle` and `drop_last`."""
+
+    length: int
+    batch_size: int
+    seed: int
+    shuffle: bool = False
+    drop_last: bool = False
+    sampler: Sampler | None = None
+
+    def epoch(self, epoch: int) -> Sequence[Any]:
+        if self.sampler is None:
+            if self.drop_last and self.length < self.batch_size:
+                raise InputError(
+                    f"drop_last leaves no step: the data has {self.length} examples and batch_size is "
+                    f"{self.batch_size}. Lower the batch size or keep the last batch."
+                )
+            order = Permutation(self.length, self.seed, epoch) if self.shuffle else None
+            return _EvenBatches(self.length, self.batch_size, self.drop_last, order)
+        steps: Any = self.sampler(self.seed, epoch)
+        if not (hasattr(steps, "__len__") and hasattr(steps, "__getitem__")):
+            steps = list(steps)
+        if not len(steps):
+            raise InputError(f"The sampler gave no step for epoch {epoch}. It must give at least one index array.")
+        return steps
+
+    def locate(self, step: int) -> tuple[int, int]:
+        """The epoch of a step counted from the start of the run, and its place in that epoch."""
+        if self.sampler is None:
+            return divmod(step, len(self.epoch(0)))
+        epoch = 0
+        while step and step >= (steps := len(self.epoch(epoch))):
+            epoch, step = epoch + 1, step - steps
+        return epoch, step
+
+    def plans(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Plan]:
+        """Training steps from the given place on. Two rows never share a position, even if they hold one example."""
+        for current in itertools.count(epoch) if until_epoch is None else range(epoch, until_epoch):
+            steps = self.epoch(current)
+            for place in range(number if current == epoch else 0, len(steps)):
+                indices = self._checked(steps[place], current, place)
+                yield Plan(indices, place * self.batch_size + np.arange(len(indices)), current, place, len(steps))
+
+    def single_pass(self) -> Iterator[Plan]:
+        """Each example once. Its index is its position, so its draws don't depend on the batch size or the order."""
+        steps = self.epoch(0)
+        if self.sampler is not None:
+            self._check_each_once(steps)
+        every = (self._checked(steps[place], 0, place) for place in range(len(steps)))
+        return (Plan(indices, indices, 0, place, len(steps)) for place, indices in enumerate(every))
+
+    def _check_each_once(self, steps: Sequence[Any]) -> None:
+        visits = np.zeros(self.length, np.int32)
+        for place in range(len(steps)):
+            np.add.at(visits, self._checked(steps[place], 0, place), 1)
+        for wrong, fault in ((visits == 0, "leaves out"), (visits > 1, "repeats")):
+            if wrong.any():
+                raise InputError(
+                    f"The sampler {fault} the example(s) {shorten(np.flatnonzero(wrong))}. Evaluation and prediction "
+                    "need each example once; to use a subset, pass that subset as the data."
+                )
+
+    def _checked(self, step: Any, epoch: int, place: int) -> np.ndarray:
+        if self.sampler is None:
+            return step
+        indices = np.asarray(step)
+        where = f"Step {place} of the sampler's epoch {epoch}"
+        if indices.ndim != 1 or not 0 < len(indices) <= self.batch_size:
+            raise InputError(
+                f"{where} has shape {indices.shape}. A step is a list of 1 to batch_size ({self.batch_size}) indices."
+            )
+        if indices.dtype.kind not in "iu" or indices.min() < 0 or indices.max() >= self.length:
+            raise InputError(
+                f"{where} holds {indices.dtype} values from {indices.min()} to {indices.max()}. "
+                f"Indices are integers from 0 to {self.length - 1}."
+            )
+        return indices.astype(np.int64)

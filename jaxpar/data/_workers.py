@@ -1,0 +1,57 @@
+"""An ordered map over background threads."""
+
+import itertools
+import logging
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_log = logging.getLogger("jaxpar")
+_PATIENCE_SECONDS = 120
+
+
+def ordered_map(fn: Callable[[T], R], items: Iterable[T], workers: int) -> Generator[R, None, None]:
+    """Yields `fn(item)` in order, computed a few items ahead. With no workers, computes each when it is asked for.
+
+    The threads are daemons, unlike those of `ThreadPoolExecutor`, so a blocked read can't keep the process from ending.
+    """
+    if not workers:
+        yield from map(fn, items)
+        return
+
+    tasks: queue.SimpleQueue[tuple[T, Future[R]] | None] = queue.SimpleQueue()
+
+    def work() -> None:
+        while (task := tasks.get()) is not None:
+            item, future = task
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(fn(item))
+                except BaseException as error:
+                    future.set_exception(error)
+
+    for _ in range(workers):
+        threading.Thread(target=work, name="jaxpar-loader", daemon=True).start()
+    items = iter(items)
+    pending: deque[Future[R]] = deque()
+    try:
+        while True:
+            for item in itertools.islice(items, workers + 2 - len(pending)):
+                pending.append(Future())
+                tasks.put((item, pending[-1]))
+            if not pending:
+                return
+            while not wait([pending[0]], _PATIENCE_SECONDS).done:
+                _log.warning("No batch has come for %d seconds. Is reading the data blocked?", _PATIENCE_SECONDS)
+            yield pending.popleft().result()
+    finally:
+        for future in pending:
+            future.cancel()
+        for _ in range(workers):
+            tasks.put(None)

@@ -1,0 +1,171 @@
+"""All of a step's sums, packed into two vectors so that a step returns two buffers however many metrics it has."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxpar._errors import InputError
+from jaxpar._trees import PyTree
+from jaxpar.metrics._kinds import Tally, divide
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """Where one metric's sums lie: for each leaf, whether among the counts, from which offset, in what shape."""
+
+    name: str
+    is_term: bool
+    structure: Any
+    leaves: tuple[tuple[bool, int, tuple[int, ...]], ...]
+    finish: Callable[[Any], Any] = field(compare=False)
+
+
+@dataclass(frozen=True)
+class _Index:
+    """The counts start with the examples, the skipped steps and one count per fault; the metrics' own follow."""
+
+    entries: tuple[_Entry, ...]
+    faults: tuple[tuple[str, str], ...]
+    training: bool
+
+
+_EXAMPLES, _SKIPPED, _FAULTS = range(3)
+
+
+@jax.tree_util.register_pytree_node_class
+class Totals(Mapping[str, float]):
+    """The metrics of one or more steps: `"loss"`, each term and metric, `"examples"`, and in training `"skipped"`.
+
+    It reads like a dict of floats. Reading a value waits for the step; holding the object doesn't.
+    `a + b` and `sum(...)` merge steps exactly, in 64 bits on the host.
+    """
+
+    def __init__(self, index: _Index, floats: Any, counts: Any) -> None:
+        self._index, self._floats, self._counts = index, floats, counts
+
+    def tree_flatten(self) -> tuple[tuple[Any, Any], _Index]:
+        return (self._floats, self._counts), self._index
+
+    @classmethod
+    def tree_unflatten(cls, index: _Index, vectors: tuple[Any, Any]) -> "Totals":
+        return cls(index, *vectors)
+
+    def __add__(self, other: "Totals") -> "Totals":
+        if not isinstance(other, Totals):
+            return NotImplemented
+        if self._index is not other._index and self._index != other._index:
+            raise InputError("These steps give metrics of different names or shapes, so they can't be added.")
+        (floats, counts), (more_floats, more_counts) = self._vectors, other._vectors
+        return Totals(self._index, floats + more_floats, counts + more_counts)
+
+    def __radd__(self, other: object) -> "Totals":
+        return self if other is None or other == 0 else NotImplemented
+
+    def __getitem__(self, name: str) -> float:
+        return self._values[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._values)
+
+    def __len__(self) -> int:
+        return len(self._values)
+
+    def __repr__(self) -> str:
+        return "Totals(<traced>)" if isinstance(self._floats, jax.core.Tracer) else f"Totals({self._values})"
+
+    @cached_property
+    def _vectors(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.asarray(self._floats).astype(np.float64), np.asarray(self._counts).astype(np.int64)
+
+    @cached_property
+    def _values(self) -> dict[str, float]:
+        check_faults(self)
+        floats, counts = self._vectors
+        examples = int(counts[_EXAMPLES])
+        values = {"loss": 0.0 if examples else math.nan}
+        for entry in self._index.entries:
+            leaves = [
+                (counts if counted else floats)[start : start + math.prod(shape)].reshape(shape)
+                for counted, start, shape in entry.leaves
+            ]
+            result = entry.finish(jax.tree.unflatten(entry.structure, leaves))
+            if entry.is_term:
+                values["loss"] += result
+            if entry.name != "loss":
+                values.update(_named_numbers(entry.name, result))
+        values["examples"] = float(examples)
+        if self._index.training:
+            values["skipped"] = float(counts[_SKIPPED])
+        return values
+
+
+def _named_numbers(name: str, result: Any) -> Iterator[tuple[str, float]]:
+    if isinstance(result, Mapping):
+        for key, value in result.items():
+            yield from _named_numbers(name if key == "" else f"{name}/{key}", value)
+    elif isinstance(result, list | tuple) or np.ndim(result):
+        yield from _named_numbers(name, dict(enumerate(result)))
+    else:
+        yield name, float(result)
+
+
+def pack(terms: Mapping[str, Tally], metrics: Mapping[str, Tally], examples: jax.Array, *, training: bool) -> Totals:
+    """In traced code, lays one device's sums end to end."""
+    tallies = {**terms, **metrics}
+    faults = {(name, text): count for name, tally in tallies.items() for text, count in (tally.faults or {}).items()}
+    counts = [jnp.asarray(count, jnp.int32).reshape(1) for count in (examples, 0, *faults.values())]
+    floats = [jnp.zeros(0, jnp.float32)]
+    entries = []
+    for name, tally in tallies.items():
+        leaves, structure = jax.tree.flatten(jax.lax.stop_gradient(tally.sums))
+        places = []
+        for leaf in leaves:
+            counted = not jnp.issubdtype(leaf.dtype, jnp.floating)
+            vector = counts if counted else floats
+            places.append((counted, sum(map(len, vector)), leaf.shape))
+            vector.append(leaf.reshape(-1))
+        entries.append(_Entry(name, name in terms, structure, tuple(places), tally.finish))
+    return Totals(_Index(tuple(entries), tuple(faults), training), jnp.concatenate(floats), jnp.concatenate(counts))
+
+
+def unless_skipped(totals: Totals, applied: jax.Array) -> Totals:
+    """In traced code, leaves a skipped step out of every mean. Its faults stay, since they may be the cause."""
+    place = jnp.arange(len(totals._counts))
+    is_fault = (place >= _FAULTS) & (place < _FAULTS + len(totals._index.faults))
+    counts = jnp.where(applied | is_fault, totals._counts, (place == _SKIPPED).astype(jnp.int32))
+    return Totals(totals._index, jnp.where(applied, totals._floats, 0), counts)
+
+
+def skipped_steps(totals: Totals) -> int:
+    return int(totals._vectors[1][_SKIPPED])
+
+
+def check_faults(totals: Totals) -> None:
+    for (name, text), count in zip(totals._index.faults, totals._vectors[1][_FAULTS:], strict=False):
+        if count:
+            raise InputError(f"The metric {name!r} met {count} {text}")
+
+
+def to_lists(totals: Totals) -> list[list[float]]:
+    return [vector.tolist() for vector in totals._vectors]
+
+
+def from_lists(lists: PyTree, like: Totals) -> Totals | None:
+    """Stored sums, laid out like `like`; None if the metrics have changed since."""
+    if [len(values) for values in lists] != [len(vector) for vector in like._vectors]:
+        return None
+    return Totals(like._index, np.array(lists[0], np.float64), np.array(lists[1], np.int64))
+
+
+def with_reading(totals: Totals, name: str, value: jax.Array) -> Totals:
+    """In traced code, adds a number that belongs to the step, not to its rows. Merging averages it over steps."""
+    start = len(totals._floats)
+    entry = _Entry(name, False, jax.tree.structure((0, 0)), ((False, start, ()), (False, start + 1, ())), divide)
+    floats = jnp.concatenate([totals._floats, jnp.array([value, 1], totals._floats.dtype)])
+    return Totals(replace(totals._index, entries=(*totals._index.entries, entry)), floats, totals._counts)

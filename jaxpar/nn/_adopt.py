@@ -1,0 +1,48 @@
+"""Turns a private copy of a user's model into one that keeps jaxpar's promises."""
+
+import functools
+from typing import Any, TypeVar
+
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxpar.nn._batch_norm import BatchNorm
+from jaxpar.nn._dropout import AttentionByRow, Dropout
+
+ModuleT = TypeVar("ModuleT", bound=nnx.Module)
+
+
+def pin_eval(module: ModuleT) -> ModuleT:
+    """Keeps a part of a model in eval mode while the rest trains: no dropout, and fixed batch statistics.
+
+    Its parameters still learn, unless the trainer's `trainable` leaves them out. Returns `module`.
+    """
+    for _, part in nnx.iter_modules(module):
+        part.pinned_eval = True  # type: ignore[attr-defined]
+    module.eval()
+    return module
+
+
+def adopt(model: nnx.Module, *, training: bool, dtype: DTypeLike | None) -> None:
+    """In place: sets the mode and the compute type, and gives stock layers the behaviour of jaxpar's."""
+    if training:
+        model.train()
+    else:
+        model.eval()
+    part: Any
+    for _, part in list(nnx.iter_modules(model)):
+        if training and getattr(part, "pinned_eval", False):
+            part.eval()
+        if dtype is not None and vars(part).get("dtype", False) is None:
+            part.dtype = dtype
+        for stock, ours in ((nnx.BatchNorm, BatchNorm), (nnx.Dropout, Dropout)):
+            if isinstance(part, stock) and not isinstance(part, ours):
+                object.__setattr__(part, "__class__", ours if type(part) is stock else _rebased(type(part), ours))
+        if isinstance(part, nnx.MultiHeadAttention) and part.dropout_rate > 0:
+            part.attention_fn = AttentionByRow(part.attention_fn)
+
+
+@functools.cache
+def _rebased(subclass: type, ours: type) -> type:
+    """A user's subclass of a stock layer, with its `super()` calls led to ours."""
+    return type(subclass)(subclass.__name__, (subclass, ours), {})

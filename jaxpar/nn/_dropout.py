@@ -1,0 +1,77 @@
+"""Dropout whose mask for a row depends on that row's key alone, not on where the row sits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxpar.nn._rows import current_rows, fold_factor
+
+
+class Dropout(nnx.Dropout):
+    """`nnx.Dropout` that draws row by row. It takes the same arguments, and needs no `rngs` under a `Trainer`."""
+
+    def __call__(self, inputs: jax.Array, *, deterministic: bool | None = None, rngs: Any = None) -> jax.Array:
+        if deterministic is None or getattr(self, "pinned_eval", False):
+            deterministic = self.deterministic
+        rows = current_rows()
+        if rows is None or rows.keys is None or deterministic or self.rate in (0, 1):
+            return super().__call__(inputs, deterministic=deterministic, rngs=rngs)
+
+        salt = self._salt(self.rngs if rngs is None else rngs, next(rows.draws))
+        shape = list(inputs.shape)
+        shared = [axis % inputs.ndim for axis in self.broadcast_dims]
+        for axis in shared:
+            shape[axis] = 1
+
+        def draw(key: jax.Array, shape: list[int]) -> jax.Array:
+            return jax.random.bernoulli(jax.random.fold_in(key, salt), jnp.float32(1 - self.rate), shape)
+
+        if 0 in shared:
+            keep = draw(jax.random.key(0) if rows.key is None else rows.key, shape)
+        else:
+            per_row = [fold_factor(inputs.shape, len(rows.keys), "Dropout's input"), *shape[1:]]
+            keep = jax.vmap(lambda key: draw(key, per_row))(rows.keys).reshape(shape)
+        return jnp.where(keep, inputs / (1 - self.rate), 0)
+
+    def _salt(self, rngs: Any, call: int) -> jax.Array | int:
+        """Tells this call from all others. Only the layer's own stream can tell the turns of an `nnx.scan` apart."""
+        if rngs is None:
+            return call
+        if isinstance(rngs, nnx.Rngs):
+            rngs = rngs[self.rng_collection]
+        return jax.random.bits(rngs() if isinstance(rngs, nnx.RngStream) else rngs, dtype=jnp.uint32)
+
+
+@dataclass(frozen=True)
+class AttentionByRow:
+    """Wraps the `attention_fn` of `nnx.MultiHeadAttention`, which draws its dropout itself, to run row by row."""
+
+    attend: Callable[..., jax.Array]
+
+    def __call__(self, query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
+        rows = current_rows()
+        # A mask that the whole batch shares is already the same everywhere.
+        if rows is None or rows.keys is None or options["deterministic"] or options["broadcast_dropout"]:
+            return self.attend(query, key, value, **options)
+
+        count = len(rows.keys)
+        factor = fold_factor(query.shape, count, "MultiHeadAttention's input")
+        salt = jax.random.bits(options.pop("dropout_rng"), dtype=jnp.uint32)
+        options["module"] = None  # Attention weights can't be sown from inside the map.
+        arrays = {"query": query, "key": key, "value": value}
+        for name, batched_ndim in (("mask", query.ndim), ("input_positions", query.ndim - 2)):
+            if options.get(name) is not None and options[name].ndim == batched_ndim:
+                arrays[name] = jnp.broadcast_to(options[name], (len(query), *options[name].shape[1:]))
+                del options[name]
+
+        def one_row(row_key: jax.Array, row: dict[str, jax.Array]) -> jax.Array:
+            inputs = [row.pop(name) for name in ("query", "key", "value")]
+            return self.attend(*inputs, dropout_rng=jax.random.fold_in(row_key, salt), **row, **options)
+
+        by_row = {name: array.reshape(count, factor, *array.shape[1:]) for name, array in arrays.items()}
+        out = jax.vmap(one_row)(rows.keys, by_row)
+        return out.reshape(len(query), *out.shape[2:])

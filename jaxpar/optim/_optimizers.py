@@ -1,0 +1,93 @@
+"""Optimizers by name, and groups of parameters with optimizers of their own."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import optax
+
+from jaxpar._errors import InputError, check_choice
+from jaxpar._trees import PyTree, matching, named_leaves
+
+_NAMES = ("adafactor", "adagrad", "adam", "adamw", "lamb", "lars", "lion", "nadam", "radam", "rmsprop", "sgd")
+_DECOUPLED_DECAY = ("adamw", "lamb", "lars", "lion")
+
+
+def optimizer(
+    name: str,
+    learning_rate: optax.ScalarOrSchedule,
+    *,
+    momentum: optax.ScalarOrSchedule | None = None,
+    weight_decay: float = 0.0,
+    clip_norm: float | None = None,
+    **options: Any,
+) -> optax.GradientTransformation:
+    """An optax optimizer by name, whose learning rate the trainer can show.
+
+    Args:
+        name: adafactor, adagrad, adam, adamw, lamb, lars, lion, nadam, radam, rmsprop or sgd.
+        momentum: For Adam and its kin, beta1. By default, optax's own.
+        weight_decay: For adamw, lamb, lars and lion, their own decay. For the others, L2 added to the gradient.
+        clip_norm: The largest global norm of the gradient, applied before the decay.
+        options: Passed on to the optax function, such as `nesterov=True` or `b2=0.98`.
+    """
+    name = name.lower()
+    check_choice("optimizer", name, _NAMES)
+    factory = getattr(optax, name)
+    accepted = inspect.signature(factory).parameters
+    for option in options:
+        check_choice(f"option of {name}", option, accepted)
+    if clip_norm is not None and not clip_norm > 0:
+        raise InputError(f"clip_norm must be positive or None, not {clip_norm}.")
+
+    scheduled = {"learning_rate": learning_rate}
+    if momentum is not None:
+        momentum_name = next((key for key in ("b1", "momentum") if key in accepted), None)
+        if momentum_name is None:
+            raise InputError(f"{name} has no momentum. Leave it out.")
+        scheduled[momentum_name] = momentum
+    before = [] if clip_norm is None else [optax.clip_by_global_norm(clip_norm)]
+    if name in _DECOUPLED_DECAY:
+        options["weight_decay"] = weight_decay
+    elif weight_decay:
+        before.append(optax.add_decayed_weights(weight_decay))
+
+    # Constants go in as schedules too. Injected as numbers, they would be read back from the checkpoint, and a rerun
+    # with another rate would silently keep the old one.
+    schedules = {key: value if callable(value) else optax.constant_schedule(value) for key, value in scheduled.items()}
+
+    def build(learning_rate: Any, b1: Any = None, momentum: Any = None) -> optax.GradientTransformation:
+        current = {"learning_rate": learning_rate, "b1": b1, "momentum": momentum}
+        return optax.chain(*before, factory(**{key: current[key] for key in schedules}, **options))
+
+    return optax.inject_hyperparams(build)(**schedules)
+
+
+def groups(
+    optimizers: Mapping[str, optax.GradientTransformation | None], *, default: optax.GradientTransformation | None
+) -> optax.GradientTransformation:
+    """Gives each parameter the optimizer of the first pattern that matches its name; None freezes it.
+
+    Args:
+        optimizers: By glob over names like `backbone/layer1/0/conv/kernel`: `"head"`, `"*/bias"`.
+        default: For all other parameters.
+    """
+
+    def labels(params: PyTree) -> PyTree:
+        names = list(named_leaves(params))
+        label = dict.fromkeys(names, "default")
+        for number, pattern in reversed(list(enumerate(optimizers))):
+            label.update(dict.fromkeys(matching(pattern, names), f"group{number}"))
+        return jax.tree.unflatten(jax.tree.structure(params), list(label.values()))
+
+    chosen = {"default": default} | {f"group{number}": group for number, group in enumerate(optimizers.values())}
+    return optax.partition({label: group or optax.set_to_zero() for label, group in chosen.items()}, labels)
+
+
+def learning_rate_in(optimizer_state: PyTree) -> jax.Array | None:
+    """The rate of the latest update, if the optimizer keeps it (`optax.inject_hyperparams`); of the default group."""
+    for name, leaf in named_leaves(optimizer_state).items():
+        if name.endswith("hyperparams/learning_rate"):
+            return leaf
+    return None

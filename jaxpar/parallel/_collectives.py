@@ -1,0 +1,91 @@
+"""Means over a padded, split batch.
+
+Sums and counts are added across devices first and divided once, so a device
+with fewer real rows weighs less, and one with none weighs nothing.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxpar._trees import PyTree
+
+
+@dataclass(frozen=True)
+class Axis:
+    """The batch axis as traced code sees it.
+
+    Attributes:
+        name: The mapped axis, when the code is one device's program. None when it sees global arrays.
+        replicated: For global arrays, the sharding that puts a copy on every device.
+    """
+
+    name: Hashable | None = None
+    replicated: jax.sharding.Sharding | None = None
+
+    @property
+    def programs(self) -> int:
+        """How many copies of the traced code run side by side."""
+        return 1 if self.name is None else jax.lax.axis_size(self.name)
+
+    def sum(self, partial_sums: PyTree) -> PyTree:
+        return partial_sums if self.name is None else jax.lax.psum(partial_sums, self.name)
+
+    def gather(self, rows: jax.Array) -> jax.Array:
+        """Every device's rows, in device order."""
+        if self.name is not None:
+            return jax.lax.all_gather(rows, self.name, tiled=True)
+        return rows if self.replicated is None else jax.lax.with_sharding_constraint(rows, self.replicated)
+
+    def own(self, gathered: jax.Array) -> jax.Array:
+        """The inverse of `gather`."""
+        if self.name is None:
+            return gathered
+        rows = len(gathered) // self.programs
+        return jax.lax.dynamic_slice_in_dim(gathered, jax.lax.axis_index(self.name) * rows, rows)
+
+
+def sum_type(dtype: DTypeLike) -> jnp.dtype:
+    """Sums are at least float32."""
+    return jnp.promote_types(dtype, jnp.float32)
+
+
+def spread(leading: ArrayLike, ndim: int) -> jax.Array:
+    """Appends axes of size 1, so that a per-row array broadcasts against one with `ndim` axes."""
+    leading = jnp.asarray(leading)
+    return leading.reshape(leading.shape + (1,) * (ndim - leading.ndim))
+
+
+def weighted_sums(values: ArrayLike, weights: ArrayLike) -> tuple[jax.Array, jax.Array]:
+    """Σ values·weights and Σ weights on this device. Sums of booleans and counts stay integers, so they are exact."""
+    values = jnp.asarray(values)
+    weights = jax.lax.stop_gradient(spread(weights, values.ndim))
+    counted = not jnp.issubdtype(weights.dtype, jnp.floating)
+    weights = weights.astype(jnp.int32 if counted else sum_type(weights.dtype))
+    dtype = jnp.int32 if counted and values.dtype == jnp.bool_ else sum_type(values.dtype)
+    # Select, don't only multiply: 0 * NaN is NaN.
+    kept = jnp.where(weights != 0, values.astype(dtype), 0)
+    weight = jnp.sum(weights, dtype=weights.dtype) * (kept.size // max(weights.size, 1))
+    products = kept * weights
+    return jnp.sum(products, dtype=products.dtype), weight
+
+
+def ratio(total: jax.Array, weight: jax.Array) -> jax.Array:
+    """total / weight, or 0 where nothing was counted."""
+    return total / jnp.where(weight != 0, weight, 1)
+
+
+def global_mean(values: ArrayLike, weights: ArrayLike, axis_name: Hashable | None = None) -> jax.Array:
+    """Σ values·weights / Σ weights over all devices; 0 if no weight is anywhere.
+
+    Under `jax.pmap`, `pmean` of this mean's per-device gradients is the true gradient.
+
+    Args:
+        values: `[rows, ...]` on this device; arbitrary where the weight is 0.
+        weights: `[rows]` (False on padded rows), or one weight per value.
+        axis_name: The mapped axis. Calling this outside that axis is an error.
+    """
+    return ratio(*Axis(axis_name).sum(weighted_sums(values, weights)))

@@ -1,0 +1,63 @@
+"""Where each row of a batch sits once it is padded and dealt to the devices.
+
+A *row* is a place in the user's batch. A *slot* is a place in the padded array. Microbatches are cut by row, so they
+are the same on every topology; each is padded at its end, and every device holds an equal share of each.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Layout:
+    batch_size: int
+    microbatches: int
+    devices: int
+
+    @property
+    def microbatch_size(self) -> int:
+        return -(-self.batch_size // self.microbatches)
+
+    @property
+    def device_share(self) -> int:
+        """The slots that one device holds of one microbatch."""
+        return -(-self.microbatch_size // self.devices)
+
+    @property
+    def device_slots(self) -> int:
+        return self.microbatches * self.device_share
+
+    @property
+    def slots(self) -> int:
+        return self.devices * self.device_slots
+
+    @cached_property
+    def _full(self) -> tuple[np.ndarray, np.ndarray]:
+        device, microbatch, place = np.indices((self.devices, self.microbatches, self.device_share)).reshape(3, -1)
+        within = device * self.device_share + place
+        return microbatch * self.microbatch_size + np.minimum(within, self.microbatch_size - 1), (
+            within < self.microbatch_size
+        )
+
+    def fill(self, rows: int, slots: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        """For a batch of `rows` real rows: the row that each slot holds, and whether it counts.
+
+        Padding copies the last real row of its microbatch, so it can't cause a NaN that the real rows don't.
+        """
+        row, inside = (array[slots] for array in self._full)
+        return np.minimum(row, rows - 1), inside & (row < rows)
+
+    def split(self, slots: jax.Array) -> jax.Array:
+        """`[slots, ...]` to `[microbatches, slots / microbatches, ...]`; nothing moves between devices."""
+        rest = slots.shape[1:]
+        by_device = slots.reshape(len(slots) // self.device_slots, self.microbatches, self.device_share, *rest)
+        return by_device.swapaxes(0, 1).reshape(self.microbatches, len(slots) // self.microbatches, *rest)
+
+    def join(self, microbatches: jax.Array) -> jax.Array:
+        """The inverse of `split`."""
+        count, rows, *rest = microbatches.shape
+        by_device = microbatches.reshape(count, rows // self.device_share, self.device_share, *rest)
+        return by_device.swapaxes(0, 1).reshape(count * rows, *rest)

@@ -1,0 +1,115 @@
+"""Hooks into `fit`."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxpar._errors import InputError, check_count
+from jaxpar.report._records import find_metric, is_higher_better
+
+_log = logging.getLogger("jaxpar")
+_HOOKS = ("on_start", "on_step", "on_eval", "on_epoch")
+
+Logs = Mapping[str, float]
+
+
+class Callback:
+    """Override the hooks you need; any object with one of them will do. They run on every host.
+
+    A hook may call `trainer.stop()` and `trainer.set_scalar(...)`. Hooks run before the step's checkpoint is saved.
+    """
+
+    def on_start(self, trainer: Any, logs: Logs) -> None:
+        """Before the first step of each `fit`, also of a resumed one."""
+
+    def on_step(self, trainer: Any, logs: Logs) -> None:
+        """After each step, with that step's metrics. Reading one makes the host wait for the step."""
+
+    def on_eval(self, trainer: Any, logs: Logs) -> None:
+        """After each validation, with its record of the history: `"val/loss"` and so on."""
+
+    def on_epoch(self, trainer: Any, logs: Logs) -> None:
+        """After each epoch and its validation, with its record of the history."""
+
+    def state_dict(self) -> Any:
+        """What to keep in checkpoints: numbers, strings, lists and dicts."""
+
+    def load_state_dict(self, state: Any) -> None:
+        """Takes back what `state_dict` gave."""
+
+
+class EarlyStopping(Callback):
+    """Stops once `patience` validations in a row have not beaten the best by more than `min_delta`.
+
+    Args:
+        metric: A validation metric such as "accuracy", or any key of the history. NaN is never an improvement.
+        higher_is_better: By default True, unless the metric's name contains "loss" or "error".
+    """
+
+    def __init__(
+        self, metric: str = "loss", patience: int = 3, *, min_delta: float = 0.0, higher_is_better: bool | None = None
+    ) -> None:
+        check_count("patience", patience)
+        self._metric, self._patience, self._min_delta = metric, patience, min_delta
+        self._sign = 1 if is_higher_better(metric, higher_is_better) else -1
+        self._best, self._waited = -math.inf, 0
+
+    def on_start(self, trainer: Any, logs: Logs) -> None:
+        self._stop_if_spent(trainer)
+
+    def on_eval(self, trainer: Any, logs: Logs) -> None:
+        value = self._sign * logs[find_metric(self._metric, logs)]
+        if value > self._best + self._min_delta:
+            self._best, self._waited = value, 0
+        else:
+            self._waited += 1
+        self._stop_if_spent(trainer)
+
+    def _stop_if_spent(self, trainer: Any) -> None:
+        if self._waited >= self._patience:
+            _log.info("Stopping early: %s has not improved in %d validations.", self._metric, self._waited)
+            trainer.stop()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metric": self._metric, "best": self._best, "waited": self._waited}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["metric"] == self._metric:
+            self._best, self._waited = state["best"], state["waited"]
+
+
+class Callbacks:
+    """A trainer's callbacks. Stored state is matched by class name, so adding or removing one disturbs no other."""
+
+    def __init__(self, callbacks: Iterable[Any]) -> None:
+        self._named: dict[str, Any] = {}
+        seen: Counter[str] = Counter()
+        for callback in callbacks:
+            if isinstance(callback, type) or not any(hasattr(callback, hook) for hook in _HOOKS):
+                raise InputError(f"{callback!r} is not a callback. Pass an object with one of {', '.join(_HOOKS)}.")
+            name = type(callback).__name__
+            seen[name] += 1
+            self._named[f"{name}/{seen[name]}"] = callback
+        self.hooks = {
+            hook: [
+                getattr(callback, hook)
+                for callback in self._named.values()
+                if hasattr(callback, hook)
+                and getattr(getattr(callback, hook), "__func__", None) is not vars(Callback)[hook]
+            ]
+            for hook in _HOOKS
+        }
+
+    def call(self, hook: str, trainer: Any, logs: Logs) -> None:
+        for method in self.hooks[hook]:
+            method(trainer, dict(logs) if isinstance(logs, dict) else logs)
+
+    def state(self) -> dict[str, Any]:
+        return {name: each.state_dict() for name, each in self._named.items() if hasattr(each, "state_dict")}
+
+    def load_state(self, states: Mapping[str, Any]) -> None:
+        for name, callback in self._named.items():
+            if states.get(name) is not None:
+                callback.load_state_dict(states[name])

@@ -1,0 +1,56 @@
+"""Records: flat dicts of numbers, as in the history and in `metrics.jsonl`."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxpar._errors import InputError, shorten
+from jaxpar._files import strict_json, write_atomically
+
+
+def find_metric(name: str, record: Mapping[str, float]) -> str:
+    """The key that a user's name for a metric stands for: the validation metric if there is one."""
+    for key in (f"val/{name}", name):
+        if key in record:
+            return key
+    raise InputError(f"There is no metric {name!r} to judge the run by. Choose from {shorten(record, 20)}.")
+
+
+def is_higher_better(metric: str, stated: bool | None) -> bool:
+    return not any(word in metric.lower() for word in ("loss", "error")) if stated is None else stated
+
+
+def summary(record: Mapping[str, float]) -> str:
+    """One line for people. Per-class values are left to the files."""
+    shown = {key: value for key, value in record.items() if key not in ("step", "epoch")}
+    shown = {key: value for key, value in shown.items() if not key.endswith("examples") and (value or key != "skipped")}
+    if len(shown) > 10:
+        shown = {key: value for key, value in shown.items() if "/" not in key.removeprefix("val/")} or shown
+    return shorten((f"{key} {value:.4g}" for key, value in shown.items()), 12, "  ")
+
+
+class MetricsFile:
+    """`metrics.jsonl`, one JSON object per line."""
+
+    def __init__(self, run: Path) -> None:
+        self._path = run / "metrics.jsonl"
+
+    def append(self, kind: str, record: Mapping[str, Any]) -> None:
+        with self._path.open("a", encoding="utf-8") as file:
+            file.write(strict_json({"kind": kind, **record}) + "\n")
+
+    def rewind(self, step: int) -> None:
+        """Moves lines from after `step` to `logs/`, since those steps are about to be taken and logged again."""
+        lines = self._path.read_text(encoding="utf-8", errors="replace").split("\n") if self._path.exists() else []
+        kept, later = [], []
+        for line in filter(None, lines):
+            try:
+                (kept if json.loads(line)["step"] <= step else later).append(line + "\n")
+            except (ValueError, KeyError, TypeError):  # Cut short by a kill.
+                later.append(line + "\n")
+        if later:
+            (self._path.parent / "logs").mkdir(exist_ok=True)
+            with (self._path.parent / "logs" / "metrics-superseded.jsonl").open("a", encoding="utf-8") as file:
+                file.writelines(later)
+        write_atomically(self._path, "".join(kept))

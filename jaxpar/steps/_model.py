@@ -1,0 +1,168 @@
+"""A model taken apart into named arrays, and put together again. The user's own object is never touched."""
+
+import abc
+import math
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
+
+from jaxpar._errors import InputError
+from jaxpar._trees import PyTree, matching, named_leaves
+from jaxpar.nn._adopt import adopt
+
+Weights = dict[str, Any]
+
+
+class Architecture(abc.ABC):
+    """Everything about a model except the values of its weights.
+
+    Attributes:
+        params: The names of the weights that learn.
+        frozen: Parameters that don't.
+        stats: Everything that the forward pass may change, such as batch statistics.
+    """
+
+    params: list[str]
+    frozen: list[str]
+    stats: list[str]
+
+    @abc.abstractmethod
+    def weights_of(self, model: Any) -> Weights: ...
+
+    @abc.abstractmethod
+    def ordinary(self, weights: Weights) -> Any:
+        """A model like the user's own, with these weights."""
+
+    @abc.abstractmethod
+    def for_step(self, weights: Weights, *, training: bool, dtype: DTypeLike | None, key: jax.Array) -> Any:
+        """In traced code, the model that the user's function is given."""
+
+    def _set_optimizer_tree(self, tree: PyTree) -> None:
+        self.params = list(named_leaves(tree))
+        self._optimizer_structure = jax.tree.structure(tree)
+
+    def as_tree(self, params: Weights) -> PyTree:
+        """The parameters in the model's own nesting, which optax masks and labels are written against."""
+        return jax.tree.unflatten(self._optimizer_structure, [params[name] for name in self.params])
+
+    def as_weights(self, tree: PyTree) -> Weights:
+        return dict(zip(self.params, jax.tree.leaves(tree), strict=True))
+
+
+def architecture_of(model: Any, trainable: Any = None) -> Architecture:
+    if isinstance(model, nnx.Module):
+        return _NnxModule(model, trainable)
+    if not any(_is_weight(leaf) for leaf in jax.tree.leaves(model)):
+        raise InputError(f"The model must be an nnx.Module or a pytree of arrays, not a {type(model).__name__}.")
+    return _PlainTree(model, trainable)
+
+
+def _is_weight(leaf: object) -> bool:
+    if isinstance(leaf, jax.Array):
+        return not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+    return isinstance(leaf, np.ndarray | np.number) or (isinstance(leaf, numbers.Real) and not isinstance(leaf, int))
+
+
+def _can_learn(leaf: Any) -> bool:
+    return _is_weight(leaf) and jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+
+
+def _selected(trainable: Any, holders: Mapping[str, Any]) -> set[str]:
+    """The names that `trainable` picks: globs over names, or any NNX filter."""
+    if trainable is None:
+        return set(holders)
+    globs = [trainable] if isinstance(trainable, str) else trainable
+    if isinstance(globs, Sequence) and all(isinstance(glob, str) for glob in globs):
+        return {name for glob in globs for name in matching(glob, holders)}
+    wanted = nnx.filterlib.to_predicate(trainable)
+    paths = {name: tuple(int(part) if part.isdigit() else part for part in name.split("/")) for name in holders}
+    return {name for name, holder in holders.items() if wanted(paths[name], holder)}
+
+
+class _PlainTree(Architecture):
+    def __init__(self, model: PyTree, trainable: Any) -> None:
+        leaves = named_leaves(model)
+        self._names, self._structure = list(leaves), jax.tree.structure(model)
+        self._constants = {name: leaf for name, leaf in leaves.items() if not _is_weight(leaf)}
+        learning = _selected(trainable, {name: leaf for name, leaf in leaves.items() if _can_learn(leaf)})
+        self._set_optimizer_tree(self._structure.unflatten([0 if name in learning else None for name in leaves]))
+        self.frozen = [name for name in leaves if name not in learning and name not in self._constants]
+        self.stats = []
+
+    def weights_of(self, model: PyTree) -> Weights:
+        return {name: leaf for name, leaf in named_leaves(model).items() if name not in self._constants}
+
+    def ordinary(self, weights: Weights) -> PyTree:
+        leaves = self._constants | weights
+        return self._structure.unflatten([leaves[name] for name in self._names])
+
+    def for_step(self, weights: Weights, *, training: bool, dtype: DTypeLike | None, key: jax.Array) -> PyTree:
+        if dtype is not None:  # With no layers to tell, the parameters themselves carry the compute type.
+            weights = {
+                name: w.astype(dtype) if jnp.issubdtype(w.dtype, jnp.floating) else w for name, w in weights.items()
+            }
+        return self.ordinary(weights)
+
+
+def _is_variable(node: object) -> bool:
+    return isinstance(node, nnx.Variable)
+
+
+def _bare(state: nnx.State) -> nnx.State:
+    return jax.tree.map(lambda node: node.get_raw_value() if _is_variable(node) else node, state, is_leaf=_is_variable)
+
+
+class _NnxModule(Architecture):
+    def __init__(self, model: nnx.Module, trainable: Any) -> None:
+        self._graph, state = nnx.split(model)
+        self._structure = jax.tree.structure(state)
+        leaves = named_leaves(_bare(state))
+        nodes = jax.tree.leaves(state, is_leaf=_is_variable)
+        holders = dict(zip(leaves, (node for node in nodes for _ in jax.tree.leaves(node)), strict=True))
+        self._names = list(leaves)
+
+        # Random streams are no part of the state: each step seeds them anew from the seed and its number.
+        self._streams = [name for name in leaves if isinstance(holders[name], nnx.RngKey)]
+        self._constants = {
+            name: jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf
+            for name, leaf in leaves.items()
+            if isinstance(holders[name], nnx.RngState) or not (_is_weight(leaf) or isinstance(leaf, int))
+        }
+        self._stream_counts = [name for name in leaves if isinstance(holders[name], nnx.RngCount)]
+
+        params = {name: holder for name, holder in holders.items() if isinstance(holder, nnx.Param)}
+        learning = _selected(trainable, {name: holder for name, holder in params.items() if _can_learn(leaves[name])})
+        learning_nodes = {id(holders[name]) for name in learning}
+        kept = nnx.from_flat_state([item for item in nnx.to_flat_state(state) if id(item[1]) in learning_nodes])
+        self._set_optimizer_tree(_bare(kept))
+        self.frozen = [name for name in params if name not in self.params and name not in self._constants]
+        self.stats = [name for name in leaves if name not in params and name not in self._constants]
+
+    def weights_of(self, model: nnx.Module) -> Weights:
+        leaves = named_leaves(_bare(nnx.state(model)))
+        return {name: leaves[name] for name in self._names if name not in self._constants}
+
+    def ordinary(self, weights: Weights) -> nnx.Module:
+        model = self._merge(self._constants | weights)
+        model.eval()
+        return model
+
+    def for_step(self, weights: Weights, *, training: bool, dtype: DTypeLike | None, key: jax.Array) -> nnx.Module:
+        leaves = self._constants | weights
+        for number, name in enumerate(self._streams):
+            shape = leaves[name].shape
+            leaves[name] = jax.random.split(jax.random.fold_in(key, number), math.prod(shape)).reshape(shape)
+        for name in self._stream_counts:
+            leaves[name] = jnp.zeros_like(leaves[name])
+        model = self._merge(leaves)
+        adopt(model, training=training, dtype=dtype)
+        return model
+
+    def _merge(self, leaves: Weights) -> nnx.Module:
+        return nnx.merge(self._graph, self._structure.unflatten([leaves[name] for name in self._names]))

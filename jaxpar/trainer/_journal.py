@@ -1,0 +1,108 @@
+"""What `fit` makes of its steps' metrics: running means, log lines, the history and `metrics.jsonl`."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from jaxpar.metrics._totals import Totals, check_faults, from_lists, skipped_steps, to_lists
+from jaxpar.report._progress import ProgressReport
+from jaxpar.report._records import MetricsFile, summary
+from jaxpar.trainer._tolerance import NonFiniteWatch
+
+_log = logging.getLogger("jaxpar")
+_READINGS = ("learning_rate", "loss_scale")
+
+
+@dataclass
+class Progress:
+    """What a run remembers besides its arrays. It is stored in each checkpoint as JSON.
+
+    Attributes:
+        sums: The metrics of the unfinished "epoch" and logging "interval", so that their means survive a resume.
+    """
+
+    epoch: int = 0
+    history: list[dict[str, float]] = field(default_factory=list)
+    sums: dict[str, Any] = field(default_factory=dict)
+    skipped_in_a_row: int = 0
+    unreadable: list[tuple[int, str]] = field(default_factory=list)
+    callbacks: dict[str, Any] = field(default_factory=dict)
+
+
+class StepLogs(Mapping[str, float]):
+    """One step's logs. The step's number is free to read; a metric waits for the devices."""
+
+    def __init__(self, step: int, epoch: int, totals: Totals) -> None:
+        self._place, self._totals = {"step": step, "epoch": epoch}, totals
+
+    def __getitem__(self, name: str) -> float:
+        return self._place[name] if name in self._place else self._totals[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter([*self._place, *self._totals])
+
+    def __len__(self) -> int:
+        return len(self._place) + len(self._totals)
+
+    def __repr__(self) -> str:
+        return repr(dict(self))
+
+
+class Journal:
+    def __init__(
+        self,
+        progress: Progress,
+        step: int,
+        *,
+        log_every: int,
+        watch: NonFiniteWatch,
+        report: ProgressReport,
+        file: MetricsFile | None,
+        quiet: bool,
+    ) -> None:
+        self._progress, self._step, self._log_every = progress, step, log_every
+        self._watch, self._report, self._file, self._quiet = watch, report, file, quiet
+        self._sums: dict[str, Any] = {}
+        self._latest: Totals | None = None
+
+    def add(self, epoch: int, examples: int, totals: Totals) -> None:
+        """Takes in the next finished step."""
+        self._step += 1
+        check_faults(totals)
+        self._watch.see(self._step, skipped_steps(totals) > 0)
+        if self._latest is None:
+            self._sums = {span: from_lists(lists, totals) for span, lists in self._progress.sums.items()}
+        self._latest = totals
+        for span in ("epoch", "interval"):
+            self._sums[span] = self._sums.get(span) + totals
+        self._report.advance(examples, totals)
+        if self._step % self._log_every == 0:
+            record = self._record(epoch, self._sums.pop("interval"))
+            self._report.line(record)
+            if self._file:
+                self._file.append("train", {**record, "examples_per_second": self._report.examples_per_second()})
+
+    def close_record(self, epoch: int, ends_epoch: bool, extra: Mapping[str, float]) -> dict[str, float]:
+        """Adds the epoch's means so far, and `extra`, to the history."""
+        record = self._record(epoch, self._sums.pop("epoch") if ends_epoch else self._sums["epoch"]) | dict(extra)
+        self._progress.history.append(record)
+        if self._file:
+            self._file.append("epoch" if ends_epoch else "eval", record)
+        where = f"epoch {epoch}" if ends_epoch else f"step {self._step}"
+        _log.log(logging.DEBUG if self._quiet else logging.INFO, "%s  %s", where, summary(record))
+        return record
+
+    def update_progress(self) -> None:
+        if self._latest is not None:
+            self._progress.sums = {span: to_lists(totals) for span, totals in self._sums.items()}
+            self._progress.skipped_in_a_row = self._watch.in_a_row
+
+    def _record(self, epoch: int, totals: Totals) -> dict[str, float]:
+        latest: Mapping[str, float] = self._latest or {}
+        return {
+            "step": self._step,
+            "epoch": epoch,
+            **totals,
+            **{key: latest[key] for key in _READINGS if key in latest},
+        }

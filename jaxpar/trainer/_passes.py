@@ -1,0 +1,151 @@
+"""One pass over the data that changes no weight: evaluation and prediction."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxpar import cluster
+from jaxpar._errors import InputError
+from jaxpar._trees import PyTree, fingerprint
+from jaxpar.checkpoint._predictions import SKIPPED, TO_DO, Predictions, PredictionWriter, load_predictions
+from jaxpar.checkpoint._run_folder import writing
+from jaxpar.cluster._activity import doing, waiting_for
+from jaxpar.cluster._agreement import agree, agree_on_batch
+from jaxpar.cluster._group import on_first_rank
+from jaxpar.data._collate import shapes_of
+from jaxpar.data._loader import Collate, Loaded
+from jaxpar.data._samplers import Plan, Sampler
+from jaxpar.data._sources import as_source, data_fingerprint
+from jaxpar.metrics._totals import Totals, check_faults
+from jaxpar.report._progress import ProgressReport
+from jaxpar.steps._state import TrainState
+from jaxpar.trainer._engine import Engine, InFlight
+from jaxpar.trainer._tolerance import Unreadable, warn_of_non_finite_score
+
+Sink = Callable[[np.ndarray, PyTree, np.ndarray], None]
+
+
+class Pass:
+    def __init__(self, engine: Engine, data: Any, sampler: Sampler | None, collate: Collate | None) -> None:
+        self._engine, self._collate = engine, collate
+        self._source = as_source(data)
+        self._schedule = engine.schedule(self._source, sampler=sampler)
+        self._steps = len(self._schedule.epoch(0))
+        self.unreadable = Unreadable(engine.tolerance.unreadable_examples)
+        agree({"data length": len(self._source), "number of steps": self._steps})
+
+    def evaluate(self, state: TrainState) -> dict[str, float]:
+        merged: Any = None
+
+        def merge(_: Loaded, totals: Totals) -> None:
+            nonlocal merged
+            check_faults(totals)
+            merged += totals
+
+        self._run("evaluate", self._engine.steps.score, state, self._schedule.single_pass(), 0, merge)
+        scores = dict(merged)
+        if not math.isfinite(scores["loss"]):
+            warn_of_non_finite_score()
+        if self._engine.tolerance.unreadable_examples:
+            scores["unreadable"] = float(len(self.unreadable.reasons))
+        return scores
+
+    def predict(self, state: TrainState, fn: Callable[..., Any]) -> PyTree:
+        arrays: PyTree = None
+
+        def keep(indices: np.ndarray, rows: PyTree, _: np.ndarray) -> None:
+            nonlocal arrays
+            if arrays is None:
+                arrays = jax.tree.map(lambda x: np.zeros((len(self._source), *x.shape[1:]), x.dtype), rows)
+            for array, part in zip(jax.tree.leaves(arrays), jax.tree.leaves(rows), strict=True):
+                array[indices] = part
+
+        self._predict(state, fn, self._schedule.single_pass(), 0, keep)
+        return arrays
+
+    def predict_into(self, folder: Path, state: TrainState, fn: Callable[..., Any]) -> Predictions:
+        weights = {name: fingerprint(self._engine.strategy.to_host(w)) for name, w in sorted(state.weights.items())}
+        settings = {"seed": self._engine.seed, "precision": self._engine.precision.name}
+        writer: PredictionWriter | None = None
+
+        def open_folder() -> np.ndarray:
+            nonlocal writer
+            origin = {"weights": {"all": fingerprint(weights)}, "data": data_fingerprint(self._source)}
+            writer = PredictionWriter(folder, len(self._source), {**origin, "seed or precision": settings})
+            return writer.status()
+
+        with writing(folder):
+            with doing("opening the prediction folder", patient=True):
+                status = on_first_rank(open_folder)
+            self.unreadable.add(
+                {int(i): f"Example {i} couldn't be read earlier" for i in np.flatnonzero(status == SKIPPED)}
+            )
+
+            def unfinished() -> Iterable[Plan]:
+                return (plan for plan in self._schedule.single_pass() if (status[plan.indices] == TO_DO).any())
+
+            try:
+                done = self._steps - sum(1 for _ in unfinished())
+                self._predict(state, fn, unfinished(), done, writer.write if writer else lambda *_: None)
+            finally:
+                if writer:
+                    writer.flush()
+            cluster.barrier()
+        return load_predictions(folder)
+
+    def _predict(self, state: TrainState, fn: Callable[..., Any], plans: Iterable[Plan], done: int, sink: Sink) -> None:
+        strategy = self._engine.strategy
+        first_shapes: dict[str, tuple[int, ...]] = {}
+
+        def unpad(loaded: Loaded, result: tuple[PyTree, jax.Array]) -> None:
+            outputs, valid = jax.tree.map(strategy.to_host, result)
+            for name, shape in shapes_of(outputs, skip_axes=1).items():
+                if first_shapes.setdefault(name, shape) != shape:
+                    raise InputError(
+                        f"The predict function's output {name!r} has rows of shape {first_shapes[name]} in one batch "
+                        f"and {shape} in another. Pad it to one shape inside the function."
+                    )
+            rows, real = strategy.layout.fill(len(loaded.plan.indices))
+            slots = np.flatnonzero(real)[np.argsort(rows[real])]
+            outputs, readable = jax.tree.map(lambda x: x[slots], outputs), valid[slots]
+            for output in jax.tree.leaves(outputs):
+                output[~readable] = 0
+            sink(loaded.plan.indices, outputs, readable)
+
+        self._run("predict", self._engine.steps.predict(fn), state, plans, done, unpad)
+
+    def _run(
+        self,
+        label: str,
+        step: Callable[..., Any],
+        state: TrainState,
+        plans: Iterable[Plan],
+        done: int,
+        read: Callable[[Loaded, Any], None],
+    ) -> None:
+        what = f"a step of {label}"
+        batches = self._engine.load(self._source, self._schedule, plans, self._collate)
+        with (
+            contextlib.closing(batches),
+            ProgressReport(label, done, self._steps, quiet=self._engine.quiet) as progress,
+        ):
+
+            def finished(loaded: Loaded, result: Any) -> None:
+                read(loaded, result)
+                progress.advance(len(loaded.plan.indices))
+
+            running = InFlight(what, finished)
+            for number, loaded in enumerate(batches):
+                self.unreadable.add(loaded.unreadable)
+                if number == 0:
+                    agree_on_batch(loaded.plan.indices, loaded.batch.data)
+                with waiting_for(what):
+                    result = step(state, loaded.batch)
+                running.add(loaded, result)
+            running.drain()
+        self.unreadable.share()

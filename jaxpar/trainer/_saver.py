@@ -1,0 +1,101 @@
+"""A trainer's link to its run folder: resuming from it, claiming it, and saving into it when a save is due."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from jaxpar import cluster
+from jaxpar._errors import InputError
+from jaxpar.checkpoint._policy import Checkpoints, Score
+from jaxpar.checkpoint._run_folder import check_same_run, write_config, writing
+from jaxpar.checkpoint._store import Store
+from jaxpar.cluster._group import on_first_rank
+from jaxpar.cluster._logs import log_to_file
+from jaxpar.report._records import MetricsFile, find_metric, is_higher_better
+from jaxpar.steps._state import TrainState
+from jaxpar.trainer._journal import Progress
+
+
+class Saver:
+    def __init__(
+        self, folder: Path, policy: Checkpoints, settings: Mapping[str, Any], model: Mapping[str, Any], metadata: Any
+    ) -> None:
+        self.folder, self._policy = folder, policy
+        self._settings, self._model, self._metadata = settings, model, metadata
+        self._store = Store(folder, policy)
+        self.metrics = MetricsFile(folder) if cluster.rank() == 0 else None
+        on_first_rank(lambda: check_same_run(folder, settings, model))
+        self._newest = max(self._store.steps(), default=None)
+        self._saved_at = time.monotonic()
+
+    @property
+    def has_checkpoint(self) -> bool:
+        return self._newest is not None
+
+    def restore(self, which: str | int, like: TrainState) -> tuple[TrainState, Progress]:
+        state, progress = self._store.restore(which, like)
+        self._newest = max(self._store.steps())
+        return state, Progress(**progress)
+
+    @contextlib.contextmanager
+    def claimed(self, fit_settings: Mapping[str, Any]) -> Iterator[None]:
+        """Holds the folder for one `fit`, once it is sure to hold this run and no other."""
+        settings = {**self._settings, **fit_settings}
+        with writing(self.folder):
+            on_first_rank(lambda: check_same_run(self.folder, settings, self._model))
+            if max(self._store.steps(), default=None) != self._newest:
+                raise InputError(
+                    f"Another run has written to {self.folder} since this trainer read it. "
+                    "Call restore('latest') to continue that run, or use another folder."
+                )
+            self._settings = settings
+            with log_to_file(self.folder / "logs"):
+                try:
+                    yield
+                except BaseException:
+                    # Other hosts may never finish their part of a save, so only a lone one waits for it.
+                    if cluster.world_size() == 1:
+                        with contextlib.suppress(OSError):
+                            self._store.wait()
+                        self._newest = max(self._store.steps(), default=None)
+                    raise
+                self._store.wait()
+            cluster.barrier()
+
+    def begin(self, step: int) -> None:
+        """Prepares the folder for training that goes on from `step`."""
+        self._store.clear_after(step)
+
+        def write() -> None:
+            write_config(self.folder, self._settings, self._model, self._metadata)
+            MetricsFile(self.folder).rewind(step)
+
+        on_first_rank(write)
+        self._newest = max(self._store.steps(), default=None)
+        self._saved_at = time.monotonic()
+
+    def score(self, record: Mapping[str, float], *, expects_validation: bool) -> Score | None:
+        validated = any(key.startswith("val/") for key in record)
+        if self._policy.best_by is None:
+            key = next((key for key in record if key.startswith("val/") and key.endswith("/loss")), None)
+        else:
+            key = find_metric(self._policy.best_by, record) if validated or not expects_validation else None
+        return Score(key, record[key], is_higher_better(key, self._policy.higher_is_better)) if key else None
+
+    def minutes_are_up(self) -> bool:
+        self._store.check()
+        minutes = self._policy.every_minutes
+        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+
+    def is_due(self, step: int, finished_epoch: int | None, score: Score | None) -> bool:
+        steps, epochs = self._policy.every_steps, self._policy.every_epochs
+        if (steps and step % steps == 0) or (epochs and finished_epoch and finished_epoch % epochs == 0):
+            return True
+        return score is not None and self._store.is_among_best(step, score)
+
+    def save(self, step: int, state: TrainState, score: Score | None, progress: Progress) -> None:
+        self._store.save(state, score, dataclasses.asdict(progress))
+        self._newest, self._saved_at = step, time.monotonic()

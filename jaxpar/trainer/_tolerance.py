@@ -1,0 +1,80 @@
+"""How much may go wrong before a run stops."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from jaxpar import cluster
+from jaxpar._errors import InputError, NonFiniteError, check_count, shorten
+
+_log = logging.getLogger("jaxpar")
+_CAUSES = (
+    "Likely causes: a label outside the classes, NaN or infinity in the data, a log or a square root of zero in the "
+    "loss, or too high a learning rate."
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tolerance:
+    """Limits on faults that a run steps over.
+
+    Attributes:
+        non_finite_steps: `fit` stops when this many steps in a row were skipped for a NaN or an infinity.
+        unreadable_examples: The skip limit. Up to this many different examples whose loading raises are masked like
+            padding, counted and listed, in each `fit`, `evaluate` or `predict`. With 0, the first one is an error.
+    """
+
+    non_finite_steps: int = 25
+    unreadable_examples: int = 0
+
+    def __post_init__(self) -> None:
+        check_count("non_finite_steps", self.non_finite_steps)
+        check_count("unreadable_examples", self.unreadable_examples, 0)
+
+
+class NonFiniteWatch:
+    def __init__(self, limit: int, in_a_row: int, *, scales_loss: bool) -> None:
+        self.in_a_row, self._limit = in_a_row, limit
+        self._warned = scales_loss  # Under float16, skipping is how the loss scale is found.
+
+    def see(self, step: int, skipped: bool) -> None:
+        self.in_a_row = self.in_a_row + 1 if skipped else 0
+        if self.in_a_row >= self._limit:
+            raise NonFiniteError(
+                f"{self.in_a_row} steps in a row, up to step {step}, gave a non-finite loss or gradient and were "
+                f"skipped, so the weights are unharmed. {_CAUSES}"
+            )
+        if skipped and not self._warned:
+            _log.warning("Step %d gave a non-finite loss or gradient and was skipped. %s", step, _CAUSES)
+            self._warned = True
+
+
+def warn_of_non_finite_score() -> None:
+    _log.warning("The evaluation's loss is not finite. %s", _CAUSES)
+
+
+class Unreadable:
+    """The examples masked so far, with the reasons, by index."""
+
+    def __init__(self, limit: int, known: Mapping[int, str] | None = None) -> None:
+        self.reasons, self._limit = dict(known or {}), limit
+        self._told = set(self.reasons)
+
+    def add(self, reasons: Mapping[int, str]) -> None:
+        self.reasons.update(reasons)
+        if reasons and len(self.reasons) > self._limit:
+            listed = shorten((self.reasons[index] for index in sorted(self.reasons)), 10, "\n")
+            raise InputError(
+                f"{len(self.reasons)} examples can't be read, more than the skip limit of {self._limit}. "
+                f"Repair them or raise the limit.\n{listed}"
+            )
+
+    def share(self) -> None:
+        """On all hosts: pools what each has found, and reports the new ones."""
+        if not self._limit:
+            return
+        for found in cluster.gather({index: why for index, why in self.reasons.items() if index not in self._told}):
+            self.add(found)
+        for index in sorted(self.reasons.keys() - self._told):
+            _log.warning("%s. It is skipped.", self.reasons[index].rstrip("."))
+        self._told.update(self.reasons)

@@ -1,0 +1,354 @@
+"""`Trainer`: the public face of the loop."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxpar import cluster
+from jaxpar._errors import InputError, check_choice, check_count
+from jaxpar._files import PathLike, strict_json
+from jaxpar._trees import fingerprint, named_leaves
+from jaxpar.checkpoint._policy import Checkpoints
+from jaxpar.cluster._agreement import agree
+from jaxpar.cluster._join import require_joined
+from jaxpar.cluster._logs import log_to_console
+from jaxpar.data._batch import Batch
+from jaxpar.data._loader import Collate
+from jaxpar.data._samplers import Sampler
+from jaxpar.data._sources import as_source
+from jaxpar.metrics._totals import Totals
+from jaxpar.parallel._strategy import Strategy, place
+from jaxpar.report._callbacks import Callbacks
+from jaxpar.steps._compiled import Steps
+from jaxpar.steps._forward import Forward
+from jaxpar.steps._model import architecture_of
+from jaxpar.steps._precision import Precision
+from jaxpar.steps._state import Ema, TrainState, initial_state
+from jaxpar.trainer._engine import Engine
+from jaxpar.trainer._fit import Fit, Run, Timetable
+from jaxpar.trainer._journal import Progress
+from jaxpar.trainer._passes import Pass
+from jaxpar.trainer._saver import Saver
+from jaxpar.trainer._tolerance import Tolerance, Unreadable
+from jaxpar.trainer._validation import validator
+
+_log = logging.getLogger("jaxpar")
+
+
+class Trainer:
+    """Trains, evaluates and predicts with the same result on any number of devices and hosts.
+
+    With several hosts, all of them make the trainer and call its methods, in the same order.
+
+    Args:
+        model: An `nnx.Module` or a pytree of parameters. It is copied; read the trained one from `.model`.
+        optimizer: An optax transformation. It is passed `value=loss`.
+        loss: `loss(model, batch[, ctx])`, returning `terms` or `(terms, metrics)` with one value per example.
+        batch_size: The examples in one step, on all devices together.
+        out: The run folder. If it holds a run, the trainer starts from its latest checkpoint. None writes nothing.
+        devices: A count or a list; by default all.
+        strategy: "sharded", "pmap" or "fsdp".
+        seed: Decides the order of the examples, their augmentation and the dropout.
+        precision: The layers' compute type: "float32", "bfloat16", "float16" (with loss scaling) or "float64".
+        accumulate: Into how many microbatches a step's batch is cut.
+        workers: Threads that load batches. By default none for arrays in memory, and one for other data.
+        callbacks: See `jaxpar.Callback`.
+        checkpoints: When to save and what to keep.
+        ema: Keeps a moving average of the weights.
+        trainable: Globs over parameter names, such as "head" or "*/bias", or an NNX filter. The other parameters
+            get no gradient and no optimizer state.
+        eval_loss: Replaces `loss` in evaluation.
+        scalars: Initial values of your own scalars: set by `set_scalar`, read from `ctx.scalars`.
+        tolerance: Limits on non-finite steps and unreadable examples.
+        metadata: Anything that JSON can hold, kept in the run's `config.json`.
+        quiet: Shows warnings only.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        optimizer: optax.GradientTransformation,
+        loss: Callable[..., Any],
+        *,
+        batch_size: int,
+        out: PathLike | None = None,
+        devices: int | Sequence[Any] | None = None,
+        strategy: str = "sharded",
+        seed: int = 0,
+        precision: str = "float32",
+        accumulate: int = 1,
+        workers: int | None = None,
+        callbacks: Iterable[Any] = (),
+        checkpoints: Checkpoints | None = None,
+        ema: Ema | None = None,
+        trainable: Any = None,
+        eval_loss: Callable[..., Any] | None = None,
+        scalars: Mapping[str, float] | None = None,
+        tolerance: Tolerance | None = None,
+        metadata: Any = None,
+        quiet: bool = False,
+    ) -> None:
+        require_joined()
+        log_to_console()
+        _check_arguments(optimizer, batch_size, accumulate, seed, workers)
+        checkpoints = _option("checkpoints", checkpoints, Checkpoints) or Checkpoints()
+        tolerance = _option("tolerance", tolerance, Tolerance) or Tolerance()
+        self._ema = _option("ema", ema, Ema)
+        strict_json(metadata)
+        self._callbacks = Callbacks(callbacks)
+        self._architecture = architecture_of(model, trainable)
+        self._unreadable: dict[int, str] = {}
+        split, numbers = Strategy(strategy, devices, int(batch_size), int(accumulate)), Precision(precision)
+
+        weights = self._architecture.weights_of(model)
+        with numbers.scope():
+            state = initial_state(
+                weights, self._architecture, optimizer, split, numbers, ema=ema, scalars=scalars or {}
+            )
+        forward = Forward(self._architecture, split, numbers, int(seed))
+        steps = Steps(forward, state, optimizer, loss=loss, eval_loss=eval_loss or loss, ema=ema)
+        self._engine = Engine(steps, split, numbers, tolerance, int(seed), workers, quiet)
+        self._run = Run(state, Progress())
+
+        folder = None if out is None else Path(out).expanduser().resolve()
+        shapes = {name: list(np.shape(weight)) for name, weight in weights.items()}
+        settings = {
+            "batch_size": batch_size,
+            "seed": seed,
+            "strategy": strategy,
+            "precision": precision,
+            "accumulate": accumulate,
+            "devices": len(split.devices),
+            "device_kind": split.devices[0].device_kind,
+            "processes": cluster.world_size(),
+            "ema": ema and dataclasses.asdict(ema),
+            "checkpoints": dataclasses.asdict(checkpoints),
+            "tolerance": dataclasses.asdict(tolerance),
+        }
+        self._agree_with_other_hosts(settings, folder, weights)
+        self._saver = folder and Saver(folder, checkpoints, {**settings, "workers": workers}, shapes, metadata)
+        if self._saver and self._saver.has_checkpoint:
+            self.restore("latest")
+            _log.log(logging.DEBUG if quiet else logging.INFO, "Resuming %s from step %d.", out, self.step)
+
+    def _agree_with_other_hosts(self, settings: Mapping[str, Any], folder: Path | None, weights: Any) -> None:
+        if cluster.world_size() > 1:
+            state = self._run.state
+            agree(
+                {
+                    **{name.replace("_", " "): value for name, value in settings.items()},
+                    "run folder, which all hosts must share": folder,
+                    "on_step callbacks": bool(self._callbacks.hooks["on_step"]),
+                    "optimizer's state": fingerprint({k: x.shape for k, x in named_leaves(state.opt_state).items()}),
+                    "starting weights (build the model from the same seed on every host)": fingerprint(weights),
+                }
+            )
+
+    def fit(
+        self,
+        data: Any,
+        *,
+        epochs: int | None = None,
+        steps: int | None = None,
+        val: Any = None,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        sampler: Sampler | None = None,
+        collate: Collate | None = None,
+        val_sampler: Sampler | None = None,
+        log_every: int = 50,
+        val_every_steps: int | None = None,
+        val_every_epochs: int | None = 1,
+    ) -> list[dict[str, float]]:
+        """Trains until the run has `epochs` or `steps` in all, whichever comes first, so a second call continues.
+
+        On SIGTERM or Ctrl-C, it finishes the step, saves, and exits the process with status 143 or 130.
+
+        Args:
+            data: A dict of equally long arrays, or anything with `__len__` and `__getitem__`.
+            val: Data, a dict of named data, or `fn(trainer) -> dict`. Scored at the intervals and at the end.
+            sampler: `sampler(seed, epoch)` gives one array of indices per step. It overrides `shuffle` and `drop_last`.
+            collate: Joins a list of examples into arrays of one of a few shapes; also used for `val`.
+            log_every: The steps between lines of `metrics.jsonl`.
+
+        Returns:
+            The whole run's history: one dict per epoch or validation, with "step", "epoch" (from 1), the epoch's
+            training means, and the validation's results as "val/NAME".
+        """
+        if not self._architecture.params:
+            raise InputError("The model has no parameter to train. Check the model, and the trainable filter.")
+        timetable = Timetable(epochs, steps, log_every, val_every_steps, val_every_epochs)
+        source = as_source(data)
+        schedule = self._engine.schedule(source, shuffle=shuffle, drop_last=drop_last, sampler=sampler)
+        ema = self._ema is not None and self._ema.validate
+        validate = None
+        if val is not None:
+            validate = validator(val, self, lambda d: self.evaluate(d, sampler=val_sampler, collate=collate, ema=ema))
+        fit = Fit(
+            self, self._run, self._engine, self._callbacks, self._saver, source, schedule, collate, timetable, validate
+        )
+        fit()
+        self._unreadable = fit.unreadable.reasons
+        return [dict(record) for record in self._run.progress.history]
+
+    def evaluate(
+        self, data: Any, *, sampler: Sampler | None = None, collate: Collate | None = None, ema: bool = False
+    ) -> dict[str, float]:
+        """Scores each example once: "loss", each term and metric, and "examples". The same on every host."""
+        each_once = Pass(self._engine, data, sampler, collate)
+        self._unreadable = each_once.unreadable.reasons
+        return each_once.evaluate(self._state_for(ema))
+
+    def predict(
+        self,
+        data: Any,
+        fn: Callable[..., Any],
+        *,
+        out: PathLike | None = None,
+        sampler: Sampler | None = None,
+        collate: Collate | None = None,
+        ema: bool = False,
+    ) -> Any:
+        """Runs `fn(model, batch[, ctx])` and returns its arrays with one row per example, in input order.
+
+        With `out`, it streams the rows to that folder, resumes there after a kill, and returns `load_predictions(out)`.
+        """
+        each_once = Pass(self._engine, data, sampler, collate)
+        self._unreadable = each_once.unreadable.reasons
+        if out is None:
+            return each_once.predict(self._state_for(ema), fn)
+        return each_once.predict_into(Path(out).expanduser().resolve(), self._state_for(ema), fn)
+
+    def restore(self, checkpoint: str | int = "latest") -> None:
+        """Goes back to "latest", "best" or a step: weights, optimizer, history and callbacks alike."""
+        if self._saver is None:
+            raise InputError("This trainer has no run folder to restore from. Make it with out=.")
+        with self._engine.precision.scope():
+            self.state, self._run.progress = self._saver.restore(checkpoint, self.state)
+        self._callbacks.load_state(self._run.progress.callbacks)
+
+    def stop(self) -> None:
+        """From a callback on any host: ends `fit` on all hosts after this step, with a checkpoint."""
+        self._run.stop_asked = True
+
+    def set_scalar(self, name: str, value: float) -> None:
+        """Sets a checkpointed number that the step reads, without recompiling. Call it on every host.
+
+        Args:
+            name: "lr_scale" multiplies every update. "batch_norm_momentum" overrides that of all batch norms (Flax's
+                convention; NaN gives each its own back). Others must be declared in the trainer's `scalars`.
+        """
+        state = self.state
+        check_choice("scalar", name, state.scalars)
+        with self._engine.precision.scope():
+            placed = place(np.asarray(value, state.scalars[name].dtype).reshape(()), self._engine.strategy.replicated)
+        self._run.state = dataclasses.replace(state, scalars={**state.scalars, name: placed})
+
+    @property
+    def scalars(self) -> dict[str, float]:
+        return {name: float(np.asarray(value)) for name, value in self.state.scalars.items()}
+
+    @property
+    def model(self) -> Any:
+        """A copy of the current model, in eval mode. Under "fsdp" with several hosts, all must ask together."""
+        return self._model_of(self.state)
+
+    @property
+    def ema_model(self) -> Any:
+        """Like `model`, with the moving average of the weights."""
+        return self._model_of(self.state.averaged())
+
+    @property
+    def step(self) -> int:
+        """The steps taken, skipped ones too."""
+        return self._run.steps_taken()
+
+    @property
+    def epoch(self) -> int:
+        """The epochs that `fit` has finished."""
+        return self._run.progress.epoch
+
+    @property
+    def unreadable(self) -> dict[int, str]:
+        """The examples that the latest `fit`, `evaluate` or `predict` skipped: the reason by index."""
+        return dict(sorted(self._unreadable.items()))
+
+    @property
+    def state(self) -> TrainState:
+        """The arrays that the steps take. After a loop of your own, assign the last state back."""
+        return self._run.state
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        self._run.state, self._run.step = state, None
+
+    @property
+    def train_step(self) -> Callable[[TrainState, Batch], tuple[TrainState, Totals]]:
+        """The jitted `(state, batch) -> (state, metrics)`. It donates `state`."""
+        return self._engine.steps.train
+
+    def eval_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Totals]:
+        """Scores one batch and hands the state back unchanged. Add the metrics of several batches with `+`."""
+        return state, self._engine.steps.score(state, batch)
+
+    def batches(
+        self,
+        data: Any,
+        *,
+        epoch: int = 0,
+        shuffle: bool = True,
+        drop_last: bool = False,
+        sampler: Sampler | None = None,
+        collate: Collate | None = None,
+    ) -> Iterator[Batch]:
+        """The padded batches that `fit` would take in one epoch (counted from 0), on the devices."""
+        check_count("epoch", epoch, 0)
+        source = as_source(data)
+        schedule = self._engine.schedule(source, shuffle=shuffle, drop_last=drop_last, sampler=sampler)
+        loaded = self._engine.load(source, schedule, schedule.plans(epoch, until_epoch=epoch + 1), collate)
+        unreadable = Unreadable(self._engine.tolerance.unreadable_examples)
+        self._unreadable = unreadable.reasons
+
+        def stream() -> Iterator[Batch]:
+            with contextlib.closing(loaded):
+                for each in loaded:
+                    unreadable.add(each.unreadable)
+                    yield each.batch
+            unreadable.share()
+
+        return stream()
+
+    def _state_for(self, ema: bool) -> TrainState:
+        return self.state.averaged() if ema else self.state
+
+    def _model_of(self, state: TrainState) -> Any:
+        with self._engine.precision.scope():
+            weights = jax.tree.map(lambda weight: jnp.asarray(self._engine.strategy.to_host(weight)), state.weights)
+            return self._architecture.ordinary(weights)
+
+
+def _check_arguments(optimizer: Any, batch_size: int, accumulate: int, seed: int, workers: int | None) -> None:
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise InputError(f"The optimizer must be an optax transformation, like optax.adam(1e-3), not {optimizer!r}.")
+    check_count("batch_size", batch_size)
+    check_count("accumulate", accumulate)
+    check_count("seed", seed, 0)
+    check_count("workers", workers, 0, optional=True)
+    if accumulate > batch_size:
+        raise InputError(f"accumulate={accumulate} can't cut a batch of {batch_size}. batch_size is the whole step's.")
+    if seed >= 2**32:
+        raise InputError(f"seed must be below 2**32, not {seed}.")
+
+
+def _option(name: str, value: Any, kind: type) -> Any:
+    if value is not None and not isinstance(value, kind):
+        raise InputError(f"{name} must be a jaxpar.{kind.__name__}(...), not {value!r}.")
+    return value

@@ -1,0 +1,45 @@
+"""The three forms of `fit`'s `val`."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jaxpar._errors import InputError
+from jaxpar.cluster._group import on_first_rank
+from jaxpar.data._collate import is_field
+from jaxpar.data._sources import as_source, is_array
+
+Scores = Mapping[str, float]
+
+
+def validator(val: Any, trainer: Any, evaluate: Callable[[Any], Scores]) -> Callable[[], dict[str, float]]:
+    """A function that scores the trainer now, with keys that start with "val/". Bad data is refused at once."""
+    if callable(val) and not hasattr(val, "__getitem__"):
+
+        def custom() -> dict[str, float]:
+            scores = val(trainer)
+            # Rank 0's answer counts, so that all hosts agree on the best checkpoint and on stopping.
+            return on_first_rank(lambda: _prefixed("val", scores))
+
+        return custom
+    named = {f"val/{name}": data for name, data in val.items()} if _holds_data_sets(val) else {"val": val}
+    sources = {prefix: as_source(data) for prefix, data in named.items()}
+    return lambda: {
+        key: value for prefix, source in sources.items() for key, value in _prefixed(prefix, evaluate(source)).items()
+    }
+
+
+def _holds_data_sets(val: Any) -> bool:
+    """Tells `{"clean": data, "noisy": data}` from `{"image": array, "label": array}`."""
+
+    def is_column(value: Any) -> bool:
+        return is_array(value) or is_field(value) or (isinstance(value, list) and is_array(value[0]))
+
+    return isinstance(val, Mapping) and bool(val) and not any(is_column(value) for value in val.values())
+
+
+def _prefixed(prefix: str, scores: Any) -> dict[str, float]:
+    if not isinstance(scores, Mapping) or any(np.ndim(value) or isinstance(value, str) for value in scores.values()):
+        raise InputError(f"A val function must return a dict of numbers, such as {{'mAP': 0.8}}, not {scores!r}.")
+    return {f"{prefix}/{name}": float(value) for name, value in scores.items()}
