@@ -54,7 +54,7 @@ class Tree(nnx.Module):
         self.branches = tuple(branch for node in nodes for branch in node)
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        outputs = jnp.concatenate([network(images) for network in self.networks], axis=-1)  # type: ignore[operator]
+        outputs = jnp.concatenate([network(images) for network in self.networks], axis=-1)
         log_outputs = jax.nn.log_sigmoid(outputs.astype(jnp.promote_types(outputs.dtype, jnp.float32)))
         classes = range(1 + max(map(max, self.branches)))
         contains = jnp.array([[label in branch for label in classes] for branch in self.branches], log_outputs.dtype)

@@ -34,7 +34,8 @@ class _Forbidden(Exception):
 
 class _Dtype:
     def __init__(self, code: str, *_: object) -> None:
-        self.code, self.byte_order = code, "="
+        self.code = code
+        self.byte_order: Any = "="
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         self.byte_order = state[1]
@@ -43,7 +44,7 @@ class _Dtype:
         dtype = np.dtype(str(self.code))
         if dtype.kind not in "biuf":
             raise _Forbidden(f"an array of {dtype}")
-        return dtype.newbyteorder(self.byte_order)  # type: ignore[call-overload]
+        return dtype.newbyteorder(self.byte_order)
 
 
 class _Array:
@@ -73,7 +74,7 @@ class _Scalar(_BufferArray):
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        stand_in = {
+        stand_in: Any = {
             "numpy.dtype": _Dtype,
             "numpy.ndarray": _Array,
             "numpy.core.multiarray._reconstruct": _Array,

@@ -22,6 +22,7 @@ from experiments.shared.settings import Settings
 log = logging.getLogger("jaxpar.experiments")
 
 MOST_EMULATED_DEVICES = 64  # Each costs threads, so a mistyped count would stall the machine.
+_XLA_COUNT_FLAG = "xla_force_host_platform_device_count"
 
 
 def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
@@ -49,7 +50,7 @@ def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
 
 def _start_jax(devices: int | None) -> None:
     """Joins the job, emulating this process's share of `devices`. Accelerators, if present, are used instead."""
-    already_set = jax.config.jax_num_cpu_devices > 0 or "host_platform_device_count" in os.environ.get("XLA_FLAGS", "")
+    already_set = jax.config.values["jax_num_cpu_devices"] > 0 or _XLA_COUNT_FLAG in os.environ.get("XLA_FLAGS", "")
     share = None if already_set or devices is None else math.ceil(devices / jaxpar.cluster.world_size())
     jaxpar.init(cpu_devices=share and min(share, MOST_EMULATED_DEVICES))
     if devices is not None and devices > jax.device_count():
@@ -59,9 +60,8 @@ def _start_jax(devices: int | None) -> None:
             cause = "That count was set by --cpu-devices, JAX_NUM_CPU_DEVICES or XLA_FLAGS"
         else:
             cause = f"A process emulates at most {MOST_EMULATED_DEVICES}"
-        raise jaxpar.InputError(
-            f"--devices asks for {devices} devices, but there are {jax.device_count()} ({jax.default_backend()}). {cause}."
-        )
+        present = f"{jax.device_count()} ({jax.default_backend()})"
+        raise jaxpar.InputError(f"--devices asks for {devices} devices, but there are {present}. {cause}.")
 
 
 def _train(name: str, experiment: Experiment[Any], out: Path | None) -> dict[str, float]:
@@ -146,12 +146,12 @@ def _run_length(settings: Settings, train: Any, fit_options: dict[str, Any]) -> 
 
 
 def _saved_metadata(name: str, out: Path) -> dict[str, Any]:
-    metadata = jaxpar.read_config(out).get("metadata")
+    metadata: Any = jaxpar.read_config(out).get("metadata")
     owner = metadata.get("experiment") if isinstance(metadata, dict) else None
     if owner != name:
         maker = f"the {owner} experiment" if owner else "another program"
         raise jaxpar.InputError(f"The run in {out} was made by {maker}, not by {name}. Give another --out.")
-    return dict(metadata)
+    return metadata
 
 
 def _require_same_facts(saved: dict[str, Any], found: dict[str, Any], out: Path) -> None:
