@@ -15,7 +15,8 @@ def examples(
 ) -> Any:
     """A data source of `{"points": [points, 3 or 6], "labels": [points], "category": []}`."""
     for shape in shapes:
-        parts.require_known(shape)
+        if unknown := parts.unknown_in(shape):
+            raise jaxpar.InputError(f"{unknown} Mend the data, or train a new run on it.")
 
     def draw(shape: Shape, rng: np.random.Generator) -> dict[str, np.ndarray]:
         category = parts.names.index(shape.file.category)

@@ -82,7 +82,12 @@ class Partseg(Experiment[PartsegSettings]):
         )
 
     def find_facts(self) -> dict[str, Any]:
-        return {"categories": find_categories(self.layout.folders, self.train_shapes + self.val_shapes)}
+        every_shape = self.train_shapes + self.val_shapes + self.test_shapes
+        # Most shapes lack some part, so in a small data set a real part can be missing from all training shapes.
+        trained = Parts(find_categories(self.layout.folders, self.train_shapes))
+        if unseen := next(filter(None, map(trained.unknown_in, every_shape)), None):
+            log.warning(f"{unseen} No part that training lacks can be learnt.")
+        return {"categories": find_categories(self.layout.folders, every_shape)}
 
     def train_data(self) -> Any:
         settings = self.settings

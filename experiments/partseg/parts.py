@@ -9,7 +9,6 @@ from typing import TypedDict
 
 import numpy as np
 
-import jaxpar
 from experiments.partseg.cache import Shape
 
 
@@ -51,17 +50,14 @@ class Parts:
         own = np.flatnonzero(self.of_category[category])
         return own[np.searchsorted(self.labels[own], labels)].astype(np.int32)
 
-    def require_known(self, shape: Shape) -> None:
-        """Refuses a shape whose category or labels the model has no output for."""
+    def unknown_in(self, shape: Shape) -> str | None:
+        """A sentence that says where the shape has a category or label that is not among these, if it has one."""
         name = shape.file.category
         if name not in self.names:
-            raise jaxpar.InputError(
-                f"{shape.file.points} is of the category {name}, but the run knows only {', '.join(self.names)}."
-            )
+            return f"{shape.file.points} is of the category {name}, but training had only {', '.join(self.names)}."
         known = self.categories[self.names.index(name)]["labels"]
-        if not set(shape.distinct_labels) <= set(known):
-            row = int(np.argmin(np.isin(shape.labels, known)))
-            raise jaxpar.InputError(
-                f"{shape.file.read()[1].place(row)} has the label {shape.labels[row]}, but the parts of {name} in "
-                f"training were {known}. Mend the label, or train on shapes that have this part."
-            )
+        if set(shape.distinct_labels) <= set(known):
+            return None
+        row = int(np.argmin(np.isin(shape.labels, known)))
+        place = shape.file.read()[1].place(row)
+        return f"{place} has the label {shape.labels[row]}, but the parts of {name} in training are {known}."

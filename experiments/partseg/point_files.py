@@ -46,11 +46,12 @@ class Table:
 def read_table(path: Path, widths: Collection[int]) -> Table:
     """Reads rows that all have the same one of `widths`, the keys of `COLUMNS`.
 
-    Spaces, tabs, commas or semicolons part the cells. Blank lines, `#` comments, and titles and headers above the
+    Spaces, tabs, commas or semicolons part the cells. Blank lines, `# ` comments, and titles and headers above the
     first row are passed over.
     """
     lines = _with_spaces(read_text(path)).split("\n")
-    numbers = [number for number, line in enumerate(lines, 1) if line.strip() and not line.lstrip().startswith("#")]
+    # A comment needs its space, or a row that starts with a spreadsheet's #N/A would vanish.
+    numbers = [number for number, line in enumerate(lines, 1) if line.lstrip()[:2].rstrip() not in ("", "#")]
     while numbers and _is_heading(lines[numbers[0] - 1].split()):
         number = numbers.pop(0)
         _require_xyz_first(lines[number - 1], f"{path}, line {number}")
@@ -59,7 +60,7 @@ def read_table(path: Path, widths: Collection[int]) -> Table:
 
     rows = [lines[number - 1] for number in numbers]
     try:
-        values = np.loadtxt(rows, ndmin=2)
+        values = np.loadtxt(rows, comments=None, ndmin=2)
     except ValueError:
         values = None
     if values is None or values.shape[1] not in widths or not np.isfinite(values).all():
@@ -90,14 +91,14 @@ def _is_heading(cells: list[str]) -> bool:
 
 
 def _require_xyz_first(heading: str, place: str) -> None:
-    names = heading.lower().lstrip("/ ").split()
+    names = heading.lower().lstrip("/# ").split()
     in_order = names[:3] == ["x", "y", "z"] and not {"label", "part"} & set(names[:-1])
     if {"x", "y", "z"} <= set(names) and not in_order:
         raise jaxpar.InputError(f"{place}: the columns are {' '.join(names)}. Put x y z first and any label last.")
 
 
 def _first_fault(rows: list[str], widths: Collection[int]) -> tuple[int, str]:
-    split = [row.partition("#")[0].split() for row in rows]
+    split = [row.split() for row in rows]
     usual = int(np.bincount([len(cells) for cells in split]).argmax())
     for row, cells in enumerate(split):
         if len(cells) != usual and usual in widths:

@@ -64,6 +64,7 @@ def test_commas_between_whole_numbers_part_cells(tmp_path):
         ("0,,0,1\n" + CLEAN, "line 1: 3 columns"),
         ("0 0 0 0 0 1\n" * 2, "line 1: 6 columns"),
         ("O.5 0 0 1\n" + CLEAN, "line 1: column 1 is 'O.5'"),
+        (CLEAN + "#N/A 0 0 1\n", "line 3: column 1 is '#N/A'"),
         ("0 0 0 roof\n" + CLEAN, "line 1: column 4 is 'roof'"),
         (CLEAN + "\n0 0 0 1.5\n", "line 4: a part label must be a whole number"),
         ("label x y z\n" + CLEAN, "line 1: the columns are label x y z"),
@@ -185,12 +186,15 @@ def test_faults_of_the_pts_kind(tmp_path):
         experiment(root)
 
 
-def test_a_test_label_that_training_lacks(tmp_path):
+def test_a_test_label_that_training_lacks(tmp_path, caplog):
     root = write_dataset(tmp_path)
+    trained = experiment(root)
     replace_line(root / "100060" / "test_1.txt", 7, "0 0 0 0 0 1 5")
 
     with refusal("test_1.txt, line 7", "label 5", "[0, 1]"):
-        experiment(root).test_data()
+        Partseg(trained.settings, trained.facts).test_data()
+    assert experiment(root).parts.labels.tolist() == [0, 1, 5]
+    assert "test_1.txt, line 7 has the label 5" in caplog.text
 
 
 def test_unreadable_shapes_can_be_left_out(tmp_path):

@@ -1,0 +1,126 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxpar
+from experiments.partseg.experiment import Partseg, vote
+from experiments.partseg.layers import Segmentation
+from experiments.partseg.settings import PartsegSettings
+from experiments.shared.experiment import RunLength
+from tests.experiments.partseg.datasets import write_dataset
+
+FACTS = {"categories": [{"name": "100060", "folder": "100060", "labels": [0, 1]}]}
+
+
+def trainer_for(experiment, **options):
+    optimizer = experiment.optimizer(RunLength(steps=100, steps_per_epoch=2))
+    return jaxpar.Trainer(
+        experiment.model(nnx.Rngs(0)), optimizer, experiment.loss, batch_size=4, quiet=True, **options
+    )
+
+
+def updates(gradient, steps, **settings):
+    """What the optimizer does at each step to a weight held at 1, with two steps an epoch."""
+    optimizer = Partseg(PartsegSettings(**settings), FACTS).optimizer(RunLength(steps, 2))
+    weight = jnp.ones((1, 1))
+
+    def step(state, _):
+        update, state = optimizer.update(gradient * weight, state, weight)
+        return state, -update[0, 0]
+
+    return np.array(jax.lax.scan(step, optimizer.init(weight), length=steps)[1])
+
+
+def test_adams_rate_halves_down_to_its_floor():
+    # With only the L2 term as its gradient, Adam moves by its rate. AdamW would move 10,000 times less.
+    expected = np.maximum(1e-3 * 0.5 ** (np.arange(502) // 2 // 20), 1e-5)
+
+    np.testing.assert_allclose(updates(0.0, 502), expected, rtol=1e-3)
+
+
+def test_sgd_has_momentum_and_no_decay():
+    np.testing.assert_allclose(updates(1.0, 3, optimizer="sgd"), [1e-3, 1.9e-3, 2.71e-3], rtol=1e-5)
+
+
+def test_batch_norm_momentum_decays_in_one_compilation():
+    traces, means = [], []
+
+    def loss(norm, batch):
+        traces.append(1)
+        return norm(batch["x"])
+
+    class Watch(jaxpar.Callback):
+        def on_epoch(self, trainer, logs):
+            means.append(float(trainer.model.mean[0]))
+
+    experiment = Partseg(PartsegSettings(decay_every_epochs=2), FACTS)
+    callbacks = [*experiment.trainer_options()["callbacks"], Watch()]
+    norm, optimizer = nnx.BatchNorm(1, rngs=nnx.Rngs(0)), experiment.optimizer(RunLength(12, 1))
+    trainer = jaxpar.Trainer(norm, optimizer, loss, batch_size=2, devices=1, callbacks=callbacks, quiet=True)
+    data = {"x": np.ones((2, 1), np.float32)}
+    trainer.fit(data, epochs=1)
+    traced_at_first = len(traces)
+    trainer.fit(data, epochs=12)
+
+    momenta = np.repeat([0.9, 0.95, 0.975, 0.9875, 0.99, 0.99], 2)
+    np.testing.assert_allclose(means, 1 - np.cumprod(momenta), rtol=1e-5)
+    assert len(traces) == traced_at_first
+
+
+def test_votes_average_passes_with_different_keys():
+    def noise(points, category, keys):
+        return Segmentation(jax.vmap(lambda key: jax.random.normal(key, (4000, 1)))(keys))
+
+    voted = vote(noise, {"points": None, "category": None}, jax.random.split(jax.random.key(0), 2), 4)
+
+    np.testing.assert_allclose(voted.log_probabilities.std((1, 2)), 0.5, rtol=0.05)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"points": 0}, {"votes": 0}, {"scale": (2, 1)}, {"bn_momentum": 2}, {"shift": -1}, {"data": None}]
+)
+def test_bad_settings_name_their_flag(settings):
+    with pytest.raises(jaxpar.InputError, match="--" + next(iter(settings)).replace("_", "-")):
+        PartsegSettings(**{"data": "shapes"} | settings).check()
+
+
+@pytest.mark.parametrize(
+    ("model", "points"),
+    [
+        ("pointnet2-ssg", 2048),
+        pytest.param("pointnet2-msg", 2048, marks=pytest.mark.slow),
+        pytest.param("pointnet", 2048, marks=pytest.mark.slow),
+    ],
+)
+def test_the_compiled_step_keeps_shapes_on_their_devices(tmp_path, model, points):
+    experiment = Partseg(PartsegSettings(data=str(write_dataset(tmp_path)), model=model, points=points))
+    trainer = trainer_for(experiment, devices=4, strategy="sharded")
+    batch, *_ = trainer.batches(experiment.train_data())
+
+    text = trainer.train_step.lower(trainer.state, batch).compile({"xla_backend_optimization_level": 0}).as_text()
+
+    assert set(re.findall(r"all-gather|all-reduce|all-to-all|collective-permute| sort\(", text)) == {"all-reduce"}
+    # XLA can also gather by summing padded copies, so no array at all may hold the points of all four shapes.
+    assert f"[1,{points},3]" in text
+    assert not re.search(rf"\[4,{points}[,\]]", text)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", ["pointnet", "pointnet2-ssg"])
+def test_four_and_three_devices_match_one_in_float64(tmp_path, model):
+    experiment = Partseg(PartsegSettings(data=str(write_dataset(tmp_path)), model=model, points=48))
+
+    def train(devices, strategy="sharded"):
+        trainer = trainer_for(experiment, devices=devices, strategy=strategy, precision="float64")
+        history = trainer.fit(experiment.train_data(), epochs=2, drop_last=True)
+        return [record["loss"] for record in history], jax.device_get(trainer.state.weights)
+
+    expected_losses, expected_weights = train(1)
+    for losses, weights in (train(4), train(3, "pmap")):
+        np.testing.assert_allclose(losses, expected_losses, atol=1e-7, rtol=0)
+        for name, weight in weights.items():
+            np.testing.assert_allclose(weight, expected_weights[name], atol=1e-6, rtol=0, err_msg=name)
