@@ -1,0 +1,199 @@
+"""Downloads from a local server, archives, and work done once per host."""
+
+import hashlib
+import http.server
+import io
+import os
+import subprocess
+import sys
+import tarfile
+import threading
+import time
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import jaxpar
+from jaxpar.cluster import _download, build_once, fetch
+from tests.cluster import jobs
+
+BODY = bytes(range(256)) * 1000
+SHA256 = hashlib.sha256(BODY).hexdigest()
+FETCH = "import sys, jaxpar; print('asking', flush=True); print(jaxpar.cluster.fetch(sys.argv[1]))"
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Answers request n as `script[n]` says, and well once the script has run out."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            action = server.script[len(server.requests)] if len(server.requests) < len(server.script) else "whole"
+            server.requests.append(self.path)
+            if action in ("held", "held 404"):
+                server.release.wait(30)
+            if isinstance(action, int) or action == "held 404":
+                return self.send_error(404 if action == "held 404" else action)
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(server.body)))
+            self.end_headers()
+            self.wfile.write(
+                {"cut": BODY[:99_999], "stuck": BODY[:99_999], "wrong": BODY[::-1]}.get(action, server.body)
+            )
+            if action == "stuck":
+                server.release.wait(30)
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setattr(_download, "_FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.script, server.requests, server.body, server.release = [], [], BODY, threading.Event()
+        server.url = f"http://127.0.0.1:{server.server_port}/data.bin"
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        yield server
+        server.release.set()
+        server.shutdown()
+
+
+def finished_files():
+    cache = Path(os.environ["JAXPAR_CACHE"])
+    return [path for path in cache.rglob("*") if path.is_file() and "/." not in f"/{path.relative_to(cache)}"]
+
+
+def fetchers(server, count):
+    command = [sys.executable, "-c", FETCH, server.url]
+    processes = [
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) for _ in range(count)
+    ]
+    for process in processes:
+        process.stdout.readline()
+    return processes
+
+
+def test_four_processes_download_once(server):
+    server.script = ["held"]
+    processes = fetchers(server, 4)
+    time.sleep(1)
+    server.release.set()
+    [path] = {process.communicate(timeout=30)[0].strip() for process in processes}
+    assert Path(path).read_bytes() == BODY and len(server.requests) == 1
+
+
+def test_when_the_worker_fails_those_waiting_fail_too_and_a_later_try_starts_afresh(server):
+    server.script = ["held 404"]
+    processes = fetchers(server, 4)
+    time.sleep(2)
+    server.release.set()
+    assert all("HTTP 404" in process.communicate(timeout=30)[1] and process.returncode for process in processes)
+    assert len(server.requests) == 1 and not finished_files()
+    assert fetch(server.url).read_bytes() == BODY
+
+
+def test_when_the_worker_is_killed_another_takes_over(server):
+    server.script = ["stuck"]
+    [worker] = fetchers(server, 1)
+    jobs.wait_for(lambda: server.requests)
+    others = fetchers(server, 3)
+    assert not finished_files()
+    worker.kill()
+    worker.communicate()
+    [path] = {process.communicate(timeout=30)[0].strip() for process in others}
+    assert Path(path).read_bytes() == BODY and len(server.requests) == 2
+
+
+@pytest.mark.parametrize(("script", "checksum"), [(["cut"], None), ([503, "wrong", "cut"], f"sha256:{SHA256}")])
+def test_a_passing_fault_is_retried(server, script, checksum):
+    server.script = script
+    assert fetch(server.url, checksum=checksum).read_bytes() == BODY
+    assert len(server.requests) == len(script) + 1
+
+
+@pytest.mark.parametrize(
+    ("action", "message", "requests"),
+    [("cut", "cut after 99999", 4), ("wrong", "checksum is", 4), (404, "HTTP 404", 1)],
+)
+def test_a_lasting_fault_is_an_error_that_leaves_no_file(server, action, message, requests):
+    server.script = [action] * 9
+    with pytest.raises(jaxpar.InputError, match=message):
+        fetch(server.url, checksum=SHA256)
+    assert len(server.requests) == requests and not finished_files()
+
+
+def test_addresses_that_end_alike_do_not_collide(server):
+    server.script = ["wrong"]
+    assert fetch(server.url.replace("data", "an é/data")).read_bytes() != fetch(server.url).read_bytes()
+
+
+def pack(path, files):
+    if path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+            for name, data in files.items():
+                archive.writestr(name, data)
+    else:
+        with tarfile.open(path, "w:gz") as archive:
+            for name, data in files.items():
+                info = tarfile.TarInfo(name)
+                info.size = len(data)
+                archive.addfile(info, io.BytesIO(data))
+    return path
+
+
+@pytest.fixture(params=["data.zip", "data.tar.gz"])
+def archive(request, tmp_path):
+    return tmp_path / request.param
+
+
+def test_an_archive_is_told_by_content_and_its_lone_folder_entered(archive, server):
+    server.body = pack(archive, {"top/chat é/1.txt": b"1", "__MACOSX/._top": b"", ".DS_Store": b""}).read_bytes()
+    assert (fetch(server.url) / "chat é" / "1.txt").read_bytes() == b"1"
+
+
+def test_a_changed_archive_is_unpacked_again(archive):
+    assert (fetch(pack(archive, {"a": b"1", "b": b""})) / "a").read_bytes() == b"1"
+    assert (fetch(pack(archive, {"a": b"22222", "b": b""})) / "a").read_bytes() == b"22222"
+
+
+@pytest.mark.parametrize("name", ["../out", "a/../../out", "..\\out", "C:/out", "{folder}/out"])
+def test_paths_that_leave_the_folder_are_refused(archive, name):
+    with pytest.raises(jaxpar.InputError, match="would leave the folder"):
+        fetch(pack(archive, {"fine": b"", name.format(folder=archive.parent): b"x"}))
+    assert not finished_files() and not (archive.parent / "out").exists()
+
+
+def test_an_archive_past_the_limit_or_cut_short_is_refused(archive):
+    pack(archive, {"a": BODY, "b": BODY})
+    with pytest.raises(jaxpar.InputError, match="limit of 300,000 bytes"):
+        fetch(archive, max_bytes=300_000)
+    archive.write_bytes(archive.read_bytes()[:-200])
+    with pytest.raises(jaxpar.InputError, match="can't be unpacked"):
+        fetch(archive)
+    assert not finished_files()
+
+
+def test_symbolic_links_are_left_out_and_hard_links_copied(tmp_path):
+    (tmp_path / "top").mkdir()
+    (tmp_path / "top" / "a").write_bytes(b"1")
+    (tmp_path / "top" / "b").hardlink_to(tmp_path / "top" / "a")
+    (tmp_path / "top" / "c").symlink_to(tmp_path)
+    with tarfile.open(tmp_path / "links.tar", "w") as archive:
+        archive.add(tmp_path / "top", "top")
+    assert {path.name: path.read_bytes() for path in fetch(tmp_path / "links.tar").iterdir()} == {"a": b"1", "b": b"1"}
+
+
+def test_other_files_come_back_as_they_are(tmp_path):
+    (tmp_path / "zeros.bin").write_bytes(bytes(20_000))
+    assert fetch(tmp_path / "zeros.bin") == tmp_path / "zeros.bin"
+    with pytest.raises(jaxpar.InputError, match="md5 checksum"):
+        fetch(tmp_path / "zeros.bin", checksum="d41d8cd98f00b204e9800998ecf8427e")
+    with pytest.raises(jaxpar.InputError, match="doesn't exist"):
+        fetch(tmp_path / "absent")
+    with pytest.raises(jaxpar.InputError, match="Only http and https"):
+        fetch(tmp_path.as_uri())
+
+
+def test_a_cache_is_built_once():
+    first = build_once("tokens", lambda folder: (folder / "ids").write_text("1"))
+    assert (build_once("tokens", pytest.fail) / "ids").read_text() == "1" and first.name == "tokens"
