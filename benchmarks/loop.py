@@ -66,8 +66,13 @@ def _by_hand(model: nnx.Module, data: dict[str, np.ndarray], devices: int) -> Ca
 
     def epoch() -> int:
         nonlocal leaves
+        losses = []
         for batch in batches:
-            leaves, _ = step(leaves, batch)
+            leaves, loss = step(leaves, batch)
+            losses.append(loss)
+            # With 32 steps queued, XLA's CPU collectives can deadlock. This wait leaves the devices 16 to work on.
+            if len(losses) > 16:
+                losses.pop(0).block_until_ready()
         jax.block_until_ready(leaves)
         return len(data["label"])
 

@@ -91,14 +91,17 @@ class Strategy:
 
     def place_rows(self, host_rows: PyTree) -> PyTree:
         """Makes global arrays from this host's slots."""
-        if self.by_rows.is_fully_addressable:
-            return jax.device_put(host_rows, self.by_rows)
-        return jax.tree.map(
-            lambda rows: jax.make_array_from_process_local_data(
-                self.by_rows, rows, (self.layout.slots, *rows.shape[1:])
-            ),
-            host_rows,
-        )
+        first, share = self.host_slots.start, self.layout.device_slots
+
+        def place_one(rows: np.ndarray) -> jax.Array:
+            def device_rows(index: Any) -> np.ndarray:
+                start = (index[0].start or 0) - first
+                return rows[start : start + share]
+
+            # Half the cost of `jax.device_put`, which matters when a step takes a millisecond.
+            return jax.make_array_from_callback((self.layout.slots, *rows.shape[1:]), self.by_rows, device_rows)
+
+        return jax.tree.map(place_one, host_rows)
 
     def to_host(self, array: jax.Array) -> np.ndarray:
         """A NumPy copy. For an array split over hosts this is a collective, which every host must call."""

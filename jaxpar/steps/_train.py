@@ -5,6 +5,7 @@ up to the loss, so their gradients are summed, never averaged, and a device that
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -45,11 +46,11 @@ class TrainStep:
         # A constant such as an attention mask may hold infinities; only what turns non-finite counts.
         changed = {name: jnp.where(stat == state.stats[name], 0, stat) for name, stat in stats.items()}
         applied = _all_finite(loss, gradients, changed)
-        updated = self._update(state, gradients, stats, loss)
-        kept = jax.tree.map(lambda new, old: old if new is old else jnp.where(applied, new, old), updated, state)
+        choose = jax.lax.cond if self.forward.strategy.devices[0].platform == "cpu" else _by_select
+        kept = choose(applied, lambda: self._update(state, gradients, stats, loss), lambda: state)
 
         totals = unless_skipped(totals, applied)
-        if (rate := learning_rate_in(updated.opt_state)) is not None:
+        if (rate := learning_rate_in(kept.opt_state)) is not None:
             totals = with_reading(totals, "learning_rate", rate * state.scalars["lr_scale"])
         if state.loss_scale is not None:
             totals = with_reading(totals, "loss_scale", state.loss_scale.factor)
@@ -129,6 +130,11 @@ def _all_finite(loss: jax.Array, gradients: Weights, stats: Weights) -> jax.Arra
     # Squares, because a gradient whose square overflows would ruin Adam's second moment for good.
     squares = sum(jnp.sum(gradient * gradient.conj()).real for gradient in gradients.values())
     return jnp.stack([jnp.isfinite(value).all() for value in (loss, squares, *stats.values())]).all()
+
+
+def _by_select(condition: jax.Array, if_true: Callable[[], PyTree], if_false: Callable[[], PyTree]) -> PyTree:
+    """`lax.cond` with both sides computed. A branch saves a CPU its copies, but makes a GPU wait for the host."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(condition, a, b), if_true(), if_false())
 
 
 def _towards(mean: jax.Array, value: jax.Array, share: float) -> jax.Array:
