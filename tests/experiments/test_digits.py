@@ -106,7 +106,10 @@ def test_two_processes_print_one_result_equal_to_that_of_one(tmp_path, capsys):
     done = python(*launch, "--devices", 4, "--steps", 9, "--out", tmp_path / "run", "--json")
 
     assert done.returncode == 0, done.stderr
-    assert strict_json(done.stdout) == pytest.approx(run(capsys, "digits", "--devices", 1, "--steps", 9), abs=1e-5)
+    assert done.stdout.count("accuracy") == 1
+    assert strict_json(done.stdout.splitlines()[-1]) == pytest.approx(
+        run(capsys, "digits", "--devices", 1, "--steps", 9), abs=1e-5
+    )
 
     (tmp_path / "file").touch()  # Only rank 0 meets this fault.
     refused = python(*launch, "predict", "--out", tmp_path / "run", "--predictions", tmp_path / "file/p")

@@ -119,6 +119,12 @@ def test_class_folders_in_an_archive_with_clutter_and_a_class_missing_from_val(t
     assert labels_of(experiment.val_data()) == labels_of(experiment.test_data()) == [2]
 
 
+def test_a_class_may_be_called_train(tmp_path):
+    write_folders(tmp_path, {"bus": 0, "train": 255}, 1)
+
+    assert find_splits(str(tmp_path))["train"]().classes == ["bus", "train"]
+
+
 def test_a_class_that_training_lacks_is_named(tmp_path):
     write_folders(tmp_path / "train", COLOURS, 1)
     write_folders(tmp_path / "val", {"grey": 128}, 1)
