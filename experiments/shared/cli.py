@@ -24,8 +24,8 @@ PROGRAM = "python -m experiments"
 DEFAULT_EXPERIMENT = "digits"
 COMMANDS = {
     "train": "train, or resume the run in --out, then evaluate on the test data (the default)",
-    "eval": "evaluate the run in --out, with its saved settings",
-    "predict": "write the predictions of the run in --out",
+    "eval": "evaluate the run in --out, with its saved settings, or else --weights",
+    "predict": "write the predictions of the run in --out, or else of --weights",
 }
 _SKIP_LIMIT_IN_PYTHON = "Trainer(tolerance=jaxpar.Tolerance(unreadable_examples=N))"
 
@@ -86,8 +86,18 @@ def parse(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]:
                 )
         settings_type(**given).check()
     elif not given.get("out"):
-        raise jaxpar.InputError(f"{command} needs a trained run. Give its folder with --out.")
+        _require_weights(command, settings_type, given)
     return name, command, given
+
+
+def _require_weights(command: str, settings_type: type[Settings], given: dict[str, Any]) -> None:
+    """With no run, `eval` and `predict` work for an experiment that has `--weights`."""
+    if not given.get("weights"):
+        otherwise = ", or give --weights" if hasattr(settings_type, "weights") else ""
+        raise jaxpar.InputError(f"{command} needs a trained run. Give its folder with --out{otherwise}.")
+    if given.get("checkpoint") is not None:
+        raise jaxpar.InputError("--checkpoint chooses within a run. Give the run with --out, or leave the flag out.")
+    settings_type(**given).check()
 
 
 def _require_known(kind: str, word: str, known: list[str]) -> None:

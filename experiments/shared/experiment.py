@@ -36,7 +36,8 @@ class Experiment(ABC, Generic[S]):
 
     Attributes:
         settings: For `eval` and `predict`, the run's saved settings under the flags of this command.
-        facts: What `find_facts` returned when the run was trained, after a trip through JSON.
+        facts: What `find_facts` returned when the run was trained, after a trip through JSON; with no run,
+            what `pretrained_facts` returns.
     """
 
     def __init__(self, settings: S, facts: dict[str, Any] | None = None) -> None:
@@ -50,6 +51,13 @@ class Experiment(ABC, Generic[S]):
         A run refuses to resume on data with other facts.
         """
         return {}
+
+    def pretrained_facts(self) -> dict[str, Any]:
+        """The facts for `eval` and `predict` with `--weights` and no run, which use `initial_model` as it is.
+
+        Only an experiment whose settings have a `weights` field is asked. `facts` is empty meanwhile.
+        """
+        raise jaxpar.InputError("These weights need training first. Train with them, then give that run as --out.")
 
     @abstractmethod
     def train_data(self) -> Any: ...
@@ -66,12 +74,20 @@ class Experiment(ABC, Generic[S]):
     def model(self, rngs: nnx.Rngs) -> nnx.Module:
         """A new model, built from `settings` and `facts` alone."""
 
+    def initial_model(self, rngs: nnx.Rngs) -> nnx.Module:
+        """The model that training starts from. Load `--weights` here, so that a finished run doesn't need them."""
+        return self.model(rngs)
+
     @abstractmethod
     def loss(self, model: Any, batch: Any, ctx: jaxpar.Context) -> Any:
         """The trainer's loss function."""
 
     @abstractmethod
     def optimizer(self, length: RunLength) -> optax.GradientTransformation: ...
+
+    def default_workers(self) -> int | None:
+        """The loader's threads when `--workers` is not given; None leaves the choice to the trainer."""
+        return None
 
     def checkpoint_options(self) -> dict[str, Any]:
         """Further arguments of `jaxpar.Checkpoints`, such as `best_by` and `keep_best`."""

@@ -36,12 +36,13 @@ def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
     if command == "train":
         return _train(name, experiment_type(settings), out)
 
-    assert out is not None
-    saved = _saved_metadata(name, out)
-    settings = settings_type(**typed_values(saved["settings"], settings_type, origin=f"the run in {out}") | given)
-    settings.check()
-    experiment = experiment_type(settings, saved["facts"])
-    trainer = _trained(experiment, out)
+    if out is None:
+        experiment, model = _from_weights(experiment_type, settings)
+    else:
+        experiment, model = _from_run(name, experiment_type, given, out)
+    settings = experiment.settings
+    # This trainer knows nothing of the run's folder, so it can't change it.
+    trainer = _trainer(experiment, model, optax.identity(), accumulate=min(settings.accumulate, settings.batch_size))
     if command == "eval":
         return experiment.evaluate(trainer, experiment.test_data())
     folder = _predictions_folder(settings, out)
@@ -80,7 +81,7 @@ def _train(name: str, experiment: Experiment[Any], out: Path | None) -> dict[str
     fit_options = experiment.fit_options()
     trainer = _trainer(
         experiment,
-        experiment.model(nnx.Rngs(settings.seed)),
+        experiment.initial_model(nnx.Rngs(settings.seed)),
         experiment.optimizer(_run_length(settings, train, fit_options)),
         out=out,
         accumulate=settings.accumulate,
@@ -105,12 +106,27 @@ def _train(name: str, experiment: Experiment[Any], out: Path | None) -> dict[str
     return experiment.evaluate(trainer, test)
 
 
-def _trained(experiment: Experiment[Any], out: Path) -> jaxpar.Trainer:
-    """A trainer that holds a run's weights and knows nothing of its folder, so it can't change it."""
-    settings = experiment.settings
+def _from_weights(experiment_type: type[Experiment[Any]], settings: Settings) -> tuple[Experiment[Any], nnx.Module]:
+    experiment = experiment_type(settings, {})
+    experiment.facts = json.loads(json.dumps(experiment.pretrained_facts()))
+    return experiment, experiment.initial_model(nnx.Rngs(settings.seed))
+
+
+def _from_run(
+    name: str, experiment_type: type[Experiment[Any]], given: dict[str, Any], out: Path
+) -> tuple[Experiment[Any], nnx.Module]:
+    if given.get("weights"):
+        if not (out / "config.json").exists():
+            raise jaxpar.InputError(
+                f"{out} holds no run. To use --weights alone, leave out --out; predict writes to --predictions."
+            )
+        log.info("Using the weights of the run in %s. To use --weights as they are, leave out --out.", out)
+    saved, settings_type = _saved_metadata(name, out), catalog.settings_type(name)
+    settings = settings_type(**typed_values(saved["settings"], settings_type, origin=f"the run in {out}") | given)
+    settings.check()
+    experiment = experiment_type(settings, saved["facts"])
     checkpoint = int(settings.checkpoint) if str(settings.checkpoint).isdecimal() else settings.checkpoint
-    model = jaxpar.load_weights(experiment.model(nnx.Rngs(settings.seed)), out, checkpoint)
-    return _trainer(experiment, model, optax.identity())
+    return experiment, jaxpar.load_weights(experiment.model(nnx.Rngs(settings.seed)), out, checkpoint)
 
 
 def _trainer(
@@ -126,7 +142,7 @@ def _trainer(
         strategy=settings.strategy,
         seed=settings.seed,
         precision=settings.precision,
-        workers=settings.workers,
+        workers=experiment.default_workers() if settings.workers is None else settings.workers,
         tolerance=jaxpar.Tolerance(unreadable_examples=settings.skip_unreadable),
         **options,
         **experiment.trainer_options(),
@@ -163,10 +179,10 @@ def _require_same_facts(saved: dict[str, Any], found: dict[str, Any], out: Path)
             )
 
 
-def _predictions_folder(settings: Settings, out: Path) -> Path:
-    out = out.resolve()
-    folder = Path(settings.predictions or f"{out}-predictions").expanduser()
-    if folder.resolve().is_relative_to(out):
+def _predictions_folder(settings: Settings, out: Path | None) -> Path:
+    out = out and out.resolve()
+    folder = Path(settings.predictions or (f"{out}-predictions" if out else "predictions")).expanduser()
+    if out and folder.resolve().is_relative_to(out):
         raise jaxpar.InputError(f"predict leaves the run as it is. Give a --predictions folder outside {out}.")
     if jaxpar.cluster.rank() == 0:
         try:

@@ -78,7 +78,7 @@ class Settings:
     checkpoint: Annotated[str | None, tyro.conf.arg(metavar="{best,latest,STEP}")] = None
     """The checkpoint for eval and predict; None takes the best, else the latest."""
     predictions: Folder = None
-    """Where predict writes; None is OUT-predictions, beside the run folder."""
+    """Where predict writes; None is OUT-predictions, beside the run folder, or with no run ./predictions."""
     config: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
     """A TOML or JSON file of these settings. Flags win over it."""
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
