@@ -1,12 +1,15 @@
 """Lists images in folders: `ROOT/[SPLIT/]CLASS/**/IMAGE`. The order never depends on the file system."""
 
+import logging
 import os
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import jaxpar
 from experiments.shared.images import SUFFIXES
+
+log = logging.getLogger("jaxpar.experiments")
 
 SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -18,16 +21,16 @@ _CLUTTER = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@e
 
 def visible_entries(folder: Path) -> list[Path]:
     """A folder's files and folders by name, without those that operating systems and notebooks leave behind."""
-    try:
-        names = os.listdir(folder)  # noqa: PTH208 - sorting names is much quicker than sorting paths
-    except OSError as error:
-        raise jaxpar.InputError(f"Can't list {folder}: {error.strerror}.") from None
-    names.sort(key=canonical)
-    return [folder / name for name in names if not name.startswith(".") and name.lower() not in _CLUTTER]
+    return [folder / name for name in _visible_names(folder)]
 
 
 def subfolders(folder: Path) -> list[Path]:
-    return [entry for entry in visible_entries(folder) if not _is_image(entry) and entry.is_dir()]
+    return [folder / name for name in _visible_names(folder) if not _is_image(name) and (folder / name).is_dir()]
+
+
+def has_images(folder: Path) -> bool:
+    """True if images lie in `folder` itself."""
+    return any(map(_is_image, _visible_names(folder)))
 
 
 def canonical(name: str) -> str:
@@ -35,18 +38,47 @@ def canonical(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def list_images(folder: Path, _parents: frozenset[Path] = frozenset()) -> list[Path]:
-    """Every image file below `folder`. Links are followed, except those that lead back up."""
+def image_names(folder: Path, _parents: frozenset[Path] = frozenset()) -> list[str]:
+    """Every image file below `folder`, relative to it. Links are followed, except those that lead back up.
+
+    It makes no `Path` and no system call for an image, which is what lets a million be listed in seconds.
+    """
     real = folder.resolve()
     if real in _parents:
         return []
     images = []
-    for entry in visible_entries(folder):
-        if _is_image(entry):
-            images.append(entry)
-        elif entry.is_dir():
-            images += list_images(entry, _parents | {real})
+    for name in _visible_names(folder):
+        if _is_image(name):
+            images.append(name)
+        elif (folder / name).is_dir():
+            images += [f"{name}/{inner}" for inner in image_names(folder / name, _parents | {real})]
     return images
+
+
+def list_images(folder: Path) -> list[Path]:
+    return [folder / name for name in image_names(folder)]
+
+
+def below_top_folders(root: Path, holds_data: Callable[[Path], object]) -> Path:
+    """Goes down through lone folders, such as an archive's top one, to the first that `holds_data`; else `root`."""
+    folder, seen = root, set()
+    while not holds_data(folder):
+        inner = subfolders(folder)
+        if len(inner) != 1 or folder.resolve() in seen:
+            return root
+        seen.add(folder.resolve())
+        folder = inner[0]
+    return folder
+
+
+def class_splits(root: Path) -> dict[str, Path]:
+    """The folder that holds each split's class folders. With no split folders, all of `root` is training data."""
+    splits = split_folders(root)
+    others = [folder for folder in subfolders(root) if folder not in splits.values()]
+    # Among other folders of images, "train" is the vehicle, as in CIFAR-100.
+    if not splits or (not any(map(subfolders, splits.values())) and any(map(has_images, others))):
+        return {"train": root}
+    return splits
 
 
 def split_folders(root: Path) -> dict[str, Path]:
@@ -59,13 +91,22 @@ def split_folders(root: Path) -> dict[str, Path]:
     return found
 
 
-def list_classes(folder: Path) -> dict[str, list[Path]]:
-    """The images of each class folder, by class name in sorted order. A folder with no image is not a class."""
-    found = {entry.name: images for entry in subfolders(folder) if (images := list_images(entry))}
+def images_by_class(folder: Path) -> Iterator[tuple[str, list[str]]]:
+    """Each class's name and its `image_names`, in sorted order. A folder with no image is not a class."""
+    found = False
+    for entry in subfolders(folder):
+        if names := image_names(entry):
+            found = True
+            yield entry.name, names
     if not found:
-        held = "images but no class folders" if list_images(folder) else "no images"
+        held = "images but no class folders" if has_images(folder) else "no images"
         raise jaxpar.InputError(f"{folder} holds {held}. Put each class's images in a folder named after the class.")
-    return found
+    if has_images(folder):
+        log.warning("The images directly in %s belong to no class folder, and are left out.", folder)
+
+
+def list_classes(folder: Path) -> dict[str, list[Path]]:
+    return {name: [folder / name / image for image in images] for name, images in images_by_class(folder)}
 
 
 def class_numbers(names: Sequence[str], classes: Sequence[str], origin: object) -> list[int]:
@@ -79,5 +120,13 @@ def class_numbers(names: Sequence[str], classes: Sequence[str], origin: object) 
     return [numbers[canonical(name)] for name in names]
 
 
-def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in SUFFIXES
+def _visible_names(folder: Path) -> list[str]:
+    try:
+        names = os.listdir(folder)  # noqa: PTH208 - names are much quicker to make and sort than paths
+    except OSError as error:
+        raise jaxpar.InputError(f"Can't list {folder}: {error.strerror}.") from None
+    return sorted((name for name in names if name[0] != "." and name.lower() not in _CLUTTER), key=canonical)
+
+
+def _is_image(name: str) -> bool:
+    return name[name.rfind(".") :].lower() in SUFFIXES

@@ -1,7 +1,9 @@
 """Reads image files as a viewer shows them, and crops them."""
 
+import contextlib
 import io
 import math
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -31,6 +33,9 @@ SUFFIXES = frozenset(
 # A file's content decides its format, not its name. The list keeps out plug-ins that run other programs (EPS).
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 
+Box = tuple[int, int, int, int]
+"""Left, top, width and height."""
+
 
 def read_image(file: Path | bytes, name: str | None = None) -> Image.Image:
     """An 8-bit RGB picture, upright, with anything transparent on white.
@@ -42,6 +47,13 @@ def read_image(file: Path | bytes, name: str | None = None) -> Image.Image:
     Raises:
         InputError: The file is missing, empty, cut short, not an image, or has more than `MAX_PIXELS` pixels.
     """
+    with open_image(file, name) as image:
+        return _as_rgb(ImageOps.exif_transpose(image))
+
+
+@contextlib.contextmanager
+def open_image(file: Path | bytes, name: str | None = None) -> Iterator[Image.Image]:
+    """The image as it is stored, with only its header read. A fault inside the block is raised as in `read_image`."""
     name = name or (str(file) if isinstance(file, Path) else "the image")
     Image.init()
     try:
@@ -49,7 +61,10 @@ def read_image(file: Path | bytes, name: str | None = None) -> Image.Image:
         with Image.open(file if isinstance(file, Path) else io.BytesIO(file), formats=formats) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return _as_rgb(ImageOps.exif_transpose(image))
+            yield image
+        return
+    except jaxpar.InputError:
+        raise
     except Image.DecompressionBombError:
         reason = f"it is larger than the limit of {MAX_PIXELS:,} pixels. Scale it down"
     except UnidentifiedImageError:
@@ -70,26 +85,31 @@ def _as_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def random_resized_crop(
-    image: Image.Image,
-    size: int,
+def random_box(
+    width: int,
+    height: int,
     rng: np.random.Generator,
     *,
     area: tuple[float, float],
     ratio: tuple[float, float] = (3 / 4, 4 / 3),
-) -> Image.Image:
-    """A random box, with `area` as its share of the image and `ratio` as width over height, scaled to a square."""
+) -> Box:
+    """A box inside an image of this size, with `area` as its share of the image and `ratio` as width over height."""
     for _ in range(10):
-        pixels = image.width * image.height * rng.uniform(*area)
+        pixels = width * height * rng.uniform(*area)
         aspect = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
-        width, height = round(math.sqrt(pixels * aspect)), round(math.sqrt(pixels / aspect))
-        if 0 < width <= image.width and 0 < height <= image.height:
-            left, top = int(rng.integers(image.width - width + 1)), int(rng.integers(image.height - height + 1))
-            break
-    else:  # A long, thin image: take the largest central box of an allowed ratio.
-        width = min(image.width, round(image.height * ratio[1]))
-        height = min(image.height, round(image.width / ratio[0]))
-        left, top = (image.width - width) // 2, (image.height - height) // 2
+        across, down = round(math.sqrt(pixels * aspect)), round(math.sqrt(pixels / aspect))
+        if 0 < across <= width and 0 < down <= height:
+            return int(rng.integers(width - across + 1)), int(rng.integers(height - down + 1)), across, down
+    # A long, thin image: take the largest central box of an allowed ratio.
+    across, down = min(width, round(height * ratio[1])), min(height, round(width / ratio[0]))
+    return (width - across) // 2, (height - down) // 2, across, down
+
+
+def random_resized_crop(
+    image: Image.Image, size: int, rng: np.random.Generator, *, area: tuple[float, float]
+) -> Image.Image:
+    """A `random_box`, scaled to a square."""
+    left, top, width, height = random_box(*image.size, rng, area=area)
     return image.crop((left, top, left + width, top + height)).resize((size, size), Image.Resampling.BICUBIC)
 
 

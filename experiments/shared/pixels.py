@@ -1,0 +1,74 @@
+"""The fast path for images: uint8 arrays, `[height, width, 3]`, decoded and scaled by OpenCV.
+
+OpenCV releases the GIL, so loader threads run side by side. It decodes only plain JPEGs. Every other file, and every
+error, goes through `images.read_image`, so both show the same picture.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import cv2
+import numpy as np
+from PIL import ExifTags
+
+from experiments.shared.images import Box, open_image, read_image
+
+cv2.setNumThreads(0)  # The loader's threads already fill the cores.
+
+_RGB = cv2.IMREAD_COLOR_RGB | cv2.IMREAD_IGNORE_ORIENTATION
+_REDUCTIONS = {
+    8: cv2.IMREAD_REDUCED_GRAYSCALE_8,
+    4: cv2.IMREAD_REDUCED_GRAYSCALE_4,
+    2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
+    1: 0,
+}
+# Shrinking by more than this, bilinear sampling would skip pixels and alias.
+_MOST_BILINEAR_SHRINK = 1.5
+
+
+def read_pixels(file: Path | bytes, name: str | None = None) -> np.ndarray:
+    """The picture that `read_image` gives, as an array."""
+    _, jpeg = _plain_jpeg(file, name)
+    pixels = None if jpeg is None else cv2.imdecode(jpeg, _RGB)
+    return np.asarray(read_image(file, name)) if pixels is None else pixels
+
+
+def read_crop(file: Path, choose: Callable[[int, int], Box], size: int) -> np.ndarray:
+    """The box that `choose(width, height)` picks, scaled to a square.
+
+    A JPEG is decoded at a half, a quarter or an eighth of its size if the box still has `size` pixels a side.
+    """
+    sides, jpeg = _plain_jpeg(file, None)
+    if jpeg is not None:
+        left, top, width, height = choose(*sides)
+        factor = next(factor for factor in _REDUCTIONS if factor == 1 or min(width, height) >= factor * size)
+        if (pixels := cv2.imdecode(jpeg, _RGB | _REDUCTIONS[factor])) is not None:
+            box = round(left / factor), round(top / factor), width // factor, height // factor
+            return resize(crop(pixels, box), size, size)
+    pixels = np.asarray(read_image(file))
+    return resize(crop(pixels, choose(pixels.shape[1], pixels.shape[0])), size, size)
+
+
+def crop(pixels: np.ndarray, box: Box) -> np.ndarray:
+    left, top, width, height = box
+    return pixels[top : top + height, left : left + width]
+
+
+def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
+    """Bilinear; by area when shrinking a lot."""
+    shrink = max(pixels.shape[0] / height, pixels.shape[1] / width)
+    method = cv2.INTER_AREA if shrink > _MOST_BILINEAR_SHRINK else cv2.INTER_LINEAR
+    return cv2.resize(pixels, (width, height), interpolation=method)
+
+
+def mirror(pixels: np.ndarray) -> np.ndarray:
+    return cv2.flip(pixels, 1)
+
+
+def _plain_jpeg(file: Path | bytes, name: str | None) -> tuple[tuple[int, int], np.ndarray | None]:
+    """The stored width and height; and the file's bytes, if it is an upright RGB or grey JPEG."""
+    with open_image(file, name) as image:
+        is_jpeg = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
+        if not is_jpeg or image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            return image.size, None
+        return image.size, np.frombuffer(file.read_bytes() if isinstance(file, Path) else file, np.uint8)
