@@ -1,0 +1,131 @@
+"""The layers that encoders and decoders share.
+
+A block runs in two halves, `project` and `finish`, and keys and values pass through the caller in between. That is
+where a decoder joins them to its cache, or puts further slots in front of them.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import jaxpar
+
+# Under the names that Hugging Face's configs use. Plain "gelu" is the exact form, whereas JAX defaults to tanh.
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
+    "gelu": lambda x: 0.5 * x * (1 + jax.lax.erf(x * 0.5**0.5)),
+    "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
+    "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
+    "relu": jax.nn.relu,
+}
+
+_INIT = nnx.initializers.truncated_normal(0.02)
+
+
+@dataclass(frozen=True)
+class BlockConfig:
+    """The sizes of a block. The defaults are BERT's; GPT-2 has `norm_first`, "gelu_new" and an epsilon of 1e-5."""
+
+    width: int
+    heads: int
+    feed_forward: int
+    norm_first: bool = False
+    activation: str = "gelu"
+    epsilon: float = 1e-12
+    dropout: float = 0.1
+    attention_dropout: float = 0.1
+
+    def __post_init__(self) -> None:
+        if self.heads < 1 or self.width % self.heads:
+            raise jaxpar.InputError(f"A width of {self.width} can't be shared equally among {self.heads} heads.")
+        if self.activation not in ACTIVATIONS:
+            raise jaxpar.InputError(f"The activation {self.activation!r} is not one of {', '.join(ACTIVATIONS)}.")
+
+
+def dense(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
+    return nnx.Linear(inputs, outputs, kernel_init=_INIT, rngs=rngs)
+
+
+def layer_norm(config: BlockConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
+    # Pretrained models have a few huge features, which E[x²] - E[x]² would round badly.
+    return nnx.LayerNorm(config.width, epsilon=config.epsilon, use_fast_variance=False, rngs=rngs)
+
+
+def dropout(rate: float) -> nnx.Dropout:
+    """Dropout that is off until a `Trainer` trains the model, and then draws from the trainer's keys."""
+    return jaxpar.nn.Dropout(rate, deterministic=True)
+
+
+class Table(nnx.Module):
+    """An embedding table. Unlike `nnx.Embed`, it follows the trainer's `precision`, casting only the rows it reads."""
+
+    def __init__(self, rows: int, width: int, rngs: nnx.Rngs) -> None:
+        self.embedding = nnx.Param(_INIT(rngs.params(), (rows, width), jnp.float32))
+        self.dtype = None
+
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        return jnp.asarray(jnp.take(self.embedding[...], ids, axis=0), self.dtype)
+
+    def attend(self, x: jax.Array) -> jax.Array:
+        """`[..., width]` to a score for each row of the table: the output layer of a model with tied weights."""
+        return jnp.einsum("...d,vd->...v", jnp.asarray(x, self.dtype), jnp.asarray(self.embedding[...], self.dtype))
+
+
+class Block(nnx.Module):
+    """Self-attention and a feed-forward network, each with a residual sum and a norm before or after it."""
+
+    def __init__(self, config: BlockConfig, rngs: nnx.Rngs) -> None:
+        self.config = config
+        self.query = dense(config.width, config.width, rngs)
+        self.key = dense(config.width, config.width, rngs)
+        self.value = dense(config.width, config.width, rngs)
+        self.output = dense(config.width, config.width, rngs)
+        self.attention_norm = layer_norm(config, rngs)
+        self.expand = dense(config.width, config.feed_forward, rngs)
+        self.contract = dense(config.feed_forward, config.width, rngs)
+        self.feed_forward_norm = layer_norm(config, rngs)
+        self.dropout = dropout(config.dropout)
+        self.attention_dropout = dropout(config.attention_dropout)
+
+    def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
+        """Plain self-attention over `[batch, length, width]`; `mask` is as in `attend`."""
+        return self.finish(x, self.attend(*self.project(x), mask))
+
+    def project(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """`[..., length, width]` to queries, keys and values, each `[..., heads, length, width / heads]`."""
+        if self.config.norm_first:
+            x = self.attention_norm(x)
+        return self.split_heads(self.query(x)), self.split_heads(self.key(x)), self.split_heads(self.value(x))
+
+    def split_heads(self, x: jax.Array) -> jax.Array:
+        """`[..., length, width]` to `[..., heads, length, width / heads]`."""
+        return x.reshape(*x.shape[:-1], self.config.heads, -1).swapaxes(-2, -3)
+
+    def attend(self, queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
+        """Mixes `values` for each query. There may be any number of keys.
+
+        Args:
+            mask: Booleans that broadcast to `[..., heads, queries, keys]`, True where a query may look. A query that
+                may look nowhere gets a finite, meaningless result.
+
+        Returns:
+            `[..., heads, queries, width / heads]`.
+        """
+        scores = jnp.einsum("...qd,...kd->...qk", queries * queries.shape[-1] ** -0.5, keys)
+        scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
+        weights = jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(scores.dtype).min)).astype(values.dtype)
+        return jnp.einsum("...qk,...kd->...qd", self.attention_dropout(weights), values)
+
+    def finish(self, x: jax.Array, attended: jax.Array) -> jax.Array:
+        """The rest of the block, from its input `x` at the queries' positions and what `attend` gave for them."""
+        x = x + self.dropout(self.output(attended.swapaxes(-2, -3).reshape(x.shape)))
+        if self.config.norm_first:
+            return x + self._feed_forward(self.feed_forward_norm(x))
+        x = self.attention_norm(x)
+        return self.feed_forward_norm(x + self._feed_forward(x))
+
+    def _feed_forward(self, x: jax.Array) -> jax.Array:
+        return self.dropout(self.contract(ACTIVATIONS[self.config.activation](self.expand(x))))
