@@ -152,7 +152,9 @@ class Partseg(Experiment[PartsegSettings]):
             scores = vote(model, batch, keys, settings.votes).log_probabilities
             return choose_parts(scores, jnp.asarray(parts.of_category)[batch["category"]])
 
-        clouds = predict.read_clouds(jaxpar.cluster.fetch(settings.data), parts, settings)
+        source = jaxpar.cluster.fetch(settings.data)
+        predict.require_apart(source, folder)
+        clouds = predict.read_clouds(source, parts, settings)
         labelled = predict.label_clouds(trainer, choose, clouds, settings.points, settings.seed)
         if jaxpar.cluster.rank() == 0:
             for cloud, numbers in zip(clouds, labelled, strict=True):

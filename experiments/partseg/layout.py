@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jaxpar
 from experiments.partseg.point_files import Table, read_table
+from experiments.shared.class_folders import below_top_folders
 from experiments.shared.text_files import read_text
 
 log = logging.getLogger("jaxpar.experiments")
@@ -37,6 +38,16 @@ class ShapeFile:
         return points, labels
 
 
+def find_root(folder: Path) -> Path | None:
+    """The data set that `folder` is, or that it holds below lone folders, as an unpacked archive does."""
+    root = below_top_folders(folder, _has_table) if folder.is_dir() else folder
+    return root if _has_table(root) else None
+
+
+def _has_table(folder: Path) -> bool:
+    return (folder / CATEGORY_TABLE).is_file()
+
+
 class Layout:
     """A data set's folder.
 
@@ -44,10 +55,11 @@ class Layout:
         folders: Each category's folder by its name, in the table's order.
     """
 
-    def __init__(self, root: Path) -> None:
-        if not (root / CATEGORY_TABLE).is_file():
+    def __init__(self, folder: Path) -> None:
+        root = find_root(folder)
+        if root is None:
             raise jaxpar.InputError(
-                f"{root} has no {CATEGORY_TABLE}. Give --data the folder that holds it, "
+                f"{folder} has no {CATEGORY_TABLE}. Give --data the folder that holds it, "
                 "with train_test_split/ and a folder for each category."
             )
         self.root = root

@@ -15,7 +15,7 @@ import numpy as np
 
 import jaxpar
 from experiments.partseg import export
-from experiments.partseg.layout import CATEGORY_TABLE, Layout
+from experiments.partseg.layout import CATEGORY_TABLE, Layout, find_root
 from experiments.partseg.parts import Parts
 from experiments.partseg.point_files import normalised, read_table
 from experiments.partseg.settings import PartsegSettings
@@ -36,9 +36,9 @@ class Cloud:
 
 def read_clouds(data: Path, parts: Parts, settings: PartsegSettings) -> list[Cloud]:
     """One file; the test shapes of a data set; or every point file under any other folder."""
-    root = data if data.is_dir() else data.parent
+    root = _root(data)
     files: dict[Path, str | None]
-    if (data / CATEGORY_TABLE).is_file():
+    if find_root(data):
         log.info(f"{data} is a data set, so its test shapes are labelled.")
         files = {shape.points: shape.category for shape in Layout(data).shapes("test")}
     else:
@@ -57,6 +57,16 @@ def read_clouds(data: Path, parts: Parts, settings: PartsegSettings) -> list[Clo
         else:
             clouds.append(Cloud(path.relative_to(root), category, points))
     return clouds
+
+
+def require_apart(data: Path, folder: Path) -> None:
+    """Beside a point file, NAME.seg and NAME.ply may be its true labels and the scan that it came from."""
+    if _root(data).resolve() == folder.resolve():
+        raise jaxpar.InputError(f"Predictions could overwrite the files in {folder}. Give another --predictions.")
+
+
+def _root(data: Path) -> Path:
+    return find_root(data) or (data if data.is_dir() else data.parent)
 
 
 def _point_files(folder: Path) -> list[Path]:

@@ -86,6 +86,15 @@ def test_two_files_may_not_share_their_outputs(tmp_path):
         read(tmp_path, category="Lamp")
 
 
+def test_predictions_may_not_land_on_the_inputs_own_files(tmp_path):
+    write_points(tmp_path, "a.pts")
+
+    predict.require_apart(tmp_path, tmp_path / "labelled")
+    for data in (tmp_path, tmp_path / "a.pts"):
+        with pytest.raises(jaxpar.InputError, match="another --predictions"):
+            predict.require_apart(data, tmp_path)
+
+
 def test_a_data_set_gives_its_test_shapes(tmp_path):
     generate.main(tmp_path)
 

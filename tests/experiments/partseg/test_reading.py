@@ -37,6 +37,11 @@ def refusal(*pieces):
         ("\n" + CLEAN.replace("\n", "\n \n,,,\n")).encode(),
         CLEAN.replace(" 3\n", " 3.000000\n").strip().encode(),
         ("Scan of bay 4\n//X,Y,Z,Label\n# a comment\n" + CLEAN).encode(),
+        ("Scanned on 25.12.\n" + CLEAN.replace(" ", ";").replace(".", ",")).encode(),
+        b'"0,5","-1,25",2,3\n"1e-3",0,"7,5",4\n',
+        b'"0.5,-1.25,2,3"\n"1e-3,0,7.5,4"\n',
+        b"Part,Z,Y,X\n3,2,-1.25,0.5\n4,7.5,0,1e-3\n",
+        b"x y z intensity label\n0.5 -1.25 2 80 3\n1e-3 0 7.5 90 4\n",
     ],
 )
 def test_files_as_people_save_them(tmp_path, raw):
@@ -46,6 +51,12 @@ def test_files_as_people_save_them(tmp_path, raw):
 
     assert table.points(normals=False).tolist() == [[0.5, -1.25, 2], [0.001, 0, 7.5]]
     assert table.labels().tolist() == [3, 4]
+
+
+def test_points_between_thousands_do_not_turn_four_columns_into_seven(tmp_path):
+    (tmp_path / "a.txt").write_text("1.304,5;0,25;-2,5;3\n")
+
+    assert read_table(tmp_path / "a.txt", (4, 7)).values.tolist() == [[1304.5, 0.25, -2.5, 3]]
 
 
 def test_commas_between_whole_numbers_part_cells(tmp_path):
@@ -67,7 +78,9 @@ def test_commas_between_whole_numbers_part_cells(tmp_path):
         (CLEAN + "#N/A 0 0 1\n", "line 3: column 1 is '#N/A'"),
         ("0 0 0 roof\n" + CLEAN, "line 1: column 4 is 'roof'"),
         (CLEAN + "\n0 0 0 1.5\n", "line 4: a part label must be a whole number"),
-        ("label x y z\n" + CLEAN, "line 1: the columns are label x y z"),
+        ("id x y z\n" + CLEAN, "line 2: the columns are id x y z"),
+        ("label x y z\n" + CLEAN + "1 2 3\n", "line 4: 3 columns, but the other lines have 4 (label x y z)"),
+        ("1,250\t0.5\t2\t3\n", "line 1: column 1 is '1,250'"),
         ("\n\n", "holds no points"),
     ],
 )
@@ -147,6 +160,13 @@ def test_lists_and_tables_as_people_save_them(tmp_path):
 
     assert found.facts == expected.facts
     assert [shape.file for shape in found.train_shapes] == [shape.file for shape in expected.train_shapes]
+
+
+def test_the_data_is_found_below_an_archives_top_folder(tmp_path):
+    write_dataset(tmp_path / "shapenetcore")
+    (tmp_path / "__MACOSX" / "shapenetcore").mkdir(parents=True)
+
+    assert len(experiment(tmp_path).train_data()) == 10
 
 
 def test_a_shorter_table_selects_categories(tmp_path):
