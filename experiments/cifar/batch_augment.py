@@ -1,4 +1,4 @@
-"""Augmentation on the device: normalising, random erasing, mixup and cutmix.
+"""Augmentation on the device: random erasing, mixup and cutmix.
 
 Every draw comes from `ctx`'s keys and every partner from the global batch, so the device count changes nothing.
 """
@@ -7,22 +7,12 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 import jaxpar
-
-# ImageNet's, as in the published recipe.
-MEAN = np.array([0.485, 0.456, 0.406], np.float32)
-STD = np.array([0.229, 0.224, 0.225], np.float32)
 
 ERASE_PROBABILITY = 0.25
 ERASE_AREA = (0.02, 1 / 3)
 ERASE_RATIO = 0.3
-
-
-def normalise(images: jax.Array) -> jax.Array:
-    """uint8 RGB to float32 around zero."""
-    return (images.astype(jnp.float32) / 255 - MEAN) / STD
 
 
 def erase(key: jax.Array, image: jax.Array) -> jax.Array:

@@ -1,6 +1,5 @@
 """Turns a reader's splits into the training, validation and test data."""
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,15 +57,3 @@ def _numbers(split: Split, classes: Sequence[str]) -> list[int]:
         if not any(name.isdecimal() for name in classes):
             return list(range(len(split.classes)))
     return class_numbers(split.classes, classes, split.origin)
-
-
-def hold_out(count: int, fraction: float) -> tuple[list[int], list[int]]:
-    """The rows to train on and the rows to validate on. No seed changes them, so runs can be compared."""
-    held = min(max(round(count * fraction), 1), count - 1) if fraction else 0
-    order = np.random.RandomState(0).permutation(count)  # NumPy never changes this generator's stream.
-    return sorted(order[held:].tolist()), sorted(order[:held].tolist())
-
-
-def fingerprint(split: Split) -> str:
-    """Recognises a split by its examples' names, wherever its folder has been moved."""
-    return hashlib.sha256("\n".join(split.names).encode(errors="surrogateescape")).hexdigest()[:16]

@@ -14,7 +14,7 @@ from flax import nnx
 import jaxpar
 from experiments.cifar import batch_augment, image_augment
 from experiments.cifar.convmixer import ConvMixer
-from experiments.cifar.data import Examples, fingerprint, hold_out
+from experiments.cifar.data import Examples
 from experiments.cifar.losses import soft_cross_entropy, tree_cross_entropy
 from experiments.cifar.readers import Split, Splits, find_splits
 from experiments.cifar.resnet import ResNet
@@ -22,6 +22,8 @@ from experiments.cifar.settings import CifarSettings
 from experiments.cifar.trees import Tree, tree_nodes
 from experiments.shared.classification import write_class_predictions
 from experiments.shared.experiment import Experiment, RunLength
+from experiments.shared.holdout import fingerprint, hold_out
+from experiments.shared.normalise import normalise
 
 log = logging.getLogger("jaxpar.experiments")
 
@@ -54,7 +56,7 @@ class Cifar(Experiment[CifarSettings]):
         if list(self.splits) == ["train"]:
             if not self.train_and_val_rows[1]:
                 raise jaxpar.InputError(f"{split.origin} has no test or val split. Give a --val-fraction above 0.")
-            facts["files"] = fingerprint(split)
+            facts["files"] = fingerprint(split.names)
         if "test" not in self.splits:
             log.info("The data has no test split, so the final metrics are those of the validation images.")
         return facts
@@ -77,7 +79,7 @@ class Cifar(Experiment[CifarSettings]):
     def test_data(self) -> Any:
         split = _split_to_test(self.splits)
         # The run's own unsplit folder is scored only on the part that it didn't train on.
-        own = "files" in self.facts and fingerprint(split) == self.facts["files"]
+        own = "files" in self.facts and fingerprint(split.names) == self.facts["files"]
         rows = hold_out(len(split.names), self.settings.val_fraction)[1] if own else None
         return self._for_evaluation(Examples(split, self.facts["classes"], rows))
 
@@ -101,7 +103,7 @@ class Cifar(Experiment[CifarSettings]):
 
     def loss(self, model: Any, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
         settings, labels = self.settings, batch["label"]
-        images = batch_augment.normalise(batch["image"])
+        images = normalise(batch["image"])
         targets = jax.nn.one_hot(labels, len(self.facts["classes"]), dtype=jnp.float32)
         if ctx.training:
             targets = optax.smooth_labels(targets, settings.label_smoothing)
@@ -134,7 +136,7 @@ class Cifar(Experiment[CifarSettings]):
         return write_class_predictions(
             trainer,
             self._for_evaluation(examples),
-            lambda model, batch: model(batch_augment.normalise(batch["image"])),
+            lambda model, batch: model(normalise(batch["image"])),
             self.facts["classes"],
             folder,
             names=examples.names,

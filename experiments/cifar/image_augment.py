@@ -5,14 +5,14 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
-from experiments.cifar.batch_augment import MEAN
 from experiments.shared.images import center_crop, random_resized_crop
+from experiments.shared.normalise import IMAGENET_MEAN
 
 CROP_AREA = (0.75, 1.0)
 TEST_CROP_SHARE = 0.96
 MAGNITUDE, MAGNITUDE_NOISE, MAX_MAGNITUDE = 9, 0.5, 10
 
-_FILL = tuple(round(255 * float(mean)) for mean in MEAN)
+_FILL = tuple(round(255 * mean) for mean in IMAGENET_MEAN)
 _BICUBIC = Image.Resampling.BICUBIC
 
 

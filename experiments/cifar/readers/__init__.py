@@ -6,7 +6,7 @@ from pathlib import Path
 import jaxpar
 from experiments.cifar.readers import batches, folders, idx
 from experiments.cifar.readers.split import Split, Splits
-from experiments.shared.class_folders import split_folders, subfolders
+from experiments.shared.class_folders import has_images, split_folders, subfolders
 from experiments.shared.images import SUFFIXES
 
 __all__ = ["Split", "Splits", "find_splits"]
@@ -43,6 +43,6 @@ def find_splits(location: str, *, labelled: bool = True) -> Splits:
 def _is_wrapper(folder: Path) -> bool:
     """True for a folder that only leads to the data, as an archive's top folder does, and not for a lone class."""
     inner = subfolders(folder)
-    if len(inner) != 1 or split_folders(folder) or folders.has_images(folder):
+    if len(inner) != 1 or split_folders(folder) or has_images(folder):
         return False
-    return not folders.has_images(inner[0]) or bool(split_folders(inner[0]))
+    return not has_images(inner[0]) or bool(split_folders(inner[0]))

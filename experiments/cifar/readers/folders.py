@@ -1,40 +1,21 @@
 """Image files in one folder per class, with or without train, val and test folders above those."""
 
-import logging
 from functools import partial
 from pathlib import Path
 
 from experiments.cifar.readers.split import Split, Splits
-from experiments.shared.class_folders import list_classes, list_images, split_folders, subfolders, visible_entries
-from experiments.shared.images import SUFFIXES, read_image
-
-log = logging.getLogger("jaxpar.experiments")
+from experiments.shared.class_folders import class_splits, list_classes, list_images
+from experiments.shared.images import read_image
 
 
 def find(root: Path, *, labelled: bool = True) -> Splits:
     """With no split folders, all of `root` is training data. Unless `labelled`, images may lie anywhere."""
     read = _read_classes if labelled else _read_unlabelled
-    return {split: partial(read, folder, root) for split, folder in _splits(root).items()}
-
-
-def has_images(folder: Path) -> bool:
-    """True if images lie in `folder` itself."""
-    return any(entry.suffix.lower() in SUFFIXES for entry in visible_entries(folder))
-
-
-def _splits(root: Path) -> dict[str, Path]:
-    splits = split_folders(root)
-    others = [folder for folder in subfolders(root) if folder not in splits.values()]
-    # Among other folders of images, "train" is the vehicle, as in CIFAR-100.
-    if not splits or (not any(map(subfolders, splits.values())) and any(map(has_images, others))):
-        return {"train": root}
-    return splits
+    return {split: partial(read, folder, root) for split, folder in class_splits(root).items()}
 
 
 def _read_classes(folder: Path, root: Path) -> Split:
     classes = list_classes(folder)
-    if has_images(folder):
-        log.warning("The images directly in %s belong to no class folder, and are left out.", folder)
     examples = [(path, label) for label, paths in enumerate(classes.values()) for path in paths]
     return file_split(folder, root, examples, list(classes))
 

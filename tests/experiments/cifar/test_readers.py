@@ -7,10 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxpar
-from experiments.cifar.data import Examples, hold_out
+from experiments.cifar.data import Examples
 from experiments.cifar.experiment import Cifar
 from experiments.cifar.readers import find_splits
 from experiments.cifar.settings import CifarSettings
+from experiments.shared.holdout import hold_out
 from tests.experiments.cifar.files import random_images, write_batch, write_folders, write_idx
 
 NAMES = ["zebra", "ant", "bee"]
