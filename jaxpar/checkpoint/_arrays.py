@@ -8,7 +8,10 @@ import jax
 import numpy as np
 from orbax.checkpoint import v1 as ocp
 
+from jaxpar.parallel._strategy import place
+
 _SUBFOLDER = "arrays"
+_WIDE = ("float64", "int64", "uint64", "complex128")
 
 
 def describe(arrays: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -22,11 +25,19 @@ def _key(name: str) -> str:
 
 def start_writing(checkpoint: Path, arrays: Mapping[str, jax.Array]) -> Any:
     """Returns once the arrays may be donated; `.result()` waits for the disk."""
-    return ocp.save_async(checkpoint / _SUBFOLDER, {_key(name): array for name, array in arrays.items() if array.size})
+    context = ocp.Context()
+    # Sharing a replicated array's write among its devices would compile one slice for every shape and device.
+    context.array.saving.use_replica_parallel = False
+    with context:
+        return ocp.save_async(checkpoint / _SUBFOLDER, {_key(name): x for name, x in arrays.items() if x.size})
 
 
 def read(checkpoint: Path, wanted: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
     """Loads the named arrays with the types and shardings of those in `wanted`."""
+    if any(x.dtype.name in _WIDE for x in wanted.values()):
+        # Orbax makes its arrays in other threads, outside the trainer's float64 scope, which would narrow them.
+        on_host = read_alone(checkpoint, describe(wanted))
+        return {name: place(on_host[name].astype(x.dtype), x.sharding) for name, x in wanted.items()}
     abstract = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in wanted.items()}
     return {**wanted, **_load(checkpoint, abstract, ocp.Context())}
 

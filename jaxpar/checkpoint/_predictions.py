@@ -109,19 +109,19 @@ class PredictionWriter:
     def status(self) -> np.ndarray:
         return np.zeros(self._length, np.uint8) if self._index is None else np.array(_open(self._folder / _STATUS))
 
-    def write(self, indices: np.ndarray, rows: PyTree, readable: np.ndarray) -> None:
-        leaves = named_leaves(rows)
-        outputs = {
-            name: {"file": f"output-{number}.npy", "shape": list(leaf.shape[1:]), "dtype": str(leaf.dtype)}
-            for number, (name, leaf) in enumerate(leaves.items())
-        }
-        if self._index is None:
-            self._create(outputs, _outline(rows, iter(range(len(leaves)))))
-        elif outputs != self._index["outputs"]:
+    def check(self, indices: np.ndarray, rows: PyTree, readable: np.ndarray) -> None:
+        """Refuses what `write` would refuse, and writes nothing."""
+        if self._index is not None and (outputs := _outputs(rows)) != self._index["outputs"]:
             raise InputError(
                 f"The predict function gives {_summary(outputs)}, but {self._folder} holds "
                 f"{_summary(self._index['outputs'])}. Use another folder."
             )
+
+    def write(self, indices: np.ndarray, rows: PyTree, readable: np.ndarray) -> None:
+        self.check(indices, rows, readable)
+        leaves, outputs = named_leaves(rows), _outputs(rows)
+        if self._index is None:
+            self._create(outputs, _outline(rows, iter(range(len(leaves)))))
         for name, leaf in leaves.items():
             self._write_rows(outputs[name]["file"], indices, leaf)
         self._unmarked.append((indices, np.where(readable, DONE, SKIPPED).astype(np.uint8)))
@@ -154,6 +154,13 @@ class PredictionWriter:
             for first, run in zip(indices[np.r_[0, breaks]], np.split(rows, breaks), strict=True):
                 file.seek(self._offsets[name] + int(first) * rows[0].nbytes)
                 file.write(run.tobytes())
+
+
+def _outputs(rows: PyTree) -> dict[str, Any]:
+    return {
+        name: {"file": f"output-{number}.npy", "shape": list(leaf.shape[1:]), "dtype": str(leaf.dtype)}
+        for number, (name, leaf) in enumerate(named_leaves(rows).items())
+    }
 
 
 def _summary(outputs: Mapping[str, Any]) -> str:

@@ -1,12 +1,13 @@
 """A padded batch, as the steps take it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxpar._trees import PyTree
+from jaxpar.parallel._layout import Layout
 
 
 @jax.tree_util.register_dataclass
@@ -21,19 +22,24 @@ class Batch:
     data: PyTree
     # Each slot's position, which keys its random draws, with the bits flipped on padding: one transfer, not two.
     _marks: Any
+    _layout: Layout = field(metadata={"static": True})
 
     @property
     def valid(self) -> jax.Array:
         """`[slots]` booleans, False on padding."""
         return self._marks >= 0
 
-    def __getitem__(self, field: Any) -> PyTree:
-        return self.data[field]
+    def __getitem__(self, name: Any) -> PyTree:
+        return self.data[name]
 
 
 def mark(positions: np.ndarray, valid: np.ndarray) -> np.ndarray:
     positions = (positions & 0x7FFFFFFF).astype(np.int32)
     return np.where(valid, positions, ~positions)
+
+
+def layout_of(batch: Batch) -> Layout:
+    return batch._layout
 
 
 def positions_of(batch: Batch) -> jax.Array:

@@ -12,7 +12,7 @@ from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
 from jaxpar.cluster._activity import doing
 from jaxpar.data import _collate
-from jaxpar.data._batch import Batch, mark
+from jaxpar.data._batch import Batch, layout_of, mark
 from jaxpar.data._samplers import Plan
 from jaxpar.data._sources import Arrays, describe, read
 from jaxpar.data._workers import ordered_map
@@ -67,15 +67,16 @@ class Loader:
                     first = first or (shapes, where)
                     _collate.check_alike(shapes, where, *first)
                 with scope():
-                    batch = self._strategy.place_rows(loaded.batch)
+                    batch = self._strategy.place_rows(loaded.batch, layout_of(loaded.batch))
                 yield Loaded(loaded.plan, batch, loaded.unreadable)
 
     def _load(self, plan: Plan) -> Loaded:
-        rows, valid = self._strategy.layout.fill(len(plan.indices), self._strategy.host_slots)
+        layout = self._strategy.layout_for(plan.padded_rows)
+        rows, valid = layout.fill(len(plan.indices), layout.of_devices(self._strategy.host_devices))
         if self._columns is not None:
             indices = plan.indices[rows]
             data = jax.tree.map(lambda column: _take(column, indices), self._columns)
-            return Loaded(plan, Batch(data, mark(plan.positions[rows], valid)), {})
+            return Loaded(plan, Batch(data, mark(plan.positions[rows], valid), layout), {})
 
         # A collate function picks its shape from all the rows, so with one, every host has to read them all.
         examples, failures = self._read_rows(plan, range(len(plan.indices)) if self._collate else np.unique(rows))
@@ -92,7 +93,7 @@ class Loader:
         if not np.array_equal(places, np.arange(len(read_rows))):
             data = jax.tree.map(lambda column: column[places], data)
         marks = mark(plan.positions[read_rows[places]], valid & ~np.isin(rows, list(failures)))
-        return Loaded(plan, Batch(data, marks), unreadable)
+        return Loaded(plan, Batch(data, marks, layout), unreadable)
 
     def _read_rows(self, plan: Plan, rows: Iterable[int]) -> tuple[dict[int, Any], dict[int, str]]:
         examples, failures = {}, {}
@@ -110,7 +111,9 @@ class Loader:
         return examples, failures
 
     def _reason(self, index: int, error: Exception) -> str:
-        path = describe(self._source, index)
+        path = None
+        with contextlib.suppress(Exception):  # Whatever broke the read may break this too.
+            path = describe(self._source, index)
         return f"Example {index}{f' ({path})' if path else ''} can't be read: {type(error).__name__}: {error}"
 
     def _stand_in(self, plan: Plan, unreadable: dict[int, str]) -> Any:

@@ -11,7 +11,10 @@ from jaxpar._errors import InputError, shorten
 from jaxpar.data._shuffle import Permutation
 
 Sampler = Callable[[int, int], Iterable[Any]]
-"""`sampler(seed, epoch)` gives one array of example indices per step."""
+"""`sampler(seed, epoch)` gives one array of example indices per step.
+
+Steps are padded to `batch_size` rows, unless the sampler has a method `padded_rows(indices)` that asks for fewer.
+"""
 
 
 @dataclass(frozen=True)
@@ -21,11 +24,13 @@ class Plan:
     Attributes:
         indices: Into the data, one per real row.
         positions: With the seed and the epoch, these key each row's random draws.
+        padded_rows: The rows that the step is padded to.
         number: The step's place in its epoch, from 0.
     """
 
     indices: np.ndarray
     positions: np.ndarray
+    padded_rows: int
     epoch: int
     number: int
     epoch_steps: int
@@ -91,7 +96,8 @@ class Schedule:
             steps = self.epoch(current)
             for place in range(number if current == epoch else 0, len(steps)):
                 indices = self._checked(steps[place], current, place)
-                yield Plan(indices, place * self.batch_size + np.arange(len(indices)), current, place, len(steps))
+                positions = place * self.batch_size + np.arange(len(indices))
+                yield Plan(indices, positions, self._padded_rows(indices), current, place, len(steps))
 
     def single_pass(self) -> Iterator[Plan]:
         """Each example once. Its index is its position, so its draws don't depend on the batch size or the order."""
@@ -99,7 +105,19 @@ class Schedule:
         if self.sampler is not None:
             self._check_each_once(steps)
         every = (self._checked(steps[place], 0, place) for place in range(len(steps)))
-        return (Plan(indices, indices, 0, place, len(steps)) for place, indices in enumerate(every))
+        return (Plan(rows, rows, self._padded_rows(rows), 0, place, len(steps)) for place, rows in enumerate(every))
+
+    def _padded_rows(self, indices: np.ndarray) -> int:
+        choose = getattr(self.sampler, "padded_rows", None)
+        if choose is None:
+            return self.batch_size
+        rows = int(choose(indices))
+        if not len(indices) <= rows <= self.batch_size:
+            raise InputError(
+                f"The sampler's padded_rows gave {rows} for a step of {len(indices)} examples. "
+                f"It must be from {len(indices)} to batch_size ({self.batch_size})."
+            )
+        return rows
 
     def _check_each_once(self, steps: Sequence[Any]) -> None:
         visits = np.zeros(self.length, np.int32)

@@ -17,6 +17,10 @@ class Layout:
     microbatches: int
     devices: int
 
+    def of_devices(self, devices: range) -> slice:
+        """The slots that these devices hold."""
+        return slice(devices.start * self.device_slots, devices.stop * self.device_slots)
+
     @property
     def microbatch_size(self) -> int:
         return -(-self.batch_size // self.microbatches)

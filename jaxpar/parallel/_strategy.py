@@ -60,8 +60,15 @@ class Strategy:
         self.by_rows = NamedSharding(self.mesh, PartitionSpec(_AXIS))
         self.axis = Axis(name=_AXIS) if name == "pmap" else Axis(replicated=self.replicated)
         own = [place for place, device in enumerate(self.devices) if device.process_index == jax.process_index()]
-        self.host_slots = slice(own[0] * self.layout.device_slots, (own[-1] + 1) * self.layout.device_slots)
+        self.host_devices = range(own[0], own[-1] + 1)
+        self._layouts = {batch_size: self.layout}
         self._replicate = jax.jit(lambda array: array, out_shardings=self.replicated)
+
+    def layout_for(self, padded_rows: int) -> Layout:
+        """The layout of a step that its sampler pads to fewer rows than `batch_size`, or to just as many."""
+        return self._layouts.get(padded_rows) or self._layouts.setdefault(
+            padded_rows, Layout(padded_rows, self.layout.microbatches, len(self.devices))
+        )
 
     def weight_sharding(self, shape: tuple[int, ...]) -> NamedSharding:
         """Under "fsdp", splits the longest axis that divides by the device count. Otherwise replicates."""
@@ -89,9 +96,9 @@ class Strategy:
             check_vma=False,
         )
 
-    def place_rows(self, host_rows: PyTree) -> PyTree:
+    def place_rows(self, host_rows: PyTree, layout: Layout) -> PyTree:
         """Makes global arrays from this host's slots."""
-        first, share = self.host_slots.start, self.layout.device_slots
+        first, share = layout.of_devices(self.host_devices).start, layout.device_slots
 
         def place_one(rows: np.ndarray) -> jax.Array:
             def device_rows(index: Any) -> np.ndarray:
@@ -99,7 +106,7 @@ class Strategy:
                 return rows[start : start + share]
 
             # Half the cost of `jax.device_put`, which matters when a step takes a millisecond.
-            return jax.make_array_from_callback((self.layout.slots, *rows.shape[1:]), self.by_rows, device_rows)
+            return jax.make_array_from_callback((layout.slots, *rows.shape[1:]), self.by_rows, device_rows)
 
         return jax.tree.map(place_one, host_rows)
 

@@ -49,6 +49,7 @@ class Context:
         """From `[local rows, ...]` to exactly `batch_size` rows of all devices, real ones first. Differentiable.
 
         `gather(valid)` tells which are real. With `accumulate=k`, it gives one microbatch: ⌈batch_size / k⌉ rows.
+        If the sampler has `padded_rows`, that count stands for `batch_size`.
         """
 
         def gathered(rows: jax.Array) -> jax.Array:

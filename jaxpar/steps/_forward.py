@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxpar._trees import PyTree
-from jaxpar.data._batch import Batch, positions_of
+from jaxpar.data._batch import Batch, layout_of, positions_of
 from jaxpar.nn._rows import Rows, using
 from jaxpar.parallel._strategy import Strategy
 from jaxpar.steps._context import Context
@@ -48,7 +48,7 @@ class Forward:
             training=training,
             scalars=state.scalars,
             axis=axis,
-            rows=self.strategy.layout.microbatch_size,
+            rows=layout_of(batch).microbatch_size,
         )
         momentum = state.scalars["batch_norm_momentum"]
         with using(Rows(valid, axis.sum(valid.sum()), axis, per_row(layer_key, positions), layer_key, momentum)):
@@ -60,4 +60,4 @@ class Forward:
         """`fn`'s results for one microbatch after another, stacked."""
         if self.strategy.layout.microbatches == 1:
             return jax.tree.map(lambda leaf: leaf[None], fn(batch))
-        return jax.lax.map(fn, jax.tree.map(self.strategy.layout.split, batch))
+        return jax.lax.map(fn, jax.tree.map(layout_of(batch).split, batch))

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, name_of
-from jaxpar.data._batch import Batch
+from jaxpar.data._batch import Batch, layout_of
 from jaxpar.metrics._totals import Totals, pack
 from jaxpar.steps._forward import Forward, UserFunction
 from jaxpar.steps._objective import tally
@@ -48,7 +48,7 @@ class PredictStep:
                 raise InputError("The predict function returned no array. Return what should be kept for each example.")
             return jax.tree.map_with_path(lambda path, x: _per_row(path, x, len(microbatch.valid)), outputs)
 
-        return jax.tree.map(self.forward.strategy.layout.join, self.forward.each_microbatch(run, batch))
+        return jax.tree.map(layout_of(batch).join, self.forward.each_microbatch(run, batch))
 
 
 def _per_row(path: jax.tree_util.KeyPath, output: jax.Array, rows: int) -> jax.Array:

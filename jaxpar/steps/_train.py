@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxpar._trees import PyTree
-from jaxpar.data._batch import Batch
+from jaxpar.data._batch import Batch, layout_of
 from jaxpar.metrics._totals import Totals, pack, unless_skipped, with_reading
 from jaxpar.optim._optimizers import learning_rate_in
 from jaxpar.parallel._collectives import ratio
@@ -105,7 +105,7 @@ class TrainStep:
             jax.tree.map(jnp.zeros_like, state.params),
             jax.tree.map(lambda each: jnp.zeros(each.shape[1:], each.dtype), totals),
         )
-        return jax.lax.scan(add_unless_empty, (nothing, state.stats), jax.tree.map(strategy.layout.split, batch))[0]
+        return jax.lax.scan(add_unless_empty, (nothing, state.stats), jax.tree.map(layout_of(batch).split, batch))[0]
 
     def _microbatch(self, state: TrainState, batch: Batch, weights: dict[str, Any] | None) -> tuple[_Sums, Weights]:
         def scaled_share(params: Weights) -> tuple[jax.Array, PyTree]:

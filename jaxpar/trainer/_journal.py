@@ -20,11 +20,13 @@ class Progress:
 
     Attributes:
         sums: The metrics of the unfinished "epoch" and logging "interval", so that their means survive a resume.
+        unfinished: The record of an epoch that the run ended inside. It leaves the history when training goes on.
     """
 
     epoch: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
     sums: dict[str, Any] = field(default_factory=dict)
+    unfinished: dict[str, float] | None = None
     skipped_in_a_row: int = 0
     unreadable: list[tuple[int, str]] = field(default_factory=list)
     callbacks: dict[str, Any] = field(default_factory=dict)
@@ -65,10 +67,11 @@ class Journal:
         self._watch, self._report, self._file, self._quiet = watch, report, file, quiet
         self._sums: dict[str, Any] = {}
         self._latest: Totals | None = None
+        self._epoch = progress.epoch + 1
 
     def add(self, epoch: int, examples: int, totals: Totals) -> None:
         """Takes in the next finished step."""
-        self._step += 1
+        self._step, self._epoch = self._step + 1, epoch
         check_faults(totals)
         self._watch.see(self._step, skipped_steps(totals) > 0)
         if self._latest is None:
@@ -97,6 +100,9 @@ class Journal:
         if self._latest is not None:
             self._progress.sums = {span: to_lists(totals) for span, totals in self._sums.items()}
             self._progress.skipped_in_a_row = self._watch.in_a_row
+            history = self._progress.history
+            recorded = bool(history) and history[-1]["step"] == self._step
+            self._progress.unfinished = None if recorded else self._record(self._epoch, self._sums["epoch"])
 
     def _record(self, epoch: int, totals: Totals) -> dict[str, float]:
         latest: Mapping[str, float] = self._latest or {}

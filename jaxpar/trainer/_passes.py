@@ -1,6 +1,7 @@
 """One pass over the data that changes no weight: evaluation and prediction."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -12,11 +13,12 @@ import numpy as np
 from jaxpar import cluster
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, fingerprint
-from jaxpar.checkpoint._predictions import SKIPPED, TO_DO, Predictions, PredictionWriter, load_predictions
+from jaxpar.checkpoint._predictions import DONE, SKIPPED, TO_DO, Predictions, PredictionWriter, load_predictions
 from jaxpar.checkpoint._run_folder import writing
 from jaxpar.cluster._activity import doing, waiting_for
 from jaxpar.cluster._agreement import agree, agree_on_batch
 from jaxpar.cluster._group import on_first_rank
+from jaxpar.data._batch import layout_of
 from jaxpar.data._collate import shapes_of
 from jaxpar.data._loader import Collate, Loaded
 from jaxpar.data._samplers import Plan, Sampler
@@ -28,6 +30,10 @@ from jaxpar.trainer._engine import Engine, InFlight
 from jaxpar.trainer._tolerance import Unreadable, warn_of_non_finite_score
 
 Sink = Callable[[np.ndarray, PyTree, np.ndarray], None]
+
+
+def _ignore(*_: Any) -> None:
+    """The sink of every rank but the one that writes."""
 
 
 class Pass:
@@ -91,12 +97,21 @@ class Pass:
 
             try:
                 done = self._steps - sum(1 for _ in unfinished())
-                self._predict(state, fn, unfinished(), done, writer.write if writer else lambda *_: None)
+                if done < self._steps:
+                    self._predict(state, fn, unfinished(), done, writer.write if writer else _ignore)
+                else:
+                    self._predict(state, fn, self._one_example(status), done - 1, writer.check if writer else _ignore)
             finally:
                 if writer:
                     writer.flush()
             cluster.barrier()
         return load_predictions(folder)
+
+    def _one_example(self, status: np.ndarray) -> list[Plan]:
+        """Enough to tell whether a finished folder holds outputs of this function's names and shapes."""
+        index = np.flatnonzero(status == DONE)[:1]
+        first = next(self._schedule.single_pass())
+        return [dataclasses.replace(first, indices=index, positions=index)] if len(index) else []
 
     def _predict(self, state: TrainState, fn: Callable[..., Any], plans: Iterable[Plan], done: int, sink: Sink) -> None:
         strategy = self._engine.strategy
@@ -110,7 +125,7 @@ class Pass:
                         f"The predict function's output {name!r} has rows of shape {first_shapes[name]} in one batch "
                         f"and {shape} in another. Pad it to one shape inside the function."
                     )
-            rows, real = strategy.layout.fill(len(loaded.plan.indices))
+            rows, real = layout_of(loaded.batch).fill(len(loaded.plan.indices))
             slots = np.flatnonzero(real)[np.argsort(rows[real])]
             outputs, readable = jax.tree.map(lambda x: x[slots], outputs), valid[slots]
             for output in jax.tree.leaves(outputs):

@@ -181,7 +181,7 @@ class Trainer:
 
         Returns:
             The whole run's history: one dict per epoch or validation, with "step", "epoch" (from 1), the epoch's
-            training means, and the validation's results as "val/NAME".
+            training means, and the validation's results as "val/NAME". A run that ends inside an epoch has one for that.
         """
         if not self._architecture.params:
             raise InputError("The model has no parameter to train. Check the model, and the trainable filter.")
@@ -197,7 +197,8 @@ class Trainer:
         )
         fit()
         self._unreadable = fit.unreadable.reasons
-        return [dict(record) for record in self._run.progress.history]
+        progress = self._run.progress
+        return [dict(record) for record in (*progress.history, progress.unfinished) if record]
 
     def evaluate(
         self, data: Any, *, sampler: Sampler | None = None, collate: Collate | None = None, ema: bool = False

@@ -13,7 +13,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxpar
-from tests.toy import Net, as_list, assert_close, in_order, jitter, loss, make_data, make_trainer, plain_loop
+from tests.toy import Net, as_list, assert_close, in_order, jitter, logits_of, loss, make_data, make_trainer, plain_loop
 
 TOPOLOGIES = [(strategy, devices) for strategy in ("sharded", "pmap") for devices in (1, 2, 3, 4, 8)]
 STRATEGIES = ["sharded", "pmap", "fsdp"]
@@ -209,3 +209,21 @@ def test_fsdp_holds_a_fifth_of_the_replicated_bytes_at_most():
         return sum(leaf.addressable_shards[0].data.nbytes for leaf in jax.tree.leaves((state.params, state.opt_state)))
 
     assert bytes_on_a_device("fsdp") / bytes_on_a_device("sharded") <= 0.2
+
+
+@pytest.mark.parametrize(("strategy", "devices", "accumulate"), [("sharded", 3, 1), ("pmap", 4, 2)])
+def test_a_sampler_can_ask_for_less_padding(strategy, devices, accumulate):
+    class Buckets:
+        def __call__(self, seed, epoch):
+            return np.split(np.arange(26), [3, 19, 21])
+
+        def padded_rows(self, indices):
+            return 5 if len(indices) <= 5 else 16
+
+    data, sampler = make_data(26), Buckets()
+    options = {"strategy": strategy, "devices": devices, "accumulate": accumulate}
+    tight, loose = make_trainer(without_batch_norm(), **options), make_trainer(without_batch_norm())
+    assert_close(tight.fit(data, epochs=1, sampler=sampler), loose.fit(data, epochs=1, sampler=sampler.__call__))
+    np.testing.assert_allclose(tight.predict(data, logits_of, sampler=sampler), loose.model(data["x"]), atol=1e-5)
+    small, large = (6, 18) if devices == 3 else (8, 16)
+    assert [len(batch.valid) for batch in tight.batches(data, sampler=sampler)] == [small, large, small, small]
