@@ -3,5 +3,6 @@
 from jaxpar.data._batch import Batch
 from jaxpar.data._identities import IdentitySampler
 from jaxpar.data._sources import map
+from jaxpar.data._token_budget import TokenBudgetSampler
 
-__all__ = ["Batch", "IdentitySampler", "map"]
+__all__ = ["Batch", "IdentitySampler", "TokenBudgetSampler", "map"]
