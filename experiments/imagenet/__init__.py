@@ -1,0 +1,1 @@
+"""ResNet image classification on class folders: ImageNet, pretrained weights, or fine-tuning."""

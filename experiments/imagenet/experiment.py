@@ -1,0 +1,108 @@
+"""The ImageNet recipe, put together."""
+
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import jax
+from flax import nnx
+
+import jaxpar
+from experiments.imagenet import files, pretrained, views
+from experiments.imagenet.settings import ImagenetSettings
+from experiments.shared.classification import write_class_predictions
+from experiments.shared.normalise import normalise
+from experiments.shared.resnet import ResNet, normal
+from experiments.shared.splits import Splits
+from experiments.shared.vision import VisionExperiment, classification_loss
+
+CROP_FRACTION = 0.875
+
+
+class Classifier(nnx.Module):
+    """Maps uint8 images, `[batch, height, width, 3]`, to logits."""
+
+    def __init__(self, backbone: ResNet, classes: int, rngs: nnx.Rngs) -> None:
+        self.backbone = backbone
+        self.head = nnx.Linear(backbone.channels[-1], classes, kernel_init=normal(0.01), rngs=rngs)
+
+    def __call__(self, images: jax.Array) -> jax.Array:
+        return self.head(self.backbone.pooled(normalise(images)))
+
+
+class Imagenet(VisionExperiment[ImagenetSettings]):
+    @cached_property
+    def splits(self) -> Splits[files.ImageFiles]:
+        folders = files.labelled_folders(self.root)
+        readers = {split: partial(files.labelled, folder) for split, folder in folders.items()}
+        return Splits(self.settings.data, readers, lambda split: files.Examples(split, self._folder_names(split)))
+
+    def find_facts(self) -> dict[str, Any]:
+        train = self.splits["train"]
+        if len(train.classes) < 2:
+            raise jaxpar.InputError(f"{train.folder} has only the class {train.classes[0]!r}. Training needs two.")
+        return {"classes": train.classes, **self.splits.facts(), **self.backbone_facts()}
+
+    def pretrained_facts(self) -> dict[str, Any]:
+        weights, outputs = str(self.settings.weights), self.pretrained.classes
+        if not outputs:
+            raise jaxpar.InputError(f"{weights} has no classifier head. Train one, and give that run as --out.")
+        given = self.settings.class_index
+        index = Path(given).expanduser() if given else pretrained.find_index(self.root)
+        if index:
+            folders, names = pretrained.read_index(index, outputs)
+        else:
+            folders, names = None, pretrained.output_names(weights, outputs)
+        crop_fraction = pretrained.crop_fraction(weights)
+        return {"classes": names, "folders": folders, "crop_fraction": crop_fraction, **self.backbone_facts()}
+
+    def _folder_names(self, split: files.ImageFiles) -> list[str]:
+        """The folder that belongs to each output."""
+        classes = self.facts["classes"]
+        if folders := self.facts.get("folders", classes):
+            return list(folders)
+        for names in (classes, [str(output) for output in range(len(classes))]):
+            if set(split.classes) <= set(names):
+                return list(names)
+        if len(split.classes) != len(classes):
+            raise jaxpar.InputError(
+                f"{split.folder} has {len(split.classes)} classes and the weights have {len(classes)} outputs, so the "
+                "folders' order can't give the labels. Give --class-index, a file with each output's folder name."
+            )
+        return split.classes
+
+    def train_data(self) -> Any:
+        return views.for_training(self.splits.train(), self.settings.image_size, self.settings.smallest_crop)
+
+    def val_data(self) -> Any:
+        return self._for_evaluation(self.splits.val()) if self.splits.validates else None
+
+    def test_data(self) -> Any:
+        return self._for_evaluation(self.splits.test(self.facts))
+
+    def _for_evaluation(self, examples: Any) -> Any:
+        fraction = self.settings.crop_fraction or self.facts.get("crop_fraction") or CROP_FRACTION
+        return views.for_evaluation(examples, self.settings.image_size, fraction)
+
+    def model(self, rngs: nnx.Rngs) -> Classifier:
+        return Classifier(self.backbone(rngs), len(self.facts["classes"]), rngs)
+
+    def pretrained_head(self, model: Classifier) -> nnx.Linear | None:
+        return model.head if self.pretrained.classes == len(self.facts["classes"]) else None
+
+    def loss(self, model: Classifier, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
+        return classification_loss(model(batch["image"]), batch["label"])
+
+    def checkpoint_options(self) -> dict[str, Any]:
+        return {"best_by": "top1", "higher_is_better": True} if self.splits.validates else {}
+
+    def predict(self, trainer: jaxpar.Trainer, folder: Path) -> dict[str, Any]:
+        images = files.unlabelled(self.root)
+        return write_class_predictions(
+            trainer,
+            self._for_evaluation(files.Examples(images, classes=None)),
+            lambda model, batch: model(batch["image"]),
+            self.facts["classes"],
+            folder,
+            names=list(images.names),
+        )

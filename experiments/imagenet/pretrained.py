@@ -1,0 +1,57 @@
+"""What a pretrained classifier's outputs mean, and how it wants its images cropped."""
+
+import json
+import re
+from collections import Counter
+from pathlib import Path
+
+import jaxpar
+from experiments.shared.hub import model_config
+from experiments.shared.text_files import read_text
+
+INDEX_NAME = "imagenet_class_index.json"
+_FILLING = ' \t,;:|"'  # What spreadsheets and people put around cells.
+
+
+def output_names(weights: str, outputs: int) -> list[str]:
+    """The names in the model's `config.json`, else the outputs' numbers."""
+    names = model_config(weights).get("id2label") or {}
+    return [str(names.get(str(output), output)) for output in range(outputs)]
+
+
+def crop_fraction(weights: str) -> float | None:
+    config = model_config(weights)
+    if "pretrained_cfg" in config:  # timm
+        return config["pretrained_cfg"].get("crop_pct")
+    return model_config(weights, "preprocessor_config.json").get("crop_pct") if config else None
+
+
+def find_index(data: Path) -> Path | None:
+    return next(filter(Path.is_file, (data / INDEX_NAME, data.absolute().parent / INDEX_NAME)), None)
+
+
+def read_index(file: Path, outputs: int) -> tuple[list[str], list[str]]:
+    """The folder name and the readable name of each output.
+
+    The file is JSON like `{"0": ["n01440764", "tench"], ...}`, or has a line per output: a folder name, or a WordNet
+    id followed by words.
+    """
+    text = read_text(file)
+    if text.lstrip().startswith(("{", "[")):
+        try:
+            stored = json.loads(text)
+            entries = stored if isinstance(stored, list) else [stored[str(output)] for output in range(len(stored))]
+            rows = [[entry] if isinstance(entry, str) else [str(entry[0]), str(entry[-1])] for entry in entries]
+        except (ValueError, LookupError, TypeError):
+            raise jaxpar.InputError(f'{file} is no class index like {{"0": ["n01440764", "tench"], ...}}.') from None
+    else:
+        lines = [line for line in map(str.strip, text.split("\n")) if line.strip(_FILLING)]
+        # With WordNet ids, any other line is a title or a header. The count below catches a damaged one.
+        synsets = filter(None, (re.fullmatch(rf"\"?(n\d{{8}})(?:[{_FILLING}](.*))?", line) for line in lines))
+        rows = [[row[1], (row[2] or "").strip(_FILLING) or row[1]] for row in synsets] or [[line] for line in lines]
+    if len(rows) != outputs:
+        raise jaxpar.InputError(f"{file} names {len(rows)} classes, but the weights have {outputs} outputs.")
+    ((commonest, count),) = Counter(row[0] for row in rows).most_common(1)
+    if count > 1:
+        raise jaxpar.InputError(f"{file} names the folder {commonest!r} more than once. Each output needs its own.")
+    return [row[0] for row in rows], [row[-1] for row in rows]

@@ -1,0 +1,41 @@
+from dataclasses import dataclass
+from typing import Annotated
+
+import tyro
+
+from experiments.shared.settings import PathOrUrl
+from experiments.shared.vision_settings import Recipe, VisionSettings
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImagenetSettings(VisionSettings):
+    RECIPE = Recipe(epochs=90, milestones=(30, 60, 80), warmup_epochs=5)
+    DATA = "a folder or an archive with train/CLASS/IMAGE and val/CLASS/IMAGE, or just CLASS/IMAGE"
+    PATHS = ("data", "class_index")
+
+    data: PathOrUrl = None
+    """Class folders, with or without train, val and test folders above them: a folder, an archive or a URL."""
+    batch_size: int = 256
+    """Examples per step, over all devices."""
+    epochs: int | None = 90
+    """The run's total length in passes over the data."""
+    learning_rate: float | None = None
+    """The rate after the warm-up. None is 0.1 x batch size / 256 for sgd, and 0.001 for the Adams."""
+
+    image_size: int = 224
+    """The side of the square that the network sees."""
+    smallest_crop: float = 0.08
+    """The least share of an image's area that a training crop covers. Small images want 0.5 or more."""
+    crop_fraction: float | None = None
+    """The share of the short side that evaluation keeps. None is 0.875, or with no run, that of --weights."""
+    class_index: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
+    """With --weights and no run: the folder name of each output. None looks for imagenet_class_index.json."""
+
+    def check(self) -> None:
+        super().check()
+        self.require_sides(self.image_size)
+        self.require_between(0.001, 1, "smallest_crop")
+        self.require_between(0.1, 1, "crop_fraction")
+
+    def peak_rate(self) -> float:
+        return self.learning_rate or (0.1 * self.batch_size / 256 if self.optimizer == "sgd" else 1e-3)
