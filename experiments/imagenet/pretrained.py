@@ -10,7 +10,7 @@ from experiments.shared.hub import model_config
 from experiments.shared.text_files import read_text
 
 INDEX_NAME = "imagenet_class_index.json"
-_FILLING = ' \t,;:|"'  # What spreadsheets and people put around cells.
+_FILLING = ' \t\xa0,;:|"'  # What spreadsheets and people put around cells.
 
 
 def output_names(weights: str, outputs: int) -> list[str]:
@@ -50,7 +50,10 @@ def read_index(file: Path, outputs: int) -> tuple[list[str], list[str]]:
         synsets = filter(None, (re.fullmatch(rf"\"?(n\d{{8}})(?:[{_FILLING}](.*))?", line) for line in lines))
         rows = [[row[1], (row[2] or "").strip(_FILLING) or row[1]] for row in synsets] or [[line] for line in lines]
     if len(rows) != outputs:
-        raise jaxpar.InputError(f"{file} names {len(rows)} classes, but the weights have {outputs} outputs.")
+        raise jaxpar.InputError(
+            f"{file} names {len(rows)} classes, but the weights have {outputs} outputs. Give plain JSON, or one line "
+            "for each output that starts with its folder's name."
+        )
     ((commonest, count),) = Counter(row[0] for row in rows).most_common(1)
     if count > 1:
         raise jaxpar.InputError(f"{file} names the folder {commonest!r} more than once. Each output needs its own.")

@@ -17,6 +17,7 @@ SUFFIXES = frozenset(
         ".avif",
         ".bmp",
         ".gif",
+        ".heic",  # Not readable. It is listed so that a phone's photos are refused, not silently left out.
         ".jfif",
         ".jpe",
         ".jpeg",
@@ -69,7 +70,11 @@ def open_image(file: Path | bytes, name: str | None = None) -> Iterator[Image.Im
         reason = f"it is larger than the limit of {MAX_PIXELS:,} pixels. Scale it down"
     except UnidentifiedImageError:
         empty = not (file.stat().st_size if isinstance(file, Path) else file)
-        reason = "the file is empty" if empty else "it is damaged, or not an image"
+        reason = (
+            "the file is empty"
+            if empty
+            else "it is damaged, or not an image in a known format. Convert it to JPEG or PNG"
+        )
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         reason = getattr(error, "strerror", None) or str(error)
     raise jaxpar.InputError(f"Can't read {name}: {reason}.")

@@ -1,9 +1,18 @@
+import logging
 import unicodedata
 
 import pytest
 
 import jaxpar
-from experiments.shared.class_folders import class_numbers, list_classes, list_images, split_folders
+from experiments.shared.class_folders import (
+    below_top_folders,
+    class_numbers,
+    class_splits,
+    list_classes,
+    list_images,
+    split_folders,
+)
+from experiments.shared.images import read_image
 
 
 def touch(root, *names):
@@ -44,3 +53,34 @@ def test_classes_keep_their_training_numbers():
     assert class_numbers(["ant", unicodedata.normalize("NFD", "émeu")], ["ant", "bee", "émeu"], "val") == [0, 2]
     with pytest.raises(jaxpar.InputError, match="val has the class 'wasp'"):
         class_numbers(["ant", "wasp"], ["ant", "bee"], "val")
+
+
+def test_images_outside_class_folders_get_a_warning(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("jaxpar"), "propagate", True)
+    touch(tmp_path, "ant/a.jpg", "loose.jpg")
+
+    assert list(list_classes(tmp_path)) == ["ant"]
+    assert "belong to no class folder" in caplog.text
+
+
+def test_a_class_called_train_is_no_split(tmp_path):
+    touch(tmp_path, "bus/a.jpg", "train/a.jpg")
+
+    assert class_splits(tmp_path) == {"train": tmp_path}
+
+
+def test_top_folders_are_passed_but_not_in_circles(tmp_path):
+    touch(tmp_path, "data/top/inner/train/a.jpg", "data/__MACOSX/top/._a.jpg", "circle/.keep")
+    (tmp_path / "circle/again").symlink_to(tmp_path / "circle")
+
+    assert below_top_folders(tmp_path / "data", split_folders) == tmp_path / "data/top/inner"
+    assert below_top_folders(tmp_path / "circle", split_folders) == tmp_path / "circle"
+
+
+def test_a_phones_photos_are_not_silently_left_out(tmp_path):
+    (tmp_path / "IMG_1.HEIC").write_bytes(b"\0\0\0\x18ftypheic\0\0\0\0mif1heic")
+
+    (photo,) = list_images(tmp_path)
+
+    with pytest.raises(jaxpar.InputError, match=r"IMG_1\.HEIC.*Convert it to JPEG"):
+        read_image(photo)
