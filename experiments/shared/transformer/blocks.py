@@ -37,6 +37,7 @@ class BlockConfig:
     epsilon: float = 1e-12
     dropout: float = 0.1
     attention_dropout: float = 0.1
+    drop_attention_output: bool = True  # DistilBERT doesn't.
 
     def __post_init__(self) -> None:
         if self.heads < 1 or self.width % self.heads:
@@ -121,7 +122,8 @@ class Block(nnx.Module):
 
     def finish(self, x: jax.Array, attended: jax.Array) -> jax.Array:
         """The rest of the block, from its input `x` at the queries' positions and what `attend` gave for them."""
-        x = x + self.dropout(self.output(attended.swapaxes(-2, -3).reshape(x.shape)))
+        attended = self.output(attended.swapaxes(-2, -3).reshape(x.shape))
+        x = x + (self.dropout(attended) if self.config.drop_attention_output else attended)
         if self.config.norm_first:
             return x + self._feed_forward(self.feed_forward_norm(x))
         x = self.attention_norm(x)

@@ -54,6 +54,10 @@ class Tensors:
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
 
+    def rows(self, name: str) -> int:
+        """The length of a tensor; 0 if there is none."""
+        return len(self._tensors.get(name, ()))
+
     def get(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         if name not in self._tensors:
             raise jaxpar.InputError(f"{self.location} lacks the tensor {name}, which its config.json calls for.")

@@ -1,0 +1,103 @@
+"""A table tokenised once per host into a memory-mapped cache, which is named after everything that it depends on."""
+
+import hashlib
+import json
+import logging
+from collections import Counter
+from collections.abc import Callable
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jaxpar
+from experiments.text import labels
+from experiments.text.columns import Columns
+
+log = logging.getLogger("jaxpar.experiments")
+
+FORMAT = 1
+_ROWS_AT_ONCE = 4096
+_ROW = np.dtype([("start", "<i8"), ("length", "<i4"), ("first_length", "<i4"), ("label", "<i4")])
+
+
+class Tokenised:
+    """The examples of one file.
+
+    Attributes:
+        ids: The tokens of all examples, end to end.
+        rows: For each example: its `start` in `ids`, its `length`, that of its first text, and its `label`.
+        labels: Each label's spelling, in the order of the numbers in `rows`, with the line that first has it.
+        names: A digest of the texts and labels, the same however the file was saved.
+    """
+
+    def __init__(self, file: Path, tokenizer: Any, columns: Callable[[], Columns], choices: object) -> None:
+        """`choices` are JSON values that hold whatever decides the `columns`, besides the file."""
+        self.file = file
+        try:
+            with file.open("rb") as stream:
+                contents = hashlib.file_digest(stream, "sha256").hexdigest()
+        except OSError as error:
+            raise jaxpar.InputError(f"Can't read {file}: {error.strerror}.") from None
+        # Keys are sorted because the order in which a tokenizer lists its vocabulary may vary.
+        inputs = json.dumps([FORMAT, contents, file.suffix, json.loads(tokenizer.to_str()), choices], sort_keys=True)
+        name = f"tokens-{hashlib.sha256(inputs.encode()).hexdigest()[:24]}"
+        folder = jaxpar.cluster.build_once(name, lambda target: _build(columns(), tokenizer, target))
+        try:
+            index = json.loads((folder / "index.json").read_text(encoding="utf-8"))
+            self.ids = np.asarray(np.memmap(folder / "ids.int32", "<i4", "r", shape=index["tokens"]))
+            self.rows = np.asarray(np.memmap(folder / "rows.records", _ROW, "r", shape=index["rows"]))
+        except (OSError, ValueError) as error:
+            raise jaxpar.InputError(f"The cache of {file} is damaged ({error}). Delete {folder}.") from None
+        self.labels: dict[str, int] = index["labels"]
+        self.pairs: bool = index["pairs"]
+        self.names: list[str] = [index["digest"]]
+        if index["cut"]:
+            log.info("%d of the %d examples in %s are cut to --max-length.", index["cut"], len(self), file)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+
+def _build(columns: Columns, tokenizer: Any, folder: Path) -> None:
+    log.info("Tokenising %s into the cache.", columns.table.file)
+    numbers: dict[str | None, int] = {}
+    first_lines: dict[str, int] = {}
+    counts: Counter[str] = Counter()
+    digest, examples = hashlib.sha256(), columns.examples()
+    tokens = rows = cut = 0
+    with (folder / "ids.int32").open("wb") as all_ids, (folder / "rows.records").open("wb") as all_rows:
+        while chunk := list(islice(examples, _ROWS_AT_ONCE)):
+            encodings = tokenizer.encode_batch([tuple(texts) if texts[1:] else texts[0] for _, texts, _ in chunk])
+            records = []
+            for (row, texts, label), encoding in zip(chunk, encodings, strict=True):
+                digest.update(json.dumps([texts, label]).encode())
+                if label is not None:
+                    first_lines.setdefault(label, row.line)
+                    counts[label] += 1
+                length, number = len(encoding), numbers.setdefault(label, len(numbers))
+                records.append((tokens, length, length - sum(encoding.type_ids), number))
+                tokens, cut = tokens + length, cut + bool(encoding.overflowing)
+            all_ids.write(np.concatenate([encoding.ids for encoding in encodings]).astype("<i4").tobytes())
+            all_rows.write(np.array(records, _ROW).tobytes())
+            rows += len(records)
+    if not rows:
+        raise jaxpar.InputError(f"{columns.table.file} has a header but no example.")
+    if columns.table.header is None:
+        _refuse_unknown_header(columns.table.file, first_lines, counts)
+    index = {"rows": rows, "tokens": tokens, "cut": cut, "labels": first_lines, "pairs": len(columns.texts) == 2}
+    (folder / "index.json").write_text(json.dumps(index | {"digest": digest.hexdigest()}), encoding="utf-8")
+
+
+def _refuse_unknown_header(file: Path, first_lines: dict[str, int], counts: Counter[str]) -> None:
+    """A header that no name gives away would otherwise become a class of its own."""
+    if len(counts) < 3:
+        return
+    first, *others = first_lines
+    unlike_the_rest = not labels.is_number(first) and all(map(labels.is_number, others))
+    if counts[first] == 1 and (unlike_the_rest or min(counts[label] for label in others) >= 3):
+        raise jaxpar.InputError(
+            f"Only line {first_lines[first]} of {file} has the label {first!r}. If that line is a header, give its "
+            "names as --text-column and --label-column; if it is an example, put a header above it."
+        )

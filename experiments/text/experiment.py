@@ -1,0 +1,201 @@
+"""Fine-tuning and running a text classifier."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+
+import jaxpar
+from experiments.shared.experiment import Experiment, RunLength
+from experiments.shared.splits import Splits
+from experiments.shared.text_files import write_csv
+from experiments.shared.transformer.bert import BertClassifier, BertConfig
+from experiments.shared.transformer.bert_weights import BertWeights
+from experiments.shared.transformer.blocks import BlockConfig
+from experiments.shared.transformer.tokenizer import load_tokenizer
+from experiments.text import columns, labels
+from experiments.text.cache import Tokenised
+from experiments.text.data import Examples, batching, find_files
+from experiments.text.settings import TextSettings
+
+log = logging.getLogger("jaxpar.experiments")
+
+USUAL_MAX_LENGTH = 128
+
+
+class Text(Experiment[TextSettings]):
+    @cached_property
+    def pretrained(self) -> BertWeights:
+        return BertWeights(str(self.settings.weights))
+
+    @cached_property
+    def config(self) -> BertConfig:
+        saved = getattr(self, "facts", {}).get("encoder")  # While `find_facts` runs, there are none yet.
+        return BertConfig(**saved | {"block": BlockConfig(**saved["block"])}) if saved else self.pretrained.config
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        weights, config = self.settings.weights, self.config
+        saved = getattr(self, "facts", {}).get("vocabulary")
+        if saved and Path(str(weights)).is_absolute() and not Path(str(weights)).exists():
+            raise jaxpar.InputError(f"The run needs its tokenizer, but {weights} is gone. Give its place as --weights.")
+        tokenizer = load_tokenizer(str(weights))
+        if saved not in (None, _vocabulary_digest(tokenizer)):
+            raise jaxpar.InputError(f"The run was trained with another tokenizer than that of {weights}.")
+        if tokenizer.get_vocab_size() > config.vocabulary or not tokenizer.num_special_tokens_to_add(False):
+            raise jaxpar.InputError(
+                f"The tokenizer of {weights} isn't its model's: that must add [CLS] and have at most "
+                f"{config.vocabulary} tokens. This one has {tokenizer.get_vocab_size()}."
+            )
+        max_length = self.settings.max_length or min(USUAL_MAX_LENGTH, config.positions)
+        if max_length > config.positions:
+            raise jaxpar.InputError(f"--max-length is {max_length}, but {weights} reads at most {config.positions}.")
+        tokenizer.enable_truncation(max_length)
+        return tokenizer
+
+    @cached_property
+    def files(self) -> dict[str, Path]:
+        return find_files(jaxpar.cluster.fetch(str(self.settings.data)))
+
+    @property
+    def chosen(self) -> columns.Chosen:
+        return columns.Chosen(self.settings.text_column, self.settings.pair_column, self.settings.label_column)
+
+    @cached_property
+    def splits(self) -> Splits[Tokenised]:
+        files = dict(self.files)
+        if "test" in files and len(files) > 1 and columns.lacks_labels(files["test"], self.chosen):
+            log.info("%s has no labels, so only predict reads it.", files.pop("test"))
+        readers = {split: partial(self._labelled, file) for split, file in files.items()}
+        return Splits(self.settings.data, readers, self._examples)
+
+    def _labelled(self, file: Path) -> Tokenised:
+        return Tokenised(file, self.tokenizer, partial(columns.labelled_columns, file, self.chosen), self.chosen)
+
+    def _examples(self, tokenised: Tokenised) -> Examples:
+        self._require_same_kind(tokenised)
+        return Examples(tokenised, self.facts["classes"], numbered=self.facts.get("numbered", False))
+
+    def _require_same_kind(self, tokenised: Tokenised) -> None:
+        if self.facts.get("pairs", tokenised.pairs) != tokenised.pairs:
+            kinds = ("single texts", "pairs of texts")
+            raise jaxpar.InputError(
+                f"{tokenised.file} has {kinds[tokenised.pairs]}, but the training data has "
+                f"{kinds[not tokenised.pairs]}. Check its columns, or give --text-column and --pair-column."
+            )
+
+    def find_facts(self) -> dict[str, Any]:
+        train = self.splits["train"]
+        labels.check_training_labels(list(train.labels), len(train), train.file)
+        known = self.pretrained.classes
+        by_output = {labels.class_of(label, known, numbered=True): label for label in train.labels}
+        keeps_head = len(train.labels) == len(known) and set(by_output) == set(range(len(known)))
+        return {
+            "classes": [by_output[n] for n in range(len(known))] if keeps_head else labels.in_order(train.labels),
+            "pretrained_head": keeps_head,
+            "pairs": train.pairs,
+            "encoder": dataclasses.asdict(self.config),
+            "vocabulary": _vocabulary_digest(self.tokenizer),
+            **self.splits.facts(),
+        }
+
+    def pretrained_facts(self) -> dict[str, Any]:
+        if not self.pretrained.classes:
+            raise jaxpar.InputError(
+                f"{self.settings.weights} has no head that classifies texts. Train one, and give that run as --out."
+            )
+        return {"classes": self.pretrained.classes, "pretrained_head": True, "numbered": True}
+
+    def train_data(self) -> Any:
+        return self.splits.train()
+
+    def val_data(self) -> Any:
+        # A function, because `fit` would pad data to the training set's buckets.
+        return partial(self.evaluate, data=self.splits.val()) if self.splits.validates else None
+
+    def test_data(self) -> Any:
+        return self.splits.test(self.facts)
+
+    def model(self, rngs: nnx.Rngs) -> BertClassifier:
+        """Only the shapes, for a checkpoint to fill: drawing a hundred million weights takes seconds."""
+        return nnx.eval_shape(lambda: BertClassifier(self.config, len(self.facts["classes"]), nnx.Rngs(0)))
+
+    def initial_model(self, rngs: nnx.Rngs) -> BertClassifier:
+        return self.pretrained.classifier(None if self.facts["pretrained_head"] else len(self.facts["classes"]), rngs)
+
+    def loss(self, model: BertClassifier, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
+        logits, label = _logits(model, batch), batch["label"]
+        metrics = {"accuracy": jaxpar.metrics.top_k(logits, label)}
+        if not ctx.training:
+            classes = logits.shape[-1]
+            metrics["macro_f1"] = jaxpar.metrics.confusion_matrix(logits.argmax(-1), label, classes, finish=_macro_f1)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, label), metrics
+
+    def optimizer(self, length: RunLength) -> optax.GradientTransformation:
+        peak, rising = self.settings.learning_rate, round(self.settings.warmup * length.steps)
+
+        def rate(step: Any) -> jax.Array:
+            falling = (length.steps - step) / max(length.steps - rising, 1)
+            return peak * jnp.clip(jnp.minimum((step + 1) / max(rising, 1), falling), 0, 1)
+
+        matrices = partial(jax.tree.map, lambda weight: weight.ndim > 1)
+        decay = self.settings.weight_decay
+        return jaxpar.optim.optimizer("adamw", rate, weight_decay=decay, clip_norm=1.0, eps=1e-6, mask=matrices)
+
+    def checkpoint_options(self) -> dict[str, Any]:
+        return {"best_by": "accuracy", "higher_is_better": True} if self.splits.validates else {}
+
+    def fit_options(self) -> dict[str, Any]:
+        options = batching(self.train_data(), self.settings, training=True)
+        sampler = options["sampler"]
+        shapes = ", ".join(f"{rows} x {length}" for rows, length in sampler.shapes)
+        log.info("Batches are %s tokens; %.1f%% are padding.", shapes, 100 * sampler.padding(self.settings.seed))
+        return options
+
+    def evaluate(self, trainer: jaxpar.Trainer, data: Any) -> dict[str, float]:
+        return trainer.evaluate(data, **batching(data, self.settings, training=False))
+
+    def predict(self, trainer: jaxpar.Trainer, folder: Path) -> dict[str, Any]:
+        file = next(self.files[split] for split in ("test", "val", "train") if split in self.files)
+        table = columns.unlabelled_columns(file, self.chosen, pairs=self.facts.get("pairs", False))
+        tokenised = Tokenised(file, self.tokenizer, lambda: table, {"unlabelled": table.texts, "chosen": self.chosen})
+        self._require_same_kind(tokenised)
+        data = Examples(tokenised)
+        found = trainer.predict(data, _likeliest, **batching(data, self.settings, training=False))
+        if jaxpar.cluster.rank() == 0:
+            rows = (
+                (row.line, *texts, self.facts["classes"][label], round(float(probability), 6))
+                for (row, texts, _), label, probability in zip(table.examples(), *found, strict=True)
+            )
+            texts = ("text", "text_pair")[: len(table.texts)]
+            write_csv(folder / "predictions.csv", ("line", *texts, "class", "probability"), rows)
+        return {"examples": len(data)}
+
+
+def _logits(model: BertClassifier, batch: dict[str, jax.Array]) -> jax.Array:
+    return model(batch["ids"], batch["length"], batch["first_length"])
+
+
+def _likeliest(model: BertClassifier, batch: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    logits = _logits(model, batch)
+    return logits.argmax(-1), jax.nn.softmax(logits).max(-1)
+
+
+def _macro_f1(confusion: np.ndarray) -> float:
+    """The mean F1 of the classes that occur or are predicted."""
+    true_and_predicted = confusion.sum(0) + confusion.sum(1)
+    present = true_and_predicted > 0
+    return float(np.mean(2 * confusion.diagonal()[present] / true_and_predicted[present]))
+
+
+def _vocabulary_digest(tokenizer: Any) -> str:
+    return hashlib.sha256(json.dumps(tokenizer.get_vocab(), sort_keys=True).encode()).hexdigest()[:16]

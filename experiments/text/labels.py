@@ -1,0 +1,63 @@
+"""From the labels that a file spells out to class numbers."""
+
+import logging
+import re
+import reprlib
+import unicodedata
+from collections.abc import Collection, Sequence
+from pathlib import Path
+
+import jaxpar
+
+log = logging.getLogger("jaxpar.experiments")
+
+_FEW_CLASSES = 20
+
+
+def spelling(label: object) -> str:
+    """One spelling for a label, however it was saved: `1`, `1.0` and `"01"` are one class, like `TRUE` and true."""
+    text = unicodedata.normalize("NFC", str(label).strip())
+    if whole := re.fullmatch(r"([+-]?[0-9]{1,18})(\.0*|,00?)?", text):
+        return str(int(whole[1]))
+    return text.lower() if text.lower() in ("true", "false") else text
+
+
+def is_number(label: str) -> bool:
+    return re.fullmatch(r"[+-]?[0-9]+(\.[0-9]*)?", label) is not None
+
+
+def in_order(labels: Collection[str]) -> list[str]:
+    """Numbers by value, words by their letters."""
+    return sorted(labels, key=float) if all(map(is_number, labels)) else sorted(labels)
+
+
+def class_of(label: str, classes: Sequence[str], *, numbered: bool) -> int | None:
+    """The class with that name, in any letter case if only one fits.
+
+    Args:
+        numbered: Whether a class's number stands for it too, as with a pretrained head.
+    """
+    if label in classes:
+        return classes.index(label)
+    alike = [number for number, name in enumerate(classes) if spelling(name).casefold() == label.casefold()]
+    if len(alike) == 1:
+        return alike[0]
+    if numbered and not any(map(is_number, classes)) and label in map(str, range(len(classes))):
+        return int(label)
+    return None
+
+
+def listed(classes: Sequence[str]) -> str:
+    return ", ".join(map(reprlib.repr, classes[:10])) + (f" and {len(classes) - 10} more" if len(classes) > 10 else "")
+
+
+def check_training_labels(labels: Sequence[str], examples: int, file: Path) -> None:
+    if len(labels) < 2:
+        raise jaxpar.InputError(f"Every example in {file} has the label {listed(labels)}. Training needs two classes.")
+    if len(labels) > max(examples / 2, _FEW_CLASSES):
+        raise jaxpar.InputError(
+            f"{file} has {len(labels)} different labels in {examples} examples ({listed(labels)}), which can't be "
+            "classes. Give the right column as --label-column."
+        )
+    if len({label.casefold() for label in labels}) < len(labels):
+        log.warning("Labels in %s differ only in letter case, and count as separate classes: %s.", file, listed(labels))
