@@ -1,0 +1,1 @@
+"""Semantic segmentation of the images and masks in list files, with a UNet or a ResNet."""

@@ -1,0 +1,114 @@
+"""Where a data set's lists are, and where the files that they name are."""
+
+import logging
+import os
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+import jaxpar
+from experiments.shared.class_folders import SPLIT_NAMES, below_top_folders, subfolders
+from experiments.shared.list_files import Line
+from experiments.shared.vision_settings import ListSettings
+
+log = logging.getLogger("jaxpar.experiments")
+
+LIST_SUFFIXES = (".txt", ".list", ".lst", ".csv", ".tsv")
+_MOST_FOLDERS_TO_SEARCH = 50  # Beyond that, they are the examples themselves.
+_LINES_TO_TRY = 20
+
+
+def is_list(path: Path) -> bool:
+    return path.suffix.lower() in LIST_SUFFIXES and path.is_file()
+
+
+def split_named_by(name: str) -> str | None:
+    """The split of a name like `train`, `val_list.txt`, `train_10.list` or `testlist01.txt`."""
+    for split, spellings in SPLIT_NAMES.items():
+        if re.match(rf"({'|'.join(spellings)})(list|[^a-z]|$)", name.lower()):
+            return split
+    return None
+
+
+def find_lists(data: Path, settings: ListSettings) -> tuple[Path, dict[str, Path]]:
+    """The data's root folder, and each split's list: the one that a flag names, else one in the root or just below.
+
+    If `data` is itself a list, it counts as the training split.
+    """
+    if data.is_file():
+        root, found = data.absolute().parent, {"train": [data]} if is_list(data) else {}
+    else:
+        root = below_top_folders(data, lambda folder: _lists_in(folder) or len(subfolders(folder)) > 1)
+        found = _lists_in(root) or next(filter(None, map(_lists_in, nearby_folders(root))), {})
+    chosen = {}
+    for split in SPLIT_NAMES:
+        if given := getattr(settings, f"{split}_list"):
+            places = [folder / Path(given).expanduser() for folder in (root, Path(), *nearby_folders(root))]
+            chosen[split] = next(filter(Path.is_file, places), places[0])
+        elif split in found:
+            chosen[split] = min(found[split], key=lambda path: len(path.stem))
+            if len(found[split]) > 1:
+                log.info("Of the %s lists, %s is used; --%s-list picks another.", split, chosen[split].name, split)
+    return root, chosen
+
+
+def nearby_folders(root: Path) -> list[Path]:
+    folders = subfolders(root)
+    return folders if len(folders) <= _MOST_FOLDERS_TO_SEARCH else []
+
+
+def _lists_in(folder: Path) -> dict[str, list[Path]]:
+    found: dict[str, list[Path]] = {}
+    for name in sorted(os.listdir(folder)):  # noqa: PTH208 - a folder may hold a million names
+        if name.lower().endswith(LIST_SUFFIXES) and (split := split_named_by(name)):
+            found.setdefault(split, []).append(folder / name)
+    return found
+
+
+def choose_base(lines: Sequence[Line], bases: Iterable[Path]) -> Path:
+    """The folder that a list's paths start from: the first of those that hold the most of some sample lines."""
+    sample = lines[:: max(len(lines) // _LINES_TO_TRY, 1)]
+    return max(dict.fromkeys(bases), key=lambda base: sum(exists(locate(line.cells[0], base)) for line in sample))
+
+
+def locate(listed: str, base: Path) -> Path:
+    """Where a listed path is; if nowhere, where it was first looked for.
+
+    A path from another machine, like `/SegNet/CamVid/train/a.png`, loses leading folders until it is found.
+    """
+    listed = listed.replace("\\", "/")
+    parts, tails = listed.split("/"), [listed]
+    if re.match(r"/|[a-zA-Z]:/", listed):
+        # The last folder stays, if there is one: it may be all that tells an image from its mask.
+        tails += ["/".join(parts[start:]) for start in range(1, max(len(parts) - 1, 2))]
+    elif len(parts) > 1 and parts[0] == base.name:
+        tails.append("/".join(parts[1:]))
+    for tail in tails:
+        for spelling in dict.fromkeys([tail, *(unicodedata.normalize(form, tail) for form in ("NFC", "NFD"))]):
+            if exists(base / spelling):
+                return base / spelling
+    return base / listed
+
+
+def exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 - Path.exists raises for a name that is too long
+
+
+def require_present(paths: Iterable[tuple[Path, Line]], limit: int) -> None:
+    """Reports missing files at the start, unless the skip limit covers their lines."""
+    missing = {str(line): path for path, line in paths if not exists(path)}
+    if len(missing) > limit:
+        line, path = next(iter(missing.items()))
+        others = f" {len(missing) - 1} more lines name missing files." if len(missing) > 1 else ""
+        raise jaxpar.InputError(
+            f"In {line}, {path} doesn't exist.{others} "
+            "Correct the list or --data, start a title or a note with '# ', or give --skip-unreadable N."
+        )
+
+
+def relative_names(paths: Sequence[Path], root: Path) -> list[str]:
+    """Each path from `root`, or from the nearest folder above it that holds them all. None contains `..`."""
+    full = [os.path.abspath(path) for path in (root, *paths)]  # noqa: PTH100 - `resolve` would follow links
+    top = os.path.commonpath(full).rstrip(os.sep)
+    return [path[len(top) + 1 :].replace(os.sep, "/") or root.absolute().name for path in full[1:]]
