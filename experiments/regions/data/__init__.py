@@ -1,0 +1,1 @@
+"""Images with boxes and sentences: the two file layouts, and the arrays that the model is given."""

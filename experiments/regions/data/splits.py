@@ -1,0 +1,99 @@
+"""Finds the tables of each split, the regions' names and the image files."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+
+import jaxpar
+from experiments.regions.data.records import CHEST_REGIONS, Record, read_records
+from experiments.shared.class_folders import SPLIT_NAMES, below_top_folders, canonical, image_names, visible_entries
+from experiments.shared.images import SUFFIXES
+from experiments.shared.tables import JSON_SUFFIXES
+from experiments.shared.text_files import read_text
+
+NAMES_FILE = "regions.txt"
+
+
+@dataclass(frozen=True)
+class Split:
+    """Records, and the folder that their image paths start from."""
+
+    records: list[Record]
+    folder: Path
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __getitem__(self, index: int) -> Record:
+        return self.records[index]
+
+    @property
+    def names(self) -> list[str]:
+        return [record.image for record in self.records]
+
+    @cached_property
+    def synthetic(self) -> bool:
+        return any(record.synthetic for record in self.records)
+
+    def path(self, index: int) -> Path:
+        """The original's tables hold absolute paths of another machine. Those are found by their longest ending."""
+        written = Path(self.records[index].image.replace("\\", "/"))
+        path = self.folder / written
+        if path.exists() or not re.match(r"/|[A-Za-z]:/", written.as_posix()):
+            return path
+        endings = (self.folder.joinpath(*written.parts[start:]) for start in range(1, len(written.parts)))
+        return next((ending for ending in endings if ending.exists()), path)
+
+
+def split_readers(root: Path, *, or_images: bool = False) -> dict[str, "partial[Split]"]:
+    """By "train", "val" and "test". A lone table, or with `or_images` a folder of images, is all "train"."""
+    if root.is_file():
+        if or_images and root.suffix.lower() in SUFFIXES:
+            return {"train": partial(Split, [Record(root.name)], root.parent)}
+        return {"train": partial(_read, [root])}
+    tables = _tables(below_top_folders(root, _tables))
+    if tables:
+        return {split: partial(_read, files) for split, files in tables.items()}
+    if or_images and (names := image_names(root)):
+        return {"train": partial(Split, [Record(name) for name in names], root)}
+    raise jaxpar.InputError(
+        f"{root} has no table named train, valid or test, as .csv or .jsonl{', and no image' * or_images}."
+    )
+
+
+def region_names(train: Split) -> list[str]:
+    """Those of `regions.txt`; else the 29 of the chest, if they fit; else the training data's, as they first occur."""
+    listed = train.folder / NAMES_FILE
+    if listed.is_file():
+        names = [canonical(" ".join(line.split())) for line in read_text(listed).split("\n") if line.strip()]
+        if not names or len(set(names)) < len(names):
+            raise jaxpar.InputError(f"{listed} must name each region once, one on each line.")
+        return names
+    keys = list({key: None for record in train.records for key in record.regions or ()})
+    if not keys:
+        raise jaxpar.InputError(f"No training image in {train.folder} has a region. There is nothing to learn.")
+    if keys == list(range(len(CHEST_REGIONS))) or set(keys) <= set(CHEST_REGIONS):
+        return list(CHEST_REGIONS)
+    return [key if isinstance(key, str) else f"region {key + 1}" for key in keys]
+
+
+def _tables(folder: Path) -> dict[str, list[Path]]:
+    """A split may have numbered parts: the original scores `test.csv` and `test-2.csv` together."""
+    found: dict[str, dict[int, Path]] = {}
+    for file in visible_entries(folder):
+        named = re.fullmatch(r"([a-z]+)(?:[-_](\d+))?", file.stem.lower())
+        split = named and next((split for split, names in SPLIT_NAMES.items() if named[1] in names), None)
+        if named and split and file.suffix.lower() in (".csv", ".tsv", *JSON_SUFFIXES):
+            other = found.setdefault(split, {}).setdefault(int(named[2] or -1), file)
+            if other != file:
+                raise jaxpar.InputError(f"{other} and {file} both look like the {split} split. Keep one.")
+    return {split: [parts[number] for number in sorted(parts)] for split, parts in found.items()}
+
+
+def _read(files: Sequence[Path]) -> Split:
+    records = [record for file in files for record in read_records(file)]
+    if not records:
+        raise jaxpar.InputError(f"{files[0]} has a header but no rows.")
+    return Split(records, files[0].parent)

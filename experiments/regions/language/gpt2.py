@@ -1,0 +1,133 @@
+"""GPT-2 on the shared blocks. Everything before the first token, a prompt or a region, is a `Prefix`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+import jaxpar
+from experiments.shared.transformer.blocks import Block, BlockConfig, Table, layer_norm
+from experiments.shared.transformer.pretrained import Config, Tensors
+
+Attend = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]
+"""From a layer's number, queries, keys and values to what the queries see."""
+
+
+@dataclass(frozen=True)
+class Gpt2Config:
+    vocabulary: int
+    end_token: int
+    positions: int
+    layers: int
+    width: int
+    heads: int
+    feed_forward: int
+    activation: str = "gelu_new"
+    epsilon: float = 1e-5
+
+    @classmethod
+    def read(cls, location: str) -> "Gpt2Config":
+        config = Config(location, ("gpt2",))
+        usual = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "tie_word_embeddings": True}
+        for key, value in usual.items():
+            if config.get(key, value) != value:
+                raise jaxpar.InputError(f"{location} is a variant of GPT-2 with another {key}, which isn't supported.")
+        width = config.get("n_embd", 768)
+        return cls(
+            vocabulary=config.get("vocab_size", 50257),
+            end_token=config.get("eos_token_id", 50256),
+            positions=config.get("n_positions", 1024),
+            layers=config.get("n_layer", 12),
+            width=width,
+            heads=config.get("n_head", 12),
+            feed_forward=config.get("n_inner", 4 * width),
+            activation=config.get("activation_function", "gelu_new"),
+            epsilon=config.get("layer_norm_epsilon", 1e-5),
+        )
+
+
+class Prefix(NamedTuple):
+    """Keys and values that every token of a row sees.
+
+    Attributes:
+        keys: For each layer, `[rows, heads, length, width / heads]`.
+        values: Likewise.
+        mask: `[rows, length]`, False on padding.
+    """
+
+    keys: list[jax.Array]
+    values: list[jax.Array]
+    mask: jax.Array
+
+
+class Gpt2(nnx.Module):
+    def __init__(self, config: Gpt2Config, rngs: nnx.Rngs) -> None:
+        self.config = config
+        block = BlockConfig(
+            config.width,
+            config.heads,
+            config.feed_forward,
+            norm_first=True,
+            activation=config.activation,
+            epsilon=config.epsilon,
+            dropout=0.0,
+            attention_dropout=0.0,
+        )
+        self.words = Table(config.vocabulary, config.width, rngs)
+        self.positions = Table(config.positions, config.width, rngs)
+        self.blocks = nnx.List([Block(block, rngs) for _ in range(config.layers)])
+        self.norm = layer_norm(block, rngs)
+
+    @classmethod
+    def pretrained(cls, location: str) -> "Gpt2":
+        """The model in a folder, or with a hub name."""
+        config, tensors = Gpt2Config.read(location), Tensors(location)
+        model = nnx.eval_shape(lambda: cls(config, nnx.Rngs(0)))
+        tensors.fill_table(model.words, "wte")
+        tensors.fill_table(model.positions, "wpe")
+        tensors.fill_norm(model.norm, "ln_f")
+        for number, block in enumerate(model.blocks):
+            tensors.fill_norm(block.attention_norm, f"h.{number}.ln_1")
+            tensors.fill_conv1d([block.query, block.key, block.value], f"h.{number}.attn.c_attn")
+            tensors.fill_conv1d([block.output], f"h.{number}.attn.c_proj")
+            tensors.fill_norm(block.feed_forward_norm, f"h.{number}.ln_2")
+            tensors.fill_conv1d([block.expand], f"h.{number}.mlp.c_fc")
+            tensors.fill_conv1d([block.contract], f"h.{number}.mlp.c_proj")
+        return model
+
+    def __call__(self, tokens: jax.Array, prefix: Prefix) -> jax.Array:
+        """The next token's logits at each place of `tokens`, `[rows, length]`. The prefix takes up no position."""
+        rows, length = tokens.shape
+        sees_prefix = jnp.broadcast_to(prefix.mask[:, None], (rows, length, prefix.mask.shape[1]))
+        sees_tokens = jnp.broadcast_to(jnp.tri(length, dtype=bool), (rows, length, length))
+        mask = jnp.concatenate([sees_prefix, sees_tokens], -1)[:, None]
+
+        def attend(layer: int, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+            keys = jnp.concatenate([prefix.keys[layer], keys], -2)
+            values = jnp.concatenate([prefix.values[layer], values], -2)
+            return self.blocks[layer].attend(queries, keys, values, mask)
+
+        return self.logits(tokens, jnp.arange(length), attend)
+
+    def logits(self, tokens: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
+        """`[rows, length]` to `[rows, length, vocabulary]` in at least float32, with the caller's attention."""
+        x = self.words(tokens) + self.positions(positions)
+        for layer, block in enumerate(self.blocks):
+            x = block.finish(x, attend(layer, *block.project(x)))
+        logits = self.words.attend(self.norm(x))
+        return logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
+
+    def read(self, tokens: jax.Array, lengths: jax.Array) -> Prefix:
+        """The first `lengths` tokens of each row as a prefix."""
+        prefix = Prefix([], [], jnp.arange(tokens.shape[1]) < lengths[:, None])
+
+        def attend(layer: int, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
+            prefix.keys.append(keys)
+            prefix.values.append(values)
+            return self.blocks[layer].attend(queries, keys, values, jnp.tri(tokens.shape[1], dtype=bool))
+
+        self.logits(tokens, jnp.arange(tokens.shape[1]), attend)  # Under `jax.jit`, the unused logits cost nothing.
+        return prefix
