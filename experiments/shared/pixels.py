@@ -22,8 +22,8 @@ _REDUCTIONS = {
     2: cv2.IMREAD_REDUCED_GRAYSCALE_2,
     1: 0,
 }
-# Shrinking by more than this, bilinear sampling would skip pixels and alias.
-_MOST_BILINEAR_SHRINK = 1.5
+# Bilinear sampling aliases when it shrinks by more than the first; after a three-pixel blur, by more than the second.
+_MOST_PLAIN_SHRINK, _MOST_BLURRED_SHRINK = 1.5, 2.5
 
 
 def read_pixels(file: Path | bytes, name: str | None = None) -> np.ndarray:
@@ -55,10 +55,13 @@ def crop(pixels: np.ndarray, box: Box) -> np.ndarray:
 
 
 def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Bilinear; by area when shrinking a lot."""
-    shrink = max(pixels.shape[0] / height, pixels.shape[1] / width)
-    method = cv2.INTER_AREA if shrink > _MOST_BILINEAR_SHRINK else cv2.INTER_LINEAR
-    return cv2.resize(pixels, (width, height), interpolation=method)
+    """Bilinear, with antialiasing. Averaging by area would do for any shrinking, but takes three times as long."""
+    shrinks = pixels.shape[1] / width, pixels.shape[0] / height
+    if max(shrinks) > _MOST_BLURRED_SHRINK:
+        return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
+    if max(shrinks) > _MOST_PLAIN_SHRINK:
+        pixels = cv2.GaussianBlur(pixels, [3 if shrink > _MOST_PLAIN_SHRINK else 1 for shrink in shrinks], 0)
+    return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_LINEAR)
 
 
 def mirror(pixels: np.ndarray) -> np.ndarray:

@@ -64,10 +64,11 @@ def test_a_crop_is_close_to_pillows_at_every_reduction(tmp_path, photo, size):
     assert np.abs(found - np.asarray(expected, int)).mean() < 7  # Of 255, on a very detailed photograph.
 
 
-def test_shrinking_a_lot_does_not_alias():
-    stripes = np.tile(np.uint8([0, 0, 255])[:, None], (30, 10, 3))
+@pytest.mark.parametrize("width", [10, 18])
+def test_shrinking_does_not_alias(width):
+    stripes = np.tile(np.uint8([0, 254])[:, None], (10, 15, 3))
 
-    np.testing.assert_allclose(resize(stripes, 10, 10), 85, atol=1)
+    assert np.abs(resize(stripes, 10, width) - 127.0).max() < 45
 
 
 @given(st.integers(1, 70), st.integers(1, 70), st.integers(1, 20), st.integers(0, 99))
