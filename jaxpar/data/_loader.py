@@ -1,7 +1,7 @@
 """From plans to padded batches on the devices. Each host reads only the rows that its devices hold."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,22 +12,29 @@ from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
 from jaxpar.cluster._activity import doing
 from jaxpar.data import _collate
-from jaxpar.data._batch import Batch, layout_of, mark
+from jaxpar.data._batch import STRETCH_STEPS, Batch, mark
 from jaxpar.data._samplers import Plan
 from jaxpar.data._sources import Arrays, describe, read
 from jaxpar.data._workers import ordered_map
+from jaxpar.parallel._layout import Layout
 from jaxpar.parallel._strategy import Strategy
 
 Collate = Callable[[list[Any]], PyTree]
 
+_SMALL_BATCH_BYTES = 1 << 19  # On one device.
+
 
 @dataclass(frozen=True)
 class Loaded:
-    """A batch, its plan, and why each of this host's unreadable examples, by index, was masked."""
+    """A batch or a stretch, its plans, and why each of this host's unreadable examples, by index, was masked."""
 
-    plan: Plan
+    plans: Sequence[Plan]
     batch: Batch
     unreadable: dict[int, str]
+
+    @property
+    def plan(self) -> Plan:
+        return self.plans[-1]
 
 
 class Loader:
@@ -41,21 +48,38 @@ class Loader:
         collate: Collate | None,
         one_shape: bool,
         skip_limit: int,
+        scope: Callable[[], Any],
     ) -> None:
-        """`one_shape` asks that all batches agree in shape, not only the examples within one."""
-        self._source, self._strategy, self._seed = source, strategy, seed
+        """
+        Args:
+            one_shape: Asks that all batches agree in shape, not only the examples within one.
+            scope: Batches are placed inside it, which decides whether 64-bit fields keep their width.
+        """
+        self._source, self._strategy, self._seed, self._scope = source, strategy, seed, scope
         self._collate, self._one_shape, self._skip_limit = collate, one_shape, skip_limit
         self._columns = _collate.as_arrays(source.columns) if isinstance(source, Arrays) and not collate else None
         # Cutting rows from arrays is cheaper than handing them between threads.
         self._workers = workers if workers is not None else 0 if self._columns is not None else 1
 
-    def batches(self, plans: Iterable[Plan], scope: Callable[[], Any]) -> Generator[Loaded, None, None]:
-        """Steps are dispatched without waiting, so each batch reaches the devices while earlier steps still run.
+    def batches(self, plans: Iterable[Plan]) -> Generator[Loaded, None, None]:
+        """Steps are dispatched without waiting, so each batch reaches the devices while earlier steps still run."""
+        return self._placed(ordered_map(self._load, plans, self._workers))
 
-        Batches are placed inside `scope()`, which decides whether 64-bit fields keep their width.
-        """
+    @property
+    def can_stretch(self) -> bool:
+        """Whether batches are small, cut from arrays, and bound for a CPU, where unused slots cost no transfer."""
+        if self._columns is None or self._strategy.devices[0].platform != "cpu":
+            return False
+        row_bytes = sum(column[:1].nbytes for column in jax.tree.leaves(self._columns))
+        return row_bytes * self._strategy.layout.device_slots <= _SMALL_BATCH_BYTES
+
+    def stretches(self, groups: Iterable[Sequence[Plan]]) -> Generator[Loaded, None, None]:
+        """One stretch for each group of up to `STRETCH_STEPS` plans."""
+        return self._placed(ordered_map(self._load_stretch, groups, self._workers))
+
+    def _placed(self, on_host: Generator[Loaded, None, None]) -> Generator[Loaded, None, None]:
         first: tuple[dict[str, tuple[int, ...]], str] | None = None
-        with contextlib.closing(ordered_map(self._load, plans, self._workers)) as on_host:
+        with contextlib.closing(on_host):
             while True:
                 with doing("loading a batch", limited=True):
                     loaded = next(on_host, None)
@@ -66,17 +90,34 @@ class Loader:
                     where = f"the batch of example {loaded.plan.indices[0]}"
                     first = first or (shapes, where)
                     _collate.check_alike(shapes, where, *first)
-                with scope():
-                    batch = self._strategy.place_rows(loaded.batch, layout_of(loaded.batch))
-                yield Loaded(loaded.plan, batch, loaded.unreadable)
+                with self._scope():
+                    batch = self._strategy.place_rows(loaded.batch)
+                yield Loaded(loaded.plans, batch, loaded.unreadable)
+
+    def _host_rows(self, plan: Plan) -> tuple[Layout, np.ndarray, np.ndarray]:
+        layout = self._strategy.layout_for(plan.padded_rows)
+        return layout, *layout.fill(len(plan.indices), layout.of_devices(self._strategy.host_devices))
+
+    def _load_stretch(self, plans: Sequence[Plan]) -> Loaded:
+        return Loaded(plans, self._cut(plans, STRETCH_STEPS), {})
+
+    def _cut(self, plans: Sequence[Plan], capacity: int) -> Batch:
+        """The plans' rows from the arrays, with room on each device for `capacity` steps."""
+        steps = []
+        for plan in plans:
+            layout, rows, valid = self._host_rows(plan)
+            steps.append((plan.indices[rows], plan.positions[rows], valid))
+        by_device = np.array(steps).reshape(len(plans), 3, -1, layout.device_slots).transpose(1, 2, 0, 3)
+        indices, positions, valid = by_device.reshape(3, len(self._strategy.host_devices), -1)
+        share = capacity * layout.device_slots
+        marks = np.zeros((len(indices), share), np.int32)
+        marks[:, : indices.shape[1]] = mark(positions, valid)
+        return Batch(jax.tree.map(lambda column: _take(column, indices, share), self._columns), marks.ravel(), layout)
 
     def _load(self, plan: Plan) -> Loaded:
-        layout = self._strategy.layout_for(plan.padded_rows)
-        rows, valid = layout.fill(len(plan.indices), layout.of_devices(self._strategy.host_devices))
         if self._columns is not None:
-            indices = plan.indices[rows]
-            data = jax.tree.map(lambda column: _take(column, indices), self._columns)
-            return Loaded(plan, Batch(data, mark(plan.positions[rows], valid), layout), {})
+            return Loaded([plan], self._cut([plan], 1), {})
+        layout, rows, valid = self._host_rows(plan)
 
         # A collate function picks its shape from all the rows, so with one, every host has to read them all.
         examples, failures = self._read_rows(plan, range(len(plan.indices)) if self._collate else np.unique(rows))
@@ -93,7 +134,7 @@ class Loader:
         if not np.array_equal(places, np.arange(len(read_rows))):
             data = jax.tree.map(lambda column: column[places], data)
         marks = mark(plan.positions[read_rows[places]], valid & ~np.isin(rows, list(failures)))
-        return Loaded(plan, Batch(data, marks, layout), unreadable)
+        return Loaded([plan], Batch(data, marks, layout), unreadable)
 
     def _read_rows(self, plan: Plan, rows: Iterable[int]) -> tuple[dict[int, Any], dict[int, str]]:
         examples, failures = {}, {}
@@ -126,13 +167,16 @@ class Loader:
         raise InputError(f"No readable example was found within the skip limit. {next(iter(unreadable.values()))}")
 
 
-def _take(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """The rows, in memory aligned so that a CPU device uses it without a second copy."""
-    size = len(indices) * column[:1].nbytes
-    spare = np.empty(size + 64, np.uint8)
+def _take(column: np.ndarray, indices: np.ndarray, share: int) -> np.ndarray:
+    """`share` slots for each device, starting with its `indices`. Aligned, so that a CPU needs no second copy."""
+    size = len(indices) * share * column[:1].nbytes
+    # JAX narrows 64-bit fields, unused slots and all, and stray bits there would make it warn of an overflow.
+    spare = (np.zeros if column.itemsize >= 8 else np.empty)(size + 64, np.uint8)
     start = -spare.__array_interface__["data"][0] % 64
-    rows = spare[start : start + size].view(column.dtype).reshape(len(indices), *column.shape[1:])
-    if not column.flags.c_contiguous:  # `take` would first copy the whole column.
-        rows[...] = column[indices]
-        return rows
-    return column.take(indices, axis=0, out=rows, mode="clip")
+    slots = spare[start : start + size].view(column.dtype).reshape(len(indices), share, *column.shape[1:])
+    for own, wanted in zip(slots[:, : indices.shape[1]], indices, strict=True):
+        if column.flags.c_contiguous:
+            column.take(wanted, axis=0, out=own, mode="clip")
+        else:  # `take` would first copy the whole column.
+            own[...] = column[wanted]
+    return slots.reshape(len(indices) * share, *column.shape[1:])

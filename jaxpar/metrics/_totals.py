@@ -142,6 +142,11 @@ def unless_skipped(totals: Totals, applied: jax.Array) -> Totals:
     return Totals(totals._index, jnp.where(applied, totals._floats, 0), counts)
 
 
+def by_step(totals: Totals) -> list[Totals]:
+    """The metrics of each step of a stretch, or of the one step of a batch."""
+    return [Totals(totals._index, *rows) for rows in zip(*map(np.atleast_2d, totals._vectors), strict=True)]
+
+
 def skipped_steps(totals: Totals) -> int:
     return int(totals._vectors[1][_SKIPPED])
 

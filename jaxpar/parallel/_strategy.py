@@ -96,17 +96,18 @@ class Strategy:
             check_vma=False,
         )
 
-    def place_rows(self, host_rows: PyTree, layout: Layout) -> PyTree:
+    def place_rows(self, host_rows: PyTree) -> PyTree:
         """Makes global arrays from this host's slots."""
-        first, share = layout.of_devices(self.host_devices).start, layout.device_slots
 
         def place_one(rows: np.ndarray) -> jax.Array:
+            share = len(rows) // len(self.host_devices)
+
             def device_rows(index: Any) -> np.ndarray:
-                start = (index[0].start or 0) - first
+                start = (index[0].start or 0) - self.host_devices.start * share
                 return rows[start : start + share]
 
             # Half the cost of `jax.device_put`, which matters when a step takes a millisecond.
-            return jax.make_array_from_callback((layout.slots, *rows.shape[1:]), self.by_rows, device_rows)
+            return jax.make_array_from_callback((share * len(self.devices), *rows.shape[1:]), self.by_rows, device_rows)
 
         return jax.tree.map(place_one, host_rows)
 

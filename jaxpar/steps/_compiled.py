@@ -13,6 +13,7 @@ from jaxpar.steps._context import with_context
 from jaxpar.steps._forward import Forward
 from jaxpar.steps._infer import EvalStep, PredictStep
 from jaxpar.steps._state import Ema, TrainState
+from jaxpar.steps._stretch import is_short, take_steps
 from jaxpar.steps._train import TrainStep
 
 
@@ -37,13 +38,22 @@ class Steps:
         def eval_step(state: TrainState, batch: Batch) -> Totals:
             return score(state, batch)
 
+        def train_steps(state: TrainState, stretch: Batch, count: jax.Array) -> tuple[TrainState, Totals]:
+            return take_steps(self.train, state, stretch, count)
+
         replicated = forward.strategy.replicated
         shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
-        self.train = forward.precision.scoped(
-            jax.jit(train_step, donate_argnums=0, out_shardings=(shardings, replicated))
+        self.train, self.train_stretch = (
+            forward.precision.scoped(jax.jit(fn, donate_argnums=0, out_shardings=(shardings, replicated)))
+            for fn in (train_step, train_steps)
         )
+        self._is_short = functools.lru_cache(maxsize=8)(is_short)
         self.score = forward.precision.scoped(jax.jit(eval_step, out_shardings=replicated))
         self._remembered = functools.lru_cache(maxsize=8)(self._compile_predict)
+
+    def is_short(self, state: TrainState, batch: Batch) -> bool:
+        """Whether the train step gains from running in stretches."""
+        return self._is_short(self.train.trace(state, batch).jaxpr.jaxpr)
 
     def predict(self, fn: Callable[..., Any]) -> Any:
         """The predict step for `fn`; compiled once, however often `fn` is used."""

@@ -72,6 +72,9 @@ class _Float64Step:
     def lower(self, *args: Any) -> Any:
         return self._call(self.jitted.lower, args)
 
+    def trace(self, *args: Any) -> Any:
+        return self._call(self.jitted.trace, args)
+
     @staticmethod
     def _call(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
         with jax.enable_x64(True):

@@ -1,7 +1,7 @@
 """What `fit`, `evaluate` and `predict` all work with: the steps, the loader and a short queue of running steps."""
 
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -9,7 +9,7 @@ import jax
 
 from jaxpar.cluster._activity import waiting_for
 from jaxpar.data._loader import Collate, Loaded, Loader
-from jaxpar.data._samplers import Plan, Schedule
+from jaxpar.data._samplers import Schedule
 from jaxpar.parallel._strategy import Strategy
 from jaxpar.steps._compiled import Steps
 from jaxpar.steps._precision import Precision
@@ -33,10 +33,8 @@ class Engine:
     def schedule(self, source: Any, **order: Any) -> Schedule:
         return Schedule(len(source), self.strategy.layout.batch_size, self.seed, **order)
 
-    def load(
-        self, source: Any, schedule: Schedule, plans: Iterable[Plan], collate: Collate | None
-    ) -> Generator[Loaded, None, None]:
-        loader = Loader(
+    def loader(self, source: Any, schedule: Schedule, collate: Collate | None) -> Loader:
+        return Loader(
             source,
             self.strategy,
             seed=self.seed,
@@ -44,8 +42,8 @@ class Engine:
             collate=collate,
             one_shape=collate is None and schedule.sampler is None,
             skip_limit=self.tolerance.unreadable_examples,
+            scope=self.precision.scope,
         )
-        return loader.batches(plans, self.precision.scope)
 
 
 class InFlight(Generic[T]):

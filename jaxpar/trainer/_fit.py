@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,9 +13,10 @@ from jaxpar._errors import InputError, check_count
 from jaxpar.cluster._activity import doing, waiting_for
 from jaxpar.cluster._agreement import Ballot, agree, agree_on_batch
 from jaxpar.cluster._signals import StopSignals, leave_after
+from jaxpar.data._batch import STRETCH_STEPS
 from jaxpar.data._loader import Collate, Loaded
 from jaxpar.data._samplers import Plan, Schedule
-from jaxpar.metrics._totals import Totals
+from jaxpar.metrics._totals import Totals, by_step
 from jaxpar.report._callbacks import Callbacks
 from jaxpar.report._progress import ProgressReport
 from jaxpar.steps._state import TrainState
@@ -129,7 +130,7 @@ class Fit:
 
         plans = self.schedule.plans(epoch, number, until_epoch=self.timetable.epochs)
         plans = itertools.islice(plans, None if self.timetable.steps is None else self.timetable.steps - step)
-        batches = engine.load(self.source, self.schedule, plans, self.collate)
+        batches = self._load(plans, step)
         with contextlib.closing(batches), ProgressReport("train", step, step + left, quiet=engine.quiet) as report:
             self._open_journal(report)
             try:
@@ -140,6 +141,28 @@ class Fit:
                         break
             finally:
                 self._journal.update_progress()
+
+    def _load(self, plans: Iterator[Plan], step: int) -> Generator[Loaded, None, None]:
+        loader = self.engine.loader(self.source, self.schedule, self.collate)
+        self._stretched = False
+        if loader.can_stretch and not hasattr(self.schedule.sampler, "padded_rows"):
+            first = next(plans)
+            plans = itertools.chain([first], plans)
+            [sample] = loader.batches([first])
+            self._stretched = self.engine.steps.is_short(self.run.state, sample.batch)
+        return loader.stretches(self._groups(plans, step)) if self._stretched else loader.batches(plans)
+
+    def _groups(self, plans: Iterator[Plan], taken: int) -> Iterator[list[Plan]]:
+        """Runs of steps with nothing due between them."""
+        group: list[Plan] = []
+        for step, plan in enumerate(plans, start=taken + 1):
+            group.append(plan)
+            due = self.timetable.validates(step, None) or (self.saver and self.saver.is_due_by_steps(step))
+            if due or plan.ends_epoch or self.callbacks.hooks["on_step"] or len(group) == STRETCH_STEPS:
+                yield group
+                group = []
+        if group:
+            yield group
 
     def _open_journal(self, report: ProgressReport) -> None:
         limit, progress = self.engine.tolerance.non_finite_steps, self.run.progress
@@ -152,18 +175,22 @@ class Fit:
             file=self.saver.metrics if self.saver else None,
             quiet=self.engine.quiet,
         )
-        self._running: InFlight[Totals] = InFlight(
-            "a train step",
-            lambda loaded, totals: self._journal.add(loaded.plan.epoch + 1, len(loaded.plan.indices), totals),
-        )
+        self._running: InFlight[Totals] = InFlight("a train step", self._note_finished)
+
+    def _note_finished(self, loaded: Loaded, totals: Totals) -> None:
+        for plan, step_totals in zip(loaded.plans, by_step(totals), strict=False):
+            self._journal.add(plan.epoch + 1, len(plan.indices), step_totals)
 
     def _take_step(self, loaded: Loaded, report: ProgressReport) -> bool:
-        """One step and all that is due after it. Returns whether to stop."""
-        run, plan = self.run, loaded.plan
+        """One step or stretch, and all that is due after it. Returns whether to stop."""
+        run, plan, steps = self.run, loaded.plan, self.engine.steps
         self.unreadable.add(loaded.unreadable)
-        step = run.steps_taken() + 1
+        step = run.steps_taken() + len(loaded.plans)
         with waiting_for("a train step"):
-            run.state, totals = self.engine.steps.train(run.state, loaded.batch)
+            if self._stretched:
+                run.state, totals = steps.train_stretch(run.state, loaded.batch, np.int32(len(loaded.plans)))
+            else:
+                run.state, totals = steps.train(run.state, loaded.batch)
         run.step, run.progress.epoch = step, plan.epoch + plan.ends_epoch
         self._running.add(loaded, totals)
         if self.callbacks.hooks["on_step"]:

@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
-from jaxpar.metrics._totals import Totals, check_faults, from_lists, skipped_steps, to_lists
+from jaxpar.metrics._totals import Totals, by_step, check_faults, from_lists, skipped_steps, to_lists
 from jaxpar.report._progress import ProgressReport
 from jaxpar.report._records import MetricsFile, summary
 from jaxpar.trainer._tolerance import NonFiniteWatch
@@ -36,7 +37,11 @@ class StepLogs(Mapping[str, float]):
     """One step's logs. The step's number is free to read; a metric waits for the devices."""
 
     def __init__(self, step: int, epoch: int, totals: Totals) -> None:
-        self._place, self._totals = {"step": step, "epoch": epoch}, totals
+        self._place, self._on_devices = {"step": step, "epoch": epoch}, totals
+
+    @cached_property
+    def _totals(self) -> Totals:
+        return by_step(self._on_devices)[0]
 
     def __getitem__(self, name: str) -> float:
         return self._place[name] if name in self._place else self._totals[name]

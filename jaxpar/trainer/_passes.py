@@ -144,7 +144,7 @@ class Pass:
         read: Callable[[Loaded, Any], None],
     ) -> None:
         what = f"a step of {label}"
-        batches = self._engine.load(self._source, self._schedule, plans, self._collate)
+        batches = self._engine.loader(self._source, self._schedule, self._collate).batches(plans)
         with (
             contextlib.closing(batches),
             ProgressReport(label, done, self._steps, quiet=self._engine.quiet) as progress,

@@ -90,9 +90,12 @@ class Saver:
         minutes = self._policy.every_minutes
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
+    def is_due_by_steps(self, step: int) -> bool:
+        return self._policy.every_steps is not None and step % self._policy.every_steps == 0
+
     def is_due(self, step: int, finished_epoch: int | None, score: Score | None) -> bool:
-        steps, epochs = self._policy.every_steps, self._policy.every_epochs
-        if (steps and step % steps == 0) or (epochs and finished_epoch and finished_epoch % epochs == 0):
+        epochs = self._policy.every_epochs
+        if self.is_due_by_steps(step) or (epochs and finished_epoch and finished_epoch % epochs == 0):
             return True
         return score is not None and self._store.is_among_best(step, score)
 

@@ -314,7 +314,7 @@ class Trainer:
         check_count("epoch", epoch, 0)
         source = as_source(data)
         schedule = self._engine.schedule(source, shuffle=shuffle, drop_last=drop_last, sampler=sampler)
-        loaded = self._engine.load(source, schedule, schedule.plans(epoch, until_epoch=epoch + 1), collate)
+        loaded = self._engine.loader(source, schedule, collate).batches(schedule.plans(epoch, until_epoch=epoch + 1))
         unreadable = Unreadable(self._engine.tolerance.unreadable_examples)
         self._unreadable = unreadable.reasons
 

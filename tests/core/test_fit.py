@@ -10,12 +10,14 @@ import subprocess
 import sys
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import psutil
 import pytest
 
 import jaxpar
+from jaxpar.steps._stretch import is_short
 from tests.toy import as_list, assert_close, logits_of, make_data, make_trainer, weights
 
 DATA = make_data()
@@ -41,19 +43,50 @@ class Halving(jaxpar.Callback):
 
 
 @pytest.mark.parametrize(("strategy", "precision"), [("sharded", "float16"), ("pmap", "float64"), ("fsdp", "float32")])
-def test_each_step_is_compiled_once(strategy, precision, tmp_path, caplog):
+@pytest.mark.parametrize(
+    ("data", "train_step"), [(DATA, "train_steps"), (as_list(DATA), "train_step")], ids=["arrays", "list"]
+)
+def test_each_step_is_compiled_once(strategy, precision, data, train_step, tmp_path, caplog):
     optimizer = jaxpar.optim.optimizer("adam", 0.01)
     options = {"devices": 4, "callbacks": [Halving()], "ema": jaxpar.Ema(), "out": tmp_path}
     trainer = make_trainer(optimizer=optimizer, strategy=strategy, precision=precision, **options)
     with jax.log_compiles():
-        trainer.fit(DATA, epochs=2, val=make_data(21))
+        trainer.fit(data, epochs=2, val=make_data(21))
         trainer.restore(7)
-        trainer.fit(DATA, epochs=3, val=make_data(5))
+        trainer.fit(data, epochs=3, val=make_data(5))
         trainer.evaluate(DATA)
         for length in (103, 3):
             trainer.predict(make_data(length), logits_of)
     compiled = re.findall(r"Finished XLA compilation of jit\((\w+)\)", caplog.text)
-    assert sorted(name for name in compiled if name.endswith("_step")) == ["eval_step", "predict_step", "train_step"]
+    assert sorted(name for name in compiled if "_step" in name) == ["eval_step", "predict_step", train_step]
+
+
+def test_steps_taken_many_to_a_dispatch_are_logged_saved_and_validated_as_if_taken_singly(tmp_path):
+    def run(name, data, **options):
+        policy = jaxpar.Checkpoints(every_steps=19, keep_latest=9)
+        trainer = make_trainer(batch_size=2, devices=3, out=tmp_path / name, checkpoints=policy, **options)
+        trainer.fit(data, steps=60, val=DATA, val_every_steps=23, log_every=5)
+        lines = [json.loads(line) for line in (tmp_path / name / "metrics.jsonl").read_text().splitlines()]
+        saved = sorted(int(path.name) for path in (tmp_path / name / "checkpoints").iterdir())
+        return weights(trainer.model), [{**line, "kind": None, "examples_per_second": None} for line in lines], saved
+
+    many = run("many", DATA, precision="float64")
+    assert_close(many, run("singly", as_list(DATA), precision="float64"), atol=1e-9)
+    assert_close(many, run("watched", DATA, precision="float64", callbacks=[Recorder()]), atol=0)
+    assert {19, 38, 52, 57, 60} <= set(many[2]) and len(many[1]) == 12 + 4
+
+
+@pytest.mark.parametrize(
+    ("fn", "short"),
+    [
+        (lambda x: x @ x, True),
+        (lambda x: jax.lax.fori_loop(0, 1000, lambda _, y: y @ x, x), False),
+        (lambda x: jax.lax.while_loop(lambda y: y.sum() < 1, jnp.exp, x), False),
+        (lambda x: jnp.convolve(x[0], x[1]), False),
+    ],
+)
+def test_which_steps_count_as_short(fn, short):
+    assert is_short(jax.make_jaxpr(fn)(np.ones((100, 100), np.float32)).jaxpr) == short
 
 
 def test_the_state_is_donated():
@@ -145,6 +178,7 @@ def test_a_terminal_gets_a_bar_and_without_out_nothing_is_written(tmp_path):
     script = """
 import sys, time, jaxpar
 assert "jax" not in sys.modules
+from jaxpar.steps._stretch import is_short
 from tests.toy import *
 slow = jaxpar.data.map(make_data(), lambda example, rng: time.sleep(0.005) or example)
 make_trainer(optimizer=jaxpar.optim.optimizer("sgd", 0.25), quiet=False).fit(slow, epochs=3)
