@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4
+
+.PHONY: demo test test-rest lint constraints
+
+demo: $(VENV)/.has-jaxpar
+	$(BIN)/python -m experiments digits --devices 4
+
+test: $(VENV)/.has-tools
+	$(PYTEST) -m "not external and not slow"
+
+test-rest: $(VENV)/.has-references
+	$(PYTEST) -m "external or slow"
+
+lint: $(VENV)/.has-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+constraints:
+	uv pip compile pyproject.toml --universal --python-version 3.11 --no-header --no-annotate --quiet \
+		--extra dev --extra hub --extra video --extra regions --extra references --output-file constraints.txt
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxpar needs Python 3.11 or later: make PYTHON=...")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-jaxpar: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/.has-tools: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) ".[dev,hub,video,regions]"
+	touch $@ $(VENV)/.has-jaxpar
+
+$(VENV)/.has-references: $(VENV)/.has-tools
+	$(INSTALL) ".[references]" torch==2.13.0
+	touch $@
