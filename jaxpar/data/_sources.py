@@ -118,7 +118,7 @@ def describe(source: Any, index: int) -> str | None:
 
 
 def data_fingerprint(source: Any) -> dict[str, str]:
-    """Digests of all that is in memory, and of a few examples spread over what has to be loaded."""
+    """Digests of all that is in memory, and of the first few examples of what has to be loaded."""
     digests = {"length": str(len(source))}
     base = source
     while isinstance(base, Mapped):
@@ -128,7 +128,7 @@ def data_fingerprint(source: Any) -> dict[str, str]:
     elif isinstance(base, list | tuple) and all(is_field(x) or is_array(x) for x in jax.tree.leaves(base[0])):
         digests["examples"] = fingerprint([fingerprint(example) for example in base])
     if source is not base or len(digests) == 1:
-        for index in sorted({0, len(source) // 2, len(source) - 1}):
+        for index in range(min(len(source), 3)):
             with contextlib.suppress(Exception):  # An unreadable example is reported when its turn comes.
                 digests[f"example {index}"] = fingerprint(as_arrays(read(source, index, (0, 0, index))))
     return digests
