@@ -201,7 +201,8 @@ class Search:
 def _best_continuations(logits: jax.Array, scores: jax.Array, count: int) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The summed log-probability, beam and token of each slot's `count` best candidates, from the best down."""
     top, tokens = top_k(logits, min(count, logits.shape[-1]))
-    normaliser = top[..., :1] + jnp.log(jnp.exp(logits - top[..., :1]).sum(-1, keepdims=True))
+    peak = top.max(-1, keepdims=True)  # Slicing `top` instead would make XLA sort where it could select.
+    normaliser = peak + jnp.log(jnp.exp(logits - peak).sum(-1, keepdims=True))
     best, place = jax.lax.top_k((top - normaliser + scores[..., None]).reshape(len(scores), -1), count)
     return best, place // top.shape[-1], take(tokens.reshape(len(scores), -1), place)
 

@@ -1,0 +1,123 @@
+"""A tiny model's three stages, then `eval` and `predict`, on scenes that include 0, 3, 5, 6 and 9 boxes."""
+
+import json
+import re
+import shutil
+
+import pytest
+
+import jaxpar
+from experiments.regions import generate
+from experiments.regions.data.examples import Images
+from experiments.shared.cli import main
+from tests.experiments.regions.tiny import FLAGS
+from tests.experiments.shared.commands import python, refusal, run, snapshot, strict_json
+
+SCENES = 35
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("scenes")
+    generate.write_scenes(folder, {"train": 33, "test": SCENES})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def trained(data, tmp_path_factory):
+    out = tmp_path_factory.mktemp("runs") / "run"
+    length = ["--steps", 60, "--detector-steps", 12, "--classifier-steps", 4, "--save-every-epochs", 99]
+    arguments = ["regions", "--data", data, "--out", out, "--devices", 4, "--log-every", 4, *length, *FLAGS]
+    assert main(list(map(str, arguments))) == 0
+    return out
+
+
+def predicted(capsys, trained, folder, *flags):
+    run(capsys, "regions", "predict", "--out", trained, "--predictions", folder, *flags)
+    return [strict_json(line) for line in (folder / "reports.jsonl").read_text().splitlines()]
+
+
+def test_each_stage_adds_its_terms_and_they_fall(trained):
+    lines = [json.loads(line) for line in (trained / "metrics.jsonl").read_text().splitlines()]
+    by_step = {line["step"]: line for line in lines if line["kind"] == "train"}
+
+    for term, first in (("region_class", 4), ("selection", 16), ("language", 20)):
+        assert min(step for step, line in by_step.items() if line[term]) == first
+    assert all(by_step[60][term] < by_step[first][term] for term, first in (("objectness", 4), ("language", 20)))
+    assert not any(line["skipped"] for line in by_step.values())
+
+
+def test_metrics_are_the_same_on_1_and_4_devices_and_nothing_is_left_behind(trained, capsys):
+    before = snapshot(trained.parent)
+
+    one, four = (run(capsys, "regions", "eval", "--out", trained, "--devices", count) for count in (1, 4))
+
+    assert one == pytest.approx(four, rel=1e-4)
+    assert one["examples"] == SCENES and one["synthetic"] == 1 and one["iou"] > 0 and one["bleu1"] > 0
+    assert snapshot(trained.parent) == before
+
+
+def test_a_stopped_prediction_continues_on_other_devices_with_the_same_reports(trained, tmp_path, capsys, monkeypatch):
+    whole = predicted(capsys, trained, tmp_path / "whole", "--devices", 1)
+    read, loaded = Images.__getitem__, []
+
+    def failing(self, index):
+        if index == 33:
+            raise jaxpar.InputError("The disk went away.")
+        return read(self, index)
+
+    monkeypatch.setattr(Images, "__getitem__", failing)
+    refusal(capsys, "regions", "predict", "--out", trained, "--predictions", tmp_path / "parts", "--devices", 1)
+    monkeypatch.setattr(Images, "__getitem__", lambda self, index: loaded.append(index) or read(self, index))
+    resumed = predicted(capsys, trained, tmp_path / "parts", "--devices", 4)
+
+    assert 5 not in loaded and 33 in loaded
+    assert [entry["image"] for entry in resumed] == [f"images/synthetic-test-{n:05d}.png" for n in range(SCENES)]
+    assert [entry["report"] for entry in resumed] == [entry["report"] for entry in whole]
+    assert any(entry["report"] for entry in whole)
+    assert sorted(path.name for path in (tmp_path / "parts").iterdir()) == ["index.html", "pictures", "reports.jsonl"]
+
+
+def test_bare_images_keep_their_rows_and_the_page_escapes_text(trained, data, tmp_path, capsys, monkeypatch):
+    photos = tmp_path / "photos"
+    photos.mkdir()
+    shutil.copy(data / "images/synthetic-test-00001.png", photos / "a <script>é.png")
+    (photos / "b.png").write_bytes(b"")
+    monkeypatch.setattr("experiments.regions.language.vocabulary.Vocabulary.decode", lambda *_: "<script>")
+
+    good, bad = predicted(capsys, trained, tmp_path / "out", "--data", photos, "--skip-unreadable", 1, "--devices", 4)
+
+    page = (tmp_path / "out/index.html").read_text()
+    assert good["image"] == "a <script>é.png" and good["regions"] and bad["unreadable"] and bad["regions"] == []
+    assert "<script" not in page and "a &lt;script&gt;é.png" in page and page.count("<rect") == len(good["regions"])
+    assert "Not for clinical use" in page and "synthetic" in page
+    assert [(tmp_path / "out" / name).is_file() for name in re.findall('<image href="(.*?)"', page)] == [True]
+
+
+@pytest.mark.slow
+def test_two_processes_give_the_same_metrics(trained, capsys):
+    alone = run(capsys, "regions", "eval", "--out", trained, "--devices", 4)
+
+    command = ["-m", "experiments", "regions", "eval", "--out", trained, "--json"]
+    launched = python("-m", "jaxpar", "launch", "--processes", 2, "--", *command)
+
+    assert launched.returncode == 0, launched.stderr
+    assert strict_json(launched.stdout.splitlines()[-1]) == pytest.approx(alone, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "experiments.regions.generate"),
+        (["--data", "x", "--beams", 0], "--beams must be greater than 0"),
+        (["--data", "x", "--decoder", 1, 10, 3], "3 heads"),
+        (["--data", "x", "--anchor-ratios", 1, 0], "--anchor-ratios"),
+    ],
+)
+def test_bad_flags_are_refused(capsys, flags, message):
+    assert message in refusal(capsys, "regions", *flags)
+
+
+def test_bad_data_and_limits_are_refused(trained, tmp_path, capsys):
+    assert "no table named train" in refusal(capsys, "regions", "--data", tmp_path)
+    assert "at most 10" in refusal(capsys, "regions", "eval", "--out", trained, "--max-tokens", 11)
