@@ -67,8 +67,9 @@ def read_table(file: Path, names: Collection[str], *, lines_of_text: bool = Fals
         lines_of_text: Unless it is named `.csv`, a file with neither header nor tabs has one column, commas or not.
     """
     text = read_text(file)
-    if "\0" in text:
+    if text.count("\0") > len(text) / 10:
         raise jaxpar.InputError(f"{file} is not UTF-8 text. Save it as CSV, TSV or JSON Lines, in UTF-8.")
+    text = text.replace("\0", "")  # Fixed-width exports leave a few.
     if not text or text.isspace():
         raise jaxpar.InputError(f"{file} is empty.")
     if file.suffix.lower() in JSON_SUFFIXES or re.match(r'\s*\{\s*"[^"\n]*"\s*:', text):

@@ -95,7 +95,7 @@ class Text(Experiment[TextSettings]):
 
     def find_facts(self) -> dict[str, Any]:
         train = self.splits["train"]
-        labels.check_training_labels(list(train.labels), len(train), train.file)
+        labels.check_training_labels(train.labels, np.bincount(train.rows["label"]).tolist(), train.file)
         known = self.pretrained.classes
         by_output = {labels.class_of(label, known, numbered=True): label for label in train.labels}
         keeps_head = len(train.labels) == len(known) and set(by_output) == set(range(len(known)))
@@ -126,8 +126,9 @@ class Text(Experiment[TextSettings]):
         return self.splits.test(self.facts)
 
     def model(self, rngs: nnx.Rngs) -> BertClassifier:
-        """Only the shapes, for a checkpoint to fill: drawing a hundred million weights takes seconds."""
-        return nnx.eval_shape(lambda: BertClassifier(self.config, len(self.facts["classes"]), nnx.Rngs(0)))
+        """Zeros that take no memory, for a checkpoint to replace: drawing a hundred million weights takes seconds."""
+        shapes = nnx.eval_shape(lambda: BertClassifier(self.config, len(self.facts["classes"]), nnx.Rngs(0)))
+        return jax.tree.map(lambda weight: np.broadcast_to(np.float32(0), weight.shape), shapes)
 
     def initial_model(self, rngs: nnx.Rngs) -> BertClassifier:
         return self.pretrained.classifier(None if self.facts["pretrained_head"] else len(self.facts["classes"]), rngs)

@@ -4,7 +4,7 @@ import logging
 import re
 import reprlib
 import unicodedata
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
 import jaxpar
@@ -17,8 +17,10 @@ _FEW_CLASSES = 20
 def spelling(label: object) -> str:
     """One spelling for a label, however it was saved: `1`, `1.0` and `"01"` are one class, like `TRUE` and true."""
     text = unicodedata.normalize("NFC", str(label).strip())
-    if whole := re.fullmatch(r"([+-]?[0-9]{1,18})(\.0*|,00?)?", text):
+    if whole := re.fullmatch(r"([+-]?[0-9]{1,18})(\.0*|,00?)?", unicodedata.normalize("NFKC", text)):
         return str(int(whole[1]))
+    if re.fullmatch(r"[+-]?[0-9]\.[0-9]+[eE]\+?0?[0-9]", text) and float(text).is_integer():  # As NumPy saves them.
+        return str(int(float(text)))
     return text.lower() if text.lower() in ("true", "false") else text
 
 
@@ -51,7 +53,9 @@ def listed(classes: Sequence[str]) -> str:
     return ", ".join(map(reprlib.repr, classes[:10])) + (f" and {len(classes) - 10} more" if len(classes) > 10 else "")
 
 
-def check_training_labels(labels: Sequence[str], examples: int, file: Path) -> None:
+def check_training_labels(first_lines: Mapping[str, int], counts: Sequence[int], file: Path) -> None:
+    """Refuses labels that can't be classes, and warns of those that look like slips."""
+    labels, examples = list(first_lines), sum(counts)
     if len(labels) < 2:
         raise jaxpar.InputError(f"Every example in {file} has the label {listed(labels)}. Training needs two classes.")
     if len(labels) > max(examples / 2, _FEW_CLASSES):
@@ -61,3 +65,10 @@ def check_training_labels(labels: Sequence[str], examples: int, file: Path) -> N
         )
     if len({label.casefold() for label in labels}) < len(labels):
         log.warning("Labels in %s differ only in letter case, and count as separate classes: %s.", file, listed(labels))
+    if lone := [label for label, count in zip(labels, counts, strict=True) if count == 1]:
+        log.warning(
+            "In %s, only one example has the label %s (see line %d). Is it a typing mistake, or a row of totals?",
+            file,
+            listed(lone),
+            first_lines[lone[0]],
+        )
