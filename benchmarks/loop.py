@@ -1,4 +1,4 @@
-"""`Trainer.fit`, shuffling and loading included, against a hand-written jitted loop on batches already on the devices."""
+"""`Trainer.fit`, shuffling and loading included, against a hand-written jitted loop on batches already in place."""
 
 from collections.abc import Callable
 from typing import Any
@@ -45,7 +45,8 @@ def _by_hand(model: nnx.Module, data: dict[str, np.ndarray], devices: int) -> Ca
     mesh = Mesh(np.array(jax.devices()[:devices]), ("batch",))
     whole, by_rows = NamedSharding(mesh, PartitionSpec()), NamedSharding(mesh, PartitionSpec("batch"))
     optimizer = optax.adam(1e-3)
-    graph, params, stats = nnx.split(model, nnx.Param, ...)
+    graph = nnx.graphdef(model)
+    params, stats = nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
     leaves, structure = jax.tree.flatten((params, stats, optimizer.init(params)))
     leaves = jax.device_put(leaves, whole)
     batches = [
@@ -59,7 +60,7 @@ def _by_hand(model: nnx.Module, data: dict[str, np.ndarray], devices: int) -> Ca
 
     @jax.jit(donate_argnums=0, out_shardings=whole)
     def step(leaves: list[jax.Array], batch: Any) -> tuple[list[jax.Array], jax.Array]:
-        params, stats, opt_state = structure.unflatten(leaves)
+        params, stats, opt_state = jax.tree.unflatten(structure, leaves)
         (loss, stats), gradients = jax.value_and_grad(mean_loss, has_aux=True)(params, stats, batch)
         updates, opt_state = optimizer.update(gradients, opt_state, params)
         return jax.tree.leaves((optax.apply_updates(params, updates), stats, opt_state)), loss

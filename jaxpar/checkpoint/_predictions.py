@@ -67,7 +67,7 @@ def _outline(tree: PyTree, numbers: Any) -> Any:
     if tree is None:
         return None
     children, structure = jax.tree.flatten_with_path(tree, is_leaf=lambda node: node is not tree)
-    if jax.tree_util.treedef_is_leaf(structure) and structure.num_leaves:
+    if jax.tree_util.treedef_is_leaf(structure) and children:
         return next(numbers)
     if type(tree) in (list, tuple):
         return {type(tree).__name__: [_outline(child, numbers) for _, child in children]}
@@ -138,7 +138,8 @@ class PredictionWriter:
 
     def _create(self, outputs: dict[str, Any], structure: Any) -> None:
         (self._folder / ".starting").touch()  # Tells a rerun that the files are ours, though the index is missing.
-        for output in [*outputs.values(), {"file": _STATUS, "shape": [], "dtype": "uint8"}]:
+        status: dict[str, Any] = {"file": _STATUS, "shape": [], "dtype": "uint8"}
+        for output in [*outputs.values(), status]:
             shape = (self._length, *output["shape"])
             np.lib.format.open_memmap(self._folder / output["file"], "w+", output["dtype"], shape)
         index = {"format_version": FORMAT_VERSION, "origin": self._origin, "outputs": outputs, "structure": structure}

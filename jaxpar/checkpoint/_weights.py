@@ -45,6 +45,7 @@ def load_weights(model: Model, run: PathLike, checkpoint: str | int | None = Non
 
     stored = {name: EMA + name if ema and EMA + name in saved else WEIGHTS + name for name in shapes}
     # A float64 run comes back in float64, whatever the program's own setting.
-    with jax.enable_x64(jax.config.jax_enable_x64 or any(saved[key]["dtype"] == "float64" for key in stored.values())):
+    is_wide = any(saved[key]["dtype"] == "float64" for key in stored.values())
+    with jax.enable_x64(is_wide or jax.config.values["jax_enable_x64"]):
         loaded = _arrays.read_alone(catalog.path(manifest["step"]), {key: saved[key] for key in stored.values()})
         return architecture.ordinary({name: jnp.asarray(loaded[key]) for name, key in stored.items()})

@@ -1,6 +1,7 @@
 """Starting JAX's backends. The only module that uses JAX's private names; it imports JAX when first called."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from jaxpar._errors import InputError
 from jaxpar.cluster._devices import DeviceRequest
@@ -91,7 +92,7 @@ def join_cloud_tpu(timeout: float) -> tuple[int, int, Address]:
     return distributed.global_state.process_id, distributed.global_state.num_processes, (host, port + 1)
 
 
-def _yielding_to_the_hub(timeout: float) -> dict[str, int]:
+def _yielding_to_the_hub(timeout: float) -> dict[str, Any]:
     """Settings under which jaxpar, not JAX, sees SIGTERM and is the first to notice a failure."""
     import jax
 

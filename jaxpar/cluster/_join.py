@@ -120,7 +120,7 @@ def _meet(
 def _start_jax(members: list[dict[str, Any]], request: DeviceRequest, timeout: float) -> None:
     assert membership.link is not None
     rank = membership.link.rank
-    port = None
+    port = 0
     if rank == 0:
         with _listen(members[0]["address"], 0) as spare:
             port = spare.getsockname()[1]

@@ -41,6 +41,7 @@ def _extension(value: Any) -> Any:
         return msgpack.ExtType(_PATH, encode(str(value)))
     if isinstance(value, int):
         return msgpack.ExtType(_BIG_INTEGER, encode(hex(value)))
+    plain: Any
     for plain in (dict, list, str, float):
         if isinstance(value, plain):
             return plain(value)

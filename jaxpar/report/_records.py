@@ -43,7 +43,8 @@ class MetricsFile:
     def rewind(self, step: int) -> None:
         """Moves lines from after `step` to `logs/`, since those steps are about to be taken and logged again."""
         lines = self._path.read_text(encoding="utf-8", errors="replace").split("\n") if self._path.exists() else []
-        kept, later = [], []
+        kept: list[str] = []
+        later: list[str] = []
         for line in filter(None, lines):
             try:
                 (kept if json.loads(line)["step"] <= step else later).append(line + "\n")

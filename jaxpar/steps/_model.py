@@ -91,7 +91,9 @@ class _PlainTree(Architecture):
         self._names, self._structure = list(leaves), jax.tree.structure(model)
         self._constants = {name: leaf for name, leaf in leaves.items() if not _is_weight(leaf)}
         learning = _selected(trainable, {name: leaf for name, leaf in leaves.items() if _can_learn(leaf)})
-        self._set_optimizer_tree(self._structure.unflatten([0 if name in learning else None for name in leaves]))
+        self._set_optimizer_tree(
+            jax.tree.unflatten(self._structure, [0 if name in learning else None for name in leaves])
+        )
         self.frozen = [name for name in leaves if name not in learning and name not in self._constants]
         self.stats = []
 
@@ -100,7 +102,7 @@ class _PlainTree(Architecture):
 
     def ordinary(self, weights: Weights) -> PyTree:
         leaves = self._constants | weights
-        return self._structure.unflatten([leaves[name] for name in self._names])
+        return jax.tree.unflatten(self._structure, [leaves[name] for name in self._names])
 
     def for_step(self, weights: Weights, *, training: bool, dtype: DTypeLike | None, key: jax.Array) -> PyTree:
         if dtype is not None:  # With no layers to tell, the parameters themselves carry the compute type.
@@ -165,4 +167,4 @@ class _NnxModule(Architecture):
         return model
 
     def _merge(self, leaves: Weights) -> nnx.Module:
-        return nnx.merge(self._graph, self._structure.unflatten([leaves[name] for name in self._names]))
+        return nnx.merge(self._graph, jax.tree.unflatten(self._structure, [leaves[name] for name in self._names]))

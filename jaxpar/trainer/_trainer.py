@@ -134,7 +134,8 @@ class Trainer:
             "tolerance": dataclasses.asdict(tolerance),
         }
         self._agree_with_other_hosts(settings, folder, weights)
-        self._saver = folder and Saver(folder, checkpoints, {**settings, "workers": workers}, shapes, metadata)
+        settings["workers"] = workers
+        self._saver = Saver(folder, checkpoints, settings, shapes, metadata) if folder else None
         if self._saver and self._saver.has_checkpoint:
             self.restore("latest")
             _log.log(logging.DEBUG if quiet else logging.INFO, "Resuming %s from step %d.", out, self.step)
@@ -181,7 +182,7 @@ class Trainer:
 
         Returns:
             The whole run's history: one dict per epoch or validation, with "step", "epoch" (from 1), the epoch's
-            training means, and the validation's results as "val/NAME". A run that ends inside an epoch has one for that.
+            training means, and the validation's results as "val/NAME". An epoch that the run ends inside has one too.
         """
         if not self._architecture.params:
             raise InputError("The model has no parameter to train. Check the model, and the trainable filter.")
