@@ -1,0 +1,3 @@
+from tests.experiments.shared.resnets import shallow
+
+__all__ = ["shallow"]

@@ -1,0 +1,132 @@
+import codecs
+import unicodedata
+from pathlib import Path
+
+import pytest
+
+import jaxpar
+from experiments.shared.class_lists import plain_label, read_class_list
+from experiments.shared.list_files import read_list
+from experiments.shared.list_layout import find_lists, locate, relative_names
+from experiments.shared.vision_settings import ListSettings
+
+ROWS = [["été/a 1.jpg", "m/a 1.png"], ["Paris, 東京/b.JPEG", "m/b.png"], ["Paris, 東京/c.jpg", "m/c.png"]]
+
+
+def joined(separator, rows=ROWS, cell="{}", end="\n"):
+    return "".join(separator.join(map(cell.format, row)) + end for row in rows)
+
+
+def cells(tmp_path, content):
+    file = tmp_path / "list.txt"
+    file.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return [line.cells for line in read_list(file, [("image",), ("mask",)], (".jpg", ".jpeg", ".png"))]
+
+
+SAME_AS_CLEAN = {
+    "spaces": joined(" "),
+    "bom": codecs.BOM_UTF8 + joined(" ").encode(),
+    "crlf": joined(" ", end="\r\n"),
+    "utf-16": joined("\t", end="\r\n").encode("utf-16"),
+    "blank lines": "\n" + joined(" ", end="\n \n"),
+    "no final newline": joined(" ").rstrip(),
+    "spaces around cells": joined(";", cell="  {} "),
+    "tabs": joined("\t"),
+    "some tabs": joined(" ", ROWS[:2]) + joined("\t", ROWS[2:]),
+    "bars": joined("|"),
+    "quoted commas": joined(",", cell='"{}"'),
+    "quoted spaces": joined(" ", cell='"{}"'),
+    "empty cells and rows": joined(";", end=";;\n;;;\n"),
+    "header": "image mask\n" + joined(" "),
+    "header in capitals and another order": "Mask Path;IMAGE_FILE\n" + joined(";", [row[::-1] for row in ROWS]),
+    "further columns": "id\tmask\timage\n" + joined("\t", [[n, *row[::-1]] for n, row in enumerate(ROWS)]),
+    "title": "Exported 2024\n\nimage;mask\n" + joined(";"),
+    "comment": "# split 1\n" + joined(" "),
+    "excel's hint": "sep=;\n" + joined(";"),
+}
+
+
+@pytest.mark.parametrize("name", SAME_AS_CLEAN)
+def test_a_list_reads_as_the_clean_one(tmp_path, name):
+    assert cells(tmp_path, SAME_AS_CLEAN[name]) == ROWS
+
+
+def test_an_open_quote_stays_in_its_line(tmp_path):
+    rows = [['"a.jpg', "a.png"], ["b.jpg", "b.png"], ["NA", "null"]]
+    assert cells(tmp_path, joined("\t", rows)) == rows
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("\n\n", "lists nothing"),
+        ("image,mask\n", "lists nothing"),
+        ("image,mask\na.jpg,a.png\n,b.png\n", "no path in line 3"),
+        ("a.jpg a.png\né.jpg é.png\n".encode("latin1"), "Line 2 .* not UTF-8"),
+    ],
+)
+def test_a_faulty_list_is_refused(tmp_path, content, message):
+    with pytest.raises(jaxpar.InputError, match=message):
+        cells(tmp_path, content)
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+@pytest.mark.parametrize(
+    "listed",
+    ["img/é.png", ".\\img\\é.png", "/SegNet/CamVid/img/é.png", "D:\\sets\\img\\é.png", "data/img/é.png"],
+)
+@pytest.mark.parametrize("form", ["NFC", "NFD"])
+def test_paths_from_other_machines_are_found(tmp_path, listed, form):
+    touch(tmp_path, "data/img/é.png", "data/é.png")
+    assert locate(unicodedata.normalize(form, listed), tmp_path / "data").samefile(tmp_path / "data/img/é.png")
+
+
+def test_a_missing_mask_is_not_replaced_by_a_file_of_its_name(tmp_path):
+    touch(tmp_path, "a.png")
+    assert not locate("/elsewhere/masks/a.png", tmp_path).exists()
+
+
+def test_lists_are_found_below_top_folders_and_flags_win(tmp_path):
+    lists = ["trainlist01.txt", "trainlist02.txt", "VAL.CSV", "test_10.list", "trainval.txt", "._train.txt"]
+    touch(tmp_path, "__MACOSX/train.txt", "top/set/videos/a.avi", *(f"top/set/lists/{name}" for name in lists))
+
+    root, found = find_lists(tmp_path, ListSettings())
+    assert root == tmp_path / "top/set"
+    assert {k: v.name for k, v in found.items()} == {"train": lists[0], "val": "VAL.CSV", "test": "test_10.list"}
+    assert find_lists(tmp_path, ListSettings(train_list=lists[1]))[1]["train"] == root / "lists" / lists[1]
+
+
+def test_names_never_lead_out_of_a_folder():
+    assert relative_names([Path("/d/set/a/x.png")], Path("/d/set")) == ["a/x.png"]
+    assert relative_names([Path("/d/set/x.png"), Path("/d/set/../x.png")], Path("/d/set")) == ["set/x.png", "x.png"]
+
+
+@pytest.mark.parametrize(
+    ("text", "classes"),
+    [
+        ("1 Archery\r\n2 3 point shot\r\n", {1: "Archery", 2: "3 point shot"}),
+        ('id,name\n0,"tench, a fish"\n1.0,NA\n', {0: "tench, a fish", 1: "NA"}),
+        ("name;id\nsky;3\nroad;1", {3: "sky", 1: "road"}),
+        ("__ignore__\nlabel\n\n class 1 \n3 point shot\n", {0: "label", 1: "class 1", 2: "3 point shot"}),
+        ("0\n12\n2.0\n", {0: "0", 12: "12", 2: "2"}),
+    ],
+)
+def test_class_lists(tmp_path, text, classes):
+    (tmp_path / "labels.txt").write_text(text)
+    assert list(read_class_list(tmp_path / "labels.txt").items()) == list(classes.items())
+
+
+@pytest.mark.parametrize("text", ["a\nb\na\n", "1 a\n2 b\n1 c\n", "1 a\n2 b\nc\n"])
+def test_a_faulty_class_list_is_refused_with_its_line(tmp_path, text):
+    (tmp_path / "labels.txt").write_text(text)
+    with pytest.raises(jaxpar.InputError, match=r"line 3 of .*labels\.txt"):
+        read_class_list(tmp_path / "labels.txt")
+
+
+def test_labels_have_one_spelling():
+    assert [plain_label(x) for x in ("1", "01", "1.0", "1,00", "1.5", "null")] == ["1", "1", "1", "1", "1.5", "null"]
