@@ -93,6 +93,11 @@ class Partseg(Experiment[PartsegSettings]):
         settings = self.settings
         if seen := {shape.file for shape in self.train_shapes} & {shape.file for shape in self.test_shapes}:
             log.warning(f"{len(seen)} test shapes are training shapes too, so the test score will be too high.")
+        if settings.model == "pointnet" and min(settings.batch_size // settings.accumulate, len(self.train_shapes)) < 2:
+            log.warning(
+                "PointNet's transform nets normalise across shapes, which fails on one shape at a time. "
+                "Raise --batch-size, lower --accumulate, or use PointNet++."
+            )
         return data.examples(self.train_shapes, self.parts, settings.points, scale=settings.scale, shift=settings.shift)
 
     def val_data(self) -> Any:

@@ -27,7 +27,8 @@ _PLACES = (
 
 def convert(root: Path, folder: Path) -> None:
     """One table for each of `root/annotations/instances_{train,val}*.json`. The photos stay where they are."""
-    tables, names = {}, {}
+    tables: dict[str, list[str]] = {}
+    names: dict[str, None] = {}
     for split in ("train", "val"):
         for file in sorted(root.glob(f"annotations/instances_{split}*.json"))[-1:]:
             try:

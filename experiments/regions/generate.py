@@ -22,7 +22,7 @@ FEW_PANELS = (3, 5, 6, 9, 0)
 MARKED_SHARE = 0.35
 INKS = ("black", "white")
 # Strokes, from one point to another, in a square from -1 to 1; and the sentence.
-MARKS = {
+MARKS: dict[str, tuple[list[tuple[float, ...]], str]] = {
     "bars": ([(-1, -0.6, 1, -0.6), (-1, 0.6, 1, 0.6)], "Two {ink} bars run across {name}."),
     "posts": ([(-0.6, -1, -0.6, 1), (0.6, -1, 0.6, 1)], "Upright {ink} posts stand in {name}."),
     "slash": ([(-1, 1, 1, -1)], "One {ink} slash cuts through {name}."),

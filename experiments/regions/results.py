@@ -46,7 +46,7 @@ class Results:
                 "abnormal": bool(row["abnormal"][place]),
                 "sentence": self.vocabulary.decode(row["tokens"][place, : row["lengths"][place]]),
             }
-            for place in np.flatnonzero(row["detected"])
+            for place in np.flatnonzero(row["detected"]).tolist()
         ]
         return entry | {"regions": regions, "report": join_report((r["sentence"] for r in regions), self.similarity)}
 

@@ -46,7 +46,7 @@ class Stages:
                 length = max(steps - start, 1)
                 rate = jaxpar.optim.warmup(jaxpar.optim.cosine(rate, length), int(_WARMUP_SHARE * length))
             adamw = jaxpar.optim.optimizer("adamw", rate, weight_decay=settings.weight_decay)
-            return optax.conditionally_mask(adamw, lambda step: step >= start)  # type: ignore[arg-type]
+            return optax.conditionally_mask(adamw, lambda step: step >= start)
 
         later = {"classifiers": starting_at(self.classifiers), "writer": starting_at(self.language)}
         return jaxpar.optim.groups(later, default=starting_at(0))

@@ -61,7 +61,7 @@ class Tokenised:
 
 
 def _build(columns: Columns, tokenizer: Any, folder: Path) -> None:
-    log.info("Tokenising %s into the cache.", columns.table.file)
+    log.info("Tokenising %s into the cache.", columns)
     numbers: dict[str | None, int] = {}
     first_lines: dict[str, int] = {}
     counts: Counter[str] = Counter()

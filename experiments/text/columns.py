@@ -42,6 +42,11 @@ class Columns:
     texts: list[int]
     label: int | None
 
+    def __str__(self) -> str:
+        names = self.table.header or [f"column {place + 1}" for place in range(self.table.width)]
+        label = "" if self.label is None else f"; label: {names[self.label]}"
+        return f"{self.table.file} (text: {' and '.join(names[place] for place in self.texts)}{label})"
+
     def examples(self) -> Iterator[tuple[Row, list[str], str | None]]:
         """Each row with its one or two texts, and its label."""
         for row in self.table.rows():

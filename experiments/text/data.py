@@ -9,6 +9,7 @@ import numpy as np
 
 import jaxpar
 from experiments.shared.class_folders import SPLIT_NAMES, subfolders, visible_entries
+from experiments.shared.settings import flag
 from experiments.shared.tables import TABLE_SUFFIXES
 from experiments.text import labels
 from experiments.text.cache import Tokenised
@@ -23,7 +24,7 @@ def find_files(root: Path) -> dict[str, Path]:
     if not root.is_dir():
         return {"train": root}
     tables = [entry for entry in visible_entries(root) if entry.suffix.lower() in TABLE_SUFFIXES and entry.is_file()]
-    found = {}
+    found: dict[str, Path] = {}
     for split, words in _SPLIT_WORDS.items():
         named = [file for file in tables if set(re.split(r"[^a-z]+", file.stem.lower())).intersection(words)]
         if named := [file for file in named if file not in found.values()]:
@@ -101,3 +102,16 @@ def batching(examples: Any, settings: TextSettings, *, training: bool) -> dict[s
         }
 
     return {"sampler": sampler, "collate": collate}
+
+
+def require_same_batches(settings: TextSettings) -> None:
+    """A run finds its place by counting steps, so with other batches it would skip or repeat examples."""
+    if settings.out is None or not (Path(settings.out).expanduser() / "config.json").exists():
+        return
+    saved = jaxpar.read_config(Path(settings.out).expanduser())["metadata"]["settings"]
+    for name in ("token_budget", "buckets", "pool", "max_length"):
+        if saved[name] != getattr(settings, name):
+            raise jaxpar.InputError(
+                f"The run in {settings.out} has {flag(name)} {saved[name]}, and can't resume with "
+                f"{getattr(settings, name)}. Give the same value, or another --out. --accumulate saves memory too."
+            )

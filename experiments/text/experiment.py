@@ -24,7 +24,7 @@ from experiments.shared.transformer.blocks import BlockConfig
 from experiments.shared.transformer.tokenizer import load_tokenizer
 from experiments.text import columns, labels
 from experiments.text.cache import Tokenised
-from experiments.text.data import Examples, batching, find_files
+from experiments.text.data import Examples, batching, find_files, require_same_batches
 from experiments.text.settings import TextSettings
 
 log = logging.getLogger("jaxpar.experiments")
@@ -156,6 +156,7 @@ class Text(Experiment[TextSettings]):
         return {"best_by": "accuracy", "higher_is_better": True} if self.splits.validates else {}
 
     def fit_options(self) -> dict[str, Any]:
+        require_same_batches(self.settings)
         options = batching(self.train_data(), self.settings, training=True)
         sampler = options["sampler"]
         shapes = ", ".join(f"{rows} x {length}" for rows, length in sampler.shapes)

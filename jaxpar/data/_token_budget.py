@@ -2,7 +2,6 @@
 
 import logging
 import math
-import numbers
 from collections.abc import Sequence
 
 import numpy as np
@@ -63,11 +62,11 @@ class TokenBudgetSampler:
 
         kept = np.maximum(self._lengths[self._kept], 1)
         most_rows = min(max_rows or len(kept), self._pool, len(kept))
-        if isinstance(buckets, numbers.Real):
+        if not isinstance(buckets, Sequence | np.ndarray):
             check_count("buckets", buckets)
             # Each bucket costs a compilation, which little data can't repay.
             steps = max(kept.sum() / max_tokens, len(kept) / most_rows)
-            buckets = _best_buckets(kept, min(int(buckets), math.ceil(steps / 2)))
+            buckets = _best_buckets(kept, min(buckets, math.ceil(steps / 2)))
         self._buckets = _checked_buckets(buckets, max_tokens, int(kept.max()), int(self._kept[kept.argmax()]))
 
         fitting = max_tokens // self._buckets

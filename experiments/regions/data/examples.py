@@ -88,7 +88,8 @@ class Examples(Images):
     def __getitem__(self, index: int) -> dict[str, Any]:
         example, regions = super().__getitem__(index), self.split.records[index].in_order(self._names)
         tokens, lengths = self._vocabulary.padded([region.sentence for region in regions], self._longest)
-        truth = true_regions(regions, Frame(*example["size"], self.size))
+        width, height = example["size"].tolist()
+        truth = true_regions(regions, Frame(width, height, self.size))
         return {"image": example["image"], "tokens": tokens, "lengths": lengths, **truth}
 
 
@@ -105,8 +106,8 @@ def require_labels(split: Split, names: Sequence[str]) -> None:
 def nudged(example: dict[str, Any], rng: np.random.Generator) -> dict[str, Any]:
     """Shifts and turns the image a little. Each box becomes the upright one around its moved corners."""
     image, size = example["image"], len(example["image"])
-    matrix = cv2.getRotationMatrix2D((size / 2, size / 2), rng.uniform(-MOST_DEGREES, MOST_DEGREES), 1)
-    matrix[:, 2] += size * rng.uniform(-MOST_SHIFT, MOST_SHIFT, 2)
+    turn = cv2.getRotationMatrix2D((size / 2, size / 2), rng.uniform(-MOST_DEGREES, MOST_DEGREES), 1)
+    matrix = turn + np.outer(size * rng.uniform(-MOST_SHIFT, MOST_SHIFT, 2), [0, 0, 1])
     corners = example["boxes"][:, [[0, 1], [2, 1], [0, 3], [2, 3]]] @ matrix[:, :2].T + matrix[:, 2]
     boxes = np.concatenate([corners.min(1), corners.max(1)], 1).clip(0, size)
     return example | {

@@ -1,6 +1,7 @@
 """One image's labels, from a row of either layout: the original's CSV, or JSON Lines."""
 
 import ast
+import difflib
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -25,6 +26,7 @@ _COLUMNS = {
     **{name: (name,) for name in ("regions", "synthetic", *_LISTS)},
 }
 _REGION_KEYS = ("name", "box", "sentence", "abnormal")
+_OTHER_WORDS_FOR_SENTENCE = ("phrase", "text", "caption")
 
 Box = tuple[float, float, float, float]
 
@@ -105,8 +107,15 @@ def _by_name(entries: Any, row: Row) -> dict[Any, Region] | None:
     for entry in _list(entries, "regions", row):
         fields = {str(key).strip().lower(): value for key, value in entry.items()} if isinstance(entry, dict) else {}
         name = canonical(_text(fields.get("name"), "A region's name", row))
-        if not name or fields.keys() - set(_REGION_KEYS):
-            raise _fault("A region", entry, row, f"an object with a name, and only the keys {', '.join(_REGION_KEYS)}")
+        if not name:
+            raise _fault("A region", entry, row, "an object with a name")
+        for key in fields.keys() - set(_REGION_KEYS):
+            # Other keys are left alone, but one that stands in for a label would silently lose it.
+            meant = (
+                ["sentence"] if key in _OTHER_WORDS_FOR_SENTENCE else difflib.get_close_matches(key, _REGION_KEYS, 1)
+            )
+            if meant and meant[0] not in fields:
+                raise jaxpar.InputError(f"A region in {row} has the key {key!r}. Rename it to {meant[0]!r}.")
         if name in regions:
             raise jaxpar.InputError(f"The region {name!r} is twice in {row}. An image has each region at most once.")
         regions[name] = Region(

@@ -42,6 +42,9 @@ class Writer(nnx.Module):
             tokens: `[batch, regions, longest]`, with the end token after each text.
             lengths: `[batch, regions]`, counting the end token; 0 leaves a region out.
         """
+        return per_device(Writer._surprise, self)(features, tokens, lengths)
+
+    def _surprise(self, features: jax.Array, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
         buckets = [tokens.shape[-1]]
         while buckets[0] // 3 >= _SHORTEST_BUCKET:
             buckets.insert(0, buckets[0] // 3)

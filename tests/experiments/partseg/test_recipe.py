@@ -88,20 +88,17 @@ def test_bad_settings_name_their_flag(settings):
         PartsegSettings(**{"data": "shapes"} | settings).check()
 
 
-@pytest.mark.parametrize(
-    ("model", "points"),
-    [
-        ("pointnet2-ssg", 2048),
-        pytest.param("pointnet2-msg", 2048, marks=pytest.mark.slow),
-        pytest.param("pointnet", 2048, marks=pytest.mark.slow),
-    ],
-)
-def test_the_compiled_step_keeps_shapes_on_their_devices(tmp_path, model, points):
-    experiment = Partseg(PartsegSettings(data=str(write_dataset(tmp_path)), model=model, points=points))
-    trainer = trainer_for(experiment, devices=4, strategy="sharded")
-    batch, *_ = trainer.batches(experiment.train_data())
+def test_pointnet_warns_of_one_shape_at_a_time(tmp_path, caplog):
+    data = str(write_dataset(tmp_path))
 
-    text = trainer.train_step.lower(trainer.state, batch).compile({"xla_backend_optimization_level": 0}).as_text()
+    for accumulate, warns in ((2, False), (4, True)):
+        Partseg(PartsegSettings(data=data, model="pointnet", batch_size=4, accumulate=accumulate)).train_data()
+        assert ("one shape at a time" in caplog.text) == warns
+
+
+def assert_shapes_stay_on_their_devices(trainer, data, points):
+    batch, *_ = trainer.batches(data)
+    text = trainer.train_step.lower(trainer.state, batch).compile().as_text()
 
     assert set(re.findall(r"all-gather|all-reduce|all-to-all|collective-permute| sort\(", text)) == {"all-reduce"}
     # XLA can also gather by summing padded copies, so no array at all may hold the points of all four shapes.
@@ -109,18 +106,28 @@ def test_the_compiled_step_keeps_shapes_on_their_devices(tmp_path, model, points
     assert not re.search(rf"\[4,{points}[,\]]", text)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("model", ["pointnet", "pointnet2-ssg"])
-def test_four_and_three_devices_match_one_in_float64(tmp_path, model):
-    experiment = Partseg(PartsegSettings(data=str(write_dataset(tmp_path)), model=model, points=48))
+@pytest.mark.usefixtures("quick_compiler")
+def test_the_default_step_keeps_shapes_on_their_devices(tmp_path):
+    experiment = Partseg(PartsegSettings(data=str(write_dataset(tmp_path))))
 
-    def train(devices, strategy="sharded"):
-        trainer = trainer_for(experiment, devices=devices, strategy=strategy, precision="float64")
+    assert_shapes_stay_on_their_devices(trainer_for(experiment, devices=4), experiment.train_data(), 2048)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_compiler")
+@pytest.mark.parametrize(("model", "device_counts"), [("pointnet", [4]), ("pointnet2-ssg", [3, 4])])
+def test_several_devices_match_one_in_float64(tmp_path, model, device_counts):
+    experiment = Partseg(PartsegSettings(data=str(write_dataset(tmp_path)), model=model, points=24))
+
+    def train(devices):
+        trainer = trainer_for(experiment, devices=devices, precision="float64")
         history = trainer.fit(experiment.train_data(), epochs=2, drop_last=True)
+        if devices == 4:
+            assert_shapes_stay_on_their_devices(trainer, experiment.train_data(), 24)
         return [record["loss"] for record in history], jax.device_get(trainer.state.weights)
 
     expected_losses, expected_weights = train(1)
-    for losses, weights in (train(4), train(3, "pmap")):
+    for losses, weights in map(train, device_counts):
         np.testing.assert_allclose(losses, expected_losses, atol=1e-7, rtol=0)
         for name, weight in weights.items():
             np.testing.assert_allclose(weight, expected_weights[name], atol=1e-6, rtol=0, err_msg=name)

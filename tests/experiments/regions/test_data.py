@@ -72,7 +72,7 @@ def test_an_image_has_one_shape_whatever_boxes_it_has(root, count):
 def test_both_layouts_give_the_same_arrays(root):
     write_csv(root / "train.csv", [original_row([2, 29])])
     regions = [
-        {"name": "abdomen", "box": [29, 2, 39, 12]},
+        {"name": "abdomen", "box": [29, 2, 39, 12], "selected": False},
         {"name": "right upper lung zone", "box": [2, 2, 12, 12], "sentence": PHRASE, "abnormal": True},
     ]
     write_lines(root / "valid.jsonl", [{"image": "files\\p10\\a.png", "regions": regions}])
@@ -135,7 +135,7 @@ def test_a_faulty_row_is_named(root, change, message):
     ("regions", "message"),
     [
         ([{"name": "a"}, {"name": "a"}], "twice"),
-        ([{"name": "a", "bbox": [0, 0, 1, 1]}], "only the keys"),
+        ([{"name": "a", "bbox": [0, 0, 1, 1]}], "Rename it to 'box'"),
         ([{"name": "a", "box": [0, 0, 1, float("nan")]}], "two corners"),
         ([{"name": "a", "sentence": ["x"]}], "must be text"),
         ({"a": {}}, "a list"),

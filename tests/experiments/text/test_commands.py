@@ -37,6 +37,7 @@ def test_train_then_eval_and_predict(capsys, tmp_path, data, monkeypatch):
 
     assert trained["accuracy"] == 1 and trained["examples"] == 13
     assert jaxpar.read_config(tmp_path / "run")["metadata"]["facts"]["classes"] == ["negative", "positive"]
+    assert "has --token-budget 176" in refusal(capsys, "text", "--data", data, "--weights", "model", *out)
     monkeypatch.chdir(data)
     before = snapshot(tmp_path / "run")
     assert run(capsys, "text", "eval", *out) == trained
@@ -73,6 +74,7 @@ def test_weights_alone_score_and_predict_the_same_in_any_batches(capsys, tmp_pat
     assert scores["macro_f1"] == pytest.approx(f1_score(truth, found, average="macro"))
 
 
+@pytest.mark.slow
 def test_a_step_with_dropout_is_the_same_on_one_and_four_devices(tmp_path, data):
     text = Text(TextSettings(data=str(data), weights=str(distilbert(tmp_path / "model", ["negative", "positive"]))))
     model, options = text.initial_model(nnx.Rngs(0)), text.fit_options()
