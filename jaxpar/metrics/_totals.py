@@ -86,15 +86,11 @@ class Totals(Mapping[str, float]):
     @cached_property
     def _values(self) -> dict[str, float]:
         check_faults(self)
-        floats, counts = self._vectors
+        counts = self._vectors[1]
         examples = int(counts[_EXAMPLES])
         values = {"loss": 0.0 if examples else math.nan}
-        for entry in self._index.entries:
-            leaves = [
-                (counts if counted else floats)[start : start + math.prod(shape)].reshape(shape)
-                for counted, start, shape in entry.leaves
-            ]
-            result = entry.finish(jax.tree.unflatten(entry.structure, leaves))
+        for entry, sums in unpack(self):
+            result = entry.finish(sums)
             if entry.is_term:
                 values["loss"] += result
             if entry.name != "loss":
@@ -132,6 +128,17 @@ def pack(terms: Mapping[str, Tally], metrics: Mapping[str, Tally], examples: jax
             vector.append(leaf.reshape(-1))
         entries.append(_Entry(name, name in terms, structure, tuple(places), tally.finish))
     return Totals(_Index(tuple(entries), tuple(faults), training), jnp.concatenate(floats), jnp.concatenate(counts))
+
+
+def unpack(totals: Totals) -> Iterator[tuple[_Entry, PyTree]]:
+    """On the host, each term and metric with its unfinished sums."""
+    floats, counts = totals._vectors
+    for entry in totals._index.entries:
+        leaves = [
+            (counts if counted else floats)[start : start + math.prod(shape)].reshape(shape)
+            for counted, start, shape in entry.leaves
+        ]
+        yield entry, jax.tree.unflatten(entry.structure, leaves)
 
 
 def unless_skipped(totals: Totals, applied: jax.Array) -> Totals:

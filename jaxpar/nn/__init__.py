@@ -1,6 +1,6 @@
 """Layers that give one result on any number of devices and never see padding.
 
-Under a `Trainer`, the stock `nnx` layers behave like these with no edit.
+Under a `Trainer`, the stock NNX and Linen layers behave like these with no edit.
 """
 
 from jaxpar.nn._adopt import pin_eval

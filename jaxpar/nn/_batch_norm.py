@@ -1,6 +1,7 @@
 """Batch norm over the real rows of all devices."""
 
 import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -23,60 +24,78 @@ class BatchNorm(nnx.BatchNorm):
     ) -> jax.Array:
         if use_running_average is None or getattr(self, "pinned_eval", False):
             use_running_average = self.use_running_average
-        features = [axis % x.ndim for axis in (self.axis if isinstance(self.axis, tuple | list) else (self.axis,))]
-        shape = [size if axis in features else 1 for axis, size in enumerate(x.shape)]
-        scale, bias = (None if p is None else p[...].reshape(shape) for p in (self.scale, self.bias))
-        out_type = self.dtype or jnp.result_type(x, self.mean[...], *(p for p in (scale, bias) if p is not None))
-        x = jnp.asarray(x, sum_type(out_type))
-
-        if use_running_average:
-            mean, var = self.mean[...].reshape(shape), self.var[...].reshape(shape)
-        else:
-            rows = current_rows()
-            mean, var, count = self._statistics(x, features, mask, rows)
-            momentum = jnp.asarray(self.momentum, x.dtype)
-            if rows is not None and rows.momentum is not None:
-                momentum = jnp.where(jnp.isnan(rows.momentum), momentum, rows.momentum)
-            mean = _track(self.mean, mean, count, momentum)
-            var = _track(self.var, var, count, momentum)
-
-        factor = jax.lax.rsqrt(var + self.epsilon)
-        y = (x - mean) * (factor if scale is None else factor * scale)
-        return jnp.asarray(y if bias is None else y + bias, out_type)
-
-    def _statistics(
-        self, x: jax.Array, features: list[int], mask: jax.Array | None, rows: Rows | None
-    ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """The mean, the biased variance and the number of elements behind them, all broadcastable to `x`."""
-        reduced = tuple(axis for axis in range(x.ndim) if axis not in features)
-        axis = Axis(self.axis_name) if rows is None else rows.axis
-        counted = None if mask is None else jnp.asarray(mask, bool)
-        if rows is not None:
-            if 0 in features:
-                raise InputError(f"BatchNorm's feature axis is the batch axis of its {x.shape} input. Set its axis.")
-            valid = spread(valid_for(rows.valid, x.shape, "BatchNorm's input"), x.ndim)
-            counted = valid if counted is None else valid & counted
-
-        def total(values: jax.Array) -> jax.Array:
-            return (values if counted is None else jnp.where(counted, values, 0)).sum(reduced, keepdims=True)
-
-        # Stacked, so that each layer costs one all-reduce in each direction.
-        sums = [total(x), total(x * x)] if self.use_fast_variance else [total(x)]
-        if rows is not None and mask is None:
-            first, *second = axis.sum(jnp.stack(sums))
-            count = rows.count.astype(x.dtype) * (math.prod(x.shape[a] for a in reduced) // len(rows.valid))
-        else:
-            first, *second, count = axis.sum(jnp.stack([*sums, total(jnp.ones_like(x))]))
-        mean = ratio(first, count)
-        if self.use_fast_variance:
-            return mean, jnp.maximum(ratio(second[0], count) - mean * mean, 0), count
-        return mean, ratio(axis.sum(total(jnp.square(x - mean))), count), count
+        scale, bias = (None if param is None else param[...] for param in (self.scale, self.bias))
+        weights = NormWeights(self.mean[...], self.var[...], scale, bias)
+        y, weights = normalise(self, x, weights, mask, training=not use_running_average)
+        if not use_running_average:
+            self.mean[...], self.var[...] = weights.mean, weights.var
+        return y
 
 
-def _track(running: nnx.Variable, value: jax.Array, count: jax.Array, momentum: jax.Array) -> jax.Array:
-    """Moves a running statistic towards `value`, and returns the statistic to normalise with."""
-    stored = running[...]
-    old = stored.reshape(value.shape)
+class NormWeights(NamedTuple):
+    mean: jax.Array
+    var: jax.Array
+    scale: jax.Array | None
+    bias: jax.Array | None
+
+
+def normalise(
+    layer: Any, x: jax.Array, weights: NormWeights, mask: jax.Array | None, *, training: bool
+) -> tuple[jax.Array, NormWeights]:
+    """The output and the new running statistics. NNX and Linen name their settings alike, so `layer` may be either."""
+    features = [axis % x.ndim for axis in (layer.axis if isinstance(layer.axis, tuple | list) else (layer.axis,))]
+    shape = [size if axis in features else 1 for axis, size in enumerate(x.shape)]
+    mean, var, scale, bias = jax.tree.map(lambda weight: weight.reshape(shape), weights)
+    out_type = layer.dtype or jnp.result_type(x, *jax.tree.leaves(weights))
+    x = jnp.asarray(x, sum_type(out_type))
+
+    if training:
+        rows = current_rows()
+        batch_mean, batch_var, count = _statistics(layer, x, features, mask, rows)
+        momentum = jnp.asarray(layer.momentum, x.dtype)
+        if rows is not None and rows.momentum is not None:
+            momentum = jnp.where(jnp.isnan(rows.momentum), momentum, rows.momentum)
+        weights = weights._replace(
+            mean=_tracked(weights.mean, batch_mean, count, momentum),
+            var=_tracked(weights.var, batch_var, count, momentum),
+        )
+        mean, var = jnp.where(count > 0, batch_mean, mean), jnp.where(count > 0, batch_var, var)
+
+    factor = jax.lax.rsqrt(var + layer.epsilon)
+    y = (x - mean) * (factor if scale is None else factor * scale)
+    return jnp.asarray(y if bias is None else y + bias, out_type), weights
+
+
+def _statistics(
+    layer: Any, x: jax.Array, features: list[int], mask: jax.Array | None, rows: Rows | None
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The mean, the biased variance and the number of elements behind them, all broadcastable to `x`."""
+    reduced = tuple(axis for axis in range(x.ndim) if axis not in features)
+    axis = Axis(layer.axis_name) if rows is None else rows.axis
+    counted = None if mask is None else jnp.asarray(mask, bool)
+    if rows is not None:
+        if 0 in features:
+            raise InputError(f"BatchNorm's feature axis is the batch axis of its {x.shape} input. Set its axis.")
+        valid = spread(valid_for(rows.valid, x.shape, "BatchNorm's input"), x.ndim)
+        counted = valid if counted is None else valid & counted
+
+    def total(values: jax.Array) -> jax.Array:
+        return (values if counted is None else jnp.where(counted, values, 0)).sum(reduced, keepdims=True)
+
+    # Stacked, so that each layer costs one all-reduce in each direction.
+    sums = [total(x), total(x * x)] if layer.use_fast_variance else [total(x)]
+    if rows is not None and mask is None:
+        first, *second = axis.sum(jnp.stack(sums))
+        count = rows.count.astype(x.dtype) * (math.prod(x.shape[a] for a in reduced) // len(rows.valid))
+    else:
+        first, *second, count = axis.sum(jnp.stack([*sums, total(jnp.ones_like(x))]))
+    mean = ratio(first, count)
+    if layer.use_fast_variance:
+        return mean, jnp.maximum(ratio(second[0], count) - mean * mean, 0), count
+    return mean, ratio(axis.sum(total(jnp.square(x - mean))), count), count
+
+
+def _tracked(running: jax.Array, value: jax.Array, count: jax.Array, momentum: jax.Array) -> jax.Array:
+    old = running.reshape(value.shape)
     new = jnp.where(count > 0, momentum * old + (1 - momentum) * value, old)
-    running[...] = jax.lax.stop_gradient(new).reshape(stored.shape).astype(stored.dtype)
-    return jnp.where(count > 0, value, old)
+    return jax.lax.stop_gradient(new).reshape(running.shape).astype(running.dtype)

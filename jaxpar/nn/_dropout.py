@@ -1,5 +1,6 @@
 """Dropout whose mask for a row depends on that row's key alone, not on where the row sits."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxpar.nn._rows import current_rows, fold_factor
+from jaxpar.nn._rows import Rows, current_rows, fold_factor
 
 
 class Dropout(nnx.Dropout):
@@ -21,21 +22,7 @@ class Dropout(nnx.Dropout):
         if rows is None or rows.keys is None or deterministic or self.rate in (0, 1):
             return super().__call__(inputs, deterministic=deterministic, rngs=rngs)
 
-        salt = self._salt(self.rngs if rngs is None else rngs, next(rows.draws))
-        shape = list(inputs.shape)
-        shared = [axis % inputs.ndim for axis in self.broadcast_dims]
-        for axis in shared:
-            shape[axis] = 1
-
-        def draw(key: jax.Array, shape: list[int]) -> jax.Array:
-            return jax.random.bernoulli(jax.random.fold_in(key, salt), jnp.float32(1 - self.rate), shape)
-
-        if 0 in shared:
-            keep = draw(jax.random.key(0) if rows.key is None else rows.key, shape)
-        else:
-            per_row = [fold_factor(inputs.shape, len(rows.keys), "Dropout's input"), *shape[1:]]
-            keep = jax.vmap(lambda key: draw(key, per_row))(rows.keys).reshape(shape)
-        return jnp.where(keep, inputs / (1 - self.rate), 0)
+        return drop_by_row(self, inputs, rows, self._salt(self.rngs if rngs is None else rngs, next(rows.draws)))
 
     def _salt(self, rngs: Any, call: int) -> jax.Array | int:
         """Tells this call from all others. Only the layer's own stream can tell the turns of an `nnx.scan` apart."""
@@ -46,22 +33,47 @@ class Dropout(nnx.Dropout):
         return jax.random.bits(rngs() if isinstance(rngs, nnx.RngStream) else rngs, dtype=jnp.uint32)
 
 
+def drop_by_row(layer: Any, inputs: jax.Array, rows: Rows, salt: jax.Array | int) -> jax.Array:
+    """`layer` is an NNX or a Linen dropout. `salt` must be the same on every device."""
+    assert rows.keys is not None
+    shape = list(inputs.shape)
+    shared = [axis % inputs.ndim for axis in layer.broadcast_dims]
+    for axis in shared:
+        shape[axis] = 1
+
+    def draw(key: jax.Array, shape: list[int]) -> jax.Array:
+        return jax.random.bernoulli(jax.random.fold_in(key, salt), jnp.float32(1 - layer.rate), shape)
+
+    if 0 in shared:
+        keep = draw(jax.random.key(0) if rows.key is None else rows.key, shape)
+    else:
+        per_row = [fold_factor(inputs.shape, len(rows.keys), "Dropout's input"), *shape[1:]]
+        keep = jax.vmap(lambda key: draw(key, per_row))(rows.keys).reshape(shape)
+    return jnp.where(keep, inputs / (1 - layer.rate), 0)
+
+
 @dataclass(frozen=True)
 class AttentionByRow:
-    """Wraps the `attention_fn` of `nnx.MultiHeadAttention`, which draws its dropout itself, to run row by row."""
+    """Wraps the `attention_fn` of Flax's attention layers, which draw their dropout themselves, to run row by row."""
 
     attend: Callable[..., jax.Array]
 
+    @property
+    def __signature__(self) -> inspect.Signature:
+        """Linen passes only the options that the function names."""
+        return inspect.signature(self.attend)
+
     def __call__(self, query: jax.Array, key: jax.Array, value: jax.Array, **options: Any) -> jax.Array:
         rows = current_rows()
+        draws = options.get("dropout_rng") is not None and not options.get("deterministic")
         # A mask that the whole batch shares is already the same everywhere.
-        if rows is None or rows.keys is None or options["deterministic"] or options["broadcast_dropout"]:
+        if rows is None or rows.keys is None or not draws or options.get("broadcast_dropout"):
             return self.attend(query, key, value, **options)
 
         count = len(rows.keys)
         factor = fold_factor(query.shape, count, "MultiHeadAttention's input")
         salt = jax.random.bits(options.pop("dropout_rng"), dtype=jnp.uint32)
-        options["module"] = None  # Attention weights can't be sown from inside the map.
+        options.pop("module", None)  # Attention weights can't be sown from inside the map.
         arrays = {"query": query, "key": key, "value": value}
         for name, batched_ndim in (("mask", query.ndim), ("input_positions", query.ndim - 2)):
             if options.get(name) is not None and options[name].ndim == batched_ndim:

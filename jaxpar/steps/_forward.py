@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from jaxpar._trees import PyTree
 from jaxpar.data._batch import Batch, layout_of, positions_of
+from jaxpar.nn._linen import adopt_linen
 from jaxpar.nn._rows import Rows, using
 from jaxpar.parallel._strategy import Strategy
 from jaxpar.steps._context import Context
@@ -51,7 +52,8 @@ class Forward:
             rows=layout_of(batch).microbatch_size,
         )
         momentum = state.scalars["batch_norm_momentum"]
-        with using(Rows(valid, axis.sum(valid.sum()), axis, per_row(layer_key, positions), layer_key, momentum)):
+        rows = Rows(valid, axis.sum(valid.sum()), axis, per_row(layer_key, positions), layer_key, momentum)
+        with using(rows), adopt_linen(training=training, dtype=self.precision.compute_type):
             result = fn(model, batch.data, ctx)
         after = self.architecture.weights_of(model) if state.stats else {}
         return result, {name: jnp.asarray(after[name], old.dtype) for name, old in state.stats.items()}

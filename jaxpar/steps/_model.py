@@ -9,7 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+from flax import linen, nnx
 from jax.typing import DTypeLike
 
 from jaxpar._errors import InputError
@@ -17,6 +17,8 @@ from jaxpar._trees import PyTree, matching, named_leaves
 from jaxpar.nn._adopt import adopt
 
 Weights = dict[str, Any]
+
+_BIND = "Pass module.bind(variables) as the model, with the variables from module.init(key, example)."
 
 
 class Architecture(abc.ABC):
@@ -58,8 +60,16 @@ class Architecture(abc.ABC):
 def architecture_of(model: Any, trainable: Any = None) -> Architecture:
     if isinstance(model, nnx.Module):
         return _NnxModule(model, trainable)
+    if isinstance(model, linen.Module):
+        return _LinenModule(model, trainable)
+    if isinstance(model, Mapping) and "batch_stats" in model:
+        raise InputError(f"These Linen variables hold batch_stats, which a plain pytree can't update. {_BIND}")
+    if any(isinstance(leaf, linen.Module) for leaf in jax.tree.leaves(model)):
+        raise InputError(f"A Linen module can't be part of a plain pytree. {_BIND}")
     if not any(_is_weight(leaf) for leaf in jax.tree.leaves(model)):
-        raise InputError(f"The model must be an nnx.Module or a pytree of arrays, not a {type(model).__name__}.")
+        raise InputError(
+            f"The model must be an nnx.Module, a bound Linen module or a pytree of arrays, not a {type(model).__name__}."
+        )
     return _PlainTree(model, trainable)
 
 
@@ -110,6 +120,39 @@ class _PlainTree(Architecture):
                 name: w.astype(dtype) if jnp.issubdtype(w.dtype, jnp.floating) else w for name, w in weights.items()
             }
         return self.ordinary(weights)
+
+
+class _LinenModule(Architecture):
+    """Parameters are named from within "params", so that globs read as for NNX. Other collections keep their prefix."""
+
+    def __init__(self, model: linen.Module, trainable: Any) -> None:
+        if model.scope is None:
+            raise InputError(f"The Linen module {type(model).__name__} has no variables. {_BIND}")
+        self._module, variables = model.unbind()
+        params, rest = _collections(variables)
+        self._params, self._rest = _PlainTree(params, trainable), _PlainTree(rest, None)
+        self._set_optimizer_tree(self._params.as_tree(dict.fromkeys(self._params.params, 0)))
+        self._mutable = list(rest)
+        self.frozen, self.stats = self._params.frozen, list(self._rest.weights_of(rest))
+
+    def weights_of(self, model: linen.Module) -> Weights:
+        params, rest = _collections(model.variables)
+        return self._params.weights_of(params) | self._rest.weights_of(rest)
+
+    def ordinary(self, weights: Weights) -> linen.Module:
+        return self._module.bind(self._variables(weights))
+
+    def for_step(self, weights: Weights, *, training: bool, dtype: DTypeLike | None, key: jax.Array) -> linen.Module:
+        # A stream of any other name falls back on "params".
+        streams = dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
+        return self._module.bind(self._variables(weights), rngs=streams, mutable=self._mutable)
+
+    def _variables(self, weights: Weights) -> dict[str, Any]:
+        return {"params": self._params.ordinary(weights), **self._rest.ordinary(weights)}
+
+
+def _collections(variables: Mapping[str, Any]) -> tuple[PyTree, dict[str, Any]]:
+    return variables.get("params", {}), {name: tree for name, tree in variables.items() if name != "params"}
 
 
 def _is_variable(node: object) -> bool:

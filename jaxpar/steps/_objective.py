@@ -23,8 +23,7 @@ class Penalty:
     value: ArrayLike
 
 
-def tally(result: Any, valid: jax.Array) -> tuple[dict[str, Tally], dict[str, Tally]]:
-    """This device's sums for each term, as (total, weight), and for each metric."""
+def terms_and_metrics(result: Any) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
     terms, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})
     if not isinstance(metrics, Mapping):
         raise InputError(
@@ -37,6 +36,12 @@ def tally(result: Any, valid: jax.Array) -> tuple[dict[str, Tally], dict[str, Ta
     for name in [*([] if list(terms) == ["loss"] else terms), *metrics]:
         if not isinstance(name, str) or name in _RESERVED or (name in terms and name in metrics):
             raise InputError(f"Rename {name!r}: terms and metrics need distinct names, and none of {_RESERVED}.")
+    return terms, metrics
+
+
+def tally(result: Any, valid: jax.Array) -> tuple[dict[str, Tally], dict[str, Tally]]:
+    """This device's sums for each term, as (total, weight), and for each metric."""
+    terms, metrics = terms_and_metrics(result)
     return (
         {name: _term(name, term, valid) for name, term in terms.items()},
         {name: _metric(f"The metric {name!r}", metric, valid) for name, metric in metrics.items()},

@@ -39,7 +39,7 @@ class TrainStep:
     ema: Ema | None
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Totals]:
-        (loss, gradients, totals), stats = self.forward.strategy.over_batch(self._differentiate)(state, batch)
+        (loss, gradients, totals), stats = self.differentiate(state, batch)
         if state.loss_scale is not None:
             gradients = {name: gradient / state.loss_scale.factor for name, gradient in gradients.items()}
 
@@ -56,6 +56,10 @@ class TrainStep:
             totals = with_reading(totals, "loss_scale", state.loss_scale.factor)
             kept = dataclasses.replace(kept, loss_scale=state.loss_scale.after(applied))
         return dataclasses.replace(kept, step=state.step + 1, skipped=state.skipped + ~applied), totals
+
+    def differentiate(self, state: TrainState, batch: Batch) -> tuple[_Sums, Weights]:
+        """The whole batch's loss, gradients and metrics, and the statistics that it leaves."""
+        return self.forward.strategy.over_batch(self._differentiate)(state, batch)
 
     def _update(self, state: TrainState, gradients: Weights, stats: Weights, loss: jax.Array) -> TrainState:
         architecture = self.forward.architecture

@@ -49,7 +49,8 @@ class Trainer:
     With several hosts, all of them make the trainer and call its methods, in the same order.
 
     Args:
-        model: An `nnx.Module` or a pytree of parameters. It is copied; read the trained one from `.model`.
+        model: An `nnx.Module`, a Linen `module.bind(variables)`, or a pytree of parameters. It is copied; read the
+            trained one from `.model`.
         optimizer: An optax transformation. It is passed `value=loss`.
         loss: `loss(model, batch[, ctx])`, returning `terms` or `(terms, metrics)` with one value per example.
         batch_size: The examples in one step, on all devices together.

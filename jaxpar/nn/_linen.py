@@ -1,0 +1,93 @@
+"""Gives Linen's stock layers the behaviour of jaxpar's. They are made while the model runs, so calls are intercepted."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import linen
+from jax.typing import DTypeLike
+
+from jaxpar._errors import InputError
+from jaxpar.nn._batch_norm import NormWeights, normalise
+from jaxpar.nn._dropout import AttentionByRow, drop_by_row
+from jaxpar.nn._rows import current_rows
+
+_BATCH_NORM, _DROPOUT, _ATTENTION = (
+    inspect.unwrap(layer.__call__) for layer in (linen.BatchNorm, linen.Dropout, linen.MultiHeadDotProductAttention)
+)
+
+
+def adopt_linen(*, training: bool, dtype: DTypeLike | None) -> AbstractContextManager[None]:
+    """Evaluation puts every layer in eval mode. Training does so only for those that the model itself puts there."""
+    return linen.intercept_methods(functools.partial(_intercept, training, dtype))
+
+
+def _intercept(
+    training: bool, dtype: DTypeLike | None, call: Callable[..., Any], args: Any, kwargs: Any, context: Any
+) -> Any:
+    layer, method = context.module, context.orig_method.func
+    if layer.scope is None or layer.is_initializing():
+        return call(*args, **kwargs)
+    # The layer is a clone that belongs to this trace, so the user's own module keeps its fields.
+    if dtype is not None and vars(layer).get("dtype", False) is None:
+        object.__setattr__(layer, "dtype", dtype)
+    if method is _BATCH_NORM:
+        return _batch_norm(layer, training, *args, **kwargs)
+    if method is _DROPOUT:
+        return _dropout(layer, training, *args, **kwargs)
+    if method is _ATTENTION and layer.dropout_rate > 0:
+        deterministic = bool(not training or layer.deterministic or kwargs.get("deterministic"))
+        settings = {"deterministic": deterministic, "attention_fn": AttentionByRow(layer.attention_fn)}
+        return _call_with(layer, settings, lambda: call(*args, **{**kwargs, "deterministic": None}))
+    return call(*args, **kwargs)
+
+
+def _call_with(layer: linen.Module, settings: dict[str, Any], call: Callable[[], Any]) -> Any:
+    own = {name: getattr(layer, name) for name in settings}
+    vars(layer).update(settings)
+    try:
+        return call()
+    finally:
+        vars(layer).update(own)
+
+
+def _batch_norm(
+    layer: linen.BatchNorm,
+    training: bool,
+    x: jax.Array,
+    use_running_average: bool | None = None,
+    *,
+    mask: jax.Array | None = None,
+) -> jax.Array:
+    training = training and not (use_running_average or layer.use_running_average)
+    if not layer.has_variable("batch_stats", "mean"):
+        raise InputError(f"The batch norm {'/'.join(layer.path)} has no batch_stats. Bind all that module.init gave.")
+    statistics = (layer.get_variable("batch_stats", name) for name in ("mean", "var"))
+    params = (layer.get_variable("params", name) for name in ("scale", "bias"))
+    y, weights = normalise(layer, x, linen.meta.unbox(NormWeights(*statistics, *params)), mask, training=training)
+    if training:
+        layer.put_variable("batch_stats", "mean", weights.mean)
+        layer.put_variable("batch_stats", "var", weights.var)
+    return y
+
+
+def _dropout(
+    layer: linen.Dropout,
+    training: bool,
+    inputs: jax.Array,
+    deterministic: bool | None = None,
+    rng: jax.Array | None = None,
+) -> jax.Array:
+    if not training or deterministic or layer.deterministic or layer.rate == 0:
+        return inputs
+    if layer.rate == 1:
+        return jnp.zeros_like(inputs)
+    rows = current_rows()
+    assert rows is not None
+    if rng is None and (layer.has_rng(layer.rng_collection) or layer.has_rng("params")):
+        rng = layer.make_rng(layer.rng_collection)
+    return drop_by_row(layer, inputs, rows, next(rows.draws) if rng is None else jax.random.bits(rng, dtype=jnp.uint32))
