@@ -7,6 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+import safetensors
 
 import jaxpar
 from experiments.shared.extras import require
@@ -57,7 +58,6 @@ def read_tensors(location: str) -> dict[str, np.ndarray]:
     file = path if path.is_file() else model_file(location, "model.safetensors")
     if file is None:
         raise jaxpar.InputError(f"{location} has no model.safetensors. Name the safetensors file itself.")
-    safetensors = require("safetensors", extra="hub", purpose="Reading pretrained weights")
     try:
         stored = safetensors.deserialize(file.read_bytes())
     except OSError as error:

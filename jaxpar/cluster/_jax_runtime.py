@@ -1,11 +1,18 @@
 """Starting JAX's backends. The only module that uses JAX's private names; it imports JAX when first called."""
 
+import importlib.util
+import logging
+import tempfile
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from jaxpar._errors import InputError
 from jaxpar.cluster._devices import DeviceRequest
 from jaxpar.cluster._environment import Address, parse_address
+
+_log = logging.getLogger("jaxpar")
+_CACHE_BYTES = 4 * 10**9
 
 
 def _started() -> bool:
@@ -37,6 +44,33 @@ def configure(request: DeviceRequest, cpu_devices: int | None) -> None:
         jax.config.update("jax_platforms", "cpu")
     if cpu_devices:
         jax.config.update("jax_num_cpu_devices", cpu_devices)
+
+
+def is_cpu_only(request: DeviceRequest) -> bool:
+    """Answers without starting JAX, so that a program may still change its settings."""
+    import jax
+
+    if _started():
+        return jax.default_backend() == "cpu"
+    has_plugins = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
+    return request.platform == "cpu" or jax.config.values["jax_platforms"] == "cpu" or not has_plugins
+
+
+def keep_compilations(folder: Path) -> None:
+    import jax
+
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        _log.warning("Compiled steps aren't kept: can't write to %s (%s). Set JAXPAR_CACHE.", folder, error.strerror)
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+    # Building a model compiles many small programs, which add up.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
 
 
 def limit_gpus(gpus: Sequence[int]) -> None:

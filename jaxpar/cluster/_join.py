@@ -14,9 +14,11 @@ from jaxpar.cluster import _activity, _jax_runtime
 from jaxpar.cluster._devices import DeviceRequest
 from jaxpar.cluster._environment import LOOPBACK, Address, detect, is_loopback
 from jaxpar.cluster._group import exchange, membership, require_link
+from jaxpar.cluster._heap import keep_freed_memory
 from jaxpar.cluster._hub import Hub
 from jaxpar.cluster._link import Link
 from jaxpar.cluster._logs import log_to_console
+from jaxpar.cluster._once import cache_folder
 
 _log = logging.getLogger("jaxpar")
 _DEFAULT_TIMEOUT = 600.0
@@ -29,6 +31,7 @@ def init(
     devices: str | None = None,
     timeout: float | None = None,
     cloud_tpu: bool = False,
+    compilation_cache: bool = False,
 ) -> None:
     """Joins the job if a launcher started this process. Call it before making any array; later calls do nothing.
 
@@ -39,6 +42,8 @@ def init(
         timeout: The seconds after which a silent or stalled rank ends the job; by default JAXPAR_TIMEOUT, else 600.
             Joining may take as long, or JAXPAR_START_TIMEOUT.
         cloud_tpu: Lets JAX find the other hosts of a TPU slice by asking the cloud's metadata server.
+        compilation_cache: Keeps compiled steps, up to 4 GB, in `compiled` under JAXPAR_CACHE, so that a second start
+            is quick. A JAX_COMPILATION_CACHE_DIR of your own is used instead.
     """
     if membership.link is not None:
         return
@@ -51,6 +56,8 @@ def init(
         _log.info("This is MindSpore's scheduler process. jaxpar needs none, so it ends here.")
         raise SystemExit(0)
 
+    if compilation_cache:
+        _jax_runtime.keep_compilations(cache_folder() / "compiled")
     placement = detect(os.environ)
     if placement and placement.size > 1:
         _jax_runtime.require_unstarted()
@@ -66,6 +73,8 @@ def init(
     elif request.gpus:
         _jax_runtime.limit_gpus(request.gpus)
     _jax_runtime.require_platform(request.platform)
+    if _jax_runtime.is_cpu_only(request):
+        keep_freed_memory()
 
 
 def require_joined() -> None:

@@ -14,7 +14,7 @@ from jaxpar.cluster._activity import doing
 from jaxpar.data import _collate
 from jaxpar.data._batch import STRETCH_STEPS, Batch, mark
 from jaxpar.data._samplers import Plan
-from jaxpar.data._sources import Arrays, describe, read
+from jaxpar.data._sources import Arrays, read, why_unreadable
 from jaxpar.data._workers import ordered_map
 from jaxpar.parallel._layout import Layout
 from jaxpar.parallel._strategy import Strategy
@@ -68,7 +68,7 @@ class Loader:
     @property
     def can_stretch(self) -> bool:
         """Whether batches are small, cut from arrays, and bound for a CPU, where unused slots cost no transfer."""
-        if self._columns is None or self._strategy.devices[0].platform != "cpu":
+        if self._columns is None or not self._strategy.on_cpu:
             return False
         row_bytes = sum(column[:1].nbytes for column in jax.tree.leaves(self._columns))
         return row_bytes * self._strategy.layout.device_slots <= _SMALL_BATCH_BYTES
@@ -143,19 +143,13 @@ class Loader:
             try:
                 examples[row] = read(self._source, index, (self._seed, plan.epoch, int(plan.positions[row])))
             except Exception as error:
-                failures[row] = self._reason(index, error)
+                failures[row] = why_unreadable(self._source, index, error)
                 if not self._skip_limit:
                     raise InputError(
                         f"{failures[row]}\nRepair or remove it, or set a skip limit: "
                         "Trainer(tolerance=jaxpar.Tolerance(unreadable_examples=N))."
                     ) from error
         return examples, failures
-
-    def _reason(self, index: int, error: Exception) -> str:
-        path = None
-        with contextlib.suppress(Exception):  # Whatever broke the read may break this too.
-            path = describe(self._source, index)
-        return f"Example {index}{f' ({path})' if path else ''} can't be read: {type(error).__name__}: {error}"
 
     def _stand_in(self, plan: Plan, unreadable: dict[int, str]) -> Any:
         """Any readable example, to fill a host's slots when none of its own can be read."""

@@ -107,7 +107,14 @@ def read(source: Any, index: int, key: tuple[int, int, int]) -> Any:
     return example
 
 
-def describe(source: Any, index: int) -> str | None:
+def why_unreadable(source: Any, index: int, error: Exception) -> str:
+    path = None
+    with contextlib.suppress(Exception):  # Whatever broke the read may break this too.
+        path = _describe(source, index)
+    return f"Example {index}{f' ({path})' if path else ''} can't be read: {type(error).__name__}: {error}"
+
+
+def _describe(source: Any, index: int) -> str | None:
     """The example's path, if its source knows one."""
     while isinstance(source, Mapped):
         source = source.source

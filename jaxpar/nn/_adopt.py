@@ -1,12 +1,15 @@
 """Turns a private copy of a user's model into one that keeps jaxpar's promises."""
 
 import functools
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import jax
 from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxpar.nn._batch_norm import BatchNorm
+from jaxpar.nn._convolution import CpuConvolution
 from jaxpar.nn._dropout import AttentionByRow, Dropout
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)
@@ -23,8 +26,18 @@ def pin_eval(module: ModuleT) -> ModuleT:
     return module
 
 
-def adopt(model: nnx.Module, *, training: bool, dtype: DTypeLike | None) -> None:
+@dataclass(frozen=True)
+class Mode:
+    """How a step wants its layers to run. A `dtype` or `convolution` of None leaves them their own."""
+
+    training: bool
+    dtype: DTypeLike | None
+    convolution: CpuConvolution | None
+
+
+def adopt(model: nnx.Module, mode: Mode) -> None:
     """In place: sets the mode and the compute type, and gives stock layers the behaviour of jaxpar's."""
+    training, dtype = mode.training, mode.dtype
     if training:
         model.train()
     else:
@@ -38,6 +51,12 @@ def adopt(model: nnx.Module, *, training: bool, dtype: DTypeLike | None) -> None
         for stock, ours in ((nnx.BatchNorm, BatchNorm), (nnx.Dropout, Dropout)):
             if isinstance(part, stock) and not isinstance(part, ours):
                 object.__setattr__(part, "__class__", ours if type(part) is stock else _rebased(type(part), ours))
+        if (
+            mode.convolution
+            and isinstance(part, nnx.Conv)
+            and part.conv_general_dilated is jax.lax.conv_general_dilated
+        ):
+            part.conv_general_dilated = mode.convolution
         if isinstance(part, nnx.MultiHeadAttention) and part.dropout_rate > 0:
             part.attention_fn = AttentionByRow(part.attention_fn)
 

@@ -61,9 +61,11 @@ def normalise(
         )
         mean, var = jnp.where(count > 0, batch_mean, mean), jnp.where(count > 0, batch_var, var)
 
-    factor = jax.lax.rsqrt(var + layer.epsilon)
-    y = (x - mean) * (factor if scale is None else factor * scale)
-    return jnp.asarray(y if bias is None else y + bias, out_type), weights
+    factor = jax.lax.rsqrt(var + layer.epsilon) * (1 if scale is None else scale)
+    shift = 0 if bias is None else bias
+    # One product and one sum spare the gradient a pass over `x`. Like the fast variance, they lose a few bits.
+    y = x * factor + (shift - mean * factor) if layer.use_fast_variance else (x - mean) * factor + shift
+    return jnp.asarray(y, out_type), weights
 
 
 def _statistics(
@@ -72,15 +74,17 @@ def _statistics(
     """The mean, the biased variance and the number of elements behind them, all broadcastable to `x`."""
     reduced = tuple(axis for axis in range(x.ndim) if axis not in features)
     axis = Axis(layer.axis_name) if rows is None else rows.axis
-    counted = None if mask is None else jnp.asarray(mask, bool)
-    if rows is not None:
-        if 0 in features:
-            raise InputError(f"BatchNorm's feature axis is the batch axis of its {x.shape} input. Set its axis.")
-        valid = spread(valid_for(rows.valid, x.shape, "BatchNorm's input"), x.ndim)
-        counted = valid if counted is None else valid & counted
+    if rows is not None and 0 in features:
+        raise InputError(f"BatchNorm's feature axis is the batch axis of its {x.shape} input. Set its axis.")
 
     def total(values: jax.Array) -> jax.Array:
-        return (values if counted is None else jnp.where(counted, values, 0)).sum(reduced, keepdims=True)
+        if mask is not None:
+            values = jnp.where(jnp.asarray(mask, bool), values, 0)
+        if rows is None:
+            return values.sum(reduced, keepdims=True)
+        # Padding is dropped from each row's sum, which costs next to nothing.
+        valid = spread(valid_for(rows.valid, x.shape, "BatchNorm's input"), x.ndim)
+        return jnp.where(valid, values.sum(reduced[1:], keepdims=True), 0).sum(0, keepdims=True)
 
     # Stacked, so that each layer costs one all-reduce in each direction.
     sums = [total(x), total(x * x)] if layer.use_fast_variance else [total(x)]

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen
-from jax.typing import DTypeLike
 
 from jaxpar._errors import InputError
+from jaxpar.nn._adopt import Mode
 from jaxpar.nn._batch_norm import NormWeights, normalise
 from jaxpar.nn._dropout import AttentionByRow, drop_by_row
 from jaxpar.nn._rows import current_rows
@@ -21,20 +21,20 @@ _BATCH_NORM, _DROPOUT, _ATTENTION = (
 )
 
 
-def adopt_linen(*, training: bool, dtype: DTypeLike | None) -> AbstractContextManager[None]:
+def adopt_linen(mode: Mode) -> AbstractContextManager[None]:
     """Evaluation puts every layer in eval mode. Training does so only for those that the model itself puts there."""
-    return linen.intercept_methods(functools.partial(_intercept, training, dtype))
+    return linen.intercept_methods(functools.partial(_intercept, mode))
 
 
-def _intercept(
-    training: bool, dtype: DTypeLike | None, call: Callable[..., Any], args: Any, kwargs: Any, context: Any
-) -> Any:
-    layer, method = context.module, context.orig_method.func
+def _intercept(mode: Mode, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+    layer, method, training = context.module, context.orig_method.func, mode.training
     if layer.scope is None or layer.is_initializing():
         return call(*args, **kwargs)
     # The layer is a clone that belongs to this trace, so the user's own module keeps its fields.
-    if dtype is not None and vars(layer).get("dtype", False) is None:
-        object.__setattr__(layer, "dtype", dtype)
+    if mode.dtype is not None and vars(layer).get("dtype", False) is None:
+        vars(layer)["dtype"] = mode.dtype
+    if mode.convolution and isinstance(layer, linen.Conv) and layer.conv_general_dilated is None:
+        vars(layer)["conv_general_dilated"] = mode.convolution
     if method is _BATCH_NORM:
         return _batch_norm(layer, training, *args, **kwargs)
     if method is _DROPOUT:

@@ -54,6 +54,7 @@ class Strategy:
         check_choice("strategy", name, STRATEGIES)
         self.name = name
         self.devices = choose_devices(devices)
+        self.on_cpu = self.devices[0].platform == "cpu"
         self.layout = Layout(batch_size, microbatches, len(self.devices))
         self.mesh = Mesh(np.array(self.devices), (_AXIS,))
         self.replicated = NamedSharding(self.mesh, PartitionSpec())

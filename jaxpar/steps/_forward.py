@@ -9,6 +9,8 @@ import jax.numpy as jnp
 
 from jaxpar._trees import PyTree
 from jaxpar.data._batch import Batch, layout_of, positions_of
+from jaxpar.nn._adopt import Mode
+from jaxpar.nn._convolution import CpuConvolution
 from jaxpar.nn._linen import adopt_linen
 from jaxpar.nn._rows import Rows, using
 from jaxpar.parallel._strategy import Strategy
@@ -37,10 +39,9 @@ class Forward:
         per_row = jax.vmap(jax.random.fold_in, in_axes=(None, 0))
         axis, valid, positions = self.strategy.axis, batch.valid, positions_of(batch)
 
-        weights = self.strategy.whole(state.weights)
-        model = self.architecture.for_step(
-            weights, training=training, dtype=self.precision.compute_type, key=stream_key
-        )
+        shards = len(self.strategy.devices) // axis.programs
+        mode = Mode(training, self.precision.compute_type, CpuConvolution(shards) if self.strategy.on_cpu else None)
+        model = self.architecture.for_step(self.strategy.whole(state.weights), mode, stream_key)
         ctx = Context(
             valid=valid,
             keys=per_row(user_key, positions),
@@ -53,7 +54,7 @@ class Forward:
         )
         momentum = state.scalars["batch_norm_momentum"]
         rows = Rows(valid, axis.sum(valid.sum()), axis, per_row(layer_key, positions), layer_key, momentum)
-        with using(rows), adopt_linen(training=training, dtype=self.precision.compute_type):
+        with using(rows), adopt_linen(mode):
             result = fn(model, batch.data, ctx)
         after = self.architecture.weights_of(model) if state.stats else {}
         return result, {name: jnp.asarray(after[name], old.dtype) for name, old in state.stats.items()}

@@ -10,11 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
-from jax.typing import DTypeLike
 
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, matching, named_leaves
-from jaxpar.nn._adopt import adopt
+from jaxpar.nn._adopt import Mode, adopt
 
 Weights = dict[str, Any]
 
@@ -42,7 +41,7 @@ class Architecture(abc.ABC):
         """A model like the user's own, with these weights."""
 
     @abc.abstractmethod
-    def for_step(self, weights: Weights, *, training: bool, dtype: DTypeLike | None, key: jax.Array) -> Any:
+    def for_step(self, weights: Weights, mode: Mode, key: jax.Array) -> Any:
         """In traced code, the model that the user's function is given."""
 
     def _set_optimizer_tree(self, tree: PyTree) -> None:
@@ -114,8 +113,10 @@ class _PlainTree(Architecture):
         leaves = self._constants | weights
         return jax.tree.unflatten(self._structure, [leaves[name] for name in self._names])
 
-    def for_step(self, weights: Weights, *, training: bool, dtype: DTypeLike | None, key: jax.Array) -> PyTree:
-        if dtype is not None:  # With no layers to tell, the parameters themselves carry the compute type.
+    def for_step(self, weights: Weights, mode: Mode, key: jax.Array) -> PyTree:
+        if (
+            dtype := mode.dtype
+        ) is not None:  # With no layers to tell, the parameters themselves carry the compute type.
             weights = {
                 name: w.astype(dtype) if jnp.issubdtype(w.dtype, jnp.floating) else w for name, w in weights.items()
             }
@@ -142,7 +143,7 @@ class _LinenModule(Architecture):
     def ordinary(self, weights: Weights) -> linen.Module:
         return self._module.bind(self._variables(weights))
 
-    def for_step(self, weights: Weights, *, training: bool, dtype: DTypeLike | None, key: jax.Array) -> linen.Module:
+    def for_step(self, weights: Weights, mode: Mode, key: jax.Array) -> linen.Module:
         # A stream of any other name falls back on "params".
         streams = dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
         return self._module.bind(self._variables(weights), rngs=streams, mutable=self._mutable)
@@ -198,7 +199,7 @@ class _NnxModule(Architecture):
         model.eval()
         return model
 
-    def for_step(self, weights: Weights, *, training: bool, dtype: DTypeLike | None, key: jax.Array) -> nnx.Module:
+    def for_step(self, weights: Weights, mode: Mode, key: jax.Array) -> nnx.Module:
         leaves = self._constants | weights
         for number, name in enumerate(self._streams):
             shape = leaves[name].shape
@@ -206,7 +207,7 @@ class _NnxModule(Architecture):
         for name in self._stream_counts:
             leaves[name] = jnp.zeros_like(leaves[name])
         model = self._merge(leaves)
-        adopt(model, training=training, dtype=dtype)
+        adopt(model, mode)
         return model
 
     def _merge(self, leaves: Weights) -> nnx.Module:

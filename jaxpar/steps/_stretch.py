@@ -9,6 +9,7 @@ from jax.extend import core
 
 from jaxpar.data._batch import STRETCH_STEPS, Batch, layout_of
 from jaxpar.metrics._totals import Totals
+from jaxpar.nn._convolution import CHANNELS_LAST
 from jaxpar.steps._state import TrainState
 
 _SHORT_OPERATIONS = 1e9  # About ten milliseconds of a CPU.
@@ -27,8 +28,8 @@ def _operations(jaxpr: core.Jaxpr) -> float:
 
 def _operations_of(equation: core.JaxprEqn) -> float:
     name, params = equation.primitive.name, equation.params
-    # Inside a loop, XLA's CPU convolutions run ten times slower.
-    if name in ("while", "conv_general_dilated"):
+    # Inside a loop, XLA's CPU convolutions in any other layout run ten times slower.
+    if name == "while" or (name == "conv_general_dilated" and params["dimension_numbers"] != CHANNELS_LAST):
         return math.inf
     if inner := list(core.jaxprs_in_params(params)):
         return params.get("length", 1) * sum(map(_operations, inner))
@@ -36,6 +37,8 @@ def _operations_of(equation: core.JaxprEqn) -> float:
     if name == "dot_general":
         left = getattr(equation.invars[0].aval, "shape", ())
         return 2 * results * math.prod(left[axis] for axis in params["dimension_numbers"][0][0])
+    if name == "conv_general_dilated":
+        return 2 * results * math.prod(getattr(equation.invars[1].aval, "shape", ())[:-1])
     return results
 
 

@@ -46,7 +46,7 @@ class TrainStep:
         # A constant such as an attention mask may hold infinities; only what turns non-finite counts.
         changed = {name: jnp.where(stat == state.stats[name], 0, stat) for name, stat in stats.items()}
         applied = _all_finite(loss, gradients, changed)
-        choose = jax.lax.cond if self.forward.strategy.devices[0].platform == "cpu" else _by_select
+        choose = jax.lax.cond if self.forward.strategy.on_cpu else _by_select
         kept = choose(applied, lambda: self._update(state, gradients, stats, loss), lambda: state)
 
         totals = unless_skipped(totals, applied)

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxpar
-from tests.toy import Net, assert_close, jitter, make_data, make_trainer
+from tests.toy import Net, as_list, assert_close, jitter, make_data, make_trainer
 
 DATA = jaxpar.data.map(make_data(), jitter)
 MOMENTUM = optax.sgd(0.1, momentum=0.9)
@@ -117,7 +117,9 @@ def test_an_unknown_metric_is_named(tmp_path):
     ],
 )
 def test_saves_by_steps_epochs_or_minutes(tmp_path, policy, expected):
-    make_trainer(out=tmp_path, checkpoints=jaxpar.Checkpoints(keep_latest=9, **policy)).fit(make_data(40), steps=7)
+    # The clock is read between dispatches, and a list of examples takes one step to each.
+    data = as_list(make_data(40)) if "every_minutes" in policy else make_data(40)
+    make_trainer(out=tmp_path, checkpoints=jaxpar.Checkpoints(keep_latest=9, **policy)).fit(data, steps=7)
     assert steps_in(tmp_path) == expected
 
 

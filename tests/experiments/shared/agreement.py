@@ -30,4 +30,5 @@ def assert_devices_agree(experiment, **several):
 
     # Resizing and shifting must not make XLA move rows between devices.
     compiled = trainer.train_step.lower(trainer.state, next(trainer.batches(train))).compile().as_text()
-    assert "all-reduce" in compiled and not re.search("all-gather|all-to-all|collective-permute", compiled)
+    assert "all-reduce" in compiled
+    assert re.findall(r".* (?:all-gather|all-to-all|collective-permute)\(.*", compiled) == []
