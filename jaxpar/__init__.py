@@ -10,6 +10,7 @@ from jaxpar._errors import InputError, NonFiniteError
 
 if TYPE_CHECKING:
     from jaxpar import cluster, data, metrics, nn, optim, parallel
+    from jaxpar._check import CheckReport, check
     from jaxpar.checkpoint import Checkpoints, load_predictions, load_weights, read_config
     from jaxpar.cluster import init
     from jaxpar.metrics import Mean
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Callback",
+    "CheckReport",
     "Checkpoints",
     "Context",
     "EarlyStopping",
@@ -31,6 +33,7 @@ __all__ = [
     "Penalty",
     "Tolerance",
     "Trainer",
+    "check",
     "cluster",
     "data",
     "init",
@@ -45,6 +48,7 @@ __all__ = [
 
 _PACKAGES = ("cluster", "data", "metrics", "nn", "optim", "parallel")
 _HOMES = {
+    "_check": ("CheckReport", "check"),
     "checkpoint": ("Checkpoints", "load_predictions", "load_weights", "read_config"),
     "cluster": ("init",),
     "metrics": ("Mean",),

@@ -1,0 +1,101 @@
+"""The public function."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxpar._check._child import examine_in_child
+from jaxpar._check._examine import examine
+from jaxpar._check._loads import compare_loads, load
+from jaxpar._check._report import CheckReport
+from jaxpar._check._subject import Subject
+from jaxpar._errors import InputError, check_choice, check_count
+from jaxpar.cluster._activity import doing
+from jaxpar.data._loader import Collate
+from jaxpar.data._samplers import Sampler, Schedule
+from jaxpar.data._sources import as_source
+from jaxpar.parallel._strategy import STRATEGIES
+from jaxpar.steps._context import with_context
+from jaxpar.steps._model import architecture_of
+from jaxpar.steps._precision import Precision
+
+_EMULATED, _MOST_EMULATED = 4, 64
+
+
+def check(
+    model: Any,
+    loss: Callable[..., Any],
+    data: Any,
+    *,
+    batch_size: int,
+    optimizer: optax.GradientTransformation | None = None,
+    devices: int | None = None,
+    strategy: str = "sharded",
+    precision: str = "float32",
+    accumulate: int = 1,
+    seed: int = 0,
+    step: int = 0,
+    trainable: Any = None,
+    scalars: Mapping[str, float] | None = None,
+    sampler: Sampler | None = None,
+    collate: Collate | None = None,
+) -> CheckReport:
+    """Tests that one train step gives the same result on one device and several, padded and not, and loaded twice.
+
+    The arguments are those of `Trainer` and `fit`. The optimizer, strategy and precision matter only for the reported
+    collectives and memory. Nothing is trained or written.
+
+    Args:
+        devices: How many to compare with one. By default all of this process's, or 4 if it has one. If there are too
+            few, CPU devices are emulated in a subprocess.
+        step: The `ctx.step` to check at, for a loss whose terms start late.
+    """
+    for name, value, least in (("batch_size", batch_size, 1), ("accumulate", accumulate, 1), ("step", step, 0)):
+        check_count(name, value, least)
+    check_count("seed", seed, 0)
+    check_count("devices", devices, 2, optional=True)
+    check_choice("strategy", strategy, STRATEGIES)
+    with_context(loss, "loss")
+    architecture, source = architecture_of(model, trainable), as_source(data)
+    schedule = Schedule(len(source), int(batch_size), int(seed), shuffle=True, sampler=sampler)
+
+    with doing("checking the model", patient=True):
+        loads = compare_loads(source, schedule, collate)
+        plan = next(schedule.plans(0))
+        rows = np.resize(np.arange(len(plan.indices)), plan.padded_rows)
+        subject = Subject(
+            architecture=architecture,
+            weights=jax.device_get(architecture.weights_of(model)),
+            loss=loss,
+            examples=jax.tree.map(lambda column: column[rows], load(source, plan, schedule.seed, collate)),
+            rows=len(rows),
+            optimizer=optimizer,
+            strategy=strategy,
+            precision=Precision(precision).name,
+            accumulate=int(accumulate),
+            seed=schedule.seed,
+            step=int(step),
+            scalars=dict(scalars or {}),
+        )
+        if present := _present_devices(devices):
+            report = examine(subject, present)
+        elif (devices or 0) > _MOST_EMULATED:
+            raise InputError(f"check emulates at most {_MOST_EMULATED} devices, not {devices}. Ask for fewer.")
+        else:
+            report = examine_in_child(subject, devices or _EMULATED)
+    return dataclasses.replace(report, _outcomes=(loads, *report._outcomes))
+
+
+def _present_devices(count: int | None) -> list[Any] | None:
+    """Accelerators if there are enough, else emulated CPUs. A step on part of a job's devices needs its own process."""
+    if jax.process_count() == 1:
+        for platform in (None, "cpu"):
+            with contextlib.suppress(RuntimeError):  # The CPU backend may be switched off.
+                if len(devices := jax.devices(platform)) >= (count or 2):
+                    return devices[:count]
+    return None

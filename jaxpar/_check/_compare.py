@@ -1,0 +1,149 @@
+"""The comparisons of one step, and the likely cause when one fails."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxpar._check._probe import Observation, Place, Probe, Reading
+from jaxpar._check._report import Outcome
+from jaxpar._check._subject import Subject
+from jaxpar._errors import InputError
+
+_log = logging.getLogger("jaxpar")
+
+# Of an array's size. Rounding stays far below the first, except in 16 bits and for a float32 run's gradients.
+_TOLERANCE, _LOOSE_TOLERANCE = 1e-4, 3e-2
+
+_PADDING = (
+    "It reads the padding: a mean over the batch axis, or mining among rows that aren't real. Return one value per "
+    "example or jaxpar.Mean(values, weights), normalise with BatchNorm, and mask other rows with ctx.gather(ctx.valid)."
+)
+_SIZE = "It uses the number of local rows, which counts padding. Count the real ones: ctx.gather(ctx.valid).sum()."
+_SHARD = (
+    "It combines the rows of one device only: mining within one shard, or a mean over the batch axis. Take all rows "
+    "with ctx.gather(x), and find each local row among them by ctx.index."
+)
+_DRAW = (
+    "It depends on where a row sits: a random draw that ignores ctx.keys, or rows paired by their local order. Draw "
+    "row by row, as in jax.vmap(lambda key: jax.random.normal(key, shape))(ctx.keys), and pair rows by ctx.index."
+)
+_TRACE = (
+    "The loss is another program each time it is traced: a random draw from np.random or random, which is then frozen "
+    "for the whole run. Draw from ctx.keys for each row, or from ctx.key for the whole batch."
+)
+_SHAPE = "Take the number of rows from the arrays, since it changes with padding and devices. Only ctx.gather fixes it."
+
+
+class _Difference(NamedTuple):
+    place: Place
+    share: float
+
+
+class _Fault(Exception):
+    """The step can't be compared at all."""
+
+    def __init__(self, comparison: str, text: str) -> None:
+        self.outcome = Outcome(comparison, text)
+
+
+def compare_steps(subject: Subject, devices: Sequence[Any]) -> list[Outcome]:
+    """float32 is fast, but a network can amplify its rounding. So what differs there is judged again in float64."""
+    try:
+        narrow = _Trial(subject, devices, "float32")
+        outcomes = narrow.outcomes()
+    except _Fault as fault:
+        return [fault.outcome]
+    if not any(outcome.fault for outcome in outcomes):
+        return outcomes
+    try:
+        return _Trial(subject, devices, "float64").outcomes()
+    except Exception:  # Such as a scan whose carry is pinned to float32, or hardware with no float64.
+        _log.debug("The step can't run in float64, so only large differences count.", exc_info=True)
+        narrow.tolerance = _LOOSE_TOLERANCE
+        return narrow.outcomes()
+
+
+class _Trial:
+    def __init__(self, subject: Subject, devices: Sequence[Any], precision: str) -> None:
+        count, one, self._devices = -(-subject.rows // subject.accumulate), devices[:1], len(devices)
+        self._rows = np.arange(count)
+        # Every device gets real rows if there are enough, and the last always has padding.
+        slots = (count // len(devices) + 1) * len(devices)
+        try:
+            self._plain = Probe(subject, one, precision, count, count)
+            self._unpadded = self._plain.observe(self._rows)
+        except InputError as error:
+            raise _Fault("one step on one device", str(error)) from None
+        for place, reading in self._unpadded.results.items():
+            if not np.isfinite(reading.values).all() and not place.description.startswith(("the metric", "the stat")):
+                raise _Fault("one step on one device", f"There is a NaN or an infinity in {place.description}.")
+        with _must_trace("a padded batch against an unpadded one"):
+            self._padded = Probe(subject, one, precision, count, slots)
+        with _must_trace(f"one device against {len(devices)}"):
+            self._several = Probe(subject, devices, precision, count, slots)
+        self.tolerance = _LOOSE_TOLERANCE if self._plain.uses_half_precision else _TOLERANCE
+
+    def outcomes(self) -> list[Outcome]:
+        rows = self._rows
+        short = rows[: max(3 * len(rows) // 4, 1)]
+        by_padding = self._first(self._unpadded, self._reference)
+        by_filling = self._first(self._padded.observe(short), self._padded.observe(short, np.roll(rows, -len(short))))
+        by_devices = self._first(self._reference, self._several.observe(rows))
+        return [
+            Outcome(
+                "a padded batch against an unpadded one",
+                by_padding and _fault(by_padding, _PADDING if by_filling else self._cause(by_padding, _SIZE)),
+            ),
+            Outcome("two fillings of the padding", by_filling and _fault(by_filling, _PADDING)),
+            Outcome(
+                f"one device against {self._devices}",
+                by_devices and _fault(by_devices, self._cause(by_devices, _SHARD)),
+            ),
+        ]
+
+    @cached_property
+    def _reference(self) -> Observation:
+        return self._padded.observe(self._rows)
+
+    def _cause(self, difference: _Difference, otherwise: str) -> str:
+        """Rows take their keys along, so reversing a batch changes only what depends on a row's place."""
+        if self._plain.lower().as_text() != self._plain.program:
+            return _TRACE
+        moved = [each.place for each in self._differences(self._unpadded, self._plain.observe(self._rows[::-1]))]
+        if difference.place not in moved:
+            return otherwise
+        return _DRAW if moved[0] == difference.place else f"{_DRAW}\nOr: {otherwise}"
+
+    def _first(self, one: Observation, other: Observation) -> _Difference | None:
+        differences = self._differences(one, other)
+        return differences[0] if any(each.place in one.results for each in differences) else None
+
+    def _differences(self, one: Observation, other: Observation) -> list[_Difference]:
+        ours, theirs = one.layers | one.results, other.layers | other.results
+        shares = ((place, _share(reading, theirs[place])) for place, reading in ours.items() if place in theirs)
+        return [_Difference(place, share) for place, share in shares if share > self.tolerance]
+
+
+@contextlib.contextmanager
+def _must_trace(comparison: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError, IndexError, AssertionError) as error:
+        text = f"The step fails with another number of local rows: {type(error).__name__}: {error}\n{_SHAPE}"
+        raise _Fault(comparison, text) from None
+
+
+def _share(one: Reading, other: Reading) -> float:
+    if one.values.shape != other.values.shape:
+        return np.inf
+    same = (one.values == other.values) | (np.isnan(one.values) & np.isnan(other.values))
+    gaps = np.nan_to_num(np.abs(one.values[~same] - other.values[~same]), nan=np.inf, posinf=np.inf)
+    return float(gaps.max(initial=0)) / max(one.size, other.size, 1e-30)
+
+
+def _fault(difference: _Difference, cause: str) -> str:
+    return f"The first difference is in {difference.place.description}: {difference.share:.2g} of its size.\n{cause}"

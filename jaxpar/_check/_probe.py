@@ -1,0 +1,127 @@
+"""The real train step up to its gradients, with the layers tapped, run on any arrangement of rows."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from jaxpar._check._subject import Subject
+from jaxpar._check._taps import Taps
+from jaxpar._trees import PyTree
+from jaxpar.data._batch import Batch
+from jaxpar.metrics._kinds import Sum
+from jaxpar.metrics._totals import check_faults, unpack
+from jaxpar.parallel._strategy import Strategy
+from jaxpar.steps._context import Context, with_context
+from jaxpar.steps._objective import terms_and_metrics
+from jaxpar.steps._precision import Precision
+from jaxpar.steps._train import TrainStep
+
+_TAPS = "jaxpar.check"
+# What is mathematically zero, like the gradient of a bias before a batch norm, is all rounding. It needs a yardstick.
+_SMALLEST_SIZE = 1e-3
+_SHARE_OF_LARGEST_GRADIENT = 1e-2
+
+
+class Place(NamedTuple):
+    description: str
+    identity: Any = None
+
+
+class Reading(NamedTuple):
+    """`values`, and the `size` that a difference in them is measured against."""
+
+    values: np.ndarray
+    size: float
+
+
+@dataclass(frozen=True)
+class Observation:
+    """In the order of computation. Only `results` decide; a layer's array may not have rows at all."""
+
+    layers: dict[Place, Reading]
+    results: dict[Place, Reading]
+
+
+class Probe:
+    """One compiled program: a microbatch of `rows` rows in `slots` slots, on these devices."""
+
+    def __init__(self, subject: Subject, devices: Sequence[Any], precision: str, rows: int, slots: int) -> None:
+        self.slots = slots
+        self._subject, self._rows = subject, rows
+        # Only "pmap" shows a device its own rows alone, so it exposes all that the other strategies would.
+        self._strategy = Strategy("pmap" if len(devices) > 1 else "sharded", devices, rows, 1)
+        self._forward, self._state = subject.start(self._strategy, Precision(precision))
+        self._places: list[Any] = []
+        self.program = (lowered := self.lower()).as_text()
+        self._compiled = lowered.compile()
+
+    @property
+    def uses_half_precision(self) -> bool:
+        return bool(re.search(r"[x<]b?f16>", self.program))
+
+    def lower(self) -> Any:
+        step = TrainStep(self._forward, self._tapped_loss, optax.with_extra_args_support(optax.identity()), None)
+        batch = self._batch(np.arange(self._rows))
+        with self._forward.precision.scope(), jax.default_matmul_precision("highest"):
+            return jax.jit(lambda state, batch: step.differentiate(state, batch)).lower(self._state, batch)
+
+    def observe(self, real: np.ndarray, filling: np.ndarray | None = None) -> Observation:
+        """Runs the `real` rows in this order. Padding repeats `filling`, by default the last real row."""
+        with self._forward.precision.scope():
+            (_, gradients, totals), stats = self._compiled(self._state, self._batch(real, filling))
+        check_faults(totals)
+        layers, results = {}, {}
+        for entry, sums in unpack(totals):
+            if entry.name == _TAPS:
+                layers = self._layers(sums[np.argsort(real)])
+            else:
+                results |= _readings(f"the {'loss term' if entry.is_term else 'metric'} {entry.name!r}", sums)
+        for name, stat in stats.items():
+            results |= _readings(f"the statistic {name!r}", stat)
+        largest = max((_size(gradient) for gradient in gradients.values()), default=0)
+        floor = max(_SHARE_OF_LARGEST_GRADIENT * largest, _SMALLEST_SIZE**2)
+        for name, gradient in gradients.items():
+            results |= _readings(f"the gradient of {name!r}", gradient, floor)
+        return Observation(layers, results)
+
+    def _batch(self, real: np.ndarray, filling: np.ndarray | None = None) -> Batch:
+        rows = np.concatenate([real, np.resize(real[-1:] if filling is None else filling, self.slots - len(real))])
+        return self._subject.batch(self._forward, rows, np.arange(self.slots) < len(real), self._strategy.layout)
+
+    def _tapped_loss(self, model: Any, batch: PyTree, ctx: Context) -> Any:
+        taps = Taps(len(ctx.valid))
+        with taps.watching(model):
+            terms, metrics = terms_and_metrics(with_context(self._subject.loss, "loss")(model, batch, ctx))
+        self._places = taps.places
+        if not taps.digests:
+            return terms, metrics
+        # As a metric, each row's digests are added into its own place in the global batch.
+        own_place = ctx.index[:, None, None, None] == jnp.arange(self._rows)[:, None, None]
+        return terms, {**metrics, _TAPS: Sum(jnp.where(own_place, jnp.stack(taps.digests, 1)[:, None], 0))}
+
+    def _layers(self, digests: np.ndarray) -> dict[Place, Reading]:
+        seen: Counter[Any] = Counter()
+        layers = {}
+        for (description, shape), digest in zip(self._places, digests.swapaxes(0, 1), strict=True):
+            seen[description, shape] += 1
+            layers[Place(description, (shape, seen[description, shape]))] = Reading(digest, _size(digest[:, 1]))
+        return layers
+
+
+def _size(values: Any) -> float:
+    sizes = np.abs(np.asarray(values) * 1.0)
+    return float(sizes.max(initial=0, where=np.isfinite(sizes)))
+
+
+def _readings(description: str, tree: PyTree, floor: float = _SMALLEST_SIZE) -> dict[Place, Reading]:
+    return {
+        Place(description, number): Reading(np.asarray(leaf) * 1.0, max(_size(leaf), floor))
+        for number, leaf in enumerate(jax.tree.leaves(tree))
+    }
