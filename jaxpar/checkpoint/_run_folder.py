@@ -61,12 +61,15 @@ def check_same_run(run: Path, settings: Mapping[str, Any], model: Mapping[str, A
         )
 
 
+def versions() -> dict[str, str]:
+    installed = {package: importlib.metadata.version(package) for package in _PACKAGES}
+    return {"jaxpar": jaxpar.__version__, "python": platform.python_version(), **installed}
+
+
 def write_config(run: Path, settings: Mapping[str, Any], model: Mapping[str, Any], metadata: Any) -> None:
-    versions = {"jaxpar": jaxpar.__version__, "python": platform.python_version()}
-    versions |= {package: importlib.metadata.version(package) for package in _PACKAGES}
     if metadata is None and (run / _CONFIG).exists():
         metadata = read_config(run)["metadata"]
-    config = {"format_version": FORMAT_VERSION, "settings": settings, "metadata": metadata, "versions": versions}
+    config = {"format_version": FORMAT_VERSION, "settings": settings, "metadata": metadata, "versions": versions()}
     write_atomically(run / _CONFIG, strict_json({**config, "model": model}, indent=2) + "\n")
 
 

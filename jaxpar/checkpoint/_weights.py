@@ -1,7 +1,8 @@
-"""Loading a run's weights into a model, with no trainer."""
+"""Loading a run's weights, with no trainer."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -29,23 +30,31 @@ def load_weights(model: Model, run: PathLike, checkpoint: str | int | None = Non
         checkpoint: "best", "latest" or a step. By default the best if any was scored, else the latest.
         ema: Whether to load the moving average of the weights.
     """
+    architecture = architecture_of(model)
+    shapes = {name: np.shape(weight) for name, weight in architecture.weights_of(model).items()}
+    _, weights = read_weights(run, checkpoint, ema=ema, expected=shapes)
+    # A float64 run comes back in float64, whatever the program's own setting.
+    is_wide = any(weight.dtype == np.float64 for weight in weights.values())
+    with jax.enable_x64(is_wide or jax.config.values["jax_enable_x64"]):
+        return architecture.ordinary({name: jnp.asarray(weight) for name, weight in weights.items()})
+
+
+def read_weights(
+    run: PathLike, checkpoint: str | int | None, *, ema: bool, expected: Mapping[str, Any] | None = None
+) -> tuple[int, dict[str, np.ndarray]]:
+    """The checkpoint's step, and its weights by name, which must have the `expected` shapes if any are given."""
     read_config(run)
     catalog = Catalog(Path(run).resolve())
     manifest = catalog.choose(checkpoint)
     saved = manifest["arrays"]
-    architecture = architecture_of(model)
-    shapes = {name: np.shape(weight) for name, weight in architecture.weights_of(model).items()}
-    if differences := shape_differences(shapes_under(WEIGHTS, saved), shapes):
+    shapes = shapes_under(WEIGHTS, saved)
+    if expected is not None and (differences := shape_differences(shapes, expected)):
         raise InputError(
             f"The run in {run} was made with another model: {shorten(differences, 3, '; ')}. "
             "Build the model with the run's settings."
         )
     if ema and not shapes_under(EMA, saved):
-        raise InputError(f"The run in {run} kept no average of its weights. Load it with ema=False.")
-
+        raise InputError(f"The run in {run} kept no average of its weights. Load it without ema.")
     stored = {name: EMA + name if ema and EMA + name in saved else WEIGHTS + name for name in shapes}
-    # A float64 run comes back in float64, whatever the program's own setting.
-    is_wide = any(saved[key]["dtype"] == "float64" for key in stored.values())
-    with jax.enable_x64(is_wide or jax.config.values["jax_enable_x64"]):
-        loaded = _arrays.read_alone(catalog.path(manifest["step"]), {key: saved[key] for key in stored.values()})
-        return architecture.ordinary({name: jnp.asarray(loaded[key]) for name, key in stored.items()})
+    loaded = _arrays.read_alone(catalog.path(manifest["step"]), {key: saved[key] for key in stored.values()})
+    return manifest["step"], {name: loaded[key] for name, key in stored.items()}

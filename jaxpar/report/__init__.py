@@ -1,4 +1,4 @@
-"""What a run tells its user: progress, logs, `metrics.jsonl` and callbacks."""
+"""What a run tells its user: progress, logs, `metrics.jsonl`, TensorBoard, `report.html` and callbacks."""
 
 from jaxpar.report._callbacks import Callback, EarlyStopping
 

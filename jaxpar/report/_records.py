@@ -1,7 +1,7 @@
 """Records: flat dicts of numbers, as in the history and in `metrics.jsonl`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -40,16 +40,26 @@ class MetricsFile:
         with self._path.open("a", encoding="utf-8") as file:
             file.write(strict_json({"kind": kind, **record}) + "\n")
 
+    def read(self) -> list[dict[str, Any]]:
+        return [record for _, record in self._lines() if record]
+
+    def _lines(self) -> Iterator[tuple[str, dict[str, Any] | None]]:
+        """Each line with its record; None for a line that a kill cut short."""
+        text = self._path.read_text(encoding="utf-8-sig", errors="replace") if self._path.exists() else ""
+        for line in filter(str.strip, text.split("\n")):
+            try:
+                record = json.loads(line)
+                is_whole = isinstance(record["step"], int) and "kind" in record
+            except (ValueError, KeyError, TypeError):
+                is_whole = False
+            yield line + "\n", record if is_whole else None
+
     def rewind(self, step: int) -> None:
         """Moves lines from after `step` to `logs/`, since those steps are about to be taken and logged again."""
-        lines = self._path.read_text(encoding="utf-8", errors="replace").split("\n") if self._path.exists() else []
         kept: list[str] = []
         later: list[str] = []
-        for line in filter(None, lines):
-            try:
-                (kept if json.loads(line)["step"] <= step else later).append(line + "\n")
-            except (ValueError, KeyError, TypeError):  # Cut short by a kill.
-                later.append(line + "\n")
+        for line, record in self._lines():
+            (kept if record and record["step"] <= step else later).append(line)
         if later:
             (self._path.parent / "logs").mkdir(exist_ok=True)
             with (self._path.parent / "logs" / "metrics-superseded.jsonl").open("a", encoding="utf-8") as file:

@@ -61,6 +61,11 @@ class InFlight(Generic[T]):
         self._queue.append((loaded, result))
         self.drain(keep=_RUN_AHEAD)
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether the devices have finished all that they were given."""
+        return not self._queue or jax.tree.leaves(self._queue[-1][1])[0].is_ready()
+
     def drain(self, keep: int = 0) -> None:
         while len(self._queue) > keep:
             loaded, result = self._queue.popleft()

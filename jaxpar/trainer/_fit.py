@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxpar._errors import InputError, check_count
@@ -17,8 +18,10 @@ from jaxpar.data._batch import STRETCH_STEPS
 from jaxpar.data._loader import Collate, Loaded
 from jaxpar.data._samplers import Plan, Schedule
 from jaxpar.metrics._totals import Totals, by_step
-from jaxpar.report._callbacks import Callbacks
+from jaxpar.report._callbacks import Callbacks, Logs
+from jaxpar.report._profile import Profile
 from jaxpar.report._progress import ProgressReport
+from jaxpar.report._time import CALLBACKS, COMPILING, SAVING, STEPPING, VALIDATING, WAITING, Stopwatch, describe_time
 from jaxpar.steps._state import TrainState
 from jaxpar.trainer._engine import Engine, InFlight
 from jaxpar.trainer._journal import Journal, Progress, StepLogs
@@ -85,11 +88,14 @@ class Fit:
     collate: Collate | None
     timetable: Timetable
     validate: Callable[[], dict[str, float]] | None
+    profile: Profile | None
 
     def __post_init__(self) -> None:
         known = dict(self.run.progress.unreadable)
         self.unreadable = Unreadable(self.engine.tolerance.unreadable_examples, known)
         self._signals, self._ballot = StopSignals(), Ballot()
+        self._watch = Stopwatch()
+        self._shapes_seen: set[tuple[tuple[int, ...], ...]] = set()
 
     def __call__(self) -> None:
         settings = {
@@ -126,11 +132,13 @@ class Fit:
             return
         if self.saver:
             self.saver.begin(step)
+            self._watch.charge(SAVING)
         self._announce()
 
         plans = self.schedule.plans(epoch, number, until_epoch=self.timetable.epochs)
         plans = itertools.islice(plans, None if self.timetable.steps is None else self.timetable.steps - step)
         batches = self._load(plans, step)
+        self._watch.charge(COMPILING)
         with contextlib.closing(batches), ProgressReport("train", step, step + left, quiet=engine.quiet) as report:
             self._open_journal(report)
             try:
@@ -141,6 +149,18 @@ class Fit:
                         break
             finally:
                 self._journal.update_progress()
+                if self.profile:
+                    self.profile.close()
+        self._finish()
+
+    def _finish(self) -> None:
+        if self.saver:
+            self.saver.wait()
+            self._watch.charge(SAVING)
+            if self.saver.outputs:
+                self.saver.outputs.write_page(self._watch.seconds)
+        self._say("Time: %s.", describe_time(self._watch.seconds))
+        self._watch.warn_if_starved()
 
     def _load(self, plans: Iterator[Plan], step: int) -> Generator[Loaded, None, None]:
         loader = self.engine.loader(self.source, self.schedule, self.collate)
@@ -158,6 +178,7 @@ class Fit:
         for step, plan in enumerate(plans, start=taken + 1):
             group.append(plan)
             due = self.timetable.validates(step, None) or (self.saver and self.saver.is_due_by_steps(step))
+            due = due or (self.profile and self.profile.changes_after(step))
             if due or plan.ends_epoch or self.callbacks.hooks["on_step"] or len(group) == STRETCH_STEPS:
                 yield group
                 group = []
@@ -172,7 +193,7 @@ class Fit:
             log_every=self.timetable.log_every,
             watch=NonFiniteWatch(limit, progress.skipped_in_a_row, scales_loss=self.run.state.loss_scale is not None),
             report=report,
-            file=self.saver.metrics if self.saver else None,
+            outputs=self.saver.outputs if self.saver else None,
             quiet=self.engine.quiet,
         )
         self._running: InFlight[Totals] = InFlight("a train step", self._note_finished)
@@ -181,21 +202,33 @@ class Fit:
         for plan, step_totals in zip(loaded.plans, by_step(totals), strict=False):
             self._journal.add(plan.epoch + 1, len(plan.indices), step_totals)
 
-    def _take_step(self, loaded: Loaded, report: ProgressReport) -> bool:
-        """One step or stretch, and all that is due after it. Returns whether to stop."""
-        run, plan, steps = self.run, loaded.plan, self.engine.steps
-        self.unreadable.add(loaded.unreadable)
-        step = run.steps_taken() + len(loaded.plans)
+    def _dispatch(self, loaded: Loaded) -> Totals:
+        run, steps, watch = self.run, self.engine.steps, self._watch
+        # Loading costs nothing while the devices are still busy.
+        watch.charge(WAITING if self._running.is_idle else STEPPING)
+        if self.profile:
+            self.profile.follow(run.steps_taken(), self._running.drain)
         with waiting_for("a train step"):
             if self._stretched:
                 run.state, totals = steps.train_stretch(run.state, loaded.batch, np.int32(len(loaded.plans)))
             else:
                 run.state, totals = steps.train(run.state, loaded.batch)
+        if (shapes := tuple(array.shape for array in jax.tree.leaves(loaded.batch))) not in self._shapes_seen:
+            self._shapes_seen.add(shapes)
+            watch.charge(COMPILING)
+        return totals
+
+    def _take_step(self, loaded: Loaded, report: ProgressReport) -> bool:
+        """One step or stretch, and all that is due after it. Returns whether to stop."""
+        run, plan, watch = self.run, loaded.plan, self._watch
+        self.unreadable.add(loaded.unreadable)
+        step = run.steps_taken() + len(loaded.plans)
+        totals = self._dispatch(loaded)
         run.step, run.progress.epoch = step, plan.epoch + plan.ends_epoch
         self._running.add(loaded, totals)
+        watch.charge(STEPPING)
         if self.callbacks.hooks["on_step"]:
-            with doing("running an on_step callback"):
-                self.callbacks.call("on_step", self.trainer, StepLogs(step, plan.epoch + 1, totals))
+            self._call("on_step", StepLogs(step, plan.epoch + 1, totals))
 
         left = self.timetable.steps_left(step, plan.epoch, plan.number + 1, plan.epoch_steps)
         report.total = step + left
@@ -218,23 +251,34 @@ class Fit:
             self._running.drain()
             self._journal.update_progress()
             run.progress.unreadable = sorted(self.unreadable.reasons.items())
+        watch.charge(STEPPING)
         if save and self.saver:
             run.progress.callbacks = self.callbacks.state()
             self.saver.save(step, run.state, score, run.progress)
+            if self.saver.outputs:
+                self.saver.outputs.refresh_page(watch.seconds)
+            watch.charge(SAVING)
         return stop
+
+    def _call(self, hook: str, logs: Logs) -> None:
+        with doing(f"running an {hook} callback"):
+            self.callbacks.call(hook, self.trainer, logs)
+        self._watch.charge(CALLBACKS)
 
     def _close_record(self, plan: Plan, validates: bool) -> dict[str, float]:
         self._running.drain()
         self.unreadable.share()
+        self._watch.charge(STEPPING)
+        self._watch.warn_if_starved()
         extra = {"unreadable": float(len(self.unreadable.reasons))} if self.engine.tolerance.unreadable_examples else {}
         if validates and self.validate:
             with doing("validating"):
                 extra |= self.validate()
+            self._watch.charge(VALIDATING)
         record = self._journal.close_record(plan.epoch + 1, plan.ends_epoch, extra)
         for hook, due in (("on_eval", validates), ("on_epoch", plan.ends_epoch)):
-            if due:
-                with doing(f"running an {hook} callback"):
-                    self.callbacks.call(hook, self.trainer, record)
+            if due and self.callbacks.hooks[hook]:
+                self._call(hook, record)
         return record
 
     def _announce(self) -> None:

@@ -8,7 +8,8 @@ from typing import Any
 
 from jaxpar.metrics._totals import Totals, by_step, check_faults, from_lists, skipped_steps, to_lists
 from jaxpar.report._progress import ProgressReport
-from jaxpar.report._records import MetricsFile, summary
+from jaxpar.report._records import summary
+from jaxpar.trainer._outputs import Outputs
 from jaxpar.trainer._tolerance import NonFiniteWatch
 
 _log = logging.getLogger("jaxpar")
@@ -65,11 +66,11 @@ class Journal:
         log_every: int,
         watch: NonFiniteWatch,
         report: ProgressReport,
-        file: MetricsFile | None,
+        outputs: Outputs | None,
         quiet: bool,
     ) -> None:
         self._progress, self._step, self._log_every = progress, step, log_every
-        self._watch, self._report, self._file, self._quiet = watch, report, file, quiet
+        self._watch, self._report, self._outputs, self._quiet = watch, report, outputs, quiet
         self._sums: dict[str, Any] = {}
         self._latest: Totals | None = None
         self._epoch = progress.epoch + 1
@@ -88,15 +89,15 @@ class Journal:
         if self._step % self._log_every == 0:
             record = self._record(epoch, self._sums.pop("interval"))
             self._report.line(record)
-            if self._file:
-                self._file.append("train", {**record, "examples_per_second": self._report.examples_per_second()})
+            if self._outputs:
+                self._outputs.add("train", {**record, "examples_per_second": self._report.examples_per_second()})
 
     def close_record(self, epoch: int, ends_epoch: bool, extra: Mapping[str, float]) -> dict[str, float]:
         """Adds the epoch's means so far, and `extra`, to the history."""
         record = self._record(epoch, self._sums.pop("epoch") if ends_epoch else self._sums["epoch"]) | dict(extra)
         self._progress.history.append(record)
-        if self._file:
-            self._file.append("epoch" if ends_epoch else "eval", record)
+        if self._outputs:
+            self._outputs.add("epoch" if ends_epoch else "eval", record)
         where = f"epoch {epoch}" if ends_epoch else f"step {self._step}"
         _log.log(logging.DEBUG if self._quiet else logging.INFO, "%s  %s", where, summary(record))
         return record

@@ -14,9 +14,10 @@ from jaxpar.checkpoint._run_folder import check_same_run, write_config, writing
 from jaxpar.checkpoint._store import Store
 from jaxpar.cluster._group import on_first_rank
 from jaxpar.cluster._logs import log_to_file
-from jaxpar.report._records import MetricsFile, find_metric, is_higher_better
+from jaxpar.report._records import find_metric, is_higher_better
 from jaxpar.steps._state import TrainState
 from jaxpar.trainer._journal import Progress
+from jaxpar.trainer._outputs import Outputs
 
 
 class Saver:
@@ -26,7 +27,7 @@ class Saver:
         self.folder, self._policy = folder, policy
         self._settings, self._model, self._metadata = settings, model, metadata
         self._store = Store(folder, policy)
-        self.metrics = MetricsFile(folder) if cluster.rank() == 0 else None
+        self.outputs: Outputs | None = None  # On rank 0, while training goes on.
         on_first_rank(lambda: check_same_run(folder, settings, model))
         self._newest = max(self._store.steps(), default=None)
         self._saved_at = time.monotonic()
@@ -62,7 +63,10 @@ class Saver:
                             self._store.wait()
                         self._newest = max(self._store.steps(), default=None)
                     raise
-                self._store.wait()
+                finally:
+                    outputs, self.outputs = self.outputs, None
+                    if outputs:
+                        outputs.close()
             cluster.barrier()
 
     def begin(self, step: int) -> None:
@@ -71,11 +75,14 @@ class Saver:
 
         def write() -> None:
             write_config(self.folder, self._settings, self._model, self._metadata)
-            MetricsFile(self.folder).rewind(step)
+            self.outputs = Outputs(self.folder, step)
 
         on_first_rank(write)
         self._newest = max(self._store.steps(), default=None)
         self._saved_at = time.monotonic()
+
+    def wait(self) -> None:
+        self._store.wait()
 
     def score(self, record: Mapping[str, float], *, expects_validation: bool) -> Score | None:
         validated = any(key.startswith("val/") for key in record)

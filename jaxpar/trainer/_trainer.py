@@ -27,6 +27,7 @@ from jaxpar.data._sources import as_source
 from jaxpar.metrics._totals import Totals
 from jaxpar.parallel._strategy import Strategy, place
 from jaxpar.report._callbacks import Callbacks
+from jaxpar.report._profile import Profile
 from jaxpar.steps._compiled import Steps
 from jaxpar.steps._forward import Forward
 from jaxpar.steps._model import architecture_of
@@ -169,6 +170,7 @@ class Trainer:
         log_every: int = 50,
         val_every_steps: int | None = None,
         val_every_epochs: int | None = 1,
+        profile: tuple[int, int] | None = None,
     ) -> list[dict[str, float]]:
         """Trains until the run has `epochs` or `steps` in all, whichever comes first, so a second call continues.
 
@@ -180,6 +182,7 @@ class Trainer:
             sampler: `sampler(seed, epoch)` gives one array of indices per step. It overrides `shuffle` and `drop_last`.
             collate: Joins a list of examples into arrays of one of a few shapes; also used for `val`.
             log_every: The steps between lines of `metrics.jsonl`.
+            profile: The first and the last step to trace with JAX's profiler, into the run's `tensorboard/`.
 
         Returns:
             The whole run's history: one dict per epoch or validation, with "step", "epoch" (from 1), the epoch's
@@ -194,9 +197,9 @@ class Trainer:
         validate = None
         if val is not None:
             validate = validator(val, self, lambda d: self.evaluate(d, sampler=val_sampler, collate=collate, ema=ema))
-        fit = Fit(
-            self, self._run, self._engine, self._callbacks, self._saver, source, schedule, collate, timetable, validate
-        )
+        trace = None if profile is None else Profile(profile, self._saver.folder if self._saver else None)
+        parts = self._run, self._engine, self._callbacks, self._saver
+        fit = Fit(self, *parts, source, schedule, collate, timetable, validate, trace)
         fit()
         self._unreadable = fit.unreadable.reasons
         progress = self._run.progress

@@ -1,0 +1,36 @@
+"""TensorBoard event files, written without TensorFlow."""
+
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+
+class EventFile:
+    """The scalars of one `fit`. Its first event tells TensorBoard to drop what an earlier one logged past `step`."""
+
+    def __init__(self, folder: Path, step: int) -> None:
+        from tensorboardX.proto import event_pb2  # Here, since a run with no folder needn't load protobuf.
+        from tensorboardX.record_writer import RecordWriter
+
+        folder.mkdir(exist_ok=True)
+        seconds, rest = divmod(time.time_ns(), 10**9)
+        self._events = event_pb2
+        self._writer = RecordWriter(str(folder / f"events.out.tfevents.{seconds:010d}.{rest:09d}.jaxpar"))
+        self._write(file_version="brain.Event:2")
+        self._write(step=step + 1, session_log={"status": event_pb2.SessionLog.START})
+
+    def add(self, kind: str, record: Mapping[str, Any]) -> None:
+        scalars = [
+            {"tag": name if name.startswith("val/") else f"{kind}/{name}", "simple_value": value}
+            for name, value in record.items()
+            if name not in ("step", "epoch") and value is not None and (kind != "eval" or name.startswith("val/"))
+        ]
+        self._write(step=int(record["step"]), summary={"value": scalars})
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _write(self, **fields: Any) -> None:
+        self._writer.write(self._events.Event(wall_time=time.time(), **fields).SerializeToString())
+        self._writer.flush()
