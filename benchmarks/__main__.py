@@ -2,20 +2,29 @@
 
 import importlib
 import json
-import multiprocessing
-import pkgutil
-import statistics
+import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from typing import Annotated, Literal, get_args
 
 import tyro
 
-import benchmarks
-from benchmarks.timing import Comparison
+from benchmarks.timing import Result, in_new_process
 
-_NAMES = [
-    m.name for m in pkgutil.iter_modules(benchmarks.__path__) if not m.ispkg and m.name not in ("__main__", "timing")
+Name = Literal[
+    "mlp",
+    "digits",
+    "resnet",
+    "distilbert",
+    "partseg",
+    "masks",
+    "processes",
+    "checkpoint",
+    "start",
+    "jpeg",
+    "sst2",
+    "generation",
+    "scale",
 ]
 
 
@@ -23,42 +32,37 @@ _NAMES = [
 class Options:
     """Times jaxpar against its peers, interleaved in one run, and prints the medians."""
 
-    only: str | None = None
+    only: Name | None = None
     """Run just this benchmark."""
-    rounds: int = 9
+    rounds: int = 5
     """How often each contender is timed."""
-    json: bool = False
+    matmul_precision: Literal["highest", "high"] = "highest"
+    """On a GPU, for all contenders: highest is float32 and high is TF32."""
+    json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
     """Make the last line of standard output the ratios and rates, as JSON."""
 
 
-def _describe(comparison: Comparison) -> str:
-    target = "" if comparison.target is None else f", target {comparison.target:g}"
-    ratios = comparison.ratios
-    lines = [f"{comparison.name}: ratio {comparison.ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}){target}"]
-    for contender, rates in comparison.rates.items():
-        spread = f"{min(rates):,.1f} to {max(rates):,.1f}"
-        start = f"first run +{comparison.compile_seconds[contender]:.1f} s"
-        lines.append(f"  {contender:<14}{statistics.median(rates):>12,.1f} {comparison.unit} ({spread}), {start}")
-    return "\n".join(lines)
+def _run(name: str, rounds: int) -> list[Result]:
+    return list(importlib.import_module(f"benchmarks.{name}").run(rounds))
 
 
 def main(options: Options) -> int:
-    if options.only not in (None, *_NAMES) or options.rounds < 1:
-        print(f"error: --only takes one of {', '.join(_NAMES)}, and --rounds at least 1.", file=sys.stderr)
+    if options.rounds < 1:
+        print("error: --rounds must be at least 1.", file=sys.stderr)
         return 2
+    os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = options.matmul_precision
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers need GPU memory too.
     results, status = {}, 0
-    for name in [options.only] if options.only else _NAMES:
+    for name in [options.only] if options.only else get_args(Name):
         try:
-            run = importlib.import_module(f"benchmarks.{name}").run
-            with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-                comparisons = process.submit(run, options.rounds).result()
+            found = in_new_process(_run, name, options.rounds)
         except ModuleNotFoundError as error:
-            print(f"{name}: not run, because its peer needs `pip install {error.name}`.", file=sys.stderr)
+            print(f"{name}: not run, for want of {error.name}. Install benchmarks/requirements.txt.", file=sys.stderr)
             status = 1
             continue
-        for comparison in comparisons:
-            print(_describe(comparison), flush=True)
-            results[comparison.name] = {"ratio": comparison.ratio, **asdict(comparison)}
+        for result in found:
+            print(result, flush=True)
+            results[result.name] = result.as_json()
     if options.json:
         print(json.dumps(results))
     return status

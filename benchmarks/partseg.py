@@ -5,7 +5,7 @@ import numpy as np
 from flax import nnx
 
 import jaxpar
-from benchmarks.timing import Comparison, interleave
+from benchmarks.timing import Comparison, cores, interleave
 from experiments.partseg import generate
 from experiments.partseg.experiment import Partseg
 from experiments.partseg.point_files import normalised
@@ -19,7 +19,7 @@ PARTS_PER_CATEGORY = (4, 2, 2, 4, 4, 3, 3, 2, 4, 2, 6, 2, 3, 3, 3, 3)  # ShapeNe
 def run(rounds: int) -> list[Comparison]:
     from benchmarks.peers import pointnet2_torch
 
-    jaxpar.init()
+    jaxpar.init(cpu_devices=min(len(cores()), SHAPES))
     rng = np.random.default_rng(0)
     tables = [generate.table(rng, POINTS) for _ in range(SHAPES)]
     data = {
@@ -34,7 +34,7 @@ def run(rounds: int) -> list[Comparison]:
         experiment.optimizer(RunLength(steps=1000, steps_per_epoch=1000)),
         experiment.loss,
         batch_size=SHAPES,
-        devices=jax.devices("cpu")[:1],  # The peer runs on the CPU too.
+        devices=jax.devices("cpu"),  # The peer runs on the CPU too.
     )
     (batch,) = trainer.batches(data)
 
@@ -43,4 +43,4 @@ def run(rounds: int) -> list[Comparison]:
         return SHAPES
 
     runs = {"jaxpar": step, "PyTorch": pointnet2_torch.train_step(data, len(categories), sum(PARTS_PER_CATEGORY))}
-    return [interleave("PointNet++ MSG train step", runs, rounds=rounds, target=1.5, unit="shapes/s")]
+    return [interleave("PointNet++ MSG train step", runs, rounds=rounds, target=2, unit="shapes/s")]

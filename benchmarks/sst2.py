@@ -3,7 +3,6 @@
 It reads GLUE's `sst2/SST-2/dev.tsv` below the folder that JAXPAR_REAL_DATA names.
 """
 
-import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -70,16 +69,7 @@ def run(rounds: int) -> list[Comparison]:
     timed = interleave("SST-2 evaluation", runs, rounds=min(rounds, MOST_ROUNDS), unit="sentences/s")
     if len(right) != 1:
         raise RuntimeError(f"The contenders disagree on how many sentences are right: {sorted(right)}.")
-    return [_against(timed, contender) for contender in PEERS]
-
-
-def _against(timed: Comparison, contender: str) -> Comparison:
-    padding, target = PEERS[contender]
-    names = {"jaxpar": "jaxpar", "transformers": contender}
-    return dataclasses.replace(
-        timed,
-        name=f"{timed.name}, against {padding}",
-        rates={shown: timed.rates[name] for shown, name in names.items()},
-        compile_seconds={shown: timed.compile_seconds[name] for shown, name in names.items()},
-        target=target,
-    )
+    return [
+        timed.between("jaxpar", contender, f"{timed.name}, against transformers with {padding}", target)
+        for contender, (padding, target) in PEERS.items()
+    ]

@@ -1,9 +1,15 @@
 """Timing contenders in turn, so that a machine whose speed drifts treats all of them alike."""
 
+import multiprocessing
+import os
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, dataclass
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -28,6 +34,53 @@ class Comparison:
     @property
     def ratio(self) -> float:
         return statistics.median(self.ratios)
+
+    def between(self, ours: str, theirs: str, name: str, target: float | None) -> "Comparison":
+        """Two of the contenders, as a comparison of their own."""
+        rates, seconds = ({key: of[key] for key in (ours, theirs)} for of in (self.rates, self.compile_seconds))
+        return Comparison(name, self.unit, rates, seconds, target)  # type: ignore[arg-type]
+
+    def fastest(self, contenders: Iterable[str]) -> str:
+        return max(contenders, key=lambda contender: statistics.median(self.rates[contender]))
+
+    def as_json(self) -> dict[str, Any]:
+        return {"ratio": self.ratio, **asdict(self)}
+
+    def __str__(self) -> str:
+        target = "" if self.target is None else f", target {self.target:g}"
+        lines = [f"{self.name}: ratio {self.ratio:.2f} ({min(self.ratios):.2f} to {max(self.ratios):.2f}){target}"]
+        for contender, rates in self.rates.items():
+            spread = f"{min(rates):,.2f} to {max(rates):,.2f}"
+            start = f"first run +{self.compile_seconds[contender]:.1f} s"
+            lines.append(f"  {contender:<26}{statistics.median(rates):>12,.2f} {self.unit} ({spread}), {start}")
+        return "\n".join(lines)
+
+
+@dataclass
+class Figures:
+    """Measurements that have no peer."""
+
+    name: str
+    values: dict[str, Any]
+
+    def as_json(self) -> dict[str, Any]:
+        return self.values
+
+    def __str__(self) -> str:
+        shown = (f"{key} {x:,.3f}" if isinstance(x, float) else f"{key} {x}" for key, x in self.values.items())
+        return f"{self.name}: {', '.join(shown)}"
+
+
+Result = Comparison | Figures
+
+
+def in_new_process(fn: Callable[..., T], *arguments: Any) -> T:
+    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
+        return process.submit(fn, *arguments).result()
+
+
+def cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 
 
 def interleave(
