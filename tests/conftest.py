@@ -5,6 +5,14 @@ import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Tiny models spend their time compiling. These flags, which child processes inherit, cut that to a third.
+QUICK_COMPILER = [
+    "--xla_backend_optimization_level=0",
+    "--xla_llvm_disable_expensive_passes=true",
+    "--xla_cpu_parallel_codegen_split_count=1",
+    *(["--xla_cpu_use_fusion_emitters=false"] if jax.__version_info__ < (0, 11) else []),
+]
+os.environ.setdefault("XLA_FLAGS", " ".join(QUICK_COMPILER))
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8)
 

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 
 from experiments.shared.normalise import normalise
-from experiments.shared.resnet import ConvNorm, ResNet, at_least_float32, normal
+from experiments.shared.resnet import ConvNorm, ResNet, at_least_float32, halve_by_maximum, normal
 
 
 def _conv(inputs: int, outputs: int, kernel: int, rngs: nnx.Rngs, *, gain: float = 2.0) -> nnx.Conv:
@@ -42,7 +42,7 @@ class UNet(nnx.Module):
         x, skips = self.backbone[0](images.astype(jnp.float32) / 127.5 - 1), []
         for stage in self.backbone[1:]:
             skips.append(x)
-            x = stage(nnx.max_pool(x, (2, 2), (2, 2)))
+            x = stage(halve_by_maximum(x, window=2))
         for stage, skip in zip(self.decoder, reversed(skips), strict=True):
             x = stage(jnp.concatenate([_resize_by_corners(x, *skip.shape[1:3]), skip], -1))
         return at_least_float32(self.head(x))

@@ -1,4 +1,4 @@
-"""`python -m experiments NAME [train|eval|predict] [FLAGS]`.
+"""`python -m experiments NAME [train|eval|predict|check] [FLAGS]`.
 
 A setting comes from the first of: a flag, the `--config` file, the saved run (for `eval` and `predict`), its default.
 JAX is imported only once the arguments are known to be good, so help and typing mistakes are answered at once.
@@ -26,12 +26,13 @@ COMMANDS = {
     "train": "train, or resume the run in --out, then evaluate on the test data (the default)",
     "eval": "evaluate the run in --out, with its saved settings, or else --weights",
     "predict": "write the predictions of the run in --out, or else of --weights",
+    "check": "test that one train step gives one result on one device and several, padded and not",
 }
 _SKIP_LIMIT_IN_PYTHON = "Trainer(tolerance=jaxpar.Tolerance(unreadable_examples=N))"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Runs one command and returns the exit status: 2 for bad input, 1 for a run that diverged."""
+    """Runs one command and returns the exit status: 2 for bad input, 1 for a divergence or a failed check."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if arguments[:1] in (["-h"], ["--help"]):
         print(_overview())
@@ -41,6 +42,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         from experiments.shared import runner
 
+        if command == "check":
+            return _show_check(runner.check(name, given), as_json=given.get("json", False))
         metrics = runner.run(name, command, given)
     except jaxpar.InputError as error:
         return _fail(f"error: {error}".replace(_SKIP_LIMIT_IN_PYTHON, "--skip-unreadable N"), 2)
@@ -51,6 +54,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if jaxpar.cluster.rank() == 0:
         print(_as_json(metrics) if given.get("json") else _as_table(metrics), flush=True)
     return 0
+
+
+def _show_check(report: "jaxpar.CheckReport", *, as_json: bool) -> int:
+    if jaxpar.cluster.rank() == 0:
+        print(report, flush=True)
+        if as_json:
+            print(_as_json({name: getattr(report, name) for name in ("ok", "collectives", "memory_per_device")}))
+    return 0 if report.ok else 1
 
 
 def _parse_together(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]:
@@ -76,7 +87,7 @@ def parse(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]:
     given = _parse_flags(name, settings_type, flags)
     if given.get("config") is not None:
         given = read_config_file(Path(given["config"]).expanduser(), settings_type) | given
-    if command == "train":
+    if command in ("train", "check"):
         if given.get("steps") is not None:
             given.setdefault("epochs", None)
         for unused in ("checkpoint", "predictions"):

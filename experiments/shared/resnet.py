@@ -93,7 +93,7 @@ class ResNet(nnx.Module):
 
     def __call__(self, images: jax.Array, mix: Mixer | None = None) -> list[jax.Array]:
         """`mix` changes the input of each block's first convolution, and not that of its shortcut."""
-        x = nnx.max_pool(nnx.relu(self.stem(images)), (3, 3), (2, 2), ((1, 1), (1, 1)))
+        x = halve_by_maximum(nnx.relu(self.stem(images)), window=3)
         maps = []
         for stage in self.stages:
             for block in stage:
@@ -104,6 +104,12 @@ class ResNet(nnx.Module):
     def pooled(self, images: jax.Array, mix: Mixer | None = None) -> jax.Array:
         """The last stage's spatial mean, `[batch, channels]`, in at least float32."""
         return at_least_float32(self(images, mix)[-1]).mean((1, 2))
+
+
+def halve_by_maximum(x: jax.Array, *, window: int) -> jax.Array:
+    """In float16, XLA would gather the whole batch on every device for a max pool's gradient."""
+    wide = x.astype(jnp.float32) if x.dtype == jnp.float16 else x
+    return nnx.max_pool(wide, (window, window), (2, 2), (((window - 1) // 2,) * 2,) * 2).astype(x.dtype)
 
 
 def at_least_float32(x: jax.Array) -> jax.Array:

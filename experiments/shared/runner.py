@@ -1,4 +1,4 @@
-"""`train`, `eval` and `predict`, for any experiment."""
+"""`train`, `eval`, `predict` and `check`, for any experiment."""
 
 import json
 import logging
@@ -22,16 +22,18 @@ from experiments.shared.settings import Settings
 log = logging.getLogger("jaxpar.experiments")
 
 MOST_EMULATED_DEVICES = 64  # Each costs threads, so a mistyped count would stall the machine.
+_DEVICES_TO_CHECK = 4
+_STEP_SETTINGS = ("batch_size", "devices", "strategy", "seed", "precision", "accumulate")
 _XLA_COUNT_FLAG = "xla_force_host_platform_device_count"
 
 
 def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
     """Runs a command with the settings that the user gave, and returns what to print."""
-    settings_type = catalog.settings_type(name)
-    settings = settings_type(**given)
+    settings = catalog.settings_type(name)(**given)
     settings.require_positive("devices")
-    _start_jax(settings.devices)
-    experiment_type = catalog.subclass_in(f"experiments.{name}.experiment", Experiment)  # type: ignore[type-abstract]
+    _start_jax(settings, settings.devices)
+    _require_devices(settings.devices)
+    experiment_type = _experiment_type(name)
     out = None if settings.out is None else Path(settings.out).expanduser()
     if command == "train":
         return _train(name, experiment_type(settings), out)
@@ -49,15 +51,43 @@ def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
     return experiment.predict(trainer, folder) | {"predictions": str(folder)}
 
 
-def _start_jax(devices: int | None) -> None:
+def check(name: str, given: dict[str, Any]) -> jaxpar.CheckReport:
+    """Checks the run's first batch as its last step would take it, since a loss may add terms as the run goes on."""
+    settings = catalog.settings_type(name)(**given | {"out": None})
+    _start_jax(settings, settings.devices or _DEVICES_TO_CHECK)
+    experiment = _experiment_type(name)(settings)
+    experiment.facts = json.loads(json.dumps(experiment.facts))
+    train, fit_options = experiment.train_data(), experiment.fit_options()
+    length = _run_length(settings, train, fit_options)
+    optimizer = experiment.optimizer(length)
+    options = fit_options | experiment.trainer_options()
+    return jaxpar.check(
+        experiment.initial_model(nnx.Rngs(settings.seed)),
+        experiment.loss,
+        train,
+        optimizer=optimizer,
+        step=length.steps - 1,
+        **{key: getattr(settings, key) for key in _STEP_SETTINGS},
+        **{key: options[key] for key in ("sampler", "collate", "trainable", "scalars") if key in options},
+    )
+
+
+def _experiment_type(name: str) -> type[Experiment[Any]]:
+    return catalog.subclass_in(f"experiments.{name}.experiment", Experiment)  # type: ignore[type-abstract]
+
+
+def _start_jax(settings: Settings, devices: int | None) -> None:
     """Joins the job, emulating this process's share of `devices`. Accelerators, if present, are used instead."""
     already_set = jax.config.values["jax_num_cpu_devices"] > 0 or _XLA_COUNT_FLAG in os.environ.get("XLA_FLAGS", "")
     share = None if already_set or devices is None else math.ceil(devices / jaxpar.cluster.world_size())
-    jaxpar.init(cpu_devices=share and min(share, MOST_EMULATED_DEVICES))
+    jaxpar.init(cpu_devices=share and min(share, MOST_EMULATED_DEVICES), compilation_cache=settings.compilation_cache)
+
+
+def _require_devices(devices: int | None) -> None:
     if devices is not None and devices > jax.device_count():
         if jax.default_backend() != "cpu":
             cause = "Ask for fewer"
-        elif already_set:
+        elif jax.local_device_count() != MOST_EMULATED_DEVICES:
             cause = "That count was set by --cpu-devices, JAX_NUM_CPU_DEVICES or XLA_FLAGS"
         else:
             cause = f"A process emulates at most {MOST_EMULATED_DEVICES}"
@@ -101,8 +131,11 @@ def _train(name: str, experiment: Experiment[Any], out: Path | None) -> dict[str
         log_every=settings.log_every,
         val_every_steps=settings.eval_every_steps,
         val_every_epochs=None if settings.eval_every_steps else settings.eval_every_epochs,
+        profile=settings.profile,
         **fit_options,
     )
+    if out is not None:
+        log.info("Curves and results: %s", out / "report.html")
     return experiment.evaluate(trainer, test)
 
 

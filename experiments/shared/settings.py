@@ -35,6 +35,8 @@ class Settings:
         "workers",
         "checkpoint",
         "predictions",
+        "profile",
+        "compilation_cache",
         "config",
         "json",
     )
@@ -79,6 +81,10 @@ class Settings:
     """The checkpoint for eval and predict; None takes the best, else the latest."""
     predictions: Folder = None
     """Where predict writes; None is OUT-predictions, beside the run folder, or with no run ./predictions."""
+    profile: Annotated[tuple[int, int] | None, tyro.conf.arg(metavar="FIRST LAST")] = None
+    """Trace these steps with JAX's profiler, into tensorboard/ in the run folder."""
+    compilation_cache: bool = True
+    """Keep compiled steps in the cache folder, so that the next start is quick."""
     config: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
     """A TOML or JSON file of these settings. Flags win over it."""
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
@@ -91,6 +97,8 @@ class Settings:
         self.require_positive("save_every_epochs", "save_every_steps", "save_every_minutes")
         self.require_between(0, math.inf, "workers", "skip_unreadable")
         self.require_between(0, 2**32 - 1, "seed")
+        if self.profile and not (self.out and 1 <= self.profile[0] <= self.profile[1]):
+            raise jaxpar.InputError("--profile takes a first and a last step from 1 on, like 10 12, and needs --out.")
         if self.epochs is None and self.steps is None:
             raise jaxpar.InputError("The run has no length. Give --epochs or --steps.")
         if self.checkpoint not in (None, "best", "latest") and not str(self.checkpoint).isdecimal():

@@ -91,7 +91,7 @@ def _in_chunks(x: jax.Array, kernel: jax.Array, geometry: _Geometry, most_chunks
 
 
 def _as_product(x: jax.Array, kernel: jax.Array, geometry: _Geometry) -> jax.Array:
-    """Shifts `x` by the kernel's rows and the result by its columns, so a 3 x 3 kernel needs 3 copies of each, not 9."""
+    """Shifts `x` by the kernel's rows and the result by its columns, so a 3 x 3 needs 3 copies of each, not 9."""
     (height, width, inputs, outputs), (strides, padding, _) = kernel.shape, geometry
     if strides[1] > 1 or height * inputs <= outputs:  # Here the copies of `x` are the smaller ones.
         rows = _windows(_pad(x, *padding), 1, height, strides[0])

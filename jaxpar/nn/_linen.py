@@ -1,4 +1,4 @@
-"""Gives Linen's stock layers the behaviour of jaxpar's. They are made while the model runs, so calls are intercepted."""
+"""Gives Linen's stock layers the behaviour of jaxpar's. They are made as the model runs, so calls are intercepted."""
 
 import functools
 import inspect

@@ -67,7 +67,8 @@ def architecture_of(model: Any, trainable: Any = None) -> Architecture:
         raise InputError(f"A Linen module can't be part of a plain pytree. {_BIND}")
     if not any(_is_weight(leaf) for leaf in jax.tree.leaves(model)):
         raise InputError(
-            f"The model must be an nnx.Module, a bound Linen module or a pytree of arrays, not a {type(model).__name__}."
+            "The model must be an nnx.Module, a bound Linen module or a pytree of arrays, "
+            f"not a {type(model).__name__}."
         )
     return _PlainTree(model, trainable)
 

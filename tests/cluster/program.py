@@ -126,10 +126,22 @@ def together(folder):
         lambda _, batch: batch.sum(1),
         collate=lambda rows: np.array([row + [0] * (max(map(len, rows)) - len(row)) for row in rows]),
     )
+    found["draws"] = [draws(workers, devices=None) for workers in (0, 4)]
     if rank == 1:
         found["alone"] = weights(jaxpar.load_weights(Net(), folder / "run", "latest")), weights(trainer.model)
     cluster.barrier()
     return found
+
+
+def draws(workers, devices):
+    """What a transform draws for each of 16 copies of one example, as the loss sees it in each of two epochs."""
+
+    def loss(params, x, ctx):
+        return params * x, {"drawn": jaxpar.metrics.Sum(x[:, None] * (ctx.index[:, None] == np.arange(16)))}
+
+    copies = jaxpar.data.map([0.0] * 16, lambda x, rng: x + rng.random())
+    history = make_trainer(np.ones(()), loss=loss, workers=workers, devices=devices).fit(copies, epochs=2)
+    return [record[f"drawn/{row}"] for record in history for row in range(16)]
 
 
 def fail(folder, how, rank=1):

@@ -127,9 +127,8 @@ def test_random_kills_with_changing_topology(tmp_path, undisturbed, trial):
             assert job.finish(30) != 0
             assert f"rank {victim} was killed" in job.output and not job.survivors(), job.output
         with contextlib.suppress(FileNotFoundError):
-            print(
-                f"killed rank {victim} of {topology} in {moment}, leaving {sorted(p.name for p in checkpoints.iterdir())}"
-            )
+            left = sorted(path.name for path in checkpoints.iterdir())
+            print(f"killed rank {victim} of {topology} in {moment}, leaving {left}")
 
     for result in jobs.run("train", tmp_path, *topologies[-1], strategy=rng.choice(["sharded", "pmap", "fsdp"])):
         assert_same_run(result, undisturbed)

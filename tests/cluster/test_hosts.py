@@ -61,6 +61,12 @@ def test_short_data_one_sided_stops_skips_and_collates_keep_the_hosts_in_step(to
     assert_close(*together[0][1]["alone"], atol=0)
 
 
+def test_draws_differ_by_example_and_epoch_but_not_by_workers_or_processes(together):
+    alone = program.draws(workers=0, devices=1)
+    assert len(set(alone)) == 32
+    assert [found["draws"] for found in together[0]] == [[alone, alone]] * 2
+
+
 def test_rank_0_has_the_console_and_every_rank_a_log(together):
     folder = together[1]
     output = (folder / "output.txt").read_text()

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxpar
-from experiments.shared.resnet import ResNet
+from experiments.shared.resnet import ResNet, halve_by_maximum
 from experiments.shared.resnet_weights import ResNetWeights
 from tests.experiments.shared.resnets import flat_weights, random_tensors, save_tensors
 
@@ -120,3 +120,11 @@ def test_a_hub_name_is_downloaded_or_explained(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(jaxpar.InputError, match=r"jaxpar\[hub\]"):
         ResNetWeights("maker/tiny")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_the_max_pools_gradient_keeps_rows_on_their_devices(dtype):
+    by_rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "rows"), jax.P("rows"))
+    x = jax.device_put(np.ones((4, 6, 6, 2), jnp.dtype(dtype)), by_rows)
+    gradient = jax.jit(jax.grad(lambda x: halve_by_maximum(x, window=3).sum()))
+    assert "all-gather" not in gradient.lower(x).compile().as_text()
