@@ -1,13 +1,13 @@
 """`python -m experiments.partseg.generate DIR` writes tables and lamps in the ShapeNet-part layout, with normals."""
 
 import json
-import sys
 from pathlib import Path
 
 import numpy as np
 import tyro
 
 from experiments.partseg.layout import CATEGORY_TABLE
+from experiments.shared.new_folders import make_empty_folder
 
 SPLITS = {"train": 24, "val": 4, "test": 4}
 
@@ -53,9 +53,7 @@ def lamp(rng: np.random.Generator, points: int = 2560) -> np.ndarray:
 
 def main(folder: Path, /) -> None:
     """Writes 64 generated shapes into a new or empty folder."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        print(f"error: {folder} is not an empty folder. Give a new one.", file=sys.stderr)
-        raise SystemExit(2)
+    make_empty_folder(folder)
     rng = np.random.default_rng(0)
     makers = {"tables": table, "lamps": lamp}
     for name in (*makers, "train_test_split"):

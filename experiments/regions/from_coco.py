@@ -14,7 +14,7 @@ import tyro
 
 import jaxpar
 from experiments.regions.data.splits import NAMES_FILE
-from experiments.regions.generate import require_empty
+from experiments.shared.new_folders import make_empty_folder
 from experiments.shared.text_files import read_text
 
 DESCRIBED_FROM = 0.02
@@ -70,7 +70,7 @@ def _region(name: str, boxes: list[list[float]], image_width: int, image_height:
 
 def main(coco: str, folder: Path, /) -> None:
     """Converts COCO, as a folder, an archive or a URL, into a new or empty folder."""
-    require_empty(folder)
+    make_empty_folder(folder)
     try:
         convert(jaxpar.cluster.fetch(coco), folder)
     except jaxpar.InputError as error:

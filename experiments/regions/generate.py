@@ -6,7 +6,6 @@ describes. One scene in eight has only 0, 3, 5, 6 or 9 panels, and some have no 
 
 import colorsys
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ import tyro
 from PIL import Image, ImageDraw
 
 from experiments.regions.data.splits import NAMES_FILE
+from experiments.shared.new_folders import make_empty_folder
 
 SIDE, ROWS, COLUMNS = 96, 3, 4
 NAMES = [f"{row}{column}" for row in "ABC" for column in range(1, COLUMNS + 1)]
@@ -108,15 +108,9 @@ def write_scenes(root: Path, counts: dict[str, int], seed: int = 0) -> None:
         (root / f"{split}.jsonl").write_text("".join(lines))
 
 
-def require_empty(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        print(f"error: {folder} is not an empty folder. Give a new one.", file=sys.stderr)
-        raise SystemExit(2)
-
-
 def main(folder: Path, /) -> None:
     """Writes 3,000 synthetic scenes to train on, 100 to validate on and 300 to test on, into a new or empty folder."""
-    require_empty(folder)
+    make_empty_folder(folder)
     write_scenes(folder, {"train": 3000, "valid": 100, "test": 300})
 
 

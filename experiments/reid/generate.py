@@ -5,7 +5,6 @@ pose, position and clutter.
 """
 
 import colorsys
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +13,7 @@ import tyro
 from PIL import Image, ImageDraw, ImageFilter
 
 from experiments.reid.market import FOLDERS
+from experiments.shared.new_folders import make_empty_folder
 
 CAMERAS, CAMERAS_PER_PERSON, SHOTS = 6, 4, 3
 WIDTH, HEIGHT = 64, 128
@@ -109,9 +109,7 @@ def write_people(root: Path, identities: int) -> None:
 
 def main(folder: Path, /) -> None:
     """Writes 100 synthetic identities to train on, and 100 others to test on, into a new or empty folder."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        print(f"error: {folder} is not an empty folder. Give a new one.", file=sys.stderr)
-        raise SystemExit(2)
+    make_empty_folder(folder)
     write_people(folder, 100)
 
 

@@ -3,12 +3,13 @@
 Colours are random, so only its outline tells a shape's class. No score on them says anything about real images.
 """
 
-import sys
 from pathlib import Path
 
 import numpy as np
 import tyro
 from PIL import Image, ImageDraw
+
+from experiments.shared.new_folders import make_empty_folder
 
 CLASSES = ("background", "disc", "square", "triangle")
 SPLITS = {"train": 200, "val": 20, "test": 20}
@@ -31,15 +32,9 @@ def draw_scene(rng: np.random.Generator) -> tuple[Image.Image, Image.Image]:
 
 def main(folder: Path, /) -> None:
     """Writes 240 synthetic images with their masks and lists into a new or empty folder."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()):
-            raise OSError(0, "it is not empty")
-        for part in ("images", "masks"):
-            (folder / part).mkdir()
-    except OSError as error:
-        print(f"error: Can't write to {folder}: {error.strerror}. Give a new folder.", file=sys.stderr)
-        raise SystemExit(2) from None
+    make_empty_folder(folder)
+    for part in ("images", "masks"):
+        (folder / part).mkdir()
     rng = np.random.default_rng(0)
     for split, count in SPLITS.items():
         pairs = [(f"images/{split}_{n:03d}.jpg", f"masks/{split}_{n:03d}.png") for n in range(count)]

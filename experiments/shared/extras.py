@@ -12,5 +12,6 @@ def require(module: str, *, extra: str, purpose: str) -> Any:
         return importlib.import_module(module)
     except ImportError as error:
         raise jaxpar.InputError(
-            f"{purpose} needs the {extra} extra ({error}). Install it with: pip install 'jaxpar[{extra}]'"
+            f"{purpose} needs the {extra} extra ({error}). Install jaxpar[{extra}]: in its source folder, "
+            f"pip install '.[{extra}]'"
         ) from None

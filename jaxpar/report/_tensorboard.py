@@ -1,5 +1,6 @@
 """TensorBoard event files, written without TensorFlow."""
 
+import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,12 +12,12 @@ class EventFile:
 
     def __init__(self, folder: Path, step: int) -> None:
         from tensorboardX.proto import event_pb2  # Here, since a run with no folder needn't load protobuf.
-        from tensorboardX.record_writer import RecordWriter
+        from tensorboardX.record_writer import masked_crc32c
 
         folder.mkdir(exist_ok=True)
         seconds, rest = divmod(time.time_ns(), 10**9)
-        self._events = event_pb2
-        self._writer = RecordWriter(str(folder / f"events.out.tfevents.{seconds:010d}.{rest:09d}.jaxpar"))
+        self._events, self._checksum = event_pb2, masked_crc32c
+        self._path = folder / f"events.out.tfevents.{seconds:010d}.{rest:09d}.jaxpar"
         self._write(file_version="brain.Event:2")
         self._write(step=step + 1, session_log={"status": event_pb2.SessionLog.START})
 
@@ -28,9 +29,9 @@ class EventFile:
         ]
         self._write(step=int(record["step"]), summary={"value": scalars})
 
-    def close(self) -> None:
-        self._writer.close()
-
     def _write(self, **fields: Any) -> None:
-        self._writer.write(self._events.Event(wall_time=time.time(), **fields).SerializeToString())
-        self._writer.flush()
+        """tensorboardX's own writer would make the step loop wait for the disk."""
+        event = self._events.Event(wall_time=time.time(), **fields).SerializeToString()
+        with self._path.open("ab") as file:
+            for part in (struct.pack("<Q", len(event)), event):
+                file.write(part + struct.pack("<I", self._checksum(part)))

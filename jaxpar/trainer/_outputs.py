@@ -1,6 +1,5 @@
 """What rank 0 writes for people while `fit` runs: `metrics.jsonl`, TensorBoard's events and `report.html`."""
 
-import contextlib
 import logging
 import time
 from collections.abc import Mapping
@@ -38,7 +37,3 @@ class Outputs:
         except OSError as error:  # The page can be made again, so it is no reason to end a run.
             _log.warning("report.html couldn't be written: %s.", error.strerror)
         self._page_written = time.monotonic()
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):
-            self._events.close()

@@ -27,7 +27,7 @@ class Saver:
         self.folder, self._policy = folder, policy
         self._settings, self._model, self._metadata = settings, model, metadata
         self._store = Store(folder, policy)
-        self.outputs: Outputs | None = None  # On rank 0, while training goes on.
+        self.outputs: Outputs | None = None  # On rank 0, once training has begun.
         on_first_rank(lambda: check_same_run(folder, settings, model))
         self._newest = max(self._store.steps(), default=None)
         self._saved_at = time.monotonic()
@@ -63,10 +63,6 @@ class Saver:
                             self._store.wait()
                         self._newest = max(self._store.steps(), default=None)
                     raise
-                finally:
-                    outputs, self.outputs = self.outputs, None
-                    if outputs:
-                        outputs.close()
             cluster.barrier()
 
     def begin(self, step: int) -> None:
