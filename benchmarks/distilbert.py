@@ -9,11 +9,10 @@ from flax import nnx
 
 from benchmarks import training
 from benchmarks.timing import Comparison
-from benchmarks.workload import Workload
+from benchmarks.workload import DISTILBERT, Workload
 from experiments.shared.transformer.bert_weights import BertWeights
 from experiments.shared.transformer.tokenizer import load_tokenizer
 
-WEIGHTS = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 STEPS, BATCH_SIZE, LENGTH = 2, 16, 32
 _WORDS = (("dull", "bad", "slow", "empty"), ("fine", "good", "warm", "clever"))
 
@@ -24,11 +23,11 @@ def _logits(model: Any, ids: jax.Array) -> jax.Array:
 
 
 def run(rounds: int) -> list[Comparison]:
-    counts, rng, tokenizer = training.device_counts(), np.random.default_rng(0), load_tokenizer(WEIGHTS)
+    counts, rng, tokenizer = training.device_counts(), np.random.default_rng(0), load_tokenizer(DISTILBERT)
     # Half of the labels are wrong, so the loss is large and depends on the weights.
     moods, labels = (np.arange(STEPS * BATCH_SIZE, dtype=np.int32) // period % 2 for period in (1, 2))
     ids = [tokenizer.encode(" ".join(rng.choice(_WORDS[mood], LENGTH - 2))).ids for mood in moods]
-    model = BertWeights(WEIGHTS).classifier(None, nnx.Rngs(0))
+    model = BertWeights(DISTILBERT).classifier(None, nnx.Rngs(0))
     data = {"x": np.array(ids, np.int32), "label": labels}
     work = Workload("distilbert", model, data, BATCH_SIZE, loss_tolerance=0.1, learning_rate=2e-5, apply=_logits)
     # Emulated devices would each repeat Adam's update of 67 million weights.

@@ -14,10 +14,10 @@ from flax import nnx
 
 import jaxpar
 from benchmarks.timing import Comparison, interleave
+from benchmarks.workload import DISTILBERT
 from experiments.text.experiment import Text
 from experiments.text.settings import TextSettings
 
-WEIGHTS = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 MOST_ROUNDS = 3  # A round takes a minute on two cores.
 FIXED_LENGTH = 128
 FIXED_SENTENCES = 64  # At a fixed length every batch costs the same, so two give the rate.
@@ -38,7 +38,7 @@ def run(rounds: int) -> list[Comparison]:
     sentences, labels = zip(*(line.split("\t") for line in dev.read_text("utf-8").splitlines()[1:]), strict=True)
 
     jaxpar.init()
-    experiment = Text(TextSettings(data=str(dev), weights=WEIGHTS), {})
+    experiment = Text(TextSettings(data=str(dev), weights=DISTILBERT), {})
     experiment.facts = experiment.pretrained_facts()
     trainer = jaxpar.Trainer(
         experiment.initial_model(nnx.Rngs(0)),
@@ -48,7 +48,7 @@ def run(rounds: int) -> list[Comparison]:
         devices=jax.devices("cpu")[:1],  # The peer runs on the CPU too.
         quiet=True,
     )
-    peer, right = Peer(WEIGHTS), set()
+    peer, right = Peer(DISTILBERT), set()
 
     def with_jaxpar() -> int:
         scores = experiment.evaluate(trainer, experiment.test_data())

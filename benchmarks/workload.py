@@ -9,6 +9,8 @@ import numpy as np
 import optax
 from flax import nnx
 
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
 Epoch = Callable[[bool], float]
 """Trains for one epoch, shuffled or not, and waits for it. Returns the epoch's mean loss."""
 

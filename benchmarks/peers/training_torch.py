@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
 
-from benchmarks.workload import Epoch, Workload
+from benchmarks.workload import DISTILBERT, Epoch, Workload
 
 Weights = Mapping[str, np.ndarray]
 
@@ -18,7 +19,8 @@ def epochs(work: Workload, *, on_gpu: bool) -> Epoch:
     torch.set_float32_matmul_precision(precision)
     torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = precision != "highest", True
     device = "cuda" if on_gpu else "cpu"
-    model = _MODELS[work.name](work.weights()).to(device).to(memory_format=torch.channels_last).train()
+    model: Any = _MODELS[work.name](work.weights())
+    model.to(device, memory_format=torch.channels_last).train()
     optimizer = torch.optim.Adam(model.parameters(), work.learning_rate, fused=True)
     inputs, labels = torch.tensor(work.data["x"], device=device), torch.tensor(work.data["label"], device=device).long()
 
@@ -99,9 +101,7 @@ def _resnet(weights: Weights) -> nn.Module:
 def _distilbert(_: Weights) -> nn.Module:
     from transformers import AutoModelForSequenceClassification
 
-    from benchmarks.distilbert import WEIGHTS
-
-    model = AutoModelForSequenceClassification.from_pretrained(WEIGHTS, dtype=torch.float32)
+    model = AutoModelForSequenceClassification.from_pretrained(DISTILBERT, dtype=torch.float32)
     return _Call(lambda model, ids: model(ids).logits, model)
 
 

@@ -56,7 +56,7 @@ class MomentumDecay(jaxpar.Callback):
 class Partseg(Experiment[PartsegSettings]):
     @cached_property
     def layout(self) -> Layout:
-        return Layout(jaxpar.cluster.fetch(self.settings.data))
+        return Layout(jaxpar.cluster.fetch(str(self.settings.data)))
 
     @cached_property
     def parts(self) -> Parts:
@@ -157,7 +157,7 @@ class Partseg(Experiment[PartsegSettings]):
             scores = vote(model, batch, keys, settings.votes).log_probabilities
             return choose_parts(scores, jnp.asarray(parts.of_category)[batch["category"]])
 
-        source = jaxpar.cluster.fetch(settings.data)
+        source = jaxpar.cluster.fetch(str(settings.data))
         predict.require_apart(source, folder)
         clouds = predict.read_clouds(source, parts, settings)
         labelled = predict.label_clouds(trainer, choose, clouds, settings.points, settings.seed)

@@ -92,4 +92,5 @@ def interpolate(xyz: jax.Array, coarse_xyz: jax.Array, coarse_features: jax.Arra
     neighbours, distances = three_nearest(xyz, coarse_xyz)
     weights = 1 / (distances + 1e-8)
     weights = (weights / weights.sum(1, keepdims=True)).astype(coarse_features.dtype)
-    return sum(weights[:, [i]] * take(coarse_features, neighbours[:, i]) for i in range(neighbours.shape[1]))
+    first, *others = (weights[:, [i]] * take(coarse_features, neighbours[:, i]) for i in range(neighbours.shape[1]))
+    return sum(others, first)

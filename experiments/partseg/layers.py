@@ -86,6 +86,7 @@ class Mlp(nnx.Module):
         Needs two layers or more.
         """
         last, norm = self.dense[-1], self.norms[-1]
+        assert norm.scale is not None and last.bias is not None
         shapes, members = len(projected), projected.shape[-2]
         hidden = nnx.relu(self._first_layers(projected, len(self.dense) - 1))
         # Where the scale is negative, the lowest value becomes the highest.
@@ -98,6 +99,7 @@ class Mlp(nnx.Module):
 
     def _first_layers(self, projected: jax.Array, count: int) -> jax.Array:
         """The output of batch norm number `count`, as a matrix: XLA's CPU kernels are fastest on those."""
+        assert self.dense[0].bias is not None
         x = self.norms[0](projected.reshape(-1, projected.shape[-1]) + self.dense[0].bias[...])
         for layer in range(1, count):
             x = self.norms[layer](self.dense[layer](nnx.relu(x)))

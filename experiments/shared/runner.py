@@ -1,5 +1,6 @@
 """`train`, `eval`, `predict` and `check`, for any experiment."""
 
+import dataclasses
 import json
 import logging
 import math
@@ -53,7 +54,7 @@ def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
 
 def check(name: str, given: dict[str, Any]) -> jaxpar.CheckReport:
     """Checks the run's first batch as its last step would take it, since a loss may add terms as the run goes on."""
-    settings = catalog.settings_type(name)(**given | {"out": None})
+    settings = dataclasses.replace(catalog.settings_type(name)(**given), out=None)
     _start_jax(settings, settings.devices or _DEVICES_TO_CHECK)
     experiment = _experiment_type(name)(settings)
     experiment.facts = json.loads(json.dumps(experiment.facts))
@@ -158,8 +159,7 @@ def _from_run(
     settings = settings_type(**typed_values(saved["settings"], settings_type, origin=f"the run in {out}") | given)
     settings.check()
     experiment = experiment_type(settings, saved["facts"])
-    checkpoint = int(settings.checkpoint) if str(settings.checkpoint).isdecimal() else settings.checkpoint
-    return experiment, jaxpar.load_weights(experiment.model(nnx.Rngs(settings.seed)), out, checkpoint)
+    return experiment, jaxpar.load_weights(experiment.model(nnx.Rngs(settings.seed)), out, settings.checkpoint)
 
 
 def _trainer(

@@ -77,7 +77,8 @@ class Probe:
         with self._forward.precision.scope():
             (_, gradients, totals), stats = self._compiled(self._state, self._batch(real, filling))
         check_faults(totals)
-        layers, results = {}, {}
+        layers: dict[Place, Reading] = {}
+        results: dict[Place, Reading] = {}
         for entry, sums in unpack(totals):
             if entry.name == _TAPS:
                 layers = self._layers(sums[np.argsort(real)])

@@ -66,9 +66,8 @@ def _batch_norm(
     training = training and not (use_running_average or layer.use_running_average)
     if not layer.has_variable("batch_stats", "mean"):
         raise InputError(f"The batch norm {'/'.join(layer.path)} has no batch_stats. Bind all that module.init gave.")
-    statistics = (layer.get_variable("batch_stats", name) for name in ("mean", "var"))
-    params = (layer.get_variable("params", name) for name in ("scale", "bias"))
-    y, weights = normalise(layer, x, linen.meta.unbox(NormWeights(*statistics, *params)), mask, training=training)
+    weights = NormWeights(*map(layer.get_variable, ("batch_stats",) * 2 + ("params",) * 2, NormWeights._fields))
+    y, weights = normalise(layer, x, linen.meta.unbox(weights), mask, training=training)
     if training:
         layer.put_variable("batch_stats", "mean", weights.mean)
         layer.put_variable("batch_stats", "var", weights.var)

@@ -177,8 +177,11 @@ class Fit:
         group: list[Plan] = []
         for step, plan in enumerate(plans, start=taken + 1):
             group.append(plan)
-            due = self.timetable.validates(step, None) or (self.saver and self.saver.is_due_by_steps(step))
-            due = due or (self.profile and self.profile.changes_after(step))
+            due = (
+                self.timetable.validates(step, None)
+                or (self.saver and self.saver.is_due_by_steps(step))
+                or (self.profile and self.profile.changes_after(step))
+            )
             if due or plan.ends_epoch or self.callbacks.hooks["on_step"] or len(group) == STRETCH_STEPS:
                 yield group
                 group = []
