@@ -6,6 +6,7 @@ custom VJP, that keeps forward mode working.
 """
 
 import functools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -48,7 +49,11 @@ class CpuConvolution:
             return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
         if isinstance(padding, str):
             padding = jax.lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
-        return _convolve(x, kernel, _Geometry(tuple(strides), tuple((a, b) for a, b in padding), self.shards))
+        geometry = _Geometry(tuple(strides), tuple((a, b) for a, b in padding), self.shards)
+        y = jax.eval_shape(lambda: _stock(x, kernel, geometry, "HWIO"))
+        # XLA swaps a kernel with an image that is smaller, and then runs twenty times slower.
+        is_small = 0 < min(math.prod(x.shape[1:3]), math.prod(y.shape[1:3])) < math.prod(kernel.shape[:2])
+        return (_as_product if is_small else _convolve)(x, kernel, geometry)
 
 
 def _stock(x: jax.Array, kernel: jax.Array, geometry: _Geometry, layout: str) -> jax.Array:
