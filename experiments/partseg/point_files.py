@@ -12,7 +12,7 @@ from experiments.shared.text_files import read_text
 
 COLUMNS = {1: "label", 3: "x y z", 4: "x y z label", 6: "x y z nx ny nz", 7: "x y z nx ny nz label"}
 XYZ, NORMALS = ["x", "y", "z"], ["nx", "ny", "nz"]
-LABEL_NAMES = {"label", "part", "class", "classification"}
+LABEL_NAMES = {"label", "labels", "part", "part_id", "seg", "segment", "class", "classification"}
 
 
 @dataclass(frozen=True)
@@ -56,15 +56,17 @@ def read_table(path: Path, widths: Collection[int]) -> Table:
     numbers = [number for number, line in enumerate(lines, 1) if line.lstrip()[:2].rstrip() not in ("", "#")]
     header: list[str] = []
     while numbers and _is_heading(lines[numbers[0] - 1].split()):
-        names = lines[numbers.pop(0) - 1].lower().lstrip("/# ").split()
+        names = _names(lines[numbers.pop(0) - 1])
         header = names if set(XYZ) <= set(names) else header
     layouts = {width: COLUMNS[width] for width in widths}
     if not numbers:
         raise jaxpar.InputError(f"{path} holds no points. Each line should be {_describe(layouts)}.")
 
     rows = [lines[number - 1] for number in numbers]
-    in_order = header[:3] == XYZ and not LABEL_NAMES & set(header[:-1])
-    if not header or (in_order and len(rows[0].split()) in widths):
+    for names in map(_names, lines[: numbers[0] - 1]):  # NumPy writes a header as a comment.
+        if not header and set(XYZ) <= set(names) and len(names) == len(rows[0].split()):
+            header = names
+    if header in ([], XYZ):
         return Table(path, _values(rows, layouts, path, numbers), np.array(numbers))
     values = _values(rows, {len(header): " ".join(header)}, path, numbers)
     columns = _named_columns(header, widths)
@@ -73,6 +75,10 @@ def read_table(path: Path, widths: Collection[int]) -> Table:
             f"{path}, line {numbers[0]}: the columns are {' '.join(header)}, but must include {_describe(layouts)}."
         )
     return Table(path, values[:, columns], np.array(numbers))
+
+
+def _names(line: str) -> list[str]:
+    return re.sub(r"\bnormal_?([xyz])\b", r"n\1", line.lower().lstrip("/# ")).split()
 
 
 def _values(rows: list[str], layouts: Mapping[int, str], path: Path, numbers: list[int]) -> np.ndarray:
@@ -127,6 +133,8 @@ def _number(cell: str) -> float | None:
 
 def _is_heading(cells: list[str]) -> bool:
     """Mostly words. A first row with one mistyped cell must be reported, not passed over."""
+    if re.fullmatch(r"#?N/?A|null|#[A-Z/0]+[!?]", cells[0], re.IGNORECASE):
+        return False
     return _number(cells[0]) is None and 2 * sum(_number(cell) is None for cell in cells) >= len(cells)
 
 

@@ -10,9 +10,13 @@ from experiments.shared.list_files import numbered_lines, unquoted
 
 _NUMBER = r'"?(?P<label>\d+)(?:\.0*)?"?'
 _NUMBERED = (
-    re.compile(rf"\s*{_NUMBER}[\s,;:]+(?P<name>[^\s,;].*?)[\s,;]*"),
+    re.compile(rf'\s*{_NUMBER} *(?P<mark>[\t,;]) *(?P<name>"[^"]+"|[^\s,;"](?:(?!(?P=mark)).)*)(?:(?P=mark).*)?\s*'),
+    re.compile(rf"\s*{_NUMBER}[\s,;:)]+(?P<name>[^\s,;].*?)[\s,;]*"),
     re.compile(rf"(?P<name>.+?)\s*[\t,;:]\s*{_NUMBER}[\s,;]*"),
 )
+_NUMBER_AFTER_SPACE = re.compile(rf"\s*(?P<name>.+?) +{_NUMBER}\s*")
+_HEADING = re.compile(r"((class )?names?|classes|labels|categories|.*:)[\s,;]*", re.IGNORECASE)
+_COLOUR = re.compile(r"\s*(\d+[\s,;]+){3}\D")
 
 
 def find_class_list(folders: Iterable[Path], names: Sequence[str]) -> Path | None:
@@ -45,14 +49,23 @@ def read_class_list(file: Path) -> dict[int, str]:
 
 def plain_label(cell: str) -> str:
     """One spelling for `1`, `01` and `1.0`, and for an accent."""
-    whole = re.fullmatch(r"\+?(\d+)([.,]0*)?", cell)
+    whole = re.fullmatch(r"\+?(\d+)([.,]0*)?([eE]\+00)?", cell)
     return str(int(whole[1])) if whole else canonical(cell)
 
 
 def _entries(texts: dict[int, str], file: Path) -> dict[int, tuple[int, str]]:
     """The label and the name, by line number."""
-    for pattern in _NUMBERED:
+    if all(map(_COLOUR.match, texts.values())):
+        raise jaxpar.InputError(
+            f"The class in line {min(texts)} of {file} starts with a colour. Give its label instead."
+        )
+    if len(texts) > 1 and _HEADING.fullmatch(unquoted(texts[min(texts)])):
+        texts = dict(list(texts.items())[1:])
+    for pattern in (*_NUMBERED, _NUMBER_AFTER_SPACE):
         found = {number: match for number, text in texts.items() if (match := pattern.fullmatch(text))}
+        # In `class 1`, `class 2`, the numbers are part of the names.
+        if pattern is _NUMBER_AFTER_SPACE and len({match["name"] for match in found.values()}) < len(texts):
+            continue
         if 2 * len(found) > len(texts):
             for number in texts:
                 if number not in found and number > min(found):

@@ -58,6 +58,13 @@ def typed_values(values: Mapping[str, Any], settings_type: type[Settings], *, or
     return typed
 
 
+def holds_results(run: Path) -> bool:
+    """A first attempt that failed before it logged or saved a step binds the next to nothing."""
+    metrics = run / "metrics.jsonl"
+    has_metrics = metrics.is_file() and metrics.stat().st_size > 0
+    return (run / "config.json").exists() and (has_metrics or any(run.glob("checkpoints/*[0-9]")))
+
+
 def saved_values(settings: Settings) -> dict[str, Any]:
     """What a run keeps of its settings, with local paths made absolute."""
     values = {name: value for name, value in dataclasses.asdict(settings).items() if name not in settings.NOT_SAVED}

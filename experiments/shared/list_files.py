@@ -51,8 +51,9 @@ def read_list(
         header = _cut(texts[number], mark) if mark else texts[number].lstrip("# ").split()
         if order := _column_order(header, columns):
             texts = {later: text for later, text in texts.items() if later > number}
+            order = _unless_unclear(order, header, columns, is_title=not mark, where=f"line {number} of {file}")
             break
-    else:
+    if not order:
         mark = _mark([text[found.end() :] if (found := ending.search(text)) else text for text in texts.values()])
     if not texts:
         raise jaxpar.InputError(f"{file} lists nothing.")
@@ -111,3 +112,20 @@ def _column_order(cells: list[str], columns: Sequence[Collection[str]]) -> list[
     names = [re.sub(r"(?<=\w)[ _-]?(path|file|filename|name)$", "", name) for name in names]
     order = [next((place for place, name in enumerate(names) if name in known), None) for known in columns]
     return None if order[0] is None or any(re.search(r"[./\\]|^\d+$", name) for name in names) else order
+
+
+def _unless_unclear(
+    order: list[int | None], header: list[str], columns: Sequence[Collection[str]], *, is_title: bool, where: str
+) -> list[int | None] | None:
+    """Beside a lone known name, another may be that of the labels. With only spaces between them, it is a title."""
+    others = [name for place, name in enumerate(map(unquoted, header)) if place != order[0]]
+    others = [name for name in others if name.lower() not in ("", "id", "idx", "index")]
+    if not others or any(place is not None for place in order[1:]):
+        return order
+    if is_title:
+        return None
+    wanted = next(iter(columns[-1]))
+    raise jaxpar.InputError(
+        f"The header in {where} has the unknown column {others[0]!r}, and none named {wanted}. "
+        f"Rename it to {wanted}, or remove it."
+    )

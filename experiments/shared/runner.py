@@ -16,7 +16,7 @@ from flax import nnx
 
 import jaxpar
 from experiments.shared import catalog
-from experiments.shared.config import saved_values, typed_values
+from experiments.shared.config import holds_results, saved_values, typed_values
 from experiments.shared.experiment import Experiment, RunLength
 from experiments.shared.settings import Settings
 
@@ -101,7 +101,7 @@ def _train(name: str, experiment: Experiment[Any], out: Path | None) -> dict[str
     experiment.facts = json.loads(json.dumps(experiment.facts))
     if out is None:
         log.info("Nothing will be saved: give --out DIR to keep the run.")
-    elif (out / "config.json").exists():
+    elif holds_results(out):
         _require_same_facts(_saved_metadata(name, out)["facts"], experiment.facts, out)
 
     if settings.precision.endswith("16") and jax.default_backend() == "cpu":
@@ -156,7 +156,10 @@ def _from_run(
             )
         log.info("Using the weights of the run in %s. To use --weights as they are, leave out --out.", out)
     saved, settings_type = _saved_metadata(name, out), catalog.settings_type(name)
-    settings = settings_type(**typed_values(saved["settings"], settings_type, origin=f"the run in {out}") | given)
+    inherited = typed_values(saved["settings"], settings_type, origin=f"the run in {out}")
+    if saved_values(settings_type(**inherited | given))["data"] != inherited["data"]:
+        inherited = {name: value for name, value in inherited.items() if name not in settings_type.PARTS_OF_DATA}
+    settings = settings_type(**inherited | given)
     settings.check()
     experiment = experiment_type(settings, saved["facts"])
     return experiment, jaxpar.load_weights(experiment.model(nnx.Rngs(settings.seed)), out, settings.checkpoint)
@@ -205,6 +208,11 @@ def _saved_metadata(name: str, out: Path) -> dict[str, Any]:
 
 def _require_same_facts(saved: dict[str, Any], found: dict[str, Any], out: Path) -> None:
     for key, value in found.items():
+        if saved.get(key) != value and key in ("arch", "width", "encoder", "decoder"):
+            raise jaxpar.InputError(
+                f"The run in {out} has another model: its {key} is {reprlib.repr(saved.get(key))}, not "
+                f"{reprlib.repr(value)}. Give the same --weights and model flags, or another --out."
+            )
         if saved.get(key) != value:
             raise jaxpar.InputError(
                 f"The run in {out} was trained on other data: its {key} were {reprlib.repr(saved.get(key))} "

@@ -28,6 +28,8 @@ class Settings:
 
     # Saved as absolute paths, so that `eval` works from any folder.
     PATHS: ClassVar[tuple[str, ...]] = ("data",)
+    # These name files of the run's own `--data`, so they don't apply to another.
+    PARTS_OF_DATA: ClassVar[tuple[str, ...]] = ()
     # These describe one command or one machine, so `eval` and `predict` don't inherit them from the run.
     NOT_SAVED: ClassVar[tuple[str, ...]] = (
         "out",

@@ -6,6 +6,7 @@ would let it swallow the later rows, which is why it isn't used here.
 
 import codecs
 import json
+import logging
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
@@ -16,6 +17,8 @@ from typing import Any
 
 import jaxpar
 from experiments.shared.text_files import read_text
+
+log = logging.getLogger("jaxpar.experiments")
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".tsv", ".csv", ".tab", ".txt", *JSON_SUFFIXES)
@@ -86,9 +89,15 @@ def read_table(file: Path, names: Collection[str], *, lines_of_text: bool = Fals
 
     samples = {mark: list(islice(split(mark), _SAMPLE_ROWS)) for mark in (*_SEPARATORS, _ONE_COLUMN)}
     separator, header = _find_header(samples, {_plain(name) for name in names})
+    may_be_prose = lines_of_text and file.suffix.lower() != ".csv"
+    if header and header.line > samples[separator][0].line:
+        if may_be_prose and separator != "\t":  # A later line of text may well be "Quality".
+            header = None
+        else:
+            log.info("The header is in %s, so the lines above it are left out.", header)
     if header is None:
         separator = _find_separator(samples)
-        if lines_of_text and separator != "\t" and file.suffix.lower() != ".csv":
+        if may_be_prose and separator != "\t":
             separator = _ONE_COLUMN
     width = _filled_width(header) if header else _usual_width(samples[separator])
 

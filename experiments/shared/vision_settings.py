@@ -74,6 +74,8 @@ class VisionSettings(Settings):
 class ListSettings(VisionSettings):
     """For data that list files describe."""
 
+    PARTS_OF_DATA = ("train_list", "val_list", "test_list")
+
     train_list: ListFile = None
     """The list to train on, absolute or inside --data. None finds it by its name."""
     val_list: ListFile = None

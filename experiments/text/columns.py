@@ -1,6 +1,7 @@
 """Which columns of a table hold the texts, and which the label."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from typing import NamedTuple
 import jaxpar
 from experiments.shared.tables import Row, Table, read_table
 from experiments.text import labels
+
+log = logging.getLogger("jaxpar.experiments")
 
 PAIRS = (
     ("sentence1", "sentence2"),
@@ -71,14 +74,19 @@ def open_table(file: Path, chosen: Chosen, *, lines_of_text: bool = False) -> Ta
     return read_table(file, names, lines_of_text=lines_of_text)
 
 
-def lacks_labels(file: Path, chosen: Chosen) -> bool:
+def lacks_labels(file: Path, chosen: Chosen, training_file: Path) -> bool:
     """True for a file that is plainly for prediction only, like GLUE's test sets."""
     table = open_table(file, chosen)
     if table.header is None:
         return table.width == 1
     if chosen.label and not chosen.label.isdecimal():
         return table.find(chosen.label) is None
-    return _by_name(table, chosen._replace(label=None), labelled=True)[1] is None
+    label = _by_name(table, chosen._replace(label=None), labelled=True)[1]
+    if label is None or table.find(*LABELS) is not None:
+        return label is None
+    # A leftover column is the label only if training takes its labels from a column of that name.
+    training = labelled_columns(training_file, chosen)
+    return training.table.find(table.header[label]) != training.label
 
 
 def labelled_columns(file: Path, chosen: Chosen) -> Columns:
@@ -86,6 +94,8 @@ def labelled_columns(file: Path, chosen: Chosen) -> Columns:
     texts, label = _by_name(table, chosen, labelled=True) if table.header or any(chosen) else _by_content(table)
     if not texts or label is None or label in texts:
         raise _unclear(table, "label" if texts else "text")
+    if table.header and not chosen.label and table.find(*LABELS) != label:
+        log.warning("Taking the column %r of %s as the label. --label-column names another.", table.header[label], file)
     return Columns(table, texts, label)
 
 

@@ -1,5 +1,6 @@
 """The files of a data set, their examples, and batches of them."""
 
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,11 +10,14 @@ import numpy as np
 
 import jaxpar
 from experiments.shared.class_folders import SPLIT_NAMES, subfolders, visible_entries
+from experiments.shared.config import holds_results
 from experiments.shared.settings import flag
 from experiments.shared.tables import TABLE_SUFFIXES
 from experiments.text import labels
 from experiments.text.cache import Tokenised
 from experiments.text.settings import TextSettings
+
+log = logging.getLogger("jaxpar.experiments")
 
 _SPLIT_WORDS = {**SPLIT_NAMES, "val": (*SPLIT_NAMES["val"], "dev")}
 _ROW_MULTIPLE = 4  # Not the device count, on which a step's examples must not depend.
@@ -29,6 +33,8 @@ def find_files(root: Path) -> dict[str, Path]:
         named = [file for file in tables if set(re.split(r"[^a-z]+", file.stem.lower())).intersection(words)]
         if named := [file for file in named if file not in found.values()]:
             found[split] = min(named, key=lambda file: len(file.stem))
+            if others := [file.name for file in named if file != found[split]]:
+                log.warning("Only %s is read for %s, not %s.", found[split], split, ", ".join(others))
     tables = [file for file in tables if file.stem.lower() not in ("readme", "license")]
     if found or len(tables) == 1:
         return found or {"train": tables[0]}
@@ -106,7 +112,7 @@ def batching(examples: Any, settings: TextSettings, *, training: bool) -> dict[s
 
 def require_same_batches(settings: TextSettings) -> None:
     """A run finds its place by counting steps, so with other batches it would skip or repeat examples."""
-    if settings.out is None or not (Path(settings.out).expanduser() / "config.json").exists():
+    if settings.out is None or not holds_results(Path(settings.out).expanduser()):
         return
     saved = jaxpar.read_config(Path(settings.out).expanduser())["metadata"]["settings"]
     for name in ("token_budget", "buckets", "pool", "max_length"):

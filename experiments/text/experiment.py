@@ -73,7 +73,8 @@ class Text(Experiment[TextSettings]):
     @cached_property
     def splits(self) -> Splits[Tokenised]:
         files = dict(self.files)
-        if "test" in files and len(files) > 1 and columns.lacks_labels(files["test"], self.chosen):
+        first = next(iter(files.values()))
+        if files.get("test", first) != first and columns.lacks_labels(files["test"], self.chosen, first):
             log.info("%s has no labels, so only predict reads it.", files.pop("test"))
         readers = {split: partial(self._labelled, file) for split, file in files.items()}
         return Splits(self.settings.data, readers, self._examples)

@@ -19,7 +19,9 @@ def spelling(label: object) -> str:
     text = unicodedata.normalize("NFC", str(label).strip())
     if whole := re.fullmatch(r"([+-]?[0-9]{1,18})(\.0*|,00?)?", unicodedata.normalize("NFKC", text)):
         return str(int(whole[1]))
-    if re.fullmatch(r"[+-]?[0-9]\.[0-9]+[eE]\+?0?[0-9]", text) and float(text).is_integer():  # As NumPy saves them.
+    if (
+        re.fullmatch(r"[+-]?[0-9](\.[0-9]+[eE]\+?|[eE]\+)0?[0-9]", text) and float(text).is_integer()
+    ):  # As NumPy saves them.
         return str(int(float(text)))
     return text.lower() if text.lower() in ("true", "false") else text
 

@@ -116,6 +116,11 @@ def _by_name(entries: Any, row: Row) -> dict[Any, Region] | None:
             )
             if meant and meant[0] not in fields:
                 raise jaxpar.InputError(f"A region in {row} has the key {key!r}. Rename it to {meant[0]!r}.")
+        if "box" not in fields and (unknown := fields.keys() - set(_REGION_KEYS)):
+            raise jaxpar.InputError(
+                f"A region in {row} has the key {min(unknown)!r} but no 'box'. Rename the key that holds its corners, "
+                'or give "box": null.'
+            )
         if name in regions:
             raise jaxpar.InputError(f"The region {name!r} is twice in {row}. An image has each region at most once.")
         regions[name] = Region(

@@ -40,6 +40,8 @@ def refusal(*pieces):
         ("Scanned on 25.12.\n" + CLEAN.replace(" ", ";").replace(".", ",")).encode(),
         b'"0,5","-1,25",2,3\n"1e-3",0,"7,5",4\n',
         b'"0.5,-1.25,2,3"\n"1e-3,0,7.5,4"\n',
+        b"# label x y z\n3 0.5 -1.25 2\n4 1e-3 0 7.5\n",
+        ("# x y z in metres, then the part\n" + CLEAN).encode(),
         b"Part,Z,Y,X\n3,2,-1.25,0.5\n4,7.5,0,1e-3\n",
         b"x y z intensity label\n0.5 -1.25 2 80 3\n1e-3 0 7.5 90 4\n",
     ],
@@ -51,6 +53,12 @@ def test_files_as_people_save_them(tmp_path, raw):
 
     assert table.points(normals=False).tolist() == [[0.5, -1.25, 2], [0.001, 0, 7.5]]
     assert table.labels().tolist() == [3, 4]
+
+
+def test_colours_are_not_taken_for_normals(tmp_path):
+    (tmp_path / "a.txt").write_text("x y z r g b label\n1 2 3 255 0 0 4\n")
+
+    assert read_table(tmp_path / "a.txt", (4, 7)).values.tolist() == [[1, 2, 3, 4]]
 
 
 def test_points_between_thousands_do_not_turn_four_columns_into_seven(tmp_path):
@@ -78,6 +86,8 @@ def test_commas_between_whole_numbers_part_cells(tmp_path):
         (CLEAN + "#N/A 0 0 1\n", "line 3: column 1 is '#N/A'"),
         ("0 0 0 roof\n" + CLEAN, "line 1: column 4 is 'roof'"),
         (CLEAN + "\n0 0 0 1.5\n", "line 4: a part label must be a whole number"),
+        ("#N/A #N/A #N/A 1\n" + CLEAN, "line 1: column 1 is '#N/A'"),
+        ("x y z intensity\n" + CLEAN, "line 2: the columns are x y z intensity"),
         ("id x y z\n" + CLEAN, "line 2: the columns are id x y z"),
         ("label x y z\n" + CLEAN + "1 2 3\n", "line 4: 3 columns, but the other lines have 4 (label x y z)"),
         ("1,250\t0.5\t2\t3\n", "line 1: column 1 is '1,250'"),

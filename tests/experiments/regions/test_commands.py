@@ -57,6 +57,15 @@ def test_metrics_are_the_same_on_1_and_4_devices_and_nothing_is_left_behind(trai
     assert snapshot(trained.parent) == before
 
 
+@pytest.mark.slow
+def test_shuffled_features_give_one_result_and_leave_the_boxes(trained, capsys):
+    command = ["regions", "eval", "--out", trained]
+    one, four = (run(capsys, *command, "--shuffle-features", "--devices", count) for count in (1, 4))
+
+    assert one == pytest.approx(four, rel=1e-4)
+    assert one["iou"] == pytest.approx(run(capsys, *command, "--devices", 4)["iou"], rel=1e-4)
+
+
 def test_a_stopped_prediction_continues_on_other_devices_with_the_same_reports(trained, tmp_path, capsys, monkeypatch):
     whole = predicted(capsys, trained, tmp_path / "whole", "--devices", 1)
     read, loaded = Images.__getitem__, []

@@ -136,6 +136,7 @@ def test_a_faulty_row_is_named(root, change, message):
     [
         ([{"name": "a"}, {"name": "a"}], "twice"),
         ([{"name": "a", "bbox": [0, 0, 1, 1]}], "Rename it to 'box'"),
+        ([{"name": "a", "coordinates": [0, 0, 1, 1]}], "'coordinates' but no 'box'"),
         ([{"name": "a", "box": [0, 0, 1, float("nan")]}], "two corners"),
         ([{"name": "a", "sentence": ["x"]}], "must be text"),
         ({"a": {}}, "a list"),

@@ -84,8 +84,10 @@ def test_train_from_a_zip_then_eval_predict_and_warm_start(people, tmp_path, cap
     archive, out = shutil.make_archive(tmp_path / "Market", "zip", people.parent, people.name), tmp_path / "run"
     flags = ["--image-size", "32", "16", "--batch-size", "20", "--epochs", "2", "--devices", "1"]
 
+    run(capsys, "reid", "--data", archive, "--out", out, *TINY, *flags, "--steps", 1)
     metrics = run(capsys, "reid", "--data", archive, "--out", out, *TINY, *flags)
 
+    assert metrics == run(capsys, "reid", "--data", archive, *TINY, *flags)  # As if it had never stopped.
     assert (metrics["queries"], metrics["gallery"]) == (10, 53)
     before = snapshot(out)
     assert run(capsys, "reid", "eval", "--out", out, "--devices", 3) == pytest.approx(metrics)

@@ -35,7 +35,7 @@ def test_train_resume_eval_and_predict(tmp_path, capsys):
     (root / "labels.txt").write_text("1 red\n2 =green\n3 bleu é\n", encoding="utf-8")
     train = ["semseg", "--data", root, "--out", out, "--arch", "resnet18", "--width", 8, "--image-size", 40, 40]
     train += ["--devices", 1, "--batch-size", 4, "--epochs", 30, "--learning-rate", 0.2, "--log-every", 1]
-    train += ["--eval-every-epochs", 30, "--save-every-epochs", 30]
+    train += ["--train-list", root / "train_list.txt", "--eval-every-epochs", 30, "--save-every-epochs", 30]
     run(capsys, *train, "--steps", 3)
     trained = run(capsys, *train)
     records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]

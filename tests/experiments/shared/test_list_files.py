@@ -41,6 +41,7 @@ SAME_AS_CLEAN = {
     "header in capitals and another order": "Mask Path;IMAGE_FILE\n" + joined(";", [row[::-1] for row in ROWS]),
     "further columns": "id\tmask\timage\n" + joined("\t", [[n, *row[::-1]] for n, row in enumerate(ROWS)]),
     "title": "Exported 2024\n\nimage;mask\n" + joined(";"),
+    "title that starts like a header": "Image list for training\n" + joined(";"),
     "comment": "# split 1\n" + joined(" "),
     "excel's hint": "sep=;\n" + joined(";"),
 }
@@ -61,6 +62,7 @@ def test_an_open_quote_stays_in_its_line(tmp_path):
     [
         ("\n\n", "lists nothing"),
         ("image,mask\n", "lists nothing"),
+        ("image,truth\na.jpg,a.png\n", "line 1 .* unknown column 'truth'.*Rename it to mask"),
         ("image,mask\na.jpg,a.png\n,b.png\n", "no path in line 3"),
         ("a.jpg a.png\né.jpg é.png\n".encode("latin1"), "Line 2 .* not UTF-8"),
     ],
@@ -113,6 +115,11 @@ def test_names_never_lead_out_of_a_folder():
         ('id,name\n0,"tench, a fish"\n1.0,NA\n', {0: "tench, a fish", 1: "NA"}),
         ("name;id\nsky;3\nroad;1", {3: "sky", 1: "road"}),
         ("__ignore__\nlabel\n\n class 1 \n3 point shot\n", {0: "label", 1: "class 1", 2: "3 point shot"}),
+        ("Classes:\nsky\nroad\n", {0: "sky", 1: "road"}),
+        ("sky 1\nside road 2\n", {1: "sky", 2: "side road"}),
+        ("class 1\nclass 2\n", {0: "class 1", 1: "class 2"}),
+        ("1) sky\n2) road\n", {1: "sky", 2: "road"}),
+        ("1,sky,checked\n2,road,\n", {1: "sky", 2: "road"}),
         ("0\n12\n2.0\n", {0: "0", 12: "12", 2: "2"}),
     ],
 )
@@ -121,7 +128,7 @@ def test_class_lists(tmp_path, text, classes):
     assert list(read_class_list(tmp_path / "labels.txt").items()) == list(classes.items())
 
 
-@pytest.mark.parametrize("text", ["a\nb\na\n", "1 a\n2 b\n1 c\n", "1 a\n2 b\nc\n"])
+@pytest.mark.parametrize("text", ["a\nb\na\n", "1 a\n2 b\n1 c\n", "1 a\n2 b\nc\n", "\n\n64 128 64 Animal\n"])
 def test_a_faulty_class_list_is_refused_with_its_line(tmp_path, text):
     (tmp_path / "labels.txt").write_text(text)
     with pytest.raises(jaxpar.InputError, match=r"line 3 of .*labels\.txt"):
@@ -129,4 +136,4 @@ def test_a_faulty_class_list_is_refused_with_its_line(tmp_path, text):
 
 
 def test_labels_have_one_spelling():
-    assert [plain_label(x) for x in ("1", "01", "1.0", "1,00", "1.5", "null")] == ["1", "1", "1", "1", "1.5", "null"]
+    assert [plain_label(x) for x in ("01", "1.0", "1,00", "1E+00", "1.5", "null")] == [*"1111", "1.5", "null"]

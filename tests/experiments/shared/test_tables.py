@@ -121,3 +121,9 @@ def test_refusals(tmp_path, contents, message):
 def test_two_columns_of_one_name_are_refused(tmp_path):
     with pytest.raises(jaxpar.InputError, match="2 columns named text"):
         read(tmp_path, "text,Text,label\na,b,1\n").find("text")
+
+
+@pytest.mark.parametrize("second", ["Text", "price, label, text"])
+def test_a_later_line_of_text_is_no_header(tmp_path, second):
+    lines = ["good, but long", second, "slow, dull, long"]
+    assert cells(read(tmp_path, "\n".join(lines), "a.txt", lines_of_text=True)) == [[line] for line in lines]

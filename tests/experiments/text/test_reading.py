@@ -157,14 +157,15 @@ def test_the_cache_is_built_once_and_notices_a_changed_file_or_tokenizer(tmp_pat
     assert first_example(max_length=5)[1] == 4
 
 
-def test_a_glue_folder_is_found_and_its_unlabelled_test_set_is_not_scored(tmp_path, weights):
+def test_a_glue_folder_is_found_and_its_unlabelled_test_set_is_not_scored(tmp_path, weights, caplog):
     folder = tmp_path / "glue/MNLI"
     for name, count in (("train", 6), ("dev_matched", 4), ("dev_mismatched", 2), ("._dev", 2)):
         write_tsv(folder / f"{name}.tsv", reviews(count))
-    write_tsv(folder / "test_matched.tsv", [(0, "good")], ("index", "sentence"))
+    write_tsv(folder / "test_matched.tsv", [(0, "x", "good")], ("index", "keyword", "sentence"))
 
     assert [file.stem for file in find_files(folder.parent).values()] == ["train", "dev_matched", "test_matched"]
     assert len(experiment(folder.parent, weights).test_data()) == 4
+    assert "not dev_mismatched.tsv" in caplog.text
 
 
 def test_labels_that_look_like_slips_are_pointed_out(tmp_path, weights, caplog):
