@@ -2,8 +2,8 @@
 
 import contextlib
 import logging
+import time
 from collections.abc import Iterator, Sequence
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ _log = logging.getLogger("jaxpar")
 
 # Of an array's size. Rounding stays far below the first, except in 16 bits and for a float32 run's gradients.
 _TOLERANCE, _LOOSE_TOLERANCE = 1e-4, 3e-2
+_ROWS_TO_SEE, _SECONDS_TO_REPEAT = 128, 5
 
 _PADDING = (
     "It reads the padding: a mean over the batch axis, or mining among rows that aren't real. Return one value per "
@@ -60,7 +61,8 @@ def compare_steps(subject: Subject, devices: Sequence[Any]) -> list[Outcome]:
     if not any(outcome.fault for outcome in outcomes):
         return outcomes
     try:
-        return _Trial(subject, devices, "float64").outcomes()
+        # Its random draws are others, and a rare one must get the chance to come again.
+        return _Trial(subject, devices, "float64").outcomes(4 * _ROWS_TO_SEE)
     except Exception:  # Such as a scan whose carry is pinned to float32, or hardware with no float64.
         _log.debug("The step can't run in float64, so only large differences count.", exc_info=True)
         narrow.tolerance = _LOOSE_TOLERANCE
@@ -70,29 +72,41 @@ def compare_steps(subject: Subject, devices: Sequence[Any]) -> list[Outcome]:
 class _Trial:
     def __init__(self, subject: Subject, devices: Sequence[Any], precision: str) -> None:
         count, one, self._devices = -(-subject.rows // subject.accumulate), devices[:1], len(devices)
-        self._rows = np.arange(count)
+        self._rows, self._step = np.arange(count), subject.step
         # Every device gets real rows if there are enough, and the last always has padding.
         slots = (count // len(devices) + 1) * len(devices)
         try:
             self._plain = Probe(subject, one, precision, count, count)
-            self._unpadded = self._plain.observe(self._rows)
+            unpadded = self._plain.observe(self._rows)
         except InputError as error:
             raise _Fault("one step on one device", str(error)) from None
-        for place, reading in self._unpadded.results.items():
+        for place, reading in unpadded.results.items():
             if not np.isfinite(reading.values).all() and not place.description.startswith(("the metric", "the stat")):
                 raise _Fault("one step on one device", f"There is a NaN or an infinity in {place.description}.")
         with _must_trace("a padded batch against an unpadded one"):
             self._padded = Probe(subject, one, precision, count, slots)
         with _must_trace(f"one device against {len(devices)}"):
             self._several = Probe(subject, devices, precision, count, slots)
-        self.tolerance = _LOOSE_TOLERANCE if self._plain.uses_half_precision else _TOLERANCE
+        self.tolerance = _LOOSE_TOLERANCE if self._plain.is_coarse else _TOLERANCE
 
-    def outcomes(self) -> list[Outcome]:
+    def outcomes(self, rows_to_see: int = _ROWS_TO_SEE) -> list[Outcome]:
+        """A rare draw, as in stochastic depth, may not happen in one small batch. So quick steps are repeated."""
+        start = time.monotonic()
+        for step in range(self._step, self._step + max(rows_to_see // len(self._rows), 1)):
+            for probe in (self._plain, self._padded, self._several):
+                probe.go_to(step)
+            outcomes = self._compare()
+            if any(outcome.fault for outcome in outcomes) or time.monotonic() - start > _SECONDS_TO_REPEAT:
+                break
+        return outcomes
+
+    def _compare(self) -> list[Outcome]:
         rows = self._rows
         short = rows[: max(3 * len(rows) // 4, 1)]
-        by_padding = self._first(self._unpadded, self._reference)
+        padded = self._padded.observe(rows)
+        by_padding = self._first(self._plain.observe(rows), padded)
         by_filling = self._first(self._padded.observe(short), self._padded.observe(short, np.roll(rows, -len(short))))
-        by_devices = self._first(self._reference, self._several.observe(rows))
+        by_devices = self._first(padded, self._several.observe(rows))
         return [
             Outcome(
                 "a padded batch against an unpadded one",
@@ -105,15 +119,12 @@ class _Trial:
             ),
         ]
 
-    @cached_property
-    def _reference(self) -> Observation:
-        return self._padded.observe(self._rows)
-
     def _cause(self, difference: _Difference, otherwise: str) -> str:
         """Rows take their keys along, so reversing a batch changes only what depends on a row's place."""
         if self._plain.lower().as_text() != self._plain.program:
             return _TRACE
-        moved = [each.place for each in self._differences(self._unpadded, self._plain.observe(self._rows[::-1]))]
+        forwards, backwards = (self._plain.observe(order) for order in (self._rows, self._rows[::-1]))
+        moved = [each.place for each in self._differences(forwards, backwards)]
         if difference.place not in moved:
             return otherwise
         return _DRAW if moved[0] == difference.place else f"{_DRAW}\nOr: {otherwise}"

@@ -1,5 +1,6 @@
 """The real train step up to its gradients, with the layers tapped, run on any arrangement of rows."""
 
+import dataclasses
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ from jaxpar.steps._objective import terms_and_metrics
 from jaxpar.steps._precision import Precision
 from jaxpar.steps._train import TrainStep
 
+_FLOAT32_PRODUCT = r"stablehlo\.(dot_general|convolution).*-> tensor<\S*f32>"
 _TAPS = "jaxpar.check"
 # What is mathematically zero, like the gradient of a bias before a batch norm, is all rounding. It needs a yardstick.
 _SMALLEST_SIZE = 1e-3
@@ -63,8 +65,13 @@ class Probe:
         self._compiled = lowered.compile()
 
     @property
-    def uses_half_precision(self) -> bool:
-        return bool(re.search(r"[x<]b?f16>", self.program))
+    def is_coarse(self) -> bool:
+        """Whether the model computes in a narrower type than it was asked to."""
+        narrow_product = self._forward.precision.name == "float64" and re.search(_FLOAT32_PRODUCT, self.program)
+        return bool(narrow_product or re.search(r"[x<]b?f16>", self.program))
+
+    def go_to(self, step: int) -> None:
+        self._state = dataclasses.replace(self._state, step=jax.device_put(np.int32(step), self._strategy.replicated))
 
     def lower(self) -> Any:
         step = TrainStep(self._forward, self._tapped_loss, optax.with_extra_args_support(optax.identity()), None)

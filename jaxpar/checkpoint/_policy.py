@@ -1,10 +1,24 @@
 """When to save, and which checkpoints to keep."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jaxpar._errors import InputError, check_count
+
+_LOWER = re.compile(r"loss|error|perplexity|\b(r?mse|mae|nll|ppl|wer|cer|fid)\b")
+_HIGHER = re.compile(
+    r"accuracy|iou|precision|recall|score|\b(acc|top|rank|f|auc|auroc|ap|map|dice|kappa|bleu|rouge|cider|psnr|ssim)\b"
+)
+
+
+def is_higher_better(metric: str, stated: bool | None) -> bool:
+    """A wrong guess would delete the best checkpoint, so only well-known names go without saying."""
+    words = re.sub(r"[^a-z]+", " ", metric.lower())
+    if stated is None and not (_LOWER.search(words) or _HIGHER.search(words)):
+        raise InputError(f"Is a higher {metric!r} better? Say so with higher_is_better=True or False.")
+    return not _LOWER.search(words) if stated is None else stated
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +31,8 @@ class Checkpoints:
         every_minutes: Save when this much time has passed since the last save.
         keep_latest: How many of the newest to keep. With two, a damaged one has a fallback.
         keep_best: How many of the best to keep as well. A score among them is saved whatever the intervals.
-        best_by: A validation metric such as "accuracy", or any key of the history. By default the validation loss.
-        higher_is_better: By default True, unless the metric's name contains "loss" or "error".
+        best_by: A validation metric such as "accuracy", or "train/loss". By default the validation loss.
+        higher_is_better: Needed unless the name is a well-known one, such as "loss", "mse", "accuracy" or "mAP".
     """
 
     every_steps: int | None = None
@@ -34,6 +48,7 @@ class Checkpoints:
         check_count("every_epochs", self.every_epochs, optional=True)
         check_count("keep_latest", self.keep_latest)
         check_count("keep_best", self.keep_best, 0)
+        is_higher_better(self.best_by or "loss", self.higher_is_better)
         if self.every_minutes is not None and not self.every_minutes > 0:
             raise InputError(f"every_minutes must be positive or None, not {self.every_minutes}.")
 

@@ -41,7 +41,7 @@ class Predictions:
 
 def load_predictions(out: PathLike) -> Predictions:
     """Opens what `Trainer.predict(..., out=out)` wrote."""
-    folder = Path(out)
+    folder = Path(out).expanduser()
     if not (folder / _INDEX).is_file():
         raise InputError(f"{folder} holds no predictions: it has no {_INDEX}. Name the folder given to predict.")
     index = read_versioned(folder / _INDEX, FORMAT_VERSION)

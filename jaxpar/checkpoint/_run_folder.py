@@ -29,9 +29,9 @@ _IDENTITY = {
 
 def read_config(run: PathLike) -> dict[str, Any]:
     """A run's `config.json`: its `"settings"`, `"model"` shapes, `"versions"`, and the trainer's `"metadata"`."""
-    path = Path(run) / _CONFIG
+    path = Path(run).expanduser() / _CONFIG
     if not path.is_file():
-        cause = f"has no {_CONFIG}" if Path(run).is_dir() else "doesn't exist"
+        cause = f"has no {_CONFIG}" if path.parent.is_dir() else "doesn't exist"
         raise InputError(f"The run folder {run} {cause}. Name the folder that a training wrote to.")
     return read_versioned(path, FORMAT_VERSION)
 

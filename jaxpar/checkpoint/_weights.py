@@ -44,7 +44,7 @@ def read_weights(
 ) -> tuple[int, dict[str, np.ndarray]]:
     """The checkpoint's step, and its weights by name, which must have the `expected` shapes if any are given."""
     read_config(run)
-    catalog = Catalog(Path(run).resolve())
+    catalog = Catalog(Path(run).expanduser().resolve())
     manifest = catalog.choose(checkpoint)
     saved = manifest["arrays"]
     shapes = shapes_under(WEIGHTS, saved)

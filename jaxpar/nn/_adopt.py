@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import jax
-from flax import nnx
+import jax.numpy as jnp
+from flax import linen, nnx
 from jax.typing import DTypeLike
 
+from jaxpar._errors import InputError
 from jaxpar.nn._batch_norm import BatchNorm
 from jaxpar.nn._convolution import CpuConvolution
 from jaxpar.nn._dropout import AttentionByRow, Dropout
@@ -20,6 +22,8 @@ def pin_eval(module: ModuleT) -> ModuleT:
 
     Its parameters still learn, unless the trainer's `trainable` leaves them out. Returns `module`.
     """
+    if not isinstance(module, nnx.Module):
+        raise InputError("pin_eval takes an NNX module. In Linen, give that part its own train=False.")
     for _, part in nnx.iter_modules(module):
         part.pinned_eval = True  # type: ignore[attr-defined]
     module.eval()
@@ -34,20 +38,30 @@ class Mode:
     dtype: DTypeLike | None
     convolution: CpuConvolution | None
 
+    def set_type(self, layer: Any) -> None:
+        """A layer keeps a type of its own, except that float64 also widens float32."""
+        own, widens = vars(layer).get("dtype", False), self.dtype == jnp.float64
+        if self.dtype is not None and (own is None or (widens and own in (jnp.float32, "float32"))):
+            vars(layer)["dtype"] = self.dtype
+            # A cell makes its first carry in the parameters' type, and a scan needs it to stay the same.
+            is_cell = isinstance(layer, nnx.RNNCellBase | linen.RNNCellBase)
+            if is_cell and (widens or isinstance(layer, nnx.SimpleCell | linen.SimpleCell)):
+                vars(layer)["param_dtype"] = self.dtype
+
 
 def adopt(model: nnx.Module, mode: Mode) -> None:
     """In place: sets the mode and the compute type, and gives stock layers the behaviour of jaxpar's."""
-    training, dtype = mode.training, mode.dtype
-    if training:
+    if mode.training:
         model.train()
     else:
         model.eval()
     part: Any
     for _, part in list(nnx.iter_modules(model)):
-        if training and getattr(part, "pinned_eval", False):
+        if mode.training and getattr(part, "pinned_eval", False):
             part.eval()
-        if dtype is not None and vars(part).get("dtype", False) is None:
-            part.dtype = dtype
+        if not mode.training and isinstance(part, nnx.BatchNorm | nnx.Dropout | nnx.MultiHeadAttention):
+            part.pinned_eval = True  # Even against an argument of the call, such as a default train=True.
+        mode.set_type(part)
         for stock, ours in ((nnx.BatchNorm, BatchNorm), (nnx.Dropout, Dropout)):
             if isinstance(part, stock) and not isinstance(part, ours):
                 object.__setattr__(part, "__class__", ours if type(part) is stock else _rebased(type(part), ours))
@@ -59,6 +73,8 @@ def adopt(model: nnx.Module, mode: Mode) -> None:
             part.conv_general_dilated = mode.convolution
         if isinstance(part, nnx.MultiHeadAttention) and part.dropout_rate > 0:
             part.attention_fn = AttentionByRow(part.attention_fn)
+            if getattr(part, "pinned_eval", False):
+                part.dropout_rate = 0.0
 
 
 @functools.cache

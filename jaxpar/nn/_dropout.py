@@ -1,6 +1,7 @@
 """Dropout whose mask for a row depends on that row's key alone, not on where the row sits."""
 
 import inspect
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,12 +9,18 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.extend import core
 
 from jaxpar.nn._rows import Rows, current_rows, fold_factor
 
+_log = logging.getLogger("jaxpar")
+
 
 class Dropout(nnx.Dropout):
-    """`nnx.Dropout` that draws row by row. It takes the same arguments, and needs no `rngs` under a `Trainer`."""
+    """`nnx.Dropout` that draws row by row. It takes the same arguments.
+
+    Under a `Trainer` it needs no `rngs`, except in a block that is traced once and run often, as under a scan or remat.
+    """
 
     def __call__(self, inputs: jax.Array, *, deterministic: bool | None = None, rngs: Any = None) -> jax.Array:
         if deterministic is None or getattr(self, "pinned_eval", False):
@@ -22,12 +29,17 @@ class Dropout(nnx.Dropout):
         if rows is None or rows.keys is None or deterministic or self.rate in (0, 1):
             return super().__call__(inputs, deterministic=deterministic, rngs=rngs)
 
-        return drop_by_row(self, inputs, rows, self._salt(self.rngs if rngs is None else rngs, next(rows.draws)))
+        return drop_by_row(self, inputs, rows, self._salt(self.rngs if rngs is None else rngs, rows))
 
-    def _salt(self, rngs: Any, call: int) -> jax.Array | int:
+    def _salt(self, rngs: Any, rows: Rows) -> jax.Array | int:
         """Tells this call from all others. Only the layer's own stream can tell the turns of an `nnx.scan` apart."""
         if rngs is None:
-            return call
+            if core.get_opaque_trace_state() != rows.trace:
+                _log.warning(
+                    "A Dropout with no rngs is inside a scan, a remat or a jit, where each run of the block would "
+                    "drop the same units. Build it with rngs, or call it with rngs=jax.random.fold_in(ctx.key, layer)."
+                )
+            return next(rows.draws)
         if isinstance(rngs, nnx.Rngs):
             rngs = rngs[self.rng_collection]
         return jax.random.bits(rngs() if isinstance(rngs, nnx.RngStream) else rngs, dtype=jnp.uint32)

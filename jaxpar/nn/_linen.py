@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import linen
+from flax.core import DenyList, FrozenDict
 
 from jaxpar._errors import InputError
 from jaxpar.nn._adopt import Mode
@@ -16,26 +17,42 @@ from jaxpar.nn._batch_norm import NormWeights, normalise
 from jaxpar.nn._dropout import AttentionByRow, drop_by_row
 from jaxpar.nn._rows import current_rows
 
+_OF_THE_STEP = "jaxpar_step"
 _BATCH_NORM, _DROPOUT, _ATTENTION = (
     inspect.unwrap(layer.__call__) for layer in (linen.BatchNorm, linen.Dropout, linen.MultiHeadDotProductAttention)
 )
 
 
-def adopt_linen(mode: Mode) -> AbstractContextManager[None]:
+def bind_for_step(module: linen.Module, variables: Any, streams: Any) -> linen.Module:
+    bound = module.bind(variables, rngs=streams, mutable=DenyList("params"))
+    assert bound.scope is not None
+    bound.scope.flags = FrozenDict({_OF_THE_STEP: True})  # Inner scopes inherit it; those of `apply` don't.
+    return bound
+
+
+def adopt_linen(mode: Mode, model: Any) -> AbstractContextManager[None]:
     """Evaluation puts every layer in eval mode. Training does so only for those that the model itself puts there."""
-    return linen.intercept_methods(functools.partial(_intercept, mode))
+    return linen.intercept_methods(functools.partial(_intercept, mode, isinstance(model, linen.Module)))
 
 
-def _intercept(mode: Mode, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+def _intercept(mode: Mode, is_bound: bool, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
     layer, method, training = context.module, context.orig_method.func, mode.training
     if layer.scope is None or layer.is_initializing():
         return call(*args, **kwargs)
     # The layer is a clone that belongs to this trace, so the user's own module keeps its fields.
-    if mode.dtype is not None and vars(layer).get("dtype", False) is None:
-        vars(layer)["dtype"] = mode.dtype
+    mode.set_type(layer)
+    if isinstance(layer, linen.RNN):
+        mode.set_type(layer.cell)
     if mode.convolution and isinstance(layer, linen.Conv) and layer.conv_general_dilated is None:
         vars(layer)["conv_general_dilated"] = mode.convolution
     if method is _BATCH_NORM:
+        if (
+            training
+            and is_bound
+            and _OF_THE_STEP not in layer.scope.flags
+            and layer.is_mutable_collection("batch_stats")
+        ):
+            raise InputError("Batch statistics that `apply` updates are lost. In the loss, call model(x) instead.")
         return _batch_norm(layer, training, *args, **kwargs)
     if method is _DROPOUT:
         return _dropout(layer, training, *args, **kwargs)

@@ -9,6 +9,7 @@ from contextvars import ContextVar
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 from jax.typing import ArrayLike
 
 from jaxpar._errors import InputError
@@ -26,6 +27,7 @@ class Rows:
     key: jax.Array | None = None
     momentum: jax.Array | None = None  # NaN leaves each batch norm its own.
     draws: Iterator[int] = dataclasses.field(default_factory=itertools.count)
+    trace: object = dataclasses.field(default_factory=core.get_opaque_trace_state)
 
 
 _current: ContextVar[Rows | None] = ContextVar("jaxpar_rows", default=None)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxpar._errors import InputError, check_count
-from jaxpar.report._records import find_metric, is_higher_better
+from jaxpar.checkpoint._policy import is_higher_better
+from jaxpar.report._records import find_metric
 
 _log = logging.getLogger("jaxpar")
 _HOOKS = ("on_start", "on_step", "on_eval", "on_epoch")
@@ -44,8 +45,8 @@ class EarlyStopping(Callback):
     """Stops once `patience` validations in a row have not beaten the best by more than `min_delta`.
 
     Args:
-        metric: A validation metric such as "accuracy", or any key of the history. NaN is never an improvement.
-        higher_is_better: By default True, unless the metric's name contains "loss" or "error".
+        metric: A validation metric such as "accuracy", or "train/loss". NaN is never an improvement.
+        higher_is_better: Needed unless the name is a well-known one, such as "loss", "mse", "accuracy" or "mAP".
     """
 
     def __init__(
@@ -101,6 +102,10 @@ class Callbacks:
             ]
             for hook in _HOOKS
         }
+
+    def warn_if_unvalidated(self) -> None:
+        if any(isinstance(callback, EarlyStopping) for callback in self._named.values()):
+            _log.warning("EarlyStopping watches validations, and this fit has none. Pass val=.")
 
     def call(self, hook: str, trainer: Any, logs: Logs) -> None:
         for method in self.hooks[hook]:

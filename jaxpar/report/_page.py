@@ -15,7 +15,7 @@ GENERATOR = '<meta name="generator" content="jaxpar">'
 
 Runs = Mapping[str, RunSummary]
 
-_LONGEST_CELL, _MOST_OPEN_ROWS = 300, 40
+_LONGEST_CELL, _MOST_OPEN_ROWS, _MOST_CURVES = 300, 40, 4
 
 
 def write_page(file: Path, folders: Sequence[Path]) -> None:
@@ -31,7 +31,7 @@ def write_page(file: Path, folders: Sequence[Path]) -> None:
         f"<h1>{title}</h1>{''.join(_headline(name, run, len(runs) > 1) for name, run in runs.items())}"
         + _section("Curves", "".join(_charts(runs)), "charts")
         + f'<div class="columns">{_results(runs)}{_checkpoints(runs)}{_time(runs)}</div>'
-        + _section("By class", "".join(_by_class(runs)))
+        + _section("By class or part", "".join(_by_class(runs)))
         + _section("Settings", _settings(runs))
         + "</body></html>\n"
     )
@@ -66,8 +66,12 @@ def _series(run: RunSummary) -> dict[str, dict[str, list[tuple[float, float]]]]:
     training_kind = "train" if 2 * intervals > len(run.records) else "epoch"
     series: dict[str, dict[str, list[tuple[float, float]]]] = {}
     for record in run.records:
-        for key, value in split_metrics(record)[0].items():
-            source, _, metric = key.rpartition("/")
+        single, by_class = split_metrics(record)
+        numbers = [(*key.rpartition("/")[::2], value) for key, value in single.items()]
+        for key, values in by_class.items():  # A few may as well be parts of the loss, such as loss/box.
+            source, _, family = key.rpartition("/")
+            numbers += [(source, f"{family}/{name}", x) for name, x in values.items() if len(values) <= _MOST_CURVES]
+        for source, metric, value in numbers:
             if isinstance(value, int | float) and math.isfinite(value) and (source or record["kind"] == training_kind):
                 series.setdefault(metric, {}).setdefault(source or "train", []).append((record["step"], value))
     return series
@@ -82,7 +86,7 @@ def _results(runs: Runs) -> str:
                     "step": record["step"],
                     **split_metrics(record)[0],
                 }
-    return _section("Results", _columns("", columns))
+    return _section("Results", _columns(columns))
 
 
 def _checkpoints(runs: Runs) -> str:
@@ -100,7 +104,7 @@ def _checkpoints(runs: Runs) -> str:
 
 def _time(runs: Runs) -> str:
     columns = {name: {phase: f"{s:,.1f} s" for phase, s in run.seconds.items()} for name, run in runs.items()}
-    return _section("Time of the latest fit", _columns("", columns))
+    return _section("Time of the latest fit", _columns(columns))
 
 
 def _by_class(runs: Runs) -> Iterator[str]:
@@ -112,7 +116,7 @@ def _by_class(runs: Runs) -> Iterator[str]:
             tables.setdefault(tuple(values), {})[f"{title} at step {run.best['step']}"] = values
     for classes, columns in tables.items():
         state = " open" * (len(classes) <= _MOST_OPEN_ROWS)
-        yield f"<details{state}><summary>{len(classes):,} classes</summary>{_columns('class', columns)}</details>"
+        yield f"<details{state}><summary>{len(classes):,} rows</summary>{_columns(columns)}</details>"
 
 
 def _settings(runs: Runs) -> str:
@@ -120,17 +124,17 @@ def _settings(runs: Runs) -> str:
         name: run.settings | {f"{package} version": version for package, version in run.config["versions"].items()}
         for name, run in runs.items()
     }
-    return "<p>Those that differ are marked.</p>" * (len(runs) > 1) + _columns("", columns, mark_differences=True)
+    return "<p>Those that differ are marked.</p>" * (len(runs) > 1) + _columns(columns, mark_differences=True)
 
 
 def _section(title: str, body: str, style: str = "") -> str:
     return body and f'<section><h2>{title}</h2><div class="{style}">{body}</div></section>'
 
 
-def _columns(corner: str, columns: Mapping[str, Mapping[str, Any]], *, mark_differences: bool = False) -> str:
+def _columns(columns: Mapping[str, Mapping[str, Any]], *, mark_differences: bool = False) -> str:
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [[name, *(column.get(name, "") for column in columns.values())] for name in names]
-    return _table([corner, *columns], rows, [mark_differences and any(x != row[1] for x in row[1:]) for row in rows])
+    return _table(["", *columns], rows, [mark_differences and any(x != row[1] for x in row[1:]) for row in rows])
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[Any]], marked: Sequence[bool]) -> str:

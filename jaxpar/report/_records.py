@@ -10,15 +10,18 @@ from jaxpar._files import strict_json, write_atomically
 
 
 def find_metric(name: str, record: Mapping[str, float]) -> str:
-    """The key that a user's name for a metric stands for: the validation metric if there is one."""
-    for key in (f"val/{name}", name):
+    """The key that a user's name for a metric stands for: of the first validation set that has it, if there is any."""
+    sets = [key.removesuffix("examples") for key in record if key.startswith("val/") and key.endswith("/examples")]
+    validated = any(key.startswith("val/") for key in record)
+    keys = [prefix + name for prefix in ("val/", *sets)]
+    if not validated or name.startswith(("val/", "train/")):
+        keys.append(name.removeprefix("train/"))
+    for key in keys:
         if key in record:
             return key
-    raise InputError(f"There is no metric {name!r} to judge the run by. Choose from {shorten(record, 20)}.")
-
-
-def is_higher_better(metric: str, stated: bool | None) -> bool:
-    return not any(word in metric.lower() for word in ("loss", "error")) if stated is None else stated
+    names = (f"train/{key}" if validated and not key.startswith("val/") else key for key in record)
+    listed = shorten(sorted(names, key=lambda key: not key.startswith("val/")), 20)
+    raise InputError(f"There is no metric {name!r} to judge the run by. Choose from {listed}.")
 
 
 def summary(record: Mapping[str, float]) -> str:

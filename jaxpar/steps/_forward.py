@@ -54,7 +54,7 @@ class Forward:
         )
         momentum = state.scalars["batch_norm_momentum"]
         rows = Rows(valid, axis.sum(valid.sum()), axis, per_row(layer_key, positions), layer_key, momentum)
-        with using(rows), adopt_linen(mode):
+        with using(rows), adopt_linen(mode, model), self.precision.explaining():
             result = fn(model, batch.data, ctx)
         after = self.architecture.weights_of(model) if state.stats else {}
         return result, {name: jnp.asarray(after[name], old.dtype) for name, old in state.stats.items()}

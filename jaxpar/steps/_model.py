@@ -14,6 +14,7 @@ from flax import linen, nnx
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, matching, named_leaves
 from jaxpar.nn._adopt import Mode, adopt
+from jaxpar.nn._linen import bind_for_step
 
 Weights = dict[str, Any]
 
@@ -63,7 +64,13 @@ def architecture_of(model: Any, trainable: Any = None) -> Architecture:
         return _LinenModule(model, trainable)
     if isinstance(model, Mapping) and "batch_stats" in model:
         raise InputError(f"These Linen variables hold batch_stats, which a plain pytree can't update. {_BIND}")
-    if any(isinstance(leaf, linen.Module) for leaf in jax.tree.leaves(model)):
+    parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Module | nnx.BatchStat))
+    if any(isinstance(part, nnx.Module | nnx.BatchStat) for part in parts):
+        raise InputError(
+            "NNX modules and batch statistics can't be part of a plain pytree. Pass one module, such as "
+            "nnx.Dict(encoder=..., head=...) or nnx.List([...])."
+        )
+    if any(isinstance(part, linen.Module) for part in parts):
         raise InputError(f"A Linen module can't be part of a plain pytree. {_BIND}")
     if not any(_is_weight(leaf) for leaf in jax.tree.leaves(model)):
         raise InputError(
@@ -74,7 +81,7 @@ def architecture_of(model: Any, trainable: Any = None) -> Architecture:
 
 
 def _is_weight(leaf: object) -> bool:
-    if isinstance(leaf, jax.Array):
+    if isinstance(leaf, jax.Array | jax.ShapeDtypeStruct):
         return not jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
     return isinstance(leaf, np.ndarray | np.number) or (isinstance(leaf, numbers.Real) and not isinstance(leaf, int))
 
@@ -134,7 +141,6 @@ class _LinenModule(Architecture):
         params, rest = _collections(variables)
         self._params, self._rest = _PlainTree(params, trainable), _PlainTree(rest, None)
         self._set_optimizer_tree(self._params.as_tree(dict.fromkeys(self._params.params, 0)))
-        self._mutable = list(rest)
         self.frozen, self.stats = self._params.frozen, list(self._rest.weights_of(rest))
 
     def weights_of(self, model: linen.Module) -> Weights:
@@ -147,7 +153,7 @@ class _LinenModule(Architecture):
     def for_step(self, weights: Weights, mode: Mode, key: jax.Array) -> linen.Module:
         # A stream of any other name falls back on "params".
         streams = dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
-        return self._module.bind(self._variables(weights), rngs=streams, mutable=self._mutable)
+        return bind_for_step(self._module, self._variables(weights), streams)
 
     def _variables(self, weights: Weights) -> dict[str, Any]:
         return {"params": self._params.ordinary(weights), **self._rest.ordinary(weights)}
@@ -159,6 +165,13 @@ def _collections(variables: Mapping[str, Any]) -> tuple[PyTree, dict[str, Any]]:
 
 def _is_variable(node: object) -> bool:
     return isinstance(node, nnx.Variable)
+
+
+def _own_copy(leaf: Any) -> Any:
+    """A model from `nnx.eval_shape` has only the shapes of its random streams."""
+    if isinstance(leaf, jax.ShapeDtypeStruct):
+        return jnp.zeros(leaf.shape, leaf.dtype)
+    return jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf
 
 
 def _bare(state: nnx.State) -> nnx.State:
@@ -177,7 +190,7 @@ class _NnxModule(Architecture):
         # Random streams are no part of the state: each step seeds them anew from the seed and its number.
         self._streams = [name for name in leaves if isinstance(holders[name], nnx.RngKey)]
         self._constants = {
-            name: jnp.copy(leaf) if isinstance(leaf, jax.Array) else leaf
+            name: _own_copy(leaf)
             for name, leaf in leaves.items()
             if isinstance(holders[name], nnx.RngState) or not (_is_weight(leaf) or isinstance(leaf, int))
         }

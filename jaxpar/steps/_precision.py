@@ -1,7 +1,7 @@
 """Compute types, and the dynamic loss scale that float16 needs."""
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxpar._errors import check_choice
+from jaxpar._errors import InputError, check_choice
 
 # float32 leaves the layers alone: with float32 weights they compute in float32 anyway.
 _COMPUTE_TYPES = {"float32": None, "bfloat16": jnp.bfloat16, "float16": jnp.float16, "float64": jnp.float64}
@@ -48,6 +48,8 @@ class Precision:
 
     def master(self, weight: Any) -> np.ndarray:
         """A weight as the state keeps it: on the host for now, and at least float32 if it is a float."""
+        if isinstance(weight, jax.ShapeDtypeStruct):
+            raise InputError("The model's weights have shapes but no values. Build it outside nnx.eval_shape.")
         array = np.asarray(weight)
         dtype = array.dtype
         if jnp.issubdtype(dtype, jnp.floating):
@@ -57,6 +59,18 @@ class Precision:
     def scope(self) -> AbstractContextManager[Any]:
         """float64 is switched on only around jaxpar's own work, so the rest of the program keeps its types."""
         return jax.enable_x64(True) if self.name == "float64" else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except TypeError as error:
+            if self.compute_type is not None and self.name in str(error):
+                error.add_note(
+                    f"precision={self.name!r} makes layers, or a plain pytree's weights, {self.name}, but never casts "
+                    "the batch. Cast the input, or the loop's carry, to the type that it meets."
+                )
+            raise
 
     def scoped(self, jitted: Any) -> Any:
         return _Float64Step(jitted) if self.name == "float64" else jitted

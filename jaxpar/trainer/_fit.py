@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxpar._errors import InputError, check_count
+from jaxpar.checkpoint._policy import Score
 from jaxpar.cluster._activity import doing, waiting_for
 from jaxpar.cluster._agreement import Ballot, agree, agree_on_batch
 from jaxpar.cluster._signals import StopSignals, leave_after
@@ -39,6 +40,7 @@ class Run:
     progress: Progress
     step: int | None = 0
     stop_asked: bool = False
+    epoch_steps: int | None = None  # In the latest `fit`.
 
     def steps_taken(self) -> int:
         if self.step is None:
@@ -122,6 +124,15 @@ class Fit:
         run, engine = self.run, self.engine
         step = run.steps_taken()
         epoch, number = self.schedule.locate(step)
+        earlier, run.epoch_steps = run.epoch_steps, len(self.schedule.epoch(0))
+        if step and earlier not in (None, run.epoch_steps):
+            _log.warning(
+                "An epoch now has %d steps, not %d, so the %d steps taken count as %d epochs. To count from 0, make a "
+                "new Trainer from trainer.model.",
+                *(run.epoch_steps, earlier, step, epoch),
+            )
+        if self.validate is None:
+            self.callbacks.warn_if_unvalidated()
         left = self.timetable.steps_left(step, epoch, number, len(self.schedule.epoch(epoch)))
         run.progress.epoch, run.stop_asked = epoch, False
         if not left:
@@ -239,10 +250,9 @@ class Fit:
         validates = self.validate is not None and (not left or self.timetable.validates(step, finished_epoch))
         record = self._close_record(plan, validates) if validates or plan.ends_epoch else None
 
+        score = self._score(record) if record else None
+
         # Hosts must stop and save at the same step, whichever of them has the reason.
-        score = (
-            self.saver.score(record, expects_validation=self.validate is not None) if self.saver and record else None
-        )
         stop, save = not left, self.saver is not None and self.saver.is_due(step, finished_epoch, score)
         if stop or save or record or self.callbacks.hooks["on_step"] or self._ballot.is_due(step):
             minutes_are_up = self.saver is not None and self.saver.minutes_are_up()
@@ -252,16 +262,31 @@ class Fit:
             save = save or stop or bool(votes["save"])
         if stop or save:
             self._running.drain()
-            self._journal.update_progress()
-            run.progress.unreadable = sorted(self.unreadable.reasons.items())
         watch.charge(STEPPING)
-        if save and self.saver:
-            run.progress.callbacks = self.callbacks.state()
-            self.saver.save(step, run.state, score, run.progress)
-            if self.saver.outputs:
-                self.saver.outputs.refresh_page(watch.seconds)
-            watch.charge(SAVING)
+        if stop or save:
+            self._save(score)
         return stop
+
+    def _score(self, record: dict[str, float]) -> Score | None:
+        try:
+            return self.saver.score(record, expects_validation=self.validate is not None) if self.saver else None
+        except InputError:  # A mistyped metric shouldn't cost the epoch. All hosts get here together.
+            assert self.saver is not None
+            self._save(None)
+            self.saver.wait()
+            raise
+
+    def _save(self, score: Score | None) -> None:
+        """Brings the progress up to date, and stores it with the state if there is a folder."""
+        run = self.run
+        self._journal.update_progress()
+        run.progress.unreadable = sorted(self.unreadable.reasons.items())
+        if self.saver:
+            run.progress.callbacks = self.callbacks.state()
+            self.saver.save(run.steps_taken(), run.state, score, run.progress)
+            if self.saver.outputs:
+                self.saver.outputs.refresh_page(self._watch.seconds)
+            self._watch.charge(SAVING)
 
     def _call(self, hook: str, logs: Logs) -> None:
         with doing(f"running an {hook} callback"):

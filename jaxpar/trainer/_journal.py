@@ -107,7 +107,8 @@ class Journal:
             self._progress.sums = {span: to_lists(totals) for span, totals in self._sums.items()}
             self._progress.skipped_in_a_row = self._watch.in_a_row
             history = self._progress.history
-            recorded = bool(history) and history[-1]["step"] == self._step
+            # The sums are missing if an error came with an epoch's first step.
+            recorded = "epoch" not in self._sums or (bool(history) and history[-1]["step"] == self._step)
             self._progress.unfinished = None if recorded else self._record(self._epoch, self._sums["epoch"])
 
     def _record(self, epoch: int, totals: Totals) -> dict[str, float]:

@@ -9,12 +9,12 @@ from typing import Any
 
 from jaxpar import cluster
 from jaxpar._errors import InputError
-from jaxpar.checkpoint._policy import Checkpoints, Score
+from jaxpar.checkpoint._policy import Checkpoints, Score, is_higher_better
 from jaxpar.checkpoint._run_folder import check_same_run, write_config, writing
 from jaxpar.checkpoint._store import Store
 from jaxpar.cluster._group import on_first_rank
 from jaxpar.cluster._logs import log_to_file
-from jaxpar.report._records import find_metric, is_higher_better
+from jaxpar.report._records import find_metric
 from jaxpar.steps._state import TrainState
 from jaxpar.trainer._journal import Progress
 from jaxpar.trainer._outputs import Outputs
@@ -86,7 +86,11 @@ class Saver:
             key = next((key for key in record if key.startswith("val/") and key.endswith("/loss")), None)
         else:
             key = find_metric(self._policy.best_by, record) if validated or not expects_validation else None
-        return Score(key, record[key], is_higher_better(key, self._policy.higher_is_better)) if key else None
+        return (
+            Score(key, record[key], is_higher_better(self._policy.best_by or "loss", self._policy.higher_is_better))
+            if key
+            else None
+        )
 
     def minutes_are_up(self) -> bool:
         self._store.check()

@@ -218,6 +218,15 @@ def linen_cnn(rngs):
 
 
 @case
+def ill_conditioned_layers_that_name_float32(rngs):
+    def block():
+        return [linen.Dense(8, dtype=jnp.float32), linen.BatchNorm(use_running_average=False, dtype=jnp.float32)]
+
+    module = linen.Sequential([*block(), *block(), *block()])
+    return module.bind(module.init(jax.random.key(0), DATA["x"])), classify("x", lambda x: x + 100), {}
+
+
+@case
 def linen_applied_to_plain_variables(rngs):
     module = linen.Sequential([linen.Dense(8), linen.Dropout(0.5, deterministic=False), linen.Dense(3)])
 

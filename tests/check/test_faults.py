@@ -164,3 +164,10 @@ def test_a_linen_layer_that_draws_for_itself():
 def test_bad_arguments_are_errors_not_findings(options):
     with pytest.raises(jaxpar.InputError, match=str(*options.values())):
         jaxpar.check(toy.Net(), toy.loss, DATA, **{"batch_size": 8, "optimizer": optax.sgd(1), **options})
+
+
+def test_a_rare_draw_shows_in_a_later_step():
+    def loss(model, batch, ctx):
+        return toy.loss(model, batch)[0] * jax.random.bernoulli(ctx.key, 0.97, ctx.valid.shape)
+
+    assert "draw that ignores ctx.keys" in faults(loss=loss)[DEVICES]

@@ -4,6 +4,7 @@ import numpy as np
 import optax
 import pytest
 from flax import linen as nn
+from flax import nnx
 
 import jaxpar
 from tests.toy import assert_close, in_order, make_trainer
@@ -149,3 +150,33 @@ def test_a_plain_pytree_with_dropout_agrees_and_resumes(tmp_path):
         four = make_trainer(params, loss=plain_loss, devices=4, strategy="pmap", out=tmp_path)
         four.fit(DATA, steps=steps)
     assert_close(four.model, one.model)
+
+
+def test_apply_inside_the_loss_is_refused_and_sown_values_are_there():
+    def applying(model, batch):
+        return model.apply(model.variables, batch["x"], True, mutable=["batch_stats"])[0]
+
+    with pytest.raises(jaxpar.InputError, match=r"call model\(x\) instead"):
+        make_trainer(bound(Cnn()), loss=applying).fit(DATA, steps=1)
+
+    class Sowing(nn.Module):
+        @nn.compact
+        def __call__(self, x, train):
+            self.sow("intermediates", "size", x**2)
+            return nn.Dense(1)(x)
+
+    def sown(model, batch):
+        model(batch["x"], False)
+        return model.variables["intermediates"]["size"][0]
+
+    assert make_trainer(bound(Sowing()), loss=sown).evaluate(DATA)["loss"] == pytest.approx(np.mean(DATA["x"] ** 2))
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float64"])
+def test_recurrent_cells_follow_the_precision(precision):
+    sequences = DATA["x"].reshape(37, 8, 4)
+    module = nn.Sequential([nn.RNN(nn.LSTMCell(2)), nn.RNN(nn.SimpleCell(2))])
+    cells = nnx.LSTMCell(4, 2, rngs=nnx.Rngs(0)), nnx.SimpleCell(2, 2, rngs=nnx.Rngs(0))
+    for model in (module.bind(module.init(jax.random.key(0), sequences)), nnx.Sequential(*map(nnx.RNN, cells))):
+        found = make_trainer(model, precision=precision).predict(sequences, lambda model, x: model(x))
+        assert_close(found, model(sequences), atol=0.05 if precision == "bfloat16" else 1e-5)

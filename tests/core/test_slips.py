@@ -1,0 +1,93 @@
+"""Natural ways to write a model or a run that would go wrong without a word."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxpar
+from jaxpar.checkpoint._policy import is_higher_better
+from tests import toy
+from tests.toy import Net, make_data, make_trainer
+
+LINE = {"x": np.ones(8, np.float32)}
+
+
+def on_a_line(**options):
+    """The weight rises towards 1, so the loss on smaller values gets worse."""
+    return make_trainer({"w": 0.0}, loss=lambda params, batch: (params["w"] - batch["x"]) ** 2, **options)
+
+
+@pytest.mark.parametrize("model", [lambda: {"a": Net()}, lambda: nnx.state(Net(), nnx.Any(nnx.Param, nnx.BatchStat))])
+def test_modules_in_a_plain_container_are_refused(model):
+    with pytest.raises(jaxpar.InputError, match=r"nnx\.Dict"):
+        make_trainer(model())
+
+
+def test_named_validation_sets_decide_the_best_and_the_stop(tmp_path):
+    options = {"checkpoints": jaxpar.Checkpoints(best_by="loss"), "callbacks": [jaxpar.EarlyStopping(patience=1)]}
+    trainer = on_a_line(out=tmp_path, **options)
+    assert len(trainer.fit(LINE, epochs=9, val={"far": {"x": -LINE["x"]}})) == 2
+    assert jaxpar.load_weights({"w": 0.0}, tmp_path)["w"] == pytest.approx(0.2)
+
+
+def test_a_metrics_direction_is_known_or_asked_for():
+    lower, higher = ["mse", "val/nll", "word_error"], ["mAP", "top5", "macro_f1", "rank1", "instance_miou"]
+    directions = [is_higher_better(name, None) for name in lower + higher]
+    assert directions == [False] * len(lower) + [True] * len(higher)
+    for make in (lambda: jaxpar.Checkpoints(best_by="ce"), lambda: jaxpar.EarlyStopping("ce")):
+        with pytest.raises(jaxpar.InputError, match="higher_is_better"):
+            make()
+
+
+def test_a_mistyped_metric_does_not_cost_the_epoch(tmp_path, monkeypatch):
+    with pytest.raises(jaxpar.InputError, match="val/loss"):
+        on_a_line(out=tmp_path, checkpoints=jaxpar.Checkpoints(best_by="acc")).fit(LINE, epochs=3, val=LINE)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert jaxpar.load_weights({"w": 0.0}, "~")["w"] == pytest.approx(0.2)
+
+
+def test_divergence_at_an_epochs_first_step_is_reported_as_such():
+    with pytest.raises(jaxpar.NonFiniteError):
+        on_a_line().fit({"x": np.full(8, np.nan, np.float32)}, epochs=30)
+
+
+def test_evaluation_overrules_a_default_of_training():
+    class Insisting(Net):
+        def __call__(self, x, train=True):
+            x = nnx.tanh(self.norm(self.hidden(x), use_running_average=not train))
+            return self.head(self.dropout(x, deterministic=not train))
+
+    data = make_data(9)
+    toy.assert_close(make_trainer(Insisting()).predict(data, toy.logits_of), Insisting()(data["x"], train=False))
+
+
+def test_weights_load_into_a_model_that_has_only_shapes(tmp_path):
+    (trainer := make_trainer(out=tmp_path)).fit(make_data(), steps=1)
+    loaded = jaxpar.load_weights(nnx.eval_shape(Net), tmp_path)
+
+    assert make_trainer(loaded).evaluate(make_data()) == trainer.evaluate(make_data())
+    with pytest.raises(jaxpar.InputError, match="no values"):
+        make_trainer(nnx.eval_shape(Net))
+
+
+def test_a_type_that_precision_changed_is_pointed_out():
+    trainer = make_trainer(
+        {"w": 1.0}, loss=lambda params, batch: jax.lax.mul(params["w"], batch["x"]), precision="bfloat16"
+    )
+    with pytest.raises(TypeError, match="never casts the batch"):
+        trainer.evaluate(LINE)
+
+
+def test_warnings_of_repeated_masks_unwatched_stopping_and_recounted_epochs(caplog, monkeypatch):
+    def loss(params, batch):
+        return jax.checkpoint(jaxpar.nn.Dropout(0.5, deterministic=False))(params["w"] * jnp.asarray(batch["x"]))
+
+    trainer = make_trainer({"w": 1.0}, loss=loss, callbacks=[jaxpar.EarlyStopping()])
+    monkeypatch.setattr("jaxpar.trainer._fit._log.propagate", True)
+    trainer.fit(LINE, epochs=2)
+    trainer.fit({"x": np.ones(40, np.float32)}, epochs=1)
+
+    for warning in ("drop the same units", "EarlyStopping watches validations", "now has 3 steps, not 1"):
+        assert warning in caplog.text
