@@ -17,7 +17,7 @@ _log = logging.getLogger("jaxpar")
 
 # Of an array's size. Rounding stays far below the first, except in 16 bits and for a float32 run's gradients.
 _TOLERANCE, _LOOSE_TOLERANCE = 1e-4, 3e-2
-_ROWS_TO_SEE, _SECONDS_TO_REPEAT = 128, 5
+_STEPS, _SECONDS_TO_REPEAT = 16, 5
 
 _PADDING = (
     "It reads the padding: a mean over the batch axis, or mining among rows that aren't real. Return one value per "
@@ -62,7 +62,7 @@ def compare_steps(subject: Subject, devices: Sequence[Any]) -> list[Outcome]:
         return outcomes
     try:
         # Its random draws are others, and a rare one must get the chance to come again.
-        return _Trial(subject, devices, "float64").outcomes(4 * _ROWS_TO_SEE)
+        return _Trial(subject, devices, "float64").outcomes(4 * _STEPS)
     except Exception:  # Such as a scan whose carry is pinned to float32, or hardware with no float64.
         _log.debug("The step can't run in float64, so only large differences count.", exc_info=True)
         narrow.tolerance = _LOOSE_TOLERANCE
@@ -89,10 +89,10 @@ class _Trial:
             self._several = Probe(subject, devices, precision, count, slots)
         self.tolerance = _LOOSE_TOLERANCE if self._plain.is_coarse else _TOLERANCE
 
-    def outcomes(self, rows_to_see: int = _ROWS_TO_SEE) -> list[Outcome]:
+    def outcomes(self, steps: int = _STEPS) -> list[Outcome]:
         """A rare draw, as in stochastic depth, may not happen in one small batch. So quick steps are repeated."""
         start = time.monotonic()
-        for step in range(self._step, self._step + max(rows_to_see // len(self._rows), 1)):
+        for step in range(self._step, self._step + steps):
             for probe in (self._plain, self._padded, self._several):
                 probe.go_to(step)
             outcomes = self._compare()
