@@ -1,6 +1,5 @@
 """`python -m benchmarks`: each benchmark in a process of its own, since device counts are fixed once JAX starts."""
 
-import importlib
 import json
 import os
 import sys
@@ -9,7 +8,7 @@ from typing import Annotated, Literal, get_args
 
 import tyro
 
-from benchmarks.timing import Result, in_new_process
+from benchmarks.timing import run_apart
 
 Name = Literal[
     "mlp",
@@ -42,10 +41,6 @@ class Options:
     """Make the last line of standard output the ratios and rates, as JSON."""
 
 
-def _run(name: str, rounds: int) -> list[Result]:
-    return list(importlib.import_module(f"benchmarks.{name}").run(rounds))
-
-
 def main(options: Options) -> int:
     if options.rounds < 1:
         print("error: --rounds must be at least 1.", file=sys.stderr)
@@ -55,7 +50,7 @@ def main(options: Options) -> int:
     results, status = {}, 0
     for name in [options.only] if options.only else get_args(Name):
         try:
-            found = in_new_process(_run, name, options.rounds)
+            found = run_apart(name, options.rounds)
         except ModuleNotFoundError as error:
             print(f"{name}: not run, for want of {error.name}. Install benchmarks/requirements.txt.", file=sys.stderr)
             status = 1

@@ -1,5 +1,6 @@
 """Timing contenders in turn, so that a machine whose speed drifts treats all of them alike."""
 
+import importlib
 import multiprocessing
 import os
 import statistics
@@ -7,9 +8,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, dataclass
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 @dataclass
@@ -74,9 +73,13 @@ class Figures:
 Result = Comparison | Figures
 
 
-def in_new_process(fn: Callable[..., T], *arguments: Any) -> T:
+def _run(name: str, rounds: int) -> list[Result]:
+    return list(importlib.import_module(f"benchmarks.{name}").run(rounds))
+
+
+def run_apart(name: str, rounds: int) -> list[Result]:
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as process:
-        return process.submit(fn, *arguments).result()
+        return process.submit(_run, name, rounds).result()
 
 
 def cores() -> list[int]:
