@@ -13,8 +13,8 @@ from benchmarks.timing import Comparison, interleave
 
 
 def run(rounds: int) -> list[Comparison]:
-    work = resnet.workload(steps=1, depth=8)
-    trainer = training.trainer_for(work, training.device_counts()[-1])
+    devices, work = training.device_counts()[-1], resnet.workload(steps=1, depth=8)
+    trainer = training.trainer_for(work, devices)
     (batch,) = trainer.batches(work.data)
 
     class AllValid(jaxpar.data.Batch):
