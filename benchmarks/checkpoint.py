@@ -25,10 +25,8 @@ def run(rounds: int) -> list[Figures]:
         """Zeros would compress to nothing."""
         return rng.standard_normal(like.shape, np.float32).astype(like.dtype)
 
-    shapes = nnx.eval_shape(
-        lambda: nnx.Sequential(ResNet("resnet50", rngs=nnx.Rngs(0)), nnx.Linear(2048, 1000, rngs=nnx.Rngs(0)))
-    )
-    state = jaxpar.Trainer(jax.tree.map(drawn, shapes), optax.adam(1e-3), lambda model, batch: 0, batch_size=1).state
+    model = nnx.Sequential(ResNet("resnet50", rngs=nnx.Rngs(0)), nnx.Linear(2048, 1000, rngs=nnx.Rngs(0)))
+    state = jaxpar.Trainer(model, optax.adam(1e-3), lambda model, batch: 0, batch_size=1).state
     state = jax.tree.map(lambda x: jax.device_put(drawn(x), x.sharding), state)
     stalls, wholes = [], []
     with tempfile.TemporaryDirectory() as folder:

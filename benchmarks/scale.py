@@ -73,7 +73,7 @@ def run(rounds: int) -> list[Figures]:
     results = [Figures(f"ResNet-8 on {count} devices", compiled_step(count)) for count in COUNTS]
     results.append(Figures("sampler for 100 million examples", sampler_start(10**8)))
 
-    backbone = nnx.eval_shape(lambda: ResNet("resnet50", rngs=nnx.Rngs(0)))
+    backbone = ResNet("resnet50", rngs=nnx.Rngs(0))
     weights = sum(np.prod(w.shape) for w in jax.tree.leaves(nnx.state(backbone, nnx.Param))) + 2049 * 1000
     all_reduces = 2 * sum(isinstance(layer, nnx.BatchNorm) for _, layer in nnx.iter_modules(backbone)) + 2
     values: dict[str, Any] = {"gradient bytes": 4 * int(weights), "all-reduces": all_reduces}

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxpar._errors import InputError
-from jaxpar.nn._rows import Rows, current_rows, valid_for
+from jaxpar.nn._rows import Rows, current_rows, fold_factor
 from jaxpar.parallel._collectives import Axis, ratio, spread, sum_type
 
 
@@ -83,8 +83,11 @@ def _statistics(
         if rows is None:
             return values.sum(reduced, keepdims=True)
         # Padding is dropped from each row's sum, which costs next to nothing.
-        valid = spread(valid_for(rows.valid, x.shape, "BatchNorm's input"), x.ndim)
-        return jnp.where(valid, values.sum(reduced[1:], keepdims=True), 0).sum(0, keepdims=True)
+        folded = values.reshape(
+            len(rows.valid), fold_factor(x.shape, len(rows.valid), "BatchNorm's input"), *x.shape[1:]
+        )
+        by_row = folded.sum(tuple(1 + axis for axis in reduced), keepdims=True)
+        return jnp.where(spread(rows.valid, by_row.ndim), by_row, 0).sum(0)
 
     # Stacked, so that each layer costs one all-reduce in each direction.
     sums = [total(x), total(x * x)] if layer.use_fast_variance else [total(x)]
