@@ -1,19 +1,25 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+INSTALL := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
 PYTEST := $(BIN)/python -m pytest --quiet --numprocesses auto --maxprocesses 4
 
-.PHONY: demo test test-rest lint constraints
+# Most of PyTorch is never imported, so it is compiled to bytecode on use, which must then be kept.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-rest test-exhaustive lint constraints
 
 demo: $(VENV)/.has-jaxpar
 	$(BIN)/python -m experiments digits --devices 4
 
 test: $(VENV)/.has-tools
-	$(PYTEST) -m "not external and not slow"
+	$(PYTEST) -m "not (external or slow or exhaustive)"
 
 test-rest: $(VENV)/.has-references
-	$(PYTEST) -m "external or slow"
+	$(PYTEST) -m "(external or slow) and not exhaustive"
+
+test-exhaustive: $(VENV)/.has-tools
+	$(PYTEST) -m exhaustive
 
 lint: $(VENV)/.has-tools
 	$(BIN)/ruff check .
@@ -38,5 +44,5 @@ $(VENV)/.has-tools: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@ $(VENV)/.has-jaxpar
 
 $(VENV)/.has-references: $(VENV)/.has-tools
-	$(INSTALL) ".[references]" torch==2.13.0
+	$(INSTALL) ".[references]" torch==2.13.0 --no-compile
 	touch $@

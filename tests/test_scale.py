@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from benchmarks import scale
 from tests.experiments.shared.commands import python
 
@@ -13,6 +15,7 @@ print(json.dumps([compiled_step(devices) for devices in (8, 64)]))
 """
 
 
+@pytest.mark.slow
 def test_a_resnets_step_is_the_same_on_8_and_64_devices():
     done = python("-c", ON_MANY_DEVICES)
     assert done.returncode == 0, done.stderr

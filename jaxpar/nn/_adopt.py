@@ -60,7 +60,7 @@ def adopt(model: nnx.Module, mode: Mode) -> None:
         if mode.training and getattr(part, "pinned_eval", False):
             part.eval()
         if not mode.training and isinstance(part, nnx.BatchNorm | nnx.Dropout | nnx.MultiHeadAttention):
-            part.pinned_eval = True  # Even against an argument of the call, such as a default train=True.
+            vars(part)["pinned_eval"] = True  # Even against an argument of the call, such as a default train=True.
         mode.set_type(part)
         for stock, ours in ((nnx.BatchNorm, BatchNorm), (nnx.Dropout, Dropout)):
             if isinstance(part, stock) and not isinstance(part, ours):

@@ -8,8 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import linen
-from flax.core import DenyList, FrozenDict
+from flax import core, linen
 
 from jaxpar._errors import InputError
 from jaxpar.nn._adopt import Mode
@@ -24,10 +23,8 @@ _BATCH_NORM, _DROPOUT, _ATTENTION = (
 
 
 def bind_for_step(module: linen.Module, variables: Any, streams: Any) -> linen.Module:
-    bound = module.bind(variables, rngs=streams, mutable=DenyList("params"))
-    assert bound.scope is not None
-    bound.scope.flags = FrozenDict({_OF_THE_STEP: True})  # Inner scopes inherit it; those of `apply` don't.
-    return bound
+    """`module.bind`, with a flag that inner scopes inherit and those of `apply` lack."""
+    return module.copy(parent=core.bind(variables, streams, core.DenyList("params"), {_OF_THE_STEP: True}))
 
 
 def adopt_linen(mode: Mode, model: Any) -> AbstractContextManager[None]:

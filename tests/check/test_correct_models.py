@@ -152,7 +152,8 @@ def points_with_a_maximum_and_absent_rows(rngs):
     def loss(model, batch):
         with jaxpar.nn.mask_rows(present := batch["image"].reshape(-1, 16, 2)[..., 0] > -1):
             x = model(batch["image"].reshape(-1, 2)).reshape(-1, 16, 3)
-        return cross_entropy(jnp.where(present[..., None], x, -jnp.inf).max(1), batch["label"])
+        x = jnp.where(present[..., None], x, -jnp.inf)
+        return cross_entropy(jnp.take_along_axis(x, x.argmax(1, keepdims=True), 1)[:, 0], batch["label"])
 
     return nnx.Sequential(linear(2), nnx.BatchNorm(3, rngs=rngs)), loss, {}
 

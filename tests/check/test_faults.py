@@ -20,15 +20,15 @@ LOADS = "two loads"
 
 def faults(model=None, loss=toy.loss, data=DATA):
     """The text under each failed comparison."""
-    report = jaxpar.check(toy.Net() if model is None else model, loss, data, batch_size=12, devices=4)
+    report = jaxpar.check(toy.Net(dropout=0) if model is None else model, loss, data, batch_size=12, devices=4)
     assert not report.ok and not report
     found = re.findall(r"FAILED  (.*)\n((?: {10}.*\n?)+)", str(report))
     return {next((key for key in (FILLINGS, LOADS) if key in title), title): text for title, text in found}
 
 
 class With(toy.Net):
-    def __init__(self, odd):
-        super().__init__()
+    def __init__(self, odd, dropout=0):
+        super().__init__(dropout)
         self.odd = odd
 
     def __call__(self, x):
@@ -65,17 +65,19 @@ def test_a_mean_over_the_batch_axis_in_a_layer():
     )
 
 
+@pytest.mark.slow
 def test_a_mean_between_two_layers():
     found = faults(With(lambda x: x / x.std()))
     assert "input of the layer 'head' (Linear), computed in the model (With)" in found[FILLINGS]
 
 
 def test_a_draw_that_ignores_the_rows_keys():
-    found = faults(With(Noise()))
+    found = faults(With(Noise(), dropout=0.25))
     assert set(found) == {DEVICES}
     assert "output of the layer 'odd' (Noise)" in found[DEVICES] and "draw that ignores ctx.keys" in found[DEVICES]
 
 
+@pytest.mark.slow
 def test_a_draw_from_numpy_while_tracing():
     found = faults(loss=lambda model, batch: toy.loss(model, {**batch, "x": batch["x"] * np.random.uniform(1, 2)}))
     assert "input of the model (Net), computed in the loss function" in found[PADDED] and "np.random" in found[PADDED]
@@ -113,20 +115,24 @@ def test_mining_within_one_shard():
     assert "ctx.keys" not in found[DEVICES]
 
 
+@pytest.mark.slow
 def test_mining_among_the_padding():
     found = faults(loss=mining(lambda ctx, own, labels: (*ctx.gather((own, labels)), True)))
     assert set(found) == {FILLINGS} and "loss term 'triplet'" in found[FILLINGS] and "ctx.valid" in found[FILLINGS]
 
 
+@pytest.mark.slow
 def test_dividing_by_the_local_rows():
     found = faults(loss=lambda model, batch: toy.loss(model, batch)[0] / len(batch["x"]))
     assert "loss term 'loss'" in found[PADDED] and "number of local rows" in found[PADDED]
 
 
+@pytest.mark.slow
 def test_a_statistic_of_the_users_own():
     assert "statistic 'odd/mean'" in faults(With(RunningMean()))[FILLINGS]
 
 
+@pytest.mark.slow
 def test_a_metric_of_the_whole_batch():
     def loss(model, batch):
         per_example = toy.loss(model, batch)[0]
@@ -149,6 +155,7 @@ def test_a_loss_that_is_not_finite():
     assert "NaN or an infinity in the loss term 'loss'" in text
 
 
+@pytest.mark.slow
 def test_a_linen_layer_that_draws_for_itself():
     class DropPath(linen.Module):
         @linen.compact
@@ -166,6 +173,7 @@ def test_bad_arguments_are_errors_not_findings(options):
         jaxpar.check(toy.Net(), toy.loss, DATA, **{"batch_size": 8, "optimizer": optax.sgd(1), **options})
 
 
+@pytest.mark.slow
 def test_a_rare_draw_shows_in_a_later_step():
     def loss(model, batch, ctx):
         return toy.loss(model, batch)[0] * jax.random.bernoulli(ctx.key, 0.97, ctx.valid.shape)

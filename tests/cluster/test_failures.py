@@ -16,6 +16,7 @@ from tests.cluster import jobs, program
 from tests.toy import Net, assert_close
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def assert_same_run(result, undisturbed, atol=1e-5):
@@ -35,7 +36,9 @@ def test_sigkill_in_mid_epoch_then_a_rerun(tmp_path, undisturbed):
     assert_same_run(program.train(tmp_path, "pmap", devices=3, out="copy"), undisturbed)
 
 
-@pytest.mark.parametrize(("number", "target"), [(signal.SIGTERM, 1), slow(signal.SIGINT, 0), slow(signal.SIGINT, None)])
+@pytest.mark.parametrize(
+    ("number", "target"), [(signal.SIGTERM, 1), exhaustive(signal.SIGINT, 0), slow(signal.SIGINT, None)]
+)
 def test_a_signal_to_one_process_saves_all_at_one_step(tmp_path, undisturbed, number, target):
     with jobs.start("train", tmp_path, flags=["--max-restarts", "1"], pause=0.02, every_epochs=None) as job:
         job.wait_until((tmp_path / "epoch-1").exists)
@@ -53,11 +56,11 @@ def test_a_signal_to_one_process_saves_all_at_one_step(tmp_path, undisturbed, nu
     ("how", "rank", "message"),
     [
         ("raise", 1, r"rank 1 raised KeyError while running an on_epoch callback: 'planted'"),
-        ("block", 1, r"rank 1 (has stalled: it has been|is) loading a batch"),
-        ("SIGSTOP", 1, r"rank 1 has been silent for \d+ s"),
-        slow("SIGSTOP", 0, r"rank 0 has been silent for \d+ s"),
+        slow("block", 1, r"rank 1 (has stalled: it has been|is) loading a batch"),
+        slow("SIGSTOP", 1, r"rank 1 has been silent for \d+ s"),
+        exhaustive("SIGSTOP", 0, r"rank 0 has been silent for \d+ s"),
         slow("SIGKILL", 1, r"rank 1 died while \w+"),
-        slow("SIGKILL", 0, r"rank 0 died while \w+"),
+        exhaustive("SIGKILL", 0, r"rank 0 died while \w+"),
         slow("exit", 1, r"rank 1 ended its program"),
         slow("unreadable", 1, r"rank 1 raised InputError.*Example \d+ \(photos/\d+\.jpg\)"),
     ],
@@ -91,7 +94,7 @@ def test_max_restarts_continues_from_the_last_checkpoint(tmp_path, undisturbed):
     assert_same_run(ranks[1], undisturbed)
 
 
-@pytest.mark.parametrize("processes", [1, slow(2)])
+@pytest.mark.parametrize("processes", [1, exhaustive(2)])
 def test_a_full_disk_leaves_the_earlier_checkpoints_whole(tmp_path, processes):
     with jobs.start("full_disk", tmp_path, processes) as job:
         assert job.finish() == 1

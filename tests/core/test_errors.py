@@ -59,7 +59,7 @@ def fit(data=DATA, loss=loss, **options):
         (lambda: make_trainer(trainable="haed"), "matches no parameter"),
         (lambda: make_trainer(ema=0.9), r"jaxpar\.Ema"),
         (lambda: make_trainer(callbacks=[print]), "not a callback"),
-        (lambda: make_trainer(Net), "nnx.Module or a pytree"),
+        (lambda: make_trainer(Net), "nnx.Module, a bound Linen module or a pytree"),
         (lambda: make_trainer(optimizer=optax.adam), "optax transformation"),
         (lambda: make_trainer().restore(), "no run folder"),
         (lambda: make_trainer().set_scalar("lr", 1), "Unknown scalar"),

@@ -11,7 +11,7 @@ from tests.experiments.cifar.files import write_folders
 from tests.experiments.partseg.datasets import write_dataset
 from tests.experiments.regions.tiny import FLAGS
 from tests.experiments.semseg.datasets import write_set
-from tests.experiments.shared.commands import run
+from tests.experiments.shared.commands import python, run, strict_json
 from tests.experiments.shared.resnets import TINY, shallow
 from tests.experiments.text.files import distilbert, reviews, write_tsv
 from tests.experiments.video.datasets import write_fades
@@ -26,7 +26,7 @@ SMALL = {
     "partseg": (write_dataset, ["--model", "pointnet", "--points", 16]),
     "regions": (lambda root: write_scenes(root, {"train": 8, "test": 1}), FLAGS),
     "reid": (lambda root: write_people(root, 5), [*TINY, "--image-size", 32, 16]),
-    "semseg": (lambda root: write_set(root, {"train": 8, "val": 1}), [*TINY, "--image-size", 34, 40]),
+    "semseg": (lambda root: write_set(root, {"train": 8, "val": 1}), [*TINY, "--image-size", 16, 16]),
     "text": (lambda root: write_tsv(root / "train.tsv", reviews(32)), ["--weights", "model"]),
     "video": (lambda root: write_fades(root, {"train": 8, "val": 2}), [*TINY, "--image-size", 16, "--frames", 3]),
 }
@@ -45,7 +45,12 @@ def test_every_experiment_passes(name, tmp_path, capsys, monkeypatch):
         write(tmp_path / "data")
         flags = [*flags, "--data", tmp_path / "data"]
 
-    report = run(capsys, name, "check", "--batch-size", 8, "--devices", 4, *flags)
+    command = [name, "check", "--batch-size", 8, "--devices", 4, *flags]
+    if name == "partseg":  # It takes a maximum after a batch norm, which needs the usual compiler.
+        monkeypatch.setenv("XLA_FLAGS", "")
+        report = strict_json(python("-m", "experiments", *command, "--json").stdout.splitlines()[-1])
+    else:
+        report = run(capsys, *command)
     assert report["ok"] and report["collectives"]["all-reduce"] and report["memory_per_device"] > 0
 
 

@@ -99,7 +99,7 @@ def test_json_has_no_nan(monkeypatch, capsys):
     assert json.loads(capsys.readouterr().out) == {"loss": None, "examples": 3}
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_processes_print_one_result_equal_to_that_of_one(tmp_path, capsys):
     launch = ["-m", "jaxpar", "launch", "--processes", 2, "--", "-m", "experiments", "digits"]
 

@@ -26,9 +26,9 @@ def flat_weights(model):
     ("options", "classes", "topologies"),
     [
         ({"arch": "convmixer", "depth": 1}, 3, [(3, "pmap")]),
-        pytest.param({"arch": "resnet", "depth": 8}, 3, [(3, "sharded"), (8, "fsdp")], marks=pytest.mark.slow),
+        pytest.param({"arch": "resnet", "depth": 8}, 3, [(3, "sharded"), (8, "fsdp")], marks=pytest.mark.exhaustive),
         pytest.param(
-            {"arch": "convmixer", "depth": 1, "tree": "cifar10"}, 10, [(4, "sharded")], marks=pytest.mark.slow
+            {"arch": "convmixer", "depth": 1, "tree": "cifar10"}, 10, [(4, "sharded")], marks=pytest.mark.exhaustive
         ),
     ],
 )

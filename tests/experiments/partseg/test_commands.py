@@ -7,6 +7,7 @@ from experiments.shared import cli
 from tests.experiments.partseg.datasets import replace_line, write_dataset
 
 
+@pytest.mark.slow
 def test_train_eval_and_predict_on_one_category_of_two_parts(tmp_path, capsys):
     data, run = write_dataset(tmp_path / "data"), tmp_path / "run"
 

@@ -84,8 +84,13 @@ def test_pooling_before_the_last_norm_changes_nothing(training):
     mlp = Mlp(2, [6, 8], nnx.Rngs(0))
     mlp.train() if training else mlp.eval()
 
+    def highest(model):
+        # Not `max`, whose gradient compares with values that the tests' unoptimised compiler recomputes inexactly.
+        values = plain(model, x)
+        return jnp.take_along_axis(values, values.argmax(2, keepdims=True), 2)[:, :, 0]
+
     with jax.enable_x64():
-        assert_same_outcome(scramble(mlp), lambda m: m.pool(m.project(x)), lambda m: plain(m, x).max(2))
+        assert_same_outcome(scramble(mlp), lambda m: m.pool(m.project(x)), highest)
 
 
 def test_separate_inputs_equal_joined_ones():

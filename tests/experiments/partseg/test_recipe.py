@@ -106,6 +106,7 @@ def assert_shapes_stay_on_their_devices(trainer, data, points):
     assert not re.search(rf"\[4,{points}[,\]]", text)
 
 
+@pytest.mark.slow
 def test_the_default_step_keeps_shapes_on_their_devices(tmp_path):
     experiment = Partseg(PartsegSettings(data=str(write_dataset(tmp_path))))
 
@@ -113,7 +114,9 @@ def test_the_default_step_keeps_shapes_on_their_devices(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("model", "device_counts"), [("pointnet", [4]), ("pointnet2-ssg", [3, 4])])
+@pytest.mark.parametrize(
+    ("model", "device_counts"), [pytest.param("pointnet", [4], marks=pytest.mark.exhaustive), ("pointnet2-ssg", [3, 4])]
+)
 def test_several_devices_match_one_in_float64(tmp_path, model, device_counts):
     experiment = Partseg(PartsegSettings(data=str(write_dataset(tmp_path)), model=model, points=24))
 

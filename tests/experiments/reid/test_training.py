@@ -80,6 +80,7 @@ def test_devices_agree_with_each_identity_split_over_them_and_a_padded_last_batc
     np.testing.assert_allclose(split_weights, weights, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_train_from_a_zip_then_eval_predict_and_warm_start(people, tmp_path, capsys):
     archive, out = shutil.make_archive(tmp_path / "Market", "zip", people.parent, people.name), tmp_path / "run"
     flags = ["--image-size", "32", "16", "--batch-size", "20", "--epochs", "2", "--devices", "1"]

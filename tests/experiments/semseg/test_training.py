@@ -20,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("shallow")
 
 
 @pytest.mark.parametrize(
-    ("arch", "strategy"), [("unet", "sharded"), pytest.param("resnet18", "pmap", marks=pytest.mark.slow)]
+    ("arch", "strategy"), [("unet", "sharded"), pytest.param("resnet18", "pmap", marks=pytest.mark.exhaustive)]
 )
 def test_one_device_and_three_agree_with_padding_and_a_wholly_ignored_image(tmp_path, arch, strategy):
     root = write_set(tmp_path, {"train": 7, "val": 5})

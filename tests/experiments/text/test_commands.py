@@ -143,7 +143,7 @@ def test_weights_with_no_head_for_texts_cant_be_evaluated(capsys, tmp_path, data
     assert "no head that classifies" in refusal(capsys, "text", "eval", "--data", data, "--weights", weights)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_processes_train_like_one(capsys, tmp_path, data):
     archive = shutil.make_archive(tmp_path / "data", "zip", tmp_path, "data")
     flags = ["text", "--data", archive, "--weights", distilbert(tmp_path / "model"), "--epochs", 1, "--json"]

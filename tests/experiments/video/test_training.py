@@ -30,7 +30,7 @@ def test_the_shortcut_takes_the_unshifted_input():
     np.testing.assert_array_equal(nnx.jit(lambda block: block(x, lambda y: temporal_shift(y, 3)))(block), x)
 
 
-@pytest.mark.parametrize("strategy", ["sharded", pytest.param("pmap", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("strategy", ["sharded", pytest.param("pmap", marks=pytest.mark.exhaustive)])
 def test_one_device_and_three_agree_with_padding_and_folded_frames(tmp_path, strategy):
     found = experiment(write_fades(tmp_path, {"train": 7, "val": 5}), batch_size=4)
     assert_devices_agree(found, devices=3, strategy=strategy)
@@ -48,8 +48,8 @@ def test_train_resume_eval_and_predict(tmp_path, capsys):
     assert (trained["top1"], trained["examples"]) == (1, 6)
 
     before = snapshot(out)
-    # Each clip's reverse is in the other class, and without the shift the two look alike.
-    assert run(capsys, "video", "eval", "--out", out, "--devices", 1, "--no-shift")["top1"] == 0.5
+    # Each clip's reverse is in the other class, and without the shift all frames of the two look alike.
+    assert run(capsys, "video", "eval", "--out", out, "--devices", 1, "--no-shift", "--frames", 6)["top1"] == 0.5
 
     (root / "frames/val 動画 2/img_00002.jpg").write_bytes(b"")
     summary = run(capsys, "video", "predict", "--out", out, "--devices", 1, "--skip-unreadable", 1)
