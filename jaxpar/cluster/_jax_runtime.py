@@ -73,6 +73,14 @@ def keep_compilations(folder: Path) -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
 
 
+def avoid_cached_collectives() -> None:
+    """On jax 0.12, CPU processes deadlock if one loads a step from the cache and another compiles it."""
+    import jax
+
+    if jax.__version_info__ >= (0, 11) and jax.default_backend() == "cpu":
+        jax.config.update("jax_enable_compilation_cache", False)
+
+
 def limit_gpus(gpus: Sequence[int]) -> None:
     import jax
 

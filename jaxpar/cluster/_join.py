@@ -66,6 +66,7 @@ def init(
         address = placement.coordinator(os.environ)
         members = _meet(address, placement.rank, placement.size, request, timeout, start_timeout)
         _start_jax(members, request, timeout)
+        _jax_runtime.avoid_cached_collectives()
     elif cloud_tpu:
         rank, size, address = _jax_runtime.join_cloud_tpu(timeout)
         if size > 1:

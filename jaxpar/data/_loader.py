@@ -68,7 +68,7 @@ class Loader:
     @property
     def can_stretch(self) -> bool:
         """Whether batches are small, cut from arrays, and bound for a CPU, where unused slots cost no transfer."""
-        # On jax 0.12, collectives between processes can deadlock in a stretch, and their latency dwarfs its gain.
+        # Between processes, the latency of collectives dwarfs a stretch's gain.
         if self._columns is None or not self._strategy.on_cpu or jax.process_count() > 1:
             return False
         row_bytes = sum(column[:1].nbytes for column in jax.tree.leaves(self._columns))

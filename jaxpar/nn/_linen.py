@@ -40,6 +40,8 @@ def _intercept(mode: Mode, is_bound: bool, call: Callable[..., Any], args: Any, 
     mode.set_type(layer)
     if isinstance(layer, linen.RNN):
         mode.set_type(layer.cell)
+    if isinstance(layer, linen.SimpleCell) and layer.param_dtype in (jnp.bfloat16, jnp.float16):
+        vars(layer)["param_dtype"] = jnp.float32  # The carry is made; Flax now traces an initialiser that needs this.
     if mode.convolution and isinstance(layer, linen.Conv) and layer.conv_general_dilated is None:
         vars(layer)["conv_general_dilated"] = mode.convolution
     if method is _BATCH_NORM:
