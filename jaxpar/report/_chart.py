@@ -37,7 +37,7 @@ def chart(title: str, curves: Sequence[Curve]) -> str:
     shapes += [f'<text x="{x(s)}" y="{_HEIGHT - 19}" text-anchor="middle">{s:,.0f}</text>' for s in steps]
     for value in values:
         shapes.append(f'<path class="grid" d="M{_LEFT} {y(value)}H{_WIDTH - _RIGHT}"/>')
-        shapes.append(f'<text x="{_LEFT - 6}" y="{y(value) + 4}" text-anchor="end">{value:.5g}</text>')
+        shapes.append(f'<text x="{_LEFT - 6}" y="{y(value) + 4}" text-anchor="end">{value:.6g}</text>')
     legend = []
     for curve, line in zip(curves, lines, strict=True):
         style, label = f"c{curve.colour % COLOURS}{' dashed' * curve.dashed}", escape(curve.label)
