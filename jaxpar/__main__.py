@@ -1,6 +1,7 @@
 """`python -m jaxpar COMMAND`."""
 
 import importlib
+import os
 import sys
 
 from jaxpar._errors import InputError, check_choice
@@ -26,6 +27,9 @@ def main(arguments: list[str]) -> int:
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except BrokenPipeError:  # As under `| head`. Python's last flush would fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
 
 
 if __name__ == "__main__":

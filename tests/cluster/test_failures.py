@@ -87,7 +87,7 @@ def test_a_rank_that_never_starts_is_named(tmp_path):
         assert "rank 1 did not join within 2 s" in job.output
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_max_restarts_continues_from_the_last_checkpoint(tmp_path, undisturbed):
     ranks = jobs.run("train", tmp_path, flags=["--max-restarts", "1"], crash_once_at=12, every_steps=5)
     assert ranks[0]["started_at"] in (7, 10)

@@ -78,7 +78,8 @@ def test_rank_0_has_the_console_and_every_rank_a_log(together):
 
 
 @pytest.mark.parametrize(
-    ("batch_size", "before", "after"), [(16, (1, 2), (1, 3)), slow(4, (2, 1), (1, 4)), exhaustive(16, (1, 1), (2, 2))]
+    ("batch_size", "before", "after"),
+    [(16, (1, 2), (1, 3)), exhaustive(4, (2, 1), (1, 4)), exhaustive(16, (1, 1), (2, 2))],
 )
 def test_a_killed_prediction_resumes_on_another_topology(tmp_path, batch_size, before, after):
     with jobs.start("predict", tmp_path, *before, batch_size=batch_size, die_at=16_355) as job:
