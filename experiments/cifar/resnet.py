@@ -1,25 +1,13 @@
 """The CIFAR ResNet of He et al. (2016), from stock Flax layers alone. Where shapes change, the shortcut is a 1 x 1."""
 
+import functools
+
 import jax
 from flax import nnx
 
+from experiments.shared import resnet
 
-class ConvNorm(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, rngs: nnx.Rngs) -> None:
-        self.conv = nnx.Conv(
-            inputs,
-            outputs,
-            (kernel, kernel),
-            strides=stride,
-            padding=kernel // 2,
-            use_bias=False,
-            kernel_init=nnx.initializers.he_normal(),
-            rngs=rngs,
-        )
-        self.norm = nnx.BatchNorm(outputs, momentum=0.9, rngs=rngs)
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        return self.norm(self.conv(x))
+ConvNorm = functools.partial(resnet.ConvNorm, init=nnx.initializers.he_normal())
 
 
 class Block(nnx.Module):

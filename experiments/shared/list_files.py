@@ -16,12 +16,11 @@ _QUOTES = "\"'\u201c\u201d"
 
 @dataclass(frozen=True)
 class Line:
-    """A line's cells. Under a header they are in the order of the reader's columns, and `named` is True."""
+    """A line's cells. Under a header they are in the order of the reader's columns."""
 
     cells: list[str]
     number: int
     file: Path
-    named: bool
 
     def __str__(self) -> str:
         return f"line {self.number} of {self.file}"
@@ -76,7 +75,7 @@ def read_list(
             cells = [cell for cell in cells if cell]
         if not any(cells[:1]):
             raise jaxpar.InputError(f"There is no path in line {number} of {file}. Give one, or remove the line.")
-        lines.append(Line(cells, number, file, named=bool(order)))
+        lines.append(Line(cells, number, file))
     return lines
 
 

@@ -32,7 +32,16 @@ def normal(deviation: float) -> Callable[..., jax.Array]:
 
 
 class ConvNorm(nnx.Module):
-    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        kernel: int,
+        stride: int,
+        rngs: nnx.Rngs,
+        *,
+        init: nnx.Initializer | None = None,
+    ) -> None:
         self.conv = nnx.Conv(
             inputs,
             outputs,
@@ -40,7 +49,7 @@ class ConvNorm(nnx.Module):
             strides=stride,
             padding=kernel // 2,  # "SAME" would pad one side only at stride 2, unlike PyTorch.
             use_bias=False,
-            kernel_init=normal(math.sqrt(2 / (kernel * kernel * outputs))),
+            kernel_init=init or normal(math.sqrt(2 / (kernel * kernel * outputs))),
             rngs=rngs,
         )
         self.norm = nnx.BatchNorm(outputs, momentum=0.9, rngs=rngs)

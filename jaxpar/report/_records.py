@@ -9,11 +9,15 @@ from jaxpar._errors import InputError, shorten
 from jaxpar._files import strict_json, write_atomically
 
 
+def validation_prefixes(record: Mapping[str, float]) -> list[str]:
+    """Such as "val/noisy/". Only its count of examples tells a named set from a metric with classes."""
+    return [key.removesuffix("examples") for key in record if key.startswith("val/") and key.endswith("/examples")]
+
+
 def find_metric(name: str, record: Mapping[str, float]) -> str:
     """The key that a user's name for a metric stands for: of the first validation set that has it, if there is any."""
-    sets = [key.removesuffix("examples") for key in record if key.startswith("val/") and key.endswith("/examples")]
     validated = any(key.startswith("val/") for key in record)
-    keys = [prefix + name for prefix in ("val/", *sets)]
+    keys = [prefix + name for prefix in ("val/", *validation_prefixes(record))]
     if not validated or name.startswith(("val/", "train/")):
         keys.append(name.removeprefix("train/"))
     for key in keys:

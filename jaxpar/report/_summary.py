@@ -11,7 +11,7 @@ from jaxpar._files import write_atomically
 from jaxpar.checkpoint._catalog import Catalog
 from jaxpar.checkpoint._policy import Score, ranked
 from jaxpar.checkpoint._run_folder import read_config
-from jaxpar.report._records import MetricsFile
+from jaxpar.report._records import MetricsFile, validation_prefixes
 
 Record = Mapping[str, Any]
 
@@ -66,7 +66,7 @@ def write_time(run: Path, seconds: Mapping[str, float]) -> None:
 
 def split_metrics(record: Record) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """A record's single numbers by name, and its per-class ones by metric and class."""
-    scopes = [key.removesuffix("examples") for key in record if key.startswith("val/") and key.endswith("/examples")]
+    scopes = validation_prefixes(record)
     single: dict[str, Any] = {}
     by_class: dict[str, dict[str, Any]] = {}
     for key, value in record.items():
