@@ -1,19 +1,32 @@
 """An ordered map over background threads."""
 
+import atexit
 import itertools
 import logging
+import os
 import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _log = logging.getLogger("jaxpar")
 _PATIENCE_SECONDS = 120
+_EXIT_SECONDS = 10
+
+_unfinished: set[Future[Any]] = set()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unfinished.clear)
+
+
+@atexit.register
+def _let_reads_finish() -> None:
+    """A daemon thread that returns from C++, such as OpenCV, while Python shuts down aborts the process."""
+    wait([future for future in _unfinished.copy() if not future.cancel()], _EXIT_SECONDS)
 
 
 def ordered_map(fn: Callable[[T], R], items: Iterable[T], workers: int) -> Generator[R, None, None]:
@@ -44,6 +57,8 @@ def ordered_map(fn: Callable[[T], R], items: Iterable[T], workers: int) -> Gener
         while True:
             for item in itertools.islice(items, workers + 2 - len(pending)):
                 pending.append(Future())
+                _unfinished.add(pending[-1])
+                pending[-1].add_done_callback(_unfinished.discard)
                 tasks.put((item, pending[-1]))
             if not pending:
                 return
