@@ -1,58 +1,83 @@
 """Two processes of one core each against one, at 64 examples per process: ResNet-20 over Gloo on loopback."""
 
+import contextlib
 import os
 import socket
-import statistics
 import subprocess
 import sys
-import time
+from collections.abc import Iterator
 
-from benchmarks.timing import Comparison, cores
+from benchmarks.timing import Comparison, cores, interleave
 
-BATCH_PER_PROCESS, STEPS, EPOCHS = 64, 4, 3
-MOST_ROUNDS = 3  # Each starts new processes.
+BATCH_PER_PROCESS, STEPS = 64, 4
+
+Process = subprocess.Popen[bytes]
 
 
-def _train(core: int) -> None:
+def _serve(core: int, answers: int) -> None:
+    """Trains an epoch for each line of standard input."""
     os.sched_setaffinity(0, {core})
     import jaxpar
     from benchmarks import resnet, training
 
-    jaxpar.init(devices="cpu", compilation_cache=True)
+    jaxpar.init(devices="cpu")
     work = resnet.workload(STEPS, BATCH_PER_PROCESS * jaxpar.cluster.world_size())
-    trainer, rates = training.trainer_for(work, None), []
-    for epoch in range(1 + EPOCHS):
-        start = time.perf_counter()
-        trainer.fit(work.data, epochs=epoch + 1)
-        rates.append(len(work.data["label"]) / (time.perf_counter() - start))
-    print(statistics.median(rates[1:]))
+    trainer = training.trainer_for(work, None)
+    for _ in sys.stdin:
+        trainer.fit(work.data, epochs=trainer.epoch + 1)
+        os.write(answers, b".")
 
 
-def _rate(processes: int) -> float:
+@contextlib.contextmanager
+def _job(on_cores: list[int]) -> Iterator[list[Process]]:
     with socket.create_server(("127.0.0.1", 0)) as spare:
-        job = {"JAXPAR_WORLD_SIZE": str(processes), "JAXPAR_COORDINATOR": f"127.0.0.1:{spare.getsockname()[1]}"}
+        job = {"JAXPAR_WORLD_SIZE": str(len(on_cores)), "JAXPAR_COORDINATOR": f"127.0.0.1:{spare.getsockname()[1]}"}
     ranks = [
         subprocess.Popen(
             [sys.executable, "-m", __spec__.name, str(core)],
             env=os.environ | job | {"JAXPAR_RANK": str(rank)},
+            stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
         )
-        for rank, core in enumerate(cores()[:processes])
+        for rank, core in enumerate(on_cores)
     ]
-    outputs = [rank.communicate()[0] for rank in ranks]
-    if any(rank.returncode for rank in ranks):
+    try:
+        yield ranks
+    finally:
+        for rank in ranks:  # All inputs first, since the ranks leave together.
+            assert rank.stdin is not None
+            rank.stdin.close()
+        for rank in ranks:
+            rank.wait()
+
+
+def _epoch(processes: list[Process]) -> int:
+    for process in processes:
+        assert process.stdin is not None
+        os.write(process.stdin.fileno(), b"\n")
+    if not all(process.stdout and process.stdout.read(1) for process in processes):
         raise RuntimeError("A training process failed.")
-    return float(outputs[0].splitlines()[-1])
+    return len(processes) * STEPS * BATCH_PER_PROCESS
 
 
 def run(rounds: int) -> list[Comparison]:
     if len(cores()) < 2 or not hasattr(os, "sched_setaffinity"):
         print("processes: not run. It needs Linux and two cores.", file=sys.stderr)
         return []
-    pairs = [(_rate(2), _rate(1)) for _ in range(min(rounds, MOST_ROUNDS))]
-    rates = {"2 processes": [two for two, _ in pairs], "1 process": [one for _, one in pairs]}
-    return [Comparison("2 processes against 1", "examples/s", rates, dict.fromkeys(rates, 0.0), 1.8)]
+    with _job(cores()[:2]) as pair, _job(cores()[:1]) as first, _job(cores()[1:2]) as second:
+        runs = {
+            "2 separate runs": lambda: _epoch(first + second),  # The most that these two cores allow.
+            "2 processes": lambda: _epoch(pair),
+            "1 process": lambda: _epoch(first),
+        }
+        every = interleave("processes", runs, rounds=rounds)
+    return [
+        every.between("2 processes", "1 process", "2 processes against 1", 1.8),
+        every.between("2 separate runs", "1 process", "2 separate runs against 1", None),
+    ]
 
 
 if __name__ == "__main__":
-    _train(int(sys.argv[1]))
+    answers = os.dup(1)
+    os.dup2(2, 1)  # Gloo prints to standard output.
+    _serve(int(sys.argv[1]), answers)

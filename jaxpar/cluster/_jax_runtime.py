@@ -10,6 +10,7 @@ from typing import Any
 from jaxpar._errors import InputError
 from jaxpar.cluster._devices import DeviceRequest
 from jaxpar.cluster._environment import Address, parse_address
+from jaxpar.cluster._scheduling import patient_threads
 
 _log = logging.getLogger("jaxpar")
 _CACHE_BYTES = 4 * 10**9
@@ -116,8 +117,9 @@ def join(coordinator: Address, rank: int, size: int, own_address: str, gpus: lis
         # Left alone, Gloo listens on whatever the host's name resolves to: public for a job on one machine, and often
         # loopback for a job on several.
         def cpu_client() -> object:
-            collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=own_address)
-            return xla_bridge.make_cpu_client(collectives)
+            with patient_threads():
+                collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=own_address)
+                return xla_bridge.make_cpu_client(collectives)
 
         xla_bridge.register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)
     jax.devices()

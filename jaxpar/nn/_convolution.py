@@ -87,11 +87,12 @@ def _in_chunks(x: jax.Array, kernel: jax.Array, geometry: _Geometry, most_chunks
     copies = jnp.broadcast_to(kernel, (shards, *kernel.shape))
 
     @functools.partial(jax.checkpoint, prevent_cse=False)  # The shifted copies aren't kept for the backward pass.
-    def product(chunk: jax.Array) -> jax.Array:
+    def product(number: jax.Array | int) -> jax.Array:
+        # Cut here: to reshape `x` for the loop, XLA would compute it a second time.
+        chunk = jax.lax.dynamic_index_in_dim(x.reshape(shards, chunks, -1, *x.shape[1:]), number, 1, keepdims=False)
         return jax.vmap(lambda own, copy: _as_product(own, copy, geometry))(chunk, copies)
 
-    split = x.reshape(shards, chunks, -1, *x.shape[1:]).swapaxes(0, 1)
-    y = jax.lax.map(product, split) if chunks > 1 else product(split[0])[None]
+    y = jax.lax.map(product, jnp.arange(chunks)) if chunks > 1 else product(0)[None]
     return y.swapaxes(0, 1).reshape(len(x), *y.shape[3:])
 
 
@@ -105,10 +106,10 @@ def _as_product(x: jax.Array, kernel: jax.Array, geometry: _Geometry) -> jax.Arr
     rows = _windows(_pad(x, padding[0], (0, 0)), 1, height, strides[0])
     by_column = jnp.concatenate(rows, -1) @ kernel.swapaxes(1, 2).reshape(height * inputs, width * outputs)
     parts = [
-        _pad(part, (0, 0), (padding[1][0] - column, padding[1][1] + column + 1 - width))
-        for column, part in enumerate(jnp.split(by_column, width, -1))
+        _pad(part, (0, 0), (width - 1 - column, column)) for column, part in enumerate(jnp.split(by_column, width, -1))
     ]
-    return sum(parts[1:], parts[0])
+    # Cropped once at the end, so that the transpose pads once and then copies plain slices.
+    return _pad(sum(parts[1:], parts[0]), (0, 0), (padding[1][0] + 1 - width, padding[1][1] + 1 - width))
 
 
 def _pad(x: jax.Array, rows: tuple[int, int], columns: tuple[int, int]) -> jax.Array:
