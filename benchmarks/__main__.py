@@ -9,6 +9,7 @@ from typing import Annotated, Literal, get_args
 import tyro
 
 from benchmarks.timing import run_apart
+from benchmarks.workload import PRECISION_VARIABLE
 
 Name = Literal[
     "mlp",
@@ -24,6 +25,7 @@ Name = Literal[
     "sst2",
     "generation",
     "scale",
+    "profile",
 ]
 
 
@@ -35,6 +37,8 @@ class Options:
     """Run just this benchmark."""
     rounds: int = 5
     """How often each contender is timed."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """The compute type of all contenders in mlp, digits, resnet and distilbert."""
     matmul_precision: Literal["highest", "high"] = "highest"
     """On a GPU, for all contenders: highest is float32 and high is TF32."""
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
@@ -45,6 +49,7 @@ def main(options: Options) -> int:
     if options.rounds < 1:
         print("error: --rounds must be at least 1.", file=sys.stderr)
         return 2
+    os.environ[PRECISION_VARIABLE] = options.precision
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = options.matmul_precision
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers need GPU memory too.
     results, status = {}, 0

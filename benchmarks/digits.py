@@ -9,9 +9,13 @@ from benchmarks.workload import Workload
 from experiments.digits.experiment import Net, digits
 
 
-def run(rounds: int) -> list[Comparison]:
-    counts, train = training.device_counts(), digits("train")
+def workload() -> Workload:
+    train = digits("train")
     rows = np.arange(200 * 64) % len(train["label"])
     data = {"x": train["image"][rows], "label": train["label"][rows]}
-    work = Workload("digits", Net(10, nnx.Rngs(0)), data, 64, loss_tolerance=0.05)
-    return training.compare(work, counts, rounds, over_hand=1, over_peers=2)
+    return Workload("digits", Net(10, nnx.Rngs(0)), data, 64, loss_tolerance=0.05)
+
+
+def run(rounds: int) -> list[Comparison]:
+    counts = training.device_counts()
+    return training.compare(workload(), counts, rounds, over_hand=1, over_peers=2)

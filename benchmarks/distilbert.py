@@ -22,14 +22,18 @@ def _logits(model: Any, ids: jax.Array) -> jax.Array:
     return model(ids, lengths, lengths)
 
 
-def run(rounds: int) -> list[Comparison]:
-    counts, rng, tokenizer = training.device_counts(), np.random.default_rng(0), load_tokenizer(DISTILBERT)
+def workload() -> Workload:
+    rng, tokenizer = np.random.default_rng(0), load_tokenizer(DISTILBERT)
     # Half of the labels are wrong, so the loss is large and depends on the weights.
     moods, labels = (np.arange(STEPS * BATCH_SIZE, dtype=np.int32) // period % 2 for period in (1, 2))
     ids = [tokenizer.encode(" ".join(rng.choice(_WORDS[mood], LENGTH - 2))).ids for mood in moods]
     model = BertWeights(DISTILBERT).classifier(None, nnx.Rngs(0))
     data = {"x": np.array(ids, np.int32), "label": labels}
-    work = Workload("distilbert", model, data, BATCH_SIZE, loss_tolerance=0.1, learning_rate=2e-5, apply=_logits)
+    return Workload("distilbert", model, data, BATCH_SIZE, loss_tolerance=0.1, learning_rate=2e-5, apply=_logits)
+
+
+def run(rounds: int) -> list[Comparison]:
+    counts = training.device_counts()
     # Emulated devices would each repeat Adam's update of 67 million weights.
     counts = counts[:1] if jax.default_backend() == "cpu" else counts
-    return training.compare(work, counts, rounds, over_hand=0.98, over_peers=1.2)
+    return training.compare(workload(), counts, rounds, over_hand=0.98, over_peers=1.2)

@@ -1,5 +1,6 @@
 """What grows with the device count, read from compiled steps on emulated devices; and a projection to 1,024 GPUs."""
 
+import contextlib
 import math
 import re
 import time
@@ -14,8 +15,9 @@ import jaxpar
 from benchmarks import resnet, training
 from benchmarks.timing import Figures
 from experiments.shared.resnet import ResNet
+from jaxpar.data._loader import Loader
 from jaxpar.data._samplers import Schedule
-from jaxpar.parallel._layout import Layout
+from jaxpar.parallel._strategy import Strategy
 
 COUNTS, ROWS_PER_DEVICE, DEVICES_PER_HOST = (8, 64, 256), 8, 8
 _COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
@@ -34,7 +36,6 @@ def compiled_step(devices: int, depth: int = 8) -> dict[str, Any]:
     seconds, memory = time.perf_counter() - start, compiled.memory_analysis()
     found = _COLLECTIVE.findall(compiled.as_text())
     sizes = (re.findall(r"[a-z]+(\d+)\[([\d,]*)\]", shapes) for shapes, _ in found)
-    own = Layout(work.batch_size, 1, devices).of_devices(range(DEVICES_PER_HOST))
     return {
         "all-reduces": sum(kind == "all-reduce" for _, kind in found),
         "other collectives": sum(kind != "all-reduce" for _, kind in found),
@@ -43,9 +44,32 @@ def compiled_step(devices: int, depth: int = 8) -> dict[str, Any]:
         ),
         "bytes of weights": sum(weight.nbytes for weight in trainer.state.params.values()),
         "bytes per device": memory.argument_size_in_bytes + memory.temp_size_in_bytes,
-        "rows per host": own.stop - own.start,
+        "rows per host": _rows_read_by_first_host(work.batch_size, devices),
         "compile seconds": seconds,
     }
+
+
+class _CountedRows:
+    def __init__(self, length: int) -> None:
+        self.length, self.reads = length, 0
+
+    def __len__(self) -> int:
+        return self.length
+
+    def __getitem__(self, index: int) -> dict[str, int]:
+        self.reads += 1
+        return {"index": index}
+
+
+def _rows_read_by_first_host(batch_size: int, devices: int) -> int:
+    """Runs the loader for one batch, told that its process holds only the first host's devices."""
+    source, strategy = _CountedRows(batch_size), Strategy("sharded", devices, batch_size, 1)
+    strategy.host_devices = range(DEVICES_PER_HOST)
+    loader = Loader(
+        source, strategy, seed=0, workers=0, collate=None, one_shape=True, skip_limit=0, scope=contextlib.nullcontext
+    )
+    loader._load(next(Schedule(batch_size, batch_size, seed=0, shuffle=True).plans(0, 0)))
+    return source.reads
 
 
 def sampler_start(examples: int) -> dict[str, Any]:

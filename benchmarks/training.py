@@ -22,7 +22,15 @@ def device_counts() -> list[int]:
 
 def trainer_for(work: Workload, devices: int | None) -> jaxpar.Trainer:
     optimizer = optax.adam(work.learning_rate)
-    return jaxpar.Trainer(work.model, optimizer, work.loss, batch_size=work.batch_size, devices=devices, quiet=True)
+    return jaxpar.Trainer(
+        work.model,
+        optimizer,
+        work.loss,
+        batch_size=work.batch_size,
+        devices=devices,
+        precision=work.precision,
+        quiet=True,
+    )
 
 
 def _with_jaxpar(work: Workload, devices: int) -> Epoch:
@@ -34,12 +42,16 @@ def compare(
     work: Workload, counts: Sequence[int], rounds: int, *, over_hand: float, over_peers: float
 ) -> list[Comparison]:
     """Against the peers, each framework runs on the device count at which it is fastest."""
-    from benchmarks.peers import training_keras, training_torch
+    from benchmarks.peers import training_ddp, training_keras, training_torch
 
     makers = {"jaxpar": _with_jaxpar, "hand-written": by_hand.epochs, "Keras": training_keras.epochs}
     names = {(kind, count): f"{kind}, {count} device(s)" for kind in makers for count in counts}
     epochs = {name: makers[kind](work, count) for (kind, count), name in names.items()}
-    epochs["PyTorch"] = training_torch.epochs(work, on_gpu=jax.default_backend() == "gpu")
+    on_gpu, job, torch_names = jax.default_backend() == "gpu", training_torch.Job.of(work), ["PyTorch"]
+    epochs["PyTorch"] = training_torch.epochs(job, "cuda" if on_gpu else "cpu")
+    if on_gpu and max(counts) > 1:
+        torch_names.append("PyTorch DDP")
+        epochs["PyTorch DDP"] = training_ddp.epochs(job, max(counts), on_gpu=True)
     losses: dict[str, float] = {}
 
     def timed(name: str) -> Callable[[], int]:
@@ -58,5 +70,5 @@ def compare(
 
     ours, keras = (every.fastest(names[kind, count] for count in counts) for kind in ("jaxpar", "Keras"))
     pairs = [(names["jaxpar", count], names["hand-written", count], over_hand) for count in counts]
-    pairs += [(ours, "PyTorch", over_peers), (ours, keras, over_peers)]
+    pairs += [(ours, every.fastest(torch_names), over_peers), (ours, keras, over_peers)]
     return [every.between(one, other, f"{work.name}, against {other}", target) for one, other, target in pairs]

@@ -1,7 +1,8 @@
 """One training job, in the terms that every contender is built from."""
 
+import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import optax
 from flax import nnx
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+PRECISION_VARIABLE = "BENCHMARKS_PRECISION"
 
 Epoch = Callable[[bool], float]
 """Trains for one epoch, shuffled or not, and waits for it. Returns the epoch's mean loss."""
@@ -17,12 +19,13 @@ Epoch = Callable[[bool], float]
 
 @dataclass(frozen=True)
 class Workload:
-    """Classification in float32 under Adam.
+    """Classification under Adam, with float32 weights.
 
     Attributes:
         name: Also that of the function which builds the model in each peer's module.
         data: "x" and "label", in whole batches.
         loss_tolerance: How far the first epoch's losses may be apart, as a share. Dropout masks differ by framework.
+        precision: The type that layers compute in.
     """
 
     name: str
@@ -32,9 +35,11 @@ class Workload:
     loss_tolerance: float
     learning_rate: float = 1e-3
     apply: Callable[[Any, jax.Array], jax.Array] = lambda model, x: model(x)
+    precision: str = field(default_factory=lambda: os.environ.get(PRECISION_VARIABLE, "float32"))
 
     def loss(self, model: Any, batch: dict[str, jax.Array]) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(self.apply(model, batch["x"]), batch["label"])
+        logits = self.apply(model, batch["x"]).astype(np.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"])
 
     def weights(self) -> dict[str, np.ndarray]:
         """The starting parameters, by names like `blocks/0/first/conv/kernel`."""

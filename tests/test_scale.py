@@ -22,7 +22,7 @@ def test_a_resnets_step_is_the_same_on_8_and_64_devices():
     few, many = json.loads(done.stdout)
     del few["compile seconds"], many["compile seconds"]
 
-    assert few == many and few["other collectives"] == 0
+    assert few == many and few["other collectives"] == 0 and few["rows per host"] == 64
     # One for each of nine batch norms and each direction, one for the row count, and one for all gradients.
     assert few["all-reduces"] <= 2 * 9 + 2
     assert 1 <= few["bytes reduced"] / few["bytes of weights"] < 1.05

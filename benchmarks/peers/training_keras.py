@@ -22,6 +22,7 @@ _STEPS_PER_EXECUTION = 32
 def epochs(work: Workload, devices: int) -> Epoch:
     distribution = keras.distribution.DataParallel(devices=jax.devices()[:devices]) if devices > 1 else None
     keras.distribution.set_distribution(distribution)
+    keras.config.set_dtype_policy("float32" if work.precision == "float32" else f"mixed_{work.precision}")
     x, labels = work.data["x"], work.data["label"]
     inputs = keras.Input(x.shape[1:], dtype=x.dtype.name)
     model = keras.Model(inputs, _MODELS[work.name](work.weights(), inputs))

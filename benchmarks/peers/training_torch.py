@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable, Mapping
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,26 +15,48 @@ from benchmarks.workload import DISTILBERT, Epoch, Workload
 Weights = Mapping[str, np.ndarray]
 
 
-def epochs(work: Workload, *, on_gpu: bool) -> Epoch:
-    precision = os.environ.get("JAX_DEFAULT_MATMUL_PRECISION", "highest")
-    torch.set_float32_matmul_precision(precision)
-    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = precision != "highest", True
-    device = "cuda" if on_gpu else "cpu"
-    model: Any = _MODELS[work.name](work.weights())
+class Job(NamedTuple):
+    """A workload without its Flax model, so that it can be sent to another process."""
+
+    name: str
+    weights: Weights
+    data: dict[str, np.ndarray]
+    batch_size: int
+    learning_rate: float
+    precision: str
+
+    @classmethod
+    def of(cls, work: Workload) -> "Job":
+        return cls(work.name, work.weights(), work.data, work.batch_size, work.learning_rate, work.precision)
+
+
+def epochs(
+    job: Job, device: str, *, rank: int = 0, ranks: int = 1, wrap: Callable[[nn.Module], nn.Module] | None = None
+) -> Epoch:
+    """Of each batch, this process takes share `rank` of `ranks`, and the loss is that of its shares."""
+    matmul_precision = os.environ.get("JAX_DEFAULT_MATMUL_PRECISION", "highest")
+    torch.set_float32_matmul_precision(matmul_precision)
+    torch.backends.cudnn.allow_tf32, torch.backends.cudnn.benchmark = matmul_precision != "highest", True
+    model: Any = _MODELS[job.name](job.weights)
     model.to(device, memory_format=torch.channels_last).train()
-    optimizer = torch.optim.Adam(model.parameters(), work.learning_rate, fused=True)
-    inputs, labels = torch.tensor(work.data["x"], device=device), torch.tensor(work.data["label"], device=device).long()
+    model = wrap(model) if wrap else model
+    optimizer = torch.optim.Adam(model.parameters(), job.learning_rate, fused=True)
+    inputs, labels = torch.tensor(job.data["x"], device=device), torch.tensor(job.data["label"], device=device).long()
+    shuffler = torch.Generator().manual_seed(0)  # One order on all ranks.
+    autocast = torch.autocast(inputs.device.type, torch.bfloat16) if job.precision == "bfloat16" else nullcontext()
 
     def epoch(shuffle: bool) -> float:
         total = torch.zeros((), device=device)
-        for rows in (torch.randperm if shuffle else torch.arange)(len(labels), device=device).split(work.batch_size):
+        order = torch.randperm(len(labels), generator=shuffler) if shuffle else torch.arange(len(labels))
+        for rows in order.to(device).view(-1, ranks, job.batch_size // ranks)[:, rank]:
             x = inputs.index_select(0, rows)
-            loss = functional.cross_entropy(model(x.permute(0, 3, 1, 2) if x.ndim == 4 else x), labels[rows])
+            with autocast:
+                loss = functional.cross_entropy(model(x.permute(0, 3, 1, 2) if x.ndim == 4 else x), labels[rows])
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             total += loss.detach()
-        return total.item() * work.batch_size / len(labels)
+        return total.item() * job.batch_size / len(labels)
 
     return epoch
 

@@ -17,7 +17,7 @@ _LINE_SECONDS = 10.0
 
 
 class ProgressReport:
-    """Follows one pass or one `fit`. The first step, which compiles, doesn't count towards the rate."""
+    """Follows one pass or one `fit`. The first dispatch, which compiles, doesn't count towards the rate."""
 
     _on_screen = False  # A validation inside `fit` leaves the terminal to the training's bar.
 
@@ -43,31 +43,35 @@ class ProgressReport:
             self._bar.stop()
             ProgressReport._on_screen = False
 
-    def advance(self, examples: int, metrics: Mapping[str, float] | None = None) -> None:
-        """Counts a finished step. `metrics` is read only when the bar is redrawn."""
-        self.done += 1
+    def advance(self, examples: int, metrics: Mapping[str, float] | None = None, *, steps: int = 1) -> None:
+        """Counts a finished dispatch. `metrics` is read only when the bar is redrawn."""
+        self.done += steps
         now = time.monotonic()
         if self._began is None:
             self._began = now, self.done
         else:
             self._examples += examples
         if self._bar is not None and now - self._shown > _BAR_SECONDS:
-            self._bar.update(self._task, completed=self.done, total=self.total, description=self._status(metrics))
+            self._bar.update(
+                self._task, completed=self.done, total=self.total, description=self._status(metrics, self.done)
+            )
             self._shown = now
         elif metrics is None and now - self._shown > _LINE_SECONDS:
             self.line(None)
 
-    def line(self, metrics: Mapping[str, float] | None) -> None:
+    def line(self, record: Mapping[str, float] | None) -> None:
         """Logs the status. It reaches the console only if no bar shows it already."""
         level = logging.DEBUG if self._quiet or ProgressReport._on_screen else logging.INFO
-        _log.log(level, "%s  %s", self._label, self._status(metrics))
+        _log.log(
+            level, "%s  %s", self._label, self._status(record, self.done if record is None else int(record["step"]))
+        )
         self._shown = time.monotonic()
 
     def examples_per_second(self) -> float | None:
         return self._examples / (time.monotonic() - self._began[0]) if self._began and self._examples else None
 
-    def _status(self, metrics: Mapping[str, float] | None) -> str:
-        parts = [f"step {self.done}/{self.total}"]
+    def _status(self, metrics: Mapping[str, float] | None, step: int) -> str:
+        parts = [f"step {step}/{self.total}"]
         if metrics is not None:
             parts.append(f"loss {metrics['loss']:.4g}")
             if "learning_rate" in metrics:

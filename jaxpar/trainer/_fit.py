@@ -18,7 +18,7 @@ from jaxpar.cluster._signals import StopSignals, leave_after
 from jaxpar.data._batch import STRETCH_STEPS
 from jaxpar.data._loader import Collate, Loaded
 from jaxpar.data._samplers import Plan, Schedule
-from jaxpar.metrics._totals import Totals, by_step
+from jaxpar.metrics._totals import Totals
 from jaxpar.report._callbacks import Callbacks, Logs
 from jaxpar.report._profile import Profile
 from jaxpar.report._progress import ProgressReport
@@ -210,11 +210,9 @@ class Fit:
             outputs=self.saver.outputs if self.saver else None,
             quiet=self.engine.quiet,
         )
-        self._running: InFlight[Totals] = InFlight("a train step", self._note_finished)
-
-    def _note_finished(self, loaded: Loaded, totals: Totals) -> None:
-        for plan, step_totals in zip(loaded.plans, by_step(totals), strict=False):
-            self._journal.add(plan.epoch + 1, len(plan.indices), step_totals)
+        self._running: InFlight[Totals] = InFlight(
+            "a train step", lambda loaded, totals: self._journal.add(loaded.plans, totals)
+        )
 
     def _dispatch(self, loaded: Loaded) -> Totals:
         run, steps, watch = self.run, self.engine.steps, self._watch

@@ -1,11 +1,12 @@
 """What `fit` makes of its steps' metrics: running means, log lines, the history and `metrics.jsonl`."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from jaxpar.data._samplers import Plan
 from jaxpar.metrics._totals import Totals, by_step, check_faults, from_lists, skipped_steps, to_lists
 from jaxpar.report._progress import ProgressReport
 from jaxpar.report._records import summary
@@ -75,8 +76,14 @@ class Journal:
         self._latest: Totals | None = None
         self._epoch = progress.epoch + 1
 
-    def add(self, epoch: int, examples: int, totals: Totals) -> None:
-        """Takes in the next finished step."""
+    def add(self, plans: Sequence[Plan], totals: Totals) -> None:
+        """Takes in the steps of the next finished dispatch."""
+        each = by_step(totals)[: len(plans)]
+        self._report.advance(sum(len(plan.indices) for plan in plans), each[-1], steps=len(plans))
+        for plan, step_totals in zip(plans, each, strict=True):
+            self._add_step(plan.epoch + 1, step_totals)
+
+    def _add_step(self, epoch: int, totals: Totals) -> None:
         self._step, self._epoch = self._step + 1, epoch
         check_faults(totals)
         self._watch.see(self._step, skipped_steps(totals) > 0)
@@ -85,7 +92,6 @@ class Journal:
         self._latest = totals
         for span in ("epoch", "interval"):
             self._sums[span] = self._sums.get(span) + totals
-        self._report.advance(examples, totals)
         if self._step % self._log_every == 0:
             record = self._record(epoch, self._sums.pop("interval"))
             self._report.line(record)
