@@ -22,7 +22,7 @@ def epochs(work: Workload, devices: int) -> Epoch:
         if isinstance(layer, nnx.Dropout) and layer.rngs is None:
             layer.rngs = nnx.data(nnx.Rngs(number).default)
         if work.precision != "float32" and getattr(layer, "dtype", False) is None:
-            layer.dtype = work.precision
+            vars(layer)["dtype"] = work.precision
     graph, params, stats = nnx.graphdef(model), nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
     leaves, structure = jax.tree.flatten((params, stats, optimizer.init(params)))
     leaves = jax.device_put([leaf.copy() for leaf in leaves], whole)

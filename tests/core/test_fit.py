@@ -74,6 +74,9 @@ def test_steps_taken_many_to_a_dispatch_are_logged_saved_and_validated_as_if_tak
     assert_close(many, run("singly", as_list(DATA), precision="float64"), atol=1e-9)
     assert_close(many, run("watched", DATA, precision="float64", callbacks=[Recorder()]), atol=0)
     assert {19, 38, 52, 57, 60} <= set(many[2]) and len(many[1]) == 12 + 4
+    # The first dispatch's 16 steps end together, so no rate can be told from them.
+    early = [json.loads(line) for line in (tmp_path / "many/metrics.jsonl").read_text().splitlines()[:4]]
+    assert [line["examples_per_second"] is None for line in early] == [True, True, True, False]
 
 
 @pytest.mark.parametrize(
