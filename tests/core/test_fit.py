@@ -172,7 +172,7 @@ def test_the_run_folder_and_the_plain_lines(tmp_path, capsys):
     assert (config["settings"]["batch_size"], config["versions"]["jax"]) == (16, jax.__version__)
 
     out, err = capsys.readouterr()
-    status = r"step 5/14  loss [\d.]+  lr 0.25  [\d,.]+ examples/s  \d:\d\d:\d\d left"
+    status = r"step 10/14  loss [\d.]+  lr 0.25  [\d,.]+ examples/s  \d:\d\d:\d\d left"
     assert not out and "\x1b" not in err
     assert re.search(status, err) and re.search(status, (tmp_path / "logs" / "rank-0.log").read_text())
 
