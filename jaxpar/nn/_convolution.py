@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 _CHUNK_ELEMENTS = 1 << 16  # With its shifted copies, a chunk stays in a core's cache.
+_NARROW = 16  # Up to this many output channels, XLA picks a convolution that is slow on few input channels.
 CHANNELS_LAST = jax.lax.conv_dimension_numbers((1,) * 4, (1,) * 4, ("NHWC", "HWIO", "NHWC"))
 
 
@@ -63,6 +64,9 @@ def _stock(x: jax.Array, kernel: jax.Array, geometry: _Geometry, layout: str) ->
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _convolve(x: jax.Array, kernel: jax.Array, geometry: _Geometry) -> jax.Array:
+    height, _, inputs, outputs = kernel.shape
+    if x.size and height * inputs <= outputs <= _NARROW:  # A small network's first layer.
+        return _as_product(x, kernel, geometry)
     return _stock(x, kernel, geometry, "HWIO")
 
 

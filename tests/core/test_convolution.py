@@ -24,6 +24,7 @@ def pairs(low, high):
 )
 @example((3, 4), (2, 1), ((0, 2), (3, -1)), (4, 2))
 @example((3, 3), (1, 1), "SAME", (4, 4))
+@example((3, 3), (2, 1), "SAME", (1, 5))  # Few inputs and outputs, so the value is a product too.
 @example((9, 9), (1, 1), "SAME", (2, 3))  # Larger than the image.
 @example((4, 4), (2, 2), "VALID", (2, 3))
 def test_values_and_both_modes_of_derivative(size, strides, padding, channels):
