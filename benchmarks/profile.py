@@ -17,24 +17,35 @@ import jaxpar
 from benchmarks import digits, distilbert, mlp, partseg, resnet, training
 from benchmarks.timing import Figures, cores
 
-# Each is sought in an operation's line of the compiled program, and the first that is found names it.
+# Each is sought in an operation's text in the compiled program, and the first that is found names it.
 _KINDS = {
     "optimizer": r"train_step\)/cond/",
     "random bits": r"threefry|_bernoulli",
-    "convolutions": r' convolution\(|^ynn_fusion.*/conv_general_dilated"',
-    "matrix products": r' dot\(|^ynn_fusion.*/(dot_general|transpose)"',
+    "convolutions": r" convolution\(",
+    "matrix products": r" dot\(",
     "copies for kernel gradients": r"_in_chunks",
     "sums and maxima": r'/reduce\w*"',
     "other passes over memory": r"",
 }
 _INSTRUCTION = re.compile(r"^\s*(?:ROOT )?%(([\w.\-]+) = .*)$", re.MULTILINE)
+_COMPUTATION = re.compile(r"^%([\w.\-]+) \(.*?^}", re.MULTILINE | re.DOTALL)
+_LIBRARY_CALL = re.compile(r"kind=kCustom, calls=%([\w.\-]+)")
 _HOLDS_OTHERS = re.compile(r" (while|conditional|call)\(")
+
+
+def _operations(program: str) -> dict[str, str]:
+    """Each operation's line by its name. One that XLA hands to a library has its body too, which says what it is."""
+    bodies = {found[1]: found[0] for found in _COMPUTATION.finditer(program)}
+    return {
+        name: line + bodies[call[1]] if (call := _LIBRARY_CALL.search(line)) else line
+        for line, name in _INSTRUCTION.findall(program)
+    }
 
 
 def shares(trainer: jaxpar.Trainer, data: Any, steps: int) -> dict[str, float]:
     batch = next(trainer.batches(data))
     step = trainer.train_step.lower(trainer.state, batch).compile()  # type: ignore[attr-defined]
-    lines = {name: line for line, name in _INSTRUCTION.findall(step.as_text())}
+    lines = _operations(step.as_text())
     state, _ = jax.block_until_ready(step(trainer.state, batch))
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder):

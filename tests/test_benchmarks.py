@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+from flax import nnx
 
 from benchmarks import mlp, profile, training
 from benchmarks.peers import by_hand
@@ -41,3 +42,11 @@ def test_the_profile_finds_an_mlps_products_and_optimizer_and_no_convolution():
     found = profile.shares(training.trainer_for(work, 1), work.data, 3)
 
     assert found["matrix products"] > 0 and found["optimizer"] > 0 and "convolutions" not in found
+
+
+def test_the_profile_counts_a_kernel_gradient_as_a_product():
+    model = nnx.Sequential(nnx.Conv(32, 32, (3, 3), rngs=nnx.Rngs(0)), lambda x: x[:, 0, 0])
+    work = small_mlp(model=model, data=noisy_classes(32, (16, 16, 32)), batch_size=32)
+    found = profile.shares(training.trainer_for(work, 1), work.data, 1)
+
+    assert found["matrix products"] > 0 and found["convolutions"] > 0
