@@ -11,7 +11,7 @@ from benchmarks.workload import noisy_classes
 
 
 def small_mlp(**changes):
-    return dataclasses.replace(mlp.workload(), data=noisy_classes(6 * 128, (784,)), **changes)
+    return dataclasses.replace(mlp.workload(), **{"data": noisy_classes(6 * 128, (784,))} | changes)
 
 
 @pytest.mark.external
