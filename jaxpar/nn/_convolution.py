@@ -65,7 +65,8 @@ def _stock(x: jax.Array, kernel: jax.Array, geometry: _Geometry, layout: str) ->
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _convolve(x: jax.Array, kernel: jax.Array, geometry: _Geometry) -> jax.Array:
     height, _, inputs, outputs = kernel.shape
-    if x.size and height * inputs <= outputs <= _NARROW:  # A small network's first layer.
+    y = jax.eval_shape(lambda: _stock(x, kernel, geometry, "HWIO"))
+    if x.size and y.size and height * inputs <= outputs <= _NARROW:  # A small network's first layer.
         return _as_product(x, kernel, geometry)
     return _stock(x, kernel, geometry, "HWIO")
 

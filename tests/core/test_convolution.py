@@ -42,6 +42,14 @@ def test_values_and_both_modes_of_derivative(size, strides, padding, channels):
         assert_close(results(_convolution.CpuConvolution(shards=2)), results(jax.lax.conv_general_dilated))
 
 
+@pytest.mark.parametrize("image", [(2, 8), (8, 2), (2, 2)])
+def test_a_kernel_that_fits_nowhere_gives_an_empty_result(image):
+    arguments = jnp.ones((2, *image, 1)), jnp.ones((5, 5, 1, 8)), (1, 1), "VALID"
+    found = _convolution.CpuConvolution(shards=1)(*arguments, dimension_numbers=LAYOUT)
+
+    assert found.shape == jax.lax.conv_general_dilated(*arguments, dimension_numbers=LAYOUT).shape
+
+
 def test_a_trainer_uses_it_in_chunks_and_nothing_but_one_sum_crosses_devices():
     data = np.random.default_rng(0).normal(size=(16, 32, 32, 32)).astype(np.float32)
     model = nnx.Conv(32, 8, (3, 3), rngs=nnx.Rngs(0))
