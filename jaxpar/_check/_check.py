@@ -9,13 +9,13 @@ import jax
 import numpy as np
 import optax
 
+from jaxpar._activity import doing
 from jaxpar._check._child import examine_in_child
 from jaxpar._check._examine import examine
 from jaxpar._check._loads import compare_loads, load
 from jaxpar._check._report import CheckReport
 from jaxpar._check._subject import Subject
 from jaxpar._errors import InputError, check_choice, check_count
-from jaxpar.cluster._activity import doing
 from jaxpar.data._loader import Collate
 from jaxpar.data._samplers import Sampler, Schedule
 from jaxpar.data._sources import as_source

@@ -8,10 +8,10 @@ import numpy as np
 import tyro
 
 import jaxpar
+from jaxpar._activity import waiting_for
+from jaxpar._files._once import cache_folder
 from jaxpar.checkpoint._run_folder import versions
-from jaxpar.cluster._activity import waiting_for
 from jaxpar.cluster._environment import detect
-from jaxpar.cluster._once import cache_folder
 from jaxpar.parallel._strategy import Strategy
 
 _FLOATS, _ROUNDS = 1 << 20, 9

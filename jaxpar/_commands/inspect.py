@@ -3,7 +3,7 @@ from typing import Annotated
 
 import tyro
 
-from jaxpar._files import strict_json
+from jaxpar._files._writing import strict_json
 from jaxpar.report._records import summary
 from jaxpar.report._summary import Record, RunSummary, split_metrics
 from jaxpar.report._time import describe_time

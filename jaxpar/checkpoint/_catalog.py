@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxpar._errors import InputError, shorten
-from jaxpar._files import jsonable, read_versioned, write_atomically
+from jaxpar._files._writing import jsonable, read_versioned, write_atomically
 from jaxpar.checkpoint._policy import Checkpoints, Score, ranked, worth_keeping
 
 FORMAT_VERSION = 1

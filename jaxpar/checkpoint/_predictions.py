@@ -16,7 +16,7 @@ import jax
 import numpy as np
 
 from jaxpar._errors import InputError
-from jaxpar._files import PathLike, read_versioned, strict_json, write_atomically
+from jaxpar._files._writing import PathLike, read_versioned, strict_json, write_atomically
 from jaxpar._trees import PyTree, named_leaves
 
 FORMAT_VERSION = 1

@@ -11,7 +11,7 @@ from typing import Any
 import jaxpar
 from jaxpar import cluster
 from jaxpar._errors import InputError, shorten
-from jaxpar._files import PathLike, lock_folder, read_versioned, strict_json, write_atomically
+from jaxpar._files._writing import PathLike, lock_folder, read_versioned, strict_json, write_atomically
 from jaxpar._trees import shape_differences
 from jaxpar.checkpoint._catalog import Catalog
 from jaxpar.cluster._group import on_first_rank

@@ -11,13 +11,13 @@ import jax
 import numpy as np
 
 from jaxpar import cluster
+from jaxpar._activity import doing, waiting_for
 from jaxpar._errors import InputError, shorten
-from jaxpar._files import jsonable
+from jaxpar._files._writing import jsonable
 from jaxpar._trees import named_leaves, shape_differences
 from jaxpar.checkpoint import _arrays
 from jaxpar.checkpoint._catalog import Catalog
 from jaxpar.checkpoint._policy import Checkpoints, Score, ranked
-from jaxpar.cluster._activity import doing, waiting_for
 from jaxpar.cluster._group import on_first_rank
 from jaxpar.steps._state import TrainState
 

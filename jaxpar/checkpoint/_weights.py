@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpar._errors import InputError, shorten
-from jaxpar._files import PathLike
+from jaxpar._files._writing import PathLike
 from jaxpar._trees import shape_differences
 from jaxpar.checkpoint import _arrays
 from jaxpar.checkpoint._catalog import Catalog

@@ -9,16 +9,17 @@ import time
 from types import TracebackType
 from typing import Any
 
+from jaxpar import _activity
+from jaxpar._backend import _runtime
+from jaxpar._backend._devices import DeviceRequest
+from jaxpar._backend._heap import keep_freed_memory
 from jaxpar._errors import InputError, check_count
-from jaxpar.cluster import _activity, _jax_runtime
-from jaxpar.cluster._devices import DeviceRequest
-from jaxpar.cluster._environment import LOOPBACK, Address, detect, is_loopback
+from jaxpar._files._once import cache_folder
+from jaxpar.cluster._environment import LOOPBACK, Address, detect, is_loopback, parse_address
 from jaxpar.cluster._group import exchange, membership, require_link
-from jaxpar.cluster._heap import keep_freed_memory
 from jaxpar.cluster._hub import Hub
 from jaxpar.cluster._link import Link
 from jaxpar.cluster._logs import log_to_console
-from jaxpar.cluster._once import cache_folder
 
 _log = logging.getLogger("jaxpar")
 _DEFAULT_TIMEOUT = 600.0
@@ -57,29 +58,30 @@ def init(
         raise SystemExit(0)
 
     if compilation_cache:
-        _jax_runtime.keep_compilations(cache_folder() / "compiled")
+        _runtime.keep_compilations(cache_folder() / "compiled")
     placement = detect(os.environ)
     if placement and placement.size > 1:
-        _jax_runtime.require_unstarted()
-    _jax_runtime.configure(request, int(os.environ.get("JAXPAR_CPU_DEVICES", 0)) or cpu_devices)
+        _runtime.require_unstarted()
+    _runtime.configure(request, int(os.environ.get("JAXPAR_CPU_DEVICES", 0)) or cpu_devices)
     if placement and placement.size > 1:
         address = placement.coordinator(os.environ)
         members = _meet(address, placement.rank, placement.size, request, timeout, start_timeout)
         _start_jax(members, request, timeout)
-        _jax_runtime.avoid_cached_collectives()
+        _runtime.avoid_cached_collectives()
     elif cloud_tpu:
-        rank, size, address = _jax_runtime.join_cloud_tpu(timeout)
+        rank, size, coordinator = _runtime.join_cloud_tpu(timeout)
         if size > 1:
-            _meet(address, rank, size, request, timeout, start_timeout)
+            host, port = parse_address(coordinator, "JAX's coordinator address")
+            _meet((host, port + 1), rank, size, request, timeout, start_timeout)
     elif request.gpus:
-        _jax_runtime.limit_gpus(request.gpus)
-    _jax_runtime.require_platform(request.platform)
-    if _jax_runtime.is_cpu_only(request):
+        _runtime.limit_gpus(request.gpus)
+    _runtime.require_platform(request.platform)
+    if _runtime.is_cpu_only(request):
         keep_freed_memory()
 
 
 def require_joined() -> None:
-    if require_link() is None and _jax_runtime.process_count() > 1:
+    if require_link() is None and _runtime.process_count() > 1:
         raise InputError("JAX runs in several processes, but jaxpar didn't join them. Call jaxpar.init() instead.")
 
 
@@ -138,7 +140,7 @@ def _start_jax(members: list[dict[str, Any]], request: DeviceRequest, timeout: f
     sharers = [other for other, member in enumerate(members) if member == members[rank]]
     gpus = request.share(os.environ.get("CUDA_VISIBLE_DEVICES"), sharers.index(rank), len(sharers))
     with _activity.waiting_for("JAX to start on all ranks"):
-        _jax_runtime.join((members[0]["address"], port), rank, len(members), members[rank]["address"], gpus, timeout)
+        _runtime.join((members[0]["address"], port), rank, len(members), members[rank]["address"], gpus, timeout)
 
 
 def _end_job_on_uncaught_error(link: Link) -> None:

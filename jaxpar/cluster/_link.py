@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any, NoReturn
 
-from jaxpar.cluster import _activity
+from jaxpar import _activity
 from jaxpar.cluster._environment import Address
 from jaxpar.cluster._stalls import HEARTBEAT_SECONDS, died, frozen
 from jaxpar.cluster._wire import HEADER, decode, frame

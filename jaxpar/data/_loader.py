@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxpar._activity import doing
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
-from jaxpar.cluster._activity import doing
 from jaxpar.data import _collate
 from jaxpar.data._batch import STRETCH_STEPS, Batch, mark
 from jaxpar.data._samplers import Plan

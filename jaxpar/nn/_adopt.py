@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from flax import linen, nnx
 from jax.typing import DTypeLike
 
+from jaxpar._backend._convolution import CpuConvolution
 from jaxpar._errors import InputError
 from jaxpar.nn._batch_norm import BatchNorm
-from jaxpar.nn._convolution import CpuConvolution
 from jaxpar.nn._dropout import AttentionByRow, Dropout
 
 ModuleT = TypeVar("ModuleT", bound=nnx.Module)

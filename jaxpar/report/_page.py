@@ -7,7 +7,7 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from jaxpar._files import write_atomically
+from jaxpar._files._writing import write_atomically
 from jaxpar.report._chart import Curve, chart
 from jaxpar.report._summary import RunSummary, split_metrics
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxpar._errors import InputError, shorten
-from jaxpar._files import strict_json, write_atomically
+from jaxpar._files._writing import strict_json, write_atomically
 
 
 def validation_prefixes(record: Mapping[str, float]) -> list[str]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from jaxpar._files import write_atomically
+from jaxpar._files._writing import write_atomically
 from jaxpar.checkpoint._catalog import Catalog
 from jaxpar.checkpoint._policy import Score, ranked
 from jaxpar.checkpoint._run_folder import read_config

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxpar._backend._convolution import CpuConvolution
 from jaxpar._trees import PyTree
 from jaxpar.data._batch import Batch, layout_of, positions_of
 from jaxpar.nn._adopt import Mode
-from jaxpar.nn._convolution import CpuConvolution
 from jaxpar.nn._linen import adopt_linen
 from jaxpar.nn._rows import Rows, using
 from jaxpar.parallel._strategy import Strategy

@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax.extend import core
 
+from jaxpar._backend._convolution import CHANNELS_LAST
 from jaxpar.data._batch import STRETCH_STEPS, Batch, layout_of
 from jaxpar.metrics._totals import Totals
-from jaxpar.nn._convolution import CHANNELS_LAST
 from jaxpar.steps._state import TrainState
 
 _SHORT_OPERATIONS = 1e9  # About ten milliseconds of a CPU.

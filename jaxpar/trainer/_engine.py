@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 
-from jaxpar.cluster._activity import waiting_for
+from jaxpar._activity import waiting_for
 from jaxpar.data._loader import Collate, Loaded, Loader
 from jaxpar.data._samplers import Schedule
 from jaxpar.parallel._strategy import Strategy

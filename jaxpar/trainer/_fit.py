@@ -10,9 +10,9 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxpar._activity import doing, waiting_for
 from jaxpar._errors import InputError, check_count
 from jaxpar.checkpoint._policy import Score
-from jaxpar.cluster._activity import doing, waiting_for
 from jaxpar.cluster._agreement import Ballot, agree, agree_on_batch
 from jaxpar.cluster._signals import StopSignals, leave_after
 from jaxpar.data._batch import STRETCH_STEPS

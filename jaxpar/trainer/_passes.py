@@ -11,11 +11,11 @@ import jax
 import numpy as np
 
 from jaxpar import cluster
+from jaxpar._activity import doing, waiting_for
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, fingerprint
 from jaxpar.checkpoint._predictions import DONE, SKIPPED, TO_DO, Predictions, PredictionWriter, load_predictions
 from jaxpar.checkpoint._run_folder import writing
-from jaxpar.cluster._activity import doing, waiting_for
 from jaxpar.cluster._agreement import agree, agree_on_batch
 from jaxpar.cluster._group import on_first_rank
 from jaxpar.data._batch import layout_of

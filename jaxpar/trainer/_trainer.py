@@ -14,7 +14,7 @@ import optax
 
 from jaxpar import cluster
 from jaxpar._errors import InputError, check_choice, check_count
-from jaxpar._files import PathLike, strict_json
+from jaxpar._files._writing import PathLike, strict_json
 from jaxpar._trees import fingerprint, named_leaves
 from jaxpar.checkpoint._policy import Checkpoints
 from jaxpar.cluster._agreement import agree

@@ -15,7 +15,8 @@ from pathlib import Path
 import pytest
 
 import jaxpar
-from jaxpar.cluster import _download, build_once, fetch
+from jaxpar._files import _download
+from jaxpar.cluster import build_once, fetch
 from tests.cluster import jobs
 
 BODY = bytes(range(256)) * 1000

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxpar
-from jaxpar.cluster._devices import DeviceRequest
+from jaxpar._backend._devices import DeviceRequest
 from jaxpar.cluster._environment import detect, first_slurm_host
 from jaxpar.cluster._wire import decode, encode
 from tests.cluster import jobs

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jaxpar.cluster._scheduling import patient_threads
+from jaxpar._backend._scheduling import patient_threads
 
 
 def policy_of_a_new_thread():

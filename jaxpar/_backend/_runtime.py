@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxpar._backend._devices import DeviceRequest
+from jaxpar._backend._scheduling import patient_threads
 from jaxpar._errors import InputError
-from jaxpar.cluster._devices import DeviceRequest
-from jaxpar.cluster._environment import Address, parse_address
-from jaxpar.cluster._scheduling import patient_threads
 
 _log = logging.getLogger("jaxpar")
 _CACHE_BYTES = 4 * 10**9
@@ -97,7 +96,9 @@ def require_platform(platform: str | None) -> None:
         raise InputError(f"JAX finds no {platform.upper()}. Install jaxpar[{extra}], or ask for 'cpu'.")
 
 
-def join(coordinator: Address, rank: int, size: int, own_address: str, gpus: list[int] | None, timeout: float) -> None:
+def join(
+    coordinator: tuple[str, int], rank: int, size: int, own_address: str, gpus: list[int] | None, timeout: float
+) -> None:
     import jax
     from jax._src import distributed, xla_bridge
     from jaxlib import _jax
@@ -125,15 +126,15 @@ def join(coordinator: Address, rank: int, size: int, own_address: str, gpus: lis
     jax.devices()
 
 
-def join_cloud_tpu(timeout: float) -> tuple[int, int, Address]:
-    """Lets JAX detect the slice. Returns the rank, the size, and a meeting point beside JAX's coordinator."""
+def join_cloud_tpu(timeout: float) -> tuple[int, int, str]:
+    """Lets JAX detect the slice. Returns the rank, the size, and the address of JAX's coordinator."""
     import jax
     from jax._src import distributed
 
     require_unstarted()
     jax.distributed.initialize(**_yielding_to_the_hub(timeout))
-    host, port = parse_address(str(distributed.global_state.coordinator_address), "JAX's coordinator address")
-    return distributed.global_state.process_id, distributed.global_state.num_processes, (host, port + 1)
+    found = distributed.global_state
+    return found.process_id, found.num_processes, str(found.coordinator_address)
 
 
 def _yielding_to_the_hub(timeout: float) -> dict[str, Any]:

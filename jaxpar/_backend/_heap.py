@@ -4,13 +4,15 @@ import ctypes
 import os
 import platform
 
+from jaxpar._backend._switch import is_tuned
+
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def keep_freed_memory() -> None:
     """The process then stays near its peak size. A user who has tuned malloc in the environment is left alone."""
-    is_tuned = "GLIBC_TUNABLES" in os.environ or any(name.startswith("MALLOC_") for name in os.environ)
-    if platform.libc_ver()[0] == "glibc" and not is_tuned:
+    has_own_settings = "GLIBC_TUNABLES" in os.environ or any(name.startswith("MALLOC_") for name in os.environ)
+    if is_tuned() and platform.libc_ver()[0] == "glibc" and not has_own_settings:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)

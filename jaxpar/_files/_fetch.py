@@ -6,10 +6,10 @@ import urllib.parse
 from pathlib import Path
 
 from jaxpar._errors import InputError
-from jaxpar._files import PathLike
-from jaxpar.cluster._archives import is_archive, unpack
-from jaxpar.cluster._download import checksum_fault, download, parse_checksum
-from jaxpar.cluster._once import build_once
+from jaxpar._files._archives import is_archive, unpack
+from jaxpar._files._download import checksum_fault, download, parse_checksum
+from jaxpar._files._once import build_once
+from jaxpar._files._writing import PathLike
 
 _MAX_BYTES = 256 * 2**30
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import filelock
 
+from jaxpar._activity import doing
 from jaxpar._errors import InputError
-from jaxpar.cluster._activity import doing
 
 _log = logging.getLogger("jaxpar")
 
