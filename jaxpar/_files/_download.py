@@ -11,7 +11,6 @@ import urllib.request
 from pathlib import Path
 
 from jaxpar._errors import InputError
-from jaxpar.cluster._group import rank
 
 _log = logging.getLogger("jaxpar")
 _ATTEMPTS = 4
@@ -67,9 +66,7 @@ def _stream(url: str, path: Path) -> str | None:
 
     _log.info("Downloading %s", url)
     columns = BarColumn(), DownloadColumn(), TransferSpeedColumn(), TimeRemainingColumn()
-    bar = Progress(
-        *columns, console=Console(stderr=True), transient=True, disable=rank() > 0 or not sys.stderr.isatty()
-    )
+    bar = Progress(*columns, console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty())
     with urllib.request.urlopen(url, timeout=_SOCKET_SECONDS) as response, path.open("wb") as file, bar:
         size = response.length
         task = bar.add_task("", total=size)
