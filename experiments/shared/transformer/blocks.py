@@ -5,6 +5,7 @@ where a decoder joins them to its cache, or puts further slots in front of them.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -91,9 +92,9 @@ class Block(nnx.Module):
         self.dropout = dropout(config.dropout)
         self.attention_dropout = dropout(config.attention_dropout)
 
-    def __call__(self, x: jax.Array, mask: jax.Array) -> jax.Array:
-        """Plain self-attention over `[batch, length, width]`; `mask` is as in `attend`."""
-        return self.finish(x, self.attend(*self.project(x), mask))
+    def __call__(self, x: jax.Array, mask: jax.Array | None, *, causal: bool = False) -> jax.Array:
+        """Plain self-attention over `[batch, length, width]`; `mask` and `causal` are as in `attend`."""
+        return self.finish(x, self.attend(*self.project(x), mask, causal=causal))
 
     def project(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """`[..., length, width]` to queries, keys and values, each `[..., heads, length, width / heads]`."""
@@ -105,19 +106,38 @@ class Block(nnx.Module):
         """`[..., length, width]` to `[..., heads, length, width / heads]`."""
         return x.reshape(*x.shape[:-1], self.config.heads, -1).swapaxes(-2, -3)
 
-    def attend(self, queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array) -> jax.Array:
+    def attend(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array | None, *, causal: bool = False
+    ) -> jax.Array:
         """Mixes `values` for each query. There may be any number of keys.
 
         Args:
             mask: Booleans that broadcast to `[..., heads, queries, keys]`, True where a query may look. A query that
                 may look nowhere gets a finite, meaningless result.
+            causal: Also keeps query i from the keys after the i-th. A fused kernel then skips them, unlike with a mask.
 
         Returns:
             `[..., heads, queries, width / heads]`.
         """
+        plain = functools.partial(self._plain_attention, mask=mask, causal=causal)
+        # The kernel's own dropout would draw other masks on other topologies.
+        drops = self.attention_dropout.rate > 0 and not self.attention_dropout.deterministic
+        if not drops and _fits_fused_kernel(queries, keys, values) and _has_fused_kernel():
+            fused = functools.partial(_fused_attention, mask=mask, causal=causal)
+            return jax.lax.platform_dependent(queries, keys, values, cuda=fused, default=plain)
+        return plain(queries, keys, values)
+
+    def _plain_attention(
+        self, queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array | None, causal: bool
+    ) -> jax.Array:
+        if causal:
+            earlier = jnp.tri(queries.shape[-2], keys.shape[-2], dtype=bool)
+            mask = earlier if mask is None else mask & earlier
         scores = jnp.einsum("...qd,...kd->...qk", queries * queries.shape[-1] ** -0.5, keys)
         scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
-        weights = jax.nn.softmax(jnp.where(mask, scores, jnp.finfo(scores.dtype).min)).astype(values.dtype)
+        if mask is not None:
+            scores = jnp.where(mask, scores, jnp.finfo(scores.dtype).min)
+        weights = jax.nn.softmax(scores).astype(values.dtype)
         return jnp.einsum("...qk,...kd->...qd", self.attention_dropout(weights), values)
 
     def finish(self, x: jax.Array, attended: jax.Array) -> jax.Array:
@@ -131,3 +151,32 @@ class Block(nnx.Module):
 
     def _feed_forward(self, x: jax.Array) -> jax.Array:
         return self.dropout(self.contract(ACTIVATIONS[self.config.activation](self.expand(x))))
+
+
+def _has_fused_kernel() -> bool:
+    """cuDNN's flash attention, which never stores the scores, needs an NVIDIA GPU from the A100 on."""
+    device = jax.local_devices()[0]
+    is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version
+    return is_nvidia and float(device.compute_capability) >= 8 and os.environ.get("JAXPAR_TUNING") != "off"
+
+
+def _fits_fused_kernel(queries: jax.Array, keys: jax.Array, values: jax.Array) -> bool:
+    *leading, length, width = queries.shape
+    return (
+        queries.dtype == keys.dtype == values.dtype
+        and queries.dtype in (jnp.bfloat16, jnp.float16)
+        and len(leading) == 2
+        and keys.shape == values.shape == (*leading, keys.shape[-2], width)
+        and width in range(8, 129, 8)
+        and length % 2 == keys.shape[-2] % 2 == 0
+    )
+
+
+def _fused_attention(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array | None, causal: bool
+) -> jax.Array:
+    if mask is not None:  # The kernel broadcasts over rows and heads only.
+        mask = jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, (1, 1, queries.shape[-2], keys.shape[-2])))
+    queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
+    attended = jax.nn.dot_product_attention(queries, keys, values, mask=mask, is_causal=causal, implementation="cudnn")
+    return attended.swapaxes(1, 2)
