@@ -81,7 +81,11 @@ def _start_jax(settings: Settings, devices: int | None) -> None:
     """Joins the job, emulating this process's share of `devices`. Accelerators, if present, are used instead."""
     already_set = jax.config.values["jax_num_cpu_devices"] > 0 or _XLA_COUNT_FLAG in os.environ.get("XLA_FLAGS", "")
     share = None if already_set or devices is None else math.ceil(devices / jaxpar.cluster.world_size())
-    jaxpar.init(cpu_devices=share and min(share, MOST_EMULATED_DEVICES), compilation_cache=settings.compilation_cache)
+    jaxpar.init(
+        cpu_devices=share and min(share, MOST_EMULATED_DEVICES),
+        cloud_tpu=settings.cloud_tpu,
+        compilation_cache=settings.compilation_cache,
+    )
 
 
 def _require_devices(devices: int | None) -> None:

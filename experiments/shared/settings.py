@@ -39,6 +39,7 @@ class Settings:
         "predictions",
         "profile",
         "compilation_cache",
+        "cloud_tpu",
         "config",
         "json",
     )
@@ -87,6 +88,8 @@ class Settings:
     """Trace these steps with JAX's profiler, into tensorboard/ in the run folder."""
     compilation_cache: bool = True
     """Keep compiled steps in the cache folder, so that the next start is quick."""
+    cloud_tpu: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
+    """Find the other hosts of a TPU slice by asking the cloud's metadata server. Run the command on each."""
     config: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
     """A TOML or JSON file of these settings. Flags win over it."""
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False

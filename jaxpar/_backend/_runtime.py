@@ -1,24 +1,21 @@
-"""Starting JAX's backends. The only module that uses JAX's private names; it imports JAX when first called."""
+"""Starting JAX's backends, alone or in a job. JAX is imported at the first call."""
 
 import importlib.util
-import logging
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from jaxpar._backend._devices import DeviceRequest
+from jaxpar._backend._private import private_names_of
 from jaxpar._backend._scheduling import patient_threads
 from jaxpar._errors import InputError
 
-_log = logging.getLogger("jaxpar")
-_CACHE_BYTES = 4 * 10**9
-
 
 def _started() -> bool:
-    from jax._src import xla_bridge
+    importlib.import_module("jax")  # A failure to import it is no matter of private names.
+    with private_names_of("jax"):
+        from jax._src import xla_bridge
 
-    return xla_bridge.backends_are_initialized()
+        return xla_bridge.backends_are_initialized()
 
 
 def require_unstarted() -> None:
@@ -56,31 +53,6 @@ def is_cpu_only(request: DeviceRequest) -> bool:
     return request.platform == "cpu" or jax.config.values["jax_platforms"] == "cpu" or not has_plugins
 
 
-def keep_compilations(folder: Path) -> None:
-    import jax
-
-    if jax.config.values["jax_compilation_cache_dir"]:
-        return
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        _log.warning("Compiled steps aren't kept: can't write to %s (%s). Set JAXPAR_CACHE.", folder, error.strerror)
-        return
-    jax.config.update("jax_compilation_cache_dir", str(folder))
-    jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
-    # Building a model compiles many small programs, which add up.
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
-
-
-def avoid_cached_collectives() -> None:
-    """On jax 0.12, CPU processes deadlock if one loads a step from the cache and another compiles it."""
-    import jax
-
-    if jax.__version_info__ >= (0, 11) and jax.default_backend() == "cpu":
-        jax.config.update("jax_enable_compilation_cache", False)
-
-
 def limit_gpus(gpus: Sequence[int]) -> None:
     import jax
 
@@ -100,8 +72,6 @@ def join(
     coordinator: tuple[str, int], rank: int, size: int, own_address: str, gpus: list[int] | None, timeout: float
 ) -> None:
     import jax
-    from jax._src import distributed, xla_bridge
-    from jaxlib import _jax
 
     host, port = coordinator
     address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -115,26 +85,45 @@ def join(
         **_yielding_to_the_hub(timeout),
     )
     if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
-        # Left alone, Gloo listens on whatever the host's name resolves to: public for a job on one machine, and often
-        # loopback for a job on several.
-        def cpu_client() -> object:
-            with patient_threads():
-                collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=own_address)
-                return xla_bridge.make_cpu_client(collectives)
-
-        xla_bridge.register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)
+        _bind_cpu_collectives(own_address)
     jax.devices()
+
+
+def _bind_cpu_collectives(address: str) -> None:
+    """Left alone, Gloo listens where the host's name leads: in public on one machine, often on loopback on several."""
+    from jax.extend.backend import register_backend_factory
+
+    with private_names_of("jax"), patient_threads():
+        from jax._src.distributed import global_state
+        from jax._src.xla_bridge import make_cpu_client
+        from jaxlib._jax import make_gloo_tcp_collectives
+
+        collectives = make_gloo_tcp_collectives(global_state.client, hostname=address)
+
+    def cpu_client() -> Any:
+        with private_names_of("jax"), patient_threads():
+            return make_cpu_client(collectives)
+
+    register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)
 
 
 def join_cloud_tpu(timeout: float) -> tuple[int, int, str]:
     """Lets JAX detect the slice. Returns the rank, the size, and the address of JAX's coordinator."""
     import jax
-    from jax._src import distributed
 
-    require_unstarted()
-    jax.distributed.initialize(**_yielding_to_the_hub(timeout))
-    found = distributed.global_state
-    return found.process_id, found.num_processes, str(found.coordinator_address)
+    if not jax.distributed.is_initialized():
+        require_unstarted()
+        try:
+            jax.distributed.initialize(**_yielding_to_the_hub(timeout))
+        except ValueError as error:
+            raise InputError(
+                f"JAX finds no Cloud TPU slice here ({error}). Run this on each of a slice's hosts with jaxpar[tpu] "
+                "installed, or leave out cloud_tpu (--cloud-tpu)."
+            ) from None
+    with private_names_of("jax"):
+        from jax._src.distributed import global_state
+
+        return global_state.process_id, global_state.num_processes, str(global_state.coordinator_address)
 
 
 def _yielding_to_the_hub(timeout: float) -> dict[str, Any]:

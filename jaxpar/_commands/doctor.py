@@ -17,22 +17,27 @@ from jaxpar.parallel._strategy import Strategy
 _FLOATS, _ROUNDS = 1 << 20, 9
 
 
-def doctor(cpu_devices: int | None = None) -> int:
+def doctor(cpu_devices: int | None = None, cloud_tpu: bool = False) -> int:
     """Shows versions, devices and the detected cluster, and times a collective. Run it under your launcher too.
 
     Args:
         cpu_devices: Emulate this many CPU devices in each process.
+        cloud_tpu: Find the other hosts of a TPU slice by asking the cloud's metadata server.
     """
 
     def say(topic: str, text: str) -> None:
         if jaxpar.cluster.rank() == 0:
             print(f"{topic:<12}{text}", flush=True)
 
+    if cloud_tpu:  # Until then, every host takes itself for rank 0.
+        jaxpar.init(cpu_devices, cloud_tpu=True)
     say("versions", ", ".join(f"{name} {version}" for name, version in versions().items()))
     say("cache", str(cache_folder()))
-    if (placement := detect(os.environ)) and placement.size > 1:
-        host, port = placement.coordinator(os.environ)
-        say("cluster", f"{placement.size} processes from {placement.launcher.name}, meeting at {host}:{port}")
+    if (seat := detect(os.environ)) and seat.size > 1:
+        host, port = seat.coordinator(os.environ)
+        say("cluster", f"{seat.size} processes from {seat.launcher.name}, meeting at {host}:{port}")
+    elif jaxpar.cluster.world_size() > 1:
+        say("cluster", f"{jaxpar.cluster.world_size()} hosts of a Cloud TPU slice")
     else:
         say("cluster", "none detected: this is the only process")
     jaxpar.init(cpu_devices)

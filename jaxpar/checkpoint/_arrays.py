@@ -1,13 +1,18 @@
 """Named arrays to and from Orbax."""
 
-from collections.abc import Mapping
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import tensorstore
 from orbax.checkpoint import v1 as ocp
 
+from jaxpar._backend._private import private_names_of
 from jaxpar.parallel._strategy import place
 
 _SUBFOLDER = "arrays"
@@ -28,8 +33,25 @@ def start_writing(checkpoint: Path, arrays: Mapping[str, jax.Array]) -> Any:
     context = ocp.Context()
     # Sharing a replicated array's write among its devices would compile one slice for every shape and device.
     context.array.saving.use_replica_parallel = False
-    with context:
+    with context, _without_orbaxs_path_check():
         return ocp.save_async(checkpoint / _SUBFOLDER, {_key(name): x for name, x in arrays.items() if x.size})
+
+
+@contextlib.contextmanager
+def _without_orbaxs_path_check() -> Iterator[None]:
+    """Its collective needs as many devices on each host. The hosts have compared the run's path already."""
+    if len(set(Counter(device.process_index for device in jax.devices()).values())) == 1:
+        yield
+        return
+    with private_names_of("orbax-checkpoint"):
+        from orbax.checkpoint.experimental.v1._src.saving import execution
+
+        check = execution._check_directory_consistency
+    execution._check_directory_consistency = lambda directory: None
+    try:
+        yield
+    finally:
+        execution._check_directory_consistency = check
 
 
 def read(checkpoint: Path, wanted: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
@@ -38,22 +60,30 @@ def read(checkpoint: Path, wanted: Mapping[str, jax.Array]) -> dict[str, jax.Arr
         # Orbax makes its arrays in other threads, outside the trainer's float64 scope, which would narrow them.
         on_host = read_alone(checkpoint, describe(wanted))
         return {name: place(on_host[name].astype(x.dtype), x.sharding) for name, x in wanted.items()}
-    abstract = {name: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in wanted.items()}
-    return {**wanted, **_load(checkpoint, abstract, ocp.Context())}
+    stored = {name: x for name, x in wanted.items() if x.size}  # Orbax stores no empty array.
+    abstract = {_key(name): jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in stored.items()}
+    context = ocp.Context()
+    context.pytree.loading.partial_load = True
+    with context:
+        loaded = ocp.load(checkpoint / _SUBFOLDER, abstract)
+    return {**wanted, **{name: loaded[_key(name)] for name in stored}}
 
 
 def read_alone(checkpoint: Path, described: Mapping[str, Mapping[str, Any]]) -> dict[str, np.ndarray]:
-    """Loads arrays into this process's memory, without waiting for any other process."""
-    empty = {name: np.empty(info["shape"], jax.numpy.dtype(info["dtype"])) for name, info in described.items()}
-    context = ocp.Context()
-    context.multiprocessing.primary_host = jax.process_index()
-    context.multiprocessing.active_processes = {jax.process_index()}
-    return empty | _load(checkpoint, empty, context)
+    """Loads arrays into this process's memory, without the other processes.
 
-
-def _load(checkpoint: Path, abstract: Mapping[str, Any], context: Any) -> dict[str, Any]:
-    names = [name for name, array in abstract.items() if array.size]  # Orbax stores no empty array.
-    context.pytree.loading.partial_load = True
-    with context:
-        loaded = ocp.load(checkpoint / _SUBFOLDER, {_key(name): abstract[name] for name in names})
-    return {name: loaded[_key(name)] for name in names}
+    It reads Orbax's files with TensorStore. Orbax names its barriers by counting loads and saves, so after a load on
+    one host alone, the hosts would wait at different barriers in the next save.
+    """
+    folder = {"driver": "file", "path": f"{checkpoint / _SUBFOLDER / 'state'}/"}
+    database = tensorstore.KvStore.open({"driver": "ocdbt", "base": folder}).result()
+    opening = {
+        name: tensorstore.open({"driver": "zarr3"}, kvstore=database / f"{_key(name)}/", read=True)
+        for name, info in described.items()
+        if all(info["shape"])
+    }
+    reading = {name: array.result().read() for name, array in opening.items()}
+    return {
+        name: reading[name].result() if name in reading else np.empty(info["shape"], jnp.dtype(info["dtype"]))
+        for name, info in described.items()
+    }

@@ -1,8 +1,10 @@
 """Reading this process's place in a job from the variables that launchers set. Nothing here touches the network."""
 
+import contextlib
 import ipaddress
 import json
 import re
+import socket
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -31,7 +33,9 @@ class _Launcher:
 
 
 @dataclass(frozen=True)
-class Placement:
+class Seat:
+    """A process's place in a job, as its launcher tells it."""
+
     launcher: _Launcher
     rank: int
     size: int
@@ -45,7 +49,7 @@ class Placement:
         host, port = self.launcher.meeting_point(env) or (None, 0)
         if port and self.local_size == self.size:
             return LOOPBACK, port
-        if address := (host, port) if host else _torchrun_address(env):
+        if address := (host, port) if host else _jax_address(env) or _torchrun_address(env):
             return address
         raise InputError(
             f"{self.launcher.name} started {self.size} processes but doesn't say where they meet. "
@@ -96,6 +100,12 @@ def _torchrun_address(env: Environment) -> Address | None:
     return _beside(env, "MASTER_ADDR", "MASTER_PORT")
 
 
+def _jax_address(env: Environment) -> Address | None:
+    """The port is meant for JAX's coordinator, which jaxpar starts on another."""
+    text = env.get("JAX_COORDINATOR_ADDRESS")
+    return parse_address(text, "JAX_COORDINATOR_ADDRESS") if text else None
+
+
 def _paddle_address(env: Environment) -> Address | None:
     if env.get("PADDLE_TRAINER_ENDPOINTS"):
         return parse_address(env["PADDLE_TRAINER_ENDPOINTS"].split(",")[0], "PADDLE_TRAINER_ENDPOINTS")
@@ -123,6 +133,19 @@ def _mpi_address(env: Environment) -> tuple[str | None, int]:
     match = re.search(r"tcp://([^,:;]+)", env.get("OMPI_MCA_orte_hnp_uri", ""))
     job = env.get("PMIX_NAMESPACE") or env.get("OMPI_MCA_ess_base_jobid")
     return match and match[1], _job_port(job)
+
+
+def _mpich_address(env: Environment) -> tuple[str | None, int]:
+    if _is_slurm_step(env):  # In an allocation, mpiexec starts its helpers with srun.
+        return _slurm_address(env)
+    # No variable names the job. Its ranks have in common the process at the other end of the socket that they inherit.
+    job: object = env.get("PMI_PORT")
+    with (
+        contextlib.suppress(KeyError, ValueError, OSError, AttributeError),
+        socket.fromfd(int(env["PMI_FD"]), socket.AF_UNIX, socket.SOCK_STREAM) as inherited,
+    ):
+        job = inherited.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED)
+    return None, _job_port(job)
 
 
 def _slurm_address(env: Environment) -> Address:
@@ -163,6 +186,16 @@ _LAUNCHERS = (
         _mpi_address,
     ),
     _Launcher(
+        "MPICH",
+        ("PMI_RANK",),
+        ("PMI_SIZE",),
+        ("MPI_LOCALRANKID", "PMI_LOCAL_RANK"),
+        ("MPI_LOCALNRANKS", "PMI_LOCAL_SIZE"),
+        _mpich_address,
+        active=lambda env: "MPI_LOCALRANKID" in env or not _is_slurm_step(env),  # `srun --mpi=pmi2` sets PMI_RANK too.
+    ),
+    _Launcher("Kubeflow", ("JAX_PROCESS_ID",), ("JAX_NUM_PROCESSES",), meeting_point=_jax_address),
+    _Launcher(
         "SLURM",
         ("SLURM_PROCID",),
         ("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"),
@@ -173,16 +206,13 @@ _LAUNCHERS = (
 )
 
 
-def detect(env: Environment) -> Placement | None:
+def detect(env: Environment) -> Seat | None:
     """This process's place, or None if no launcher started it."""
     for launcher in _LAUNCHERS:
-        if all(any(env.get(name) for name in names) for names in (launcher.rank, launcher.size)) and launcher.active(
-            env
-        ):
+        is_set = all(any(env.get(name) for name in names) for names in (launcher.rank, launcher.size))
+        if is_set and launcher.active(env):
             rank, size = _number(env, *launcher.rank) or 0, _number(env, *launcher.size) or 0
             if rank >= size:
                 raise InputError(f"{launcher.name}'s variables give rank {rank} of {size}. Ranks count from 0.")
-            return Placement(
-                launcher, rank, size, _number(env, *launcher.local_rank), _number(env, *launcher.local_size)
-            )
+            return Seat(launcher, rank, size, _number(env, *launcher.local_rank), _number(env, *launcher.local_size))
     return None

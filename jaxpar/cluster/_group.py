@@ -25,27 +25,27 @@ membership = _Membership()
 
 def rank() -> int:
     """This process's number, from 0. It is known before `init`, from the launcher's variables."""
-    placement = membership.link or detect(os.environ)
-    return placement.rank if placement else 0
+    seat = membership.link or detect(os.environ)
+    return seat.rank if seat else 0
 
 
 def world_size() -> int:
     """The number of processes in the job."""
-    placement = membership.link or detect(os.environ)
-    return placement.size if placement else 1
+    seat = membership.link or detect(os.environ)
+    return seat.size if seat else 1
 
 
 def local_rank() -> int:
     """This process's number among those on its host."""
-    if membership.link is None and (placement := detect(os.environ)):
-        return placement.local_rank or 0
+    if membership.link is None and (seat := detect(os.environ)):
+        return seat.local_rank or 0
     return membership.local_rank
 
 
 def require_link() -> Link | None:
-    if membership.link is None and (placement := detect(os.environ)) and placement.size > 1:
+    if membership.link is None and (seat := detect(os.environ)) and seat.size > 1:
         raise InputError(
-            f"{placement.launcher.name} started this process as rank {placement.rank} of {placement.size}, but "
+            f"{seat.launcher.name} started this process as rank {seat.rank} of {seat.size}, but "
             "jaxpar.init() hasn't been called, so each process would work alone. Call it before making any array."
         )
     return membership.link

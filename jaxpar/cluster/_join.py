@@ -1,6 +1,7 @@
 """`jaxpar.init`: from a launcher's variables to a running `jax.distributed` job."""
 
 import atexit
+import dataclasses
 import logging
 import os
 import socket
@@ -10,8 +11,8 @@ from types import TracebackType
 from typing import Any
 
 from jaxpar import _activity
-from jaxpar._backend import _runtime
-from jaxpar._backend._devices import DeviceRequest
+from jaxpar._backend import _compilations, _runtime
+from jaxpar._backend._devices import DeviceRequest, GpuClaim
 from jaxpar._backend._heap import keep_freed_memory
 from jaxpar._errors import InputError, check_count
 from jaxpar._files._once import cache_folder
@@ -20,6 +21,7 @@ from jaxpar.cluster._group import exchange, membership, require_link
 from jaxpar.cluster._hub import Hub
 from jaxpar.cluster._link import Link
 from jaxpar.cluster._logs import log_to_console
+from jaxpar.cluster._shared_cache import keep_cache_only_if_shared
 
 _log = logging.getLogger("jaxpar")
 _DEFAULT_TIMEOUT = 600.0
@@ -44,7 +46,8 @@ def init(
             Joining may take as long, or JAXPAR_START_TIMEOUT.
         cloud_tpu: Lets JAX find the other hosts of a TPU slice by asking the cloud's metadata server.
         compilation_cache: Keeps compiled steps, up to 4 GB, in `compiled` under JAXPAR_CACHE, so that a second start
-            is quick. A JAX_COMPILATION_CACHE_DIR of your own is used instead.
+            is quick. A JAX_COMPILATION_CACHE_DIR of your own is used instead. Several processes keep them only if
+            all see that folder.
     """
     if membership.link is not None:
         return
@@ -58,23 +61,25 @@ def init(
         raise SystemExit(0)
 
     if compilation_cache:
-        _runtime.keep_compilations(cache_folder() / "compiled")
-    placement = detect(os.environ)
-    if placement and placement.size > 1:
+        _compilations.keep_in(cache_folder() / "compiled")
+    seat = detect(os.environ)
+    if seat and seat.size > 1:
         _runtime.require_unstarted()
     _runtime.configure(request, int(os.environ.get("JAXPAR_CPU_DEVICES", 0)) or cpu_devices)
-    if placement and placement.size > 1:
-        address = placement.coordinator(os.environ)
-        members = _meet(address, placement.rank, placement.size, request, timeout, start_timeout)
-        _start_jax(members, request, timeout)
-        _runtime.avoid_cached_collectives()
+    claim = GpuClaim.of(request, os.environ)
+    if seat and seat.size > 1:
+        members = _meet(seat.coordinator(os.environ), seat.rank, seat.size, claim, timeout, start_timeout)
+        _start_jax(members, _own_gpus(members, seat.rank, claim, request), timeout)
     elif cloud_tpu:
         rank, size, coordinator = _runtime.join_cloud_tpu(timeout)
         if size > 1:
             host, port = parse_address(coordinator, "JAX's coordinator address")
-            _meet((host, port + 1), rank, size, request, timeout, start_timeout)
-    elif request.gpus:
-        _runtime.limit_gpus(request.gpus)
+            _meet((host, port + 1), rank, size, None, timeout, start_timeout)
+    elif claim and claim.numbers:
+        _runtime.limit_gpus(claim.numbers)
+    if membership.link is not None:
+        _compilations.leave_out_source_lines()
+        keep_cache_only_if_shared()
     _runtime.require_platform(request.platform)
     if _runtime.is_cpu_only(request):
         keep_freed_memory()
@@ -82,7 +87,10 @@ def init(
 
 def require_joined() -> None:
     if require_link() is None and _runtime.process_count() > 1:
-        raise InputError("JAX runs in several processes, but jaxpar didn't join them. Call jaxpar.init() instead.")
+        raise InputError(
+            "JAX runs in several processes, but jaxpar didn't join them. Call jaxpar.init() in place of "
+            "jax.distributed.initialize(). On a TPU slice, call jaxpar.init(cloud_tpu=True), or give --cloud-tpu."
+        )
 
 
 def _seconds(variable: str, given: float | None, default: float) -> float:
@@ -113,14 +121,14 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _meet(
-    address: Address, rank: int, size: int, request: DeviceRequest, timeout: float, start_timeout: float
+    address: Address, rank: int, size: int, claim: GpuClaim | None, timeout: float, start_timeout: float
 ) -> list[dict[str, Any]]:
     if rank == 0:
         host = _bind_host(address[0])
         Hub(_listen(host, address[1]), size, timeout=timeout, start_timeout=start_timeout).start()
         address = LOOPBACK if host == "0.0.0.0" else host, address[1]
     link = Link(address, rank, size, timeout=timeout, start_timeout=start_timeout)
-    members = link.join({"gpus": (request.platform, request.gpus, os.environ.get("CUDA_VISIBLE_DEVICES"))})
+    members = link.join({"gpus": claim and dataclasses.astuple(claim)})
     membership.link = link
     membership.local_rank = sum(member["address"] == members[rank]["address"] for member in members[:rank])
     _end_job_on_uncaught_error(link)
@@ -129,7 +137,20 @@ def _meet(
     return members
 
 
-def _start_jax(members: list[dict[str, Any]], request: DeviceRequest, timeout: float) -> None:
+def _own_gpus(
+    members: list[dict[str, Any]], rank: int, claim: GpuClaim | None, request: DeviceRequest
+) -> list[int] | None:
+    sharers = [other for other, member in enumerate(members) if member == members[rank]]
+    gpus = claim.share(sharers.index(rank), len(sharers)) if claim else None
+    if gpus == [] and not _runtime.is_cpu_only(request):
+        raise InputError(
+            f"{len(sharers)} processes on this host have fewer than {len(sharers)} GPUs to share. Start fewer, let "
+            "them see more, or set JAXPAR_DEVICES=cpu."
+        )
+    return gpus or None
+
+
+def _start_jax(members: list[dict[str, Any]], gpus: list[int] | None, timeout: float) -> None:
     assert membership.link is not None
     rank = membership.link.rank
     port = 0
@@ -137,8 +158,6 @@ def _start_jax(members: list[dict[str, Any]], request: DeviceRequest, timeout: f
         with _listen(members[0]["address"], 0) as spare:
             port = spare.getsockname()[1]
     port = exchange("the start of JAX", port)[0]
-    sharers = [other for other, member in enumerate(members) if member == members[rank]]
-    gpus = request.share(os.environ.get("CUDA_VISIBLE_DEVICES"), sharers.index(rank), len(sharers))
     with _activity.waiting_for("JAX to start on all ranks"):
         _runtime.join((members[0]["address"], port), rank, len(members), members[rank]["address"], gpus, timeout)
 

@@ -24,6 +24,7 @@ def arguments(scenario, folder, **options):
 
 
 def launcher(processes, devices, *flags):
+    """The job runs on CPUs, also where the tests' own process has GPUs."""
     counts = ["--processes", str(processes), "--cpu-devices", str(devices)]
     return [sys.executable, "-m", "jaxpar", "launch", *counts, *flags, "--"]
 
@@ -98,6 +99,20 @@ def result(folder, rank):
 def start_by_hand(scenario, folder, rank, environment, prefix=(), **options):
     command = [*prefix, sys.executable, *arguments(scenario, folder, **options)]
     return Job(command, folder / f"output-{rank}.txt", environment)
+
+
+def run_apart(folder, commands, environments):
+    """Starts each rank with a command and variables of its own. Returns their output, after a clean end."""
+    job = {"JAXPAR_WORLD_SIZE": str(len(commands)), "JAXPAR_COORDINATOR": f"127.0.0.1:{free_port()}"}
+    with contextlib.ExitStack() as stack:
+        ranks = [
+            stack.enter_context(
+                Job([sys.executable, *command], folder / f"output-{rank}.txt", {"JAXPAR_RANK": str(rank), **job, **own})
+            )
+            for rank, (command, own) in enumerate(zip(commands, environments, strict=True))
+        ]
+        assert {rank.finish() for rank in ranks} == {0}, "\n".join(rank.output for rank in ranks)
+        return [rank.output for rank in ranks]
 
 
 def run_alone(*arguments):

@@ -8,12 +8,14 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import optax
 import psutil
 
 import jaxpar
 from jaxpar import cluster
+from jaxpar._backend._compilations import cache_location
 from tests.toy import Net, as_list, jitter, logits_of, make_data, make_trainer, weights
 
 MOMENTUM = optax.sgd(0.1, momentum=0.9)
@@ -64,7 +66,7 @@ def one_result(folder, devices=None):
 def train(folder, strategy="sharded", pause=0.0, devices=None, out="run", crash_once_at=None, **policy):
     class Marker(jaxpar.Callback):
         def on_step(self, trainer, logs):
-            if trainer.step == crash_once_at and cluster.rank() == 1 and not (folder / "crashed").exists():
+            if [cluster.rank(), trainer.step] == crash_once_at and not (folder / "crashed").exists():
                 (folder / "crashed").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
 
@@ -89,6 +91,24 @@ def train(folder, strategy="sharded", pause=0.0, devices=None, out="run", crash_
     finally:
         print(f"ended at step {trainer.step}")
     return {"weights": weights(trainer.model), "history": history, "started_at": started_at}
+
+
+def whole_run(folder, devices=None):
+    """Trains with split weights, continues in a new trainer, and reads everything back."""
+
+    def trainer():
+        return make_trainer(optimizer=MOMENTUM, devices=devices, strategy="fsdp", out=folder / "run")
+
+    data = jaxpar.data.map(make_data(), jitter)
+    trainer().fit(data, steps=3)
+    resumed = trainer()
+    return {
+        "started_at": resumed.step,
+        "history": resumed.fit(data, epochs=1, val=make_data(9)),
+        "loaded": weights(jaxpar.load_weights(Net(), folder / "run", "latest")),
+        "logits": resumed.predict(make_data(21), logits_of),
+        "stored": np.array(resumed.predict(make_data(21), logits_of, out=folder / "predictions").arrays),
+    }
 
 
 def together(folder):
@@ -129,7 +149,9 @@ def together(folder):
     found["draws"] = [draws(workers, devices=None) for workers in (0, 4)]
     if rank == 1:
         found["alone"] = weights(jaxpar.load_weights(Net(), folder / "run", "latest")), weights(trainer.model)
-    cluster.barrier()
+    trainer.fit(make_data(9), steps=4)  # Saves, after one host has loaded alone.
+    found["saved_after"] = weights(jaxpar.load_weights(Net(), folder / "run", 4)), weights(trainer.model)
+    found["cache"] = cache_location()
     return found
 
 
@@ -187,15 +209,17 @@ def predict(folder, batch_size, die_at=None):
     return {"logits": np.array(stored.arrays), "skipped": stored.skipped, "reads": len(data.read)}
 
 
-def join(folder):
-    import jax
+def gpus(folder):
+    return jax.config.values["jax_cuda_visible_devices"]
 
+
+def join(folder):
     return {"ranks": cluster.gather((cluster.rank(), cluster.local_rank())), "devices": jax.device_count()}
 
 
 if __name__ == "__main__":
     scenario, options = sys.argv[1], json.loads(sys.argv[2])
     folder = Path(options.pop("folder"))
-    jaxpar.init()
+    jaxpar.init(cloud_tpu="POD_HOST" in os.environ)
     outcome = globals()[scenario](folder, **options)
     np.save(folder / f"result-{cluster.rank()}.npy", outcome)

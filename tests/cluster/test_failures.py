@@ -13,6 +13,7 @@ import pytest
 
 import jaxpar
 from tests.cluster import jobs, program
+from tests.conftest import ON_GPU
 from tests.toy import Net, assert_close
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
@@ -23,6 +24,7 @@ def assert_same_run(result, undisturbed, atol=1e-5):
     assert_close((result["weights"], result["history"]), (undisturbed["weights"], undisturbed["history"]), atol)
 
 
+@pytest.mark.promise
 def test_sigkill_in_mid_epoch_then_a_rerun(tmp_path, undisturbed):
     with jobs.start("train", tmp_path, 1, 1, pause=0.02, every_steps=3, every_epochs=None) as job:
         job.wait_until((tmp_path / "run" / "checkpoints" / "9").exists)
@@ -32,7 +34,7 @@ def test_sigkill_in_mid_epoch_then_a_rerun(tmp_path, undisturbed):
 
     [same] = jobs.run("train", tmp_path, 1, 1)
     assert same["started_at"] in (9, 12)
-    assert_same_run(same, undisturbed, atol=0)
+    assert_same_run(same, undisturbed, atol=1e-5 if ON_GPU else 0)  # The job ran on a CPU.
     assert_same_run(program.train(tmp_path, "pmap", devices=3, out="copy"), undisturbed)
 
 
@@ -60,7 +62,7 @@ def test_a_signal_to_one_process_saves_all_at_one_step(tmp_path, undisturbed, nu
         slow("SIGSTOP", 1, r"rank 1 has been silent for \d+ s"),
         exhaustive("SIGSTOP", 0, r"rank 0 has been silent for \d+ s"),
         slow("SIGKILL", 1, r"rank 1 died while \w+"),
-        exhaustive("SIGKILL", 0, r"rank 0 died while \w+"),
+        pytest.param("SIGKILL", 0, r"rank 0 died while \w+", marks=[pytest.mark.slow, pytest.mark.promise]),
         slow("exit", 1, r"rank 1 ended its program"),
         slow("unreadable", 1, r"rank 1 raised InputError.*Example \d+ \(photos/\d+\.jpg\)"),
     ],
@@ -87,9 +89,12 @@ def test_a_rank_that_never_starts_is_named(tmp_path):
         assert "rank 1 did not join within 2 s" in job.output
 
 
-@pytest.mark.exhaustive
-def test_max_restarts_continues_from_the_last_checkpoint(tmp_path, undisturbed):
-    ranks = jobs.run("train", tmp_path, flags=["--max-restarts", "1"], crash_once_at=12, every_steps=5)
+@pytest.mark.slow
+@pytest.mark.promise
+@pytest.mark.parametrize("victim", [0, exhaustive(1)])
+def test_max_restarts_continues_from_the_last_checkpoint(tmp_path, undisturbed, victim):
+    ranks = jobs.run("train", tmp_path, flags=["--max-restarts", "1"], crash_once_at=[victim, 12], every_steps=5)
+    assert f"rank {victim} was killed" in (tmp_path / "output.txt").read_text()
     assert ranks[0]["started_at"] in (7, 10)
     assert_same_run(ranks[1], undisturbed)
 

@@ -1,6 +1,7 @@
 """Several real processes, with real collectives on loopback."""
 
 import functools
+import os
 import re
 
 import numpy as np
@@ -18,7 +19,7 @@ def one_process():
     return program.one_result(None, devices=4)["results"]
 
 
-@pytest.mark.parametrize(("processes", "devices"), [(2, 2), slow(4, 1)])
+@pytest.mark.parametrize(("processes", "devices"), [pytest.param(2, 2, marks=pytest.mark.promise), slow(4, 1)])
 def test_hosts_give_the_result_of_one_process_under_every_strategy(one_process, tmp_path, processes, devices):
     ranks = jobs.run("one_result", tmp_path, processes, devices)
     for rank in ranks:
@@ -59,7 +60,18 @@ def test_short_data_one_sided_stops_skips_and_collates_keep_the_hosts_in_step(to
         scores, skipped = found["skipping"]
         assert (scores["examples"], scores["unreadable"], skipped) == (7, 2, [2, 7])
         assert found["collated"].tolist() == list(range(1, 9))
+
+
+@pytest.mark.promise
+def test_one_host_loads_weights_alone_and_all_save_afterwards(together):
     assert_close(*together[0][1]["alone"], atol=0)
+    for found in together[0]:
+        assert_close(*found["saved_after"], atol=0)
+
+
+def test_a_compilation_cache_that_all_ranks_see_stays_on(together):
+    folder = os.environ["JAX_COMPILATION_CACHE_DIR"]
+    assert [found["cache"] for found in together[0]] == [folder, folder]
 
 
 def test_draws_differ_by_example_and_epoch_but_not_by_workers_or_processes(together):

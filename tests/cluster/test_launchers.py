@@ -14,7 +14,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jaxpar
-from jaxpar._backend._devices import DeviceRequest
 from jaxpar.cluster._environment import detect, first_slurm_host
 from jaxpar.cluster._wire import decode, encode
 from tests.cluster import jobs
@@ -24,6 +23,8 @@ TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "MASTER_ADDR": "h
 SLURM = {"SLURM_PROCID": "1", "SLURM_NTASKS": "2", "SLURM_LOCALID": "0", "SLURM_STEP_NODELIST": "n[07-09]"}
 MPI = {"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "4", "OMPI_COMM_WORLD_LOCAL_RANK": "0"}
 PADDLE = {"PADDLE_TRAINER_ID": "2", "PADDLE_TRAINERS_NUM": "3", "PADDLE_RANK_IN_NODE": "0"}
+KUBEFLOW = {"JAX_PROCESS_ID": "3", "JAX_NUM_PROCESSES": "4", "JAX_COORDINATOR_ADDRESS": "job-node-0-0.job:6105"}
+PMI = {"PMI_RANK": "2", "PMI_SIZE": "4"}
 
 
 @pytest.mark.parametrize(
@@ -40,12 +41,18 @@ PADDLE = {"PADDLE_TRAINER_ID": "2", "PADDLE_TRAINERS_NUM": "3", "PADDLE_RANK_IN_
         (PADDLE | {"PADDLE_TRAINER_ENDPOINTS": "a:6170,a:6171,b:6170"}, (2, 3, 0), "a", 6170),
         ({"PADDLE_GLOBAL_RANK": "1", "PADDLE_GLOBAL_SIZE": "2", "PADDLE_MASTER": "a:80"}, (1, 2, None), "a", 81),
         ({"MS_NODE_ID": "1", "MS_WORKER_NUM": "2", "MS_SCHED_HOST": "a", "MS_SCHED_PORT": "8"}, (1, 2, None), "a", 9),
+        (KUBEFLOW, (3, 4, None), "job-node-0-0.job", 6105),
+        (SLURM | KUBEFLOW, (3, 4, None), "job-node-0-0.job", 6105),
+        (PMI | {"MPI_LOCALRANKID": "2", "MPI_LOCALNRANKS": "4"}, (2, 4, 2), "127.0.0.1", None),
+        (PMI | {"JAX_COORDINATOR_ADDRESS": "a:7"}, (2, 4, None), "a", 7),
+        (SLURM | PMI | {"MPI_LOCALRANKID": "0", "MPI_LOCALNRANKS": "2"}, (2, 4, 0), "n07", None),
+        (SLURM | {"PMI_RANK": "1", "PMI_SIZE": "2"}, (1, 2, 0), "n07", None),
     ],
 )
 def test_the_variables_of_each_launcher(environment, place, host, port):
-    placement = detect(environment)
-    assert (placement.rank, placement.size, placement.local_rank) == place
-    found_host, found_port = placement.coordinator(environment)
+    seat = detect(environment)
+    assert (seat.rank, seat.size, seat.local_rank) == place
+    found_host, found_port = seat.coordinator(environment)
     assert found_host == host and (found_port == port if port else found_port >= 61440)
 
 
@@ -63,30 +70,12 @@ def test_what_is_no_launch_and_what_is_a_broken_one():
     assert first_slurm_host("rack[1-2]n[001,007-015],host2") == "rack1n001"
     with pytest.raises(jaxpar.InputError, match="JAXPAR_COORDINATOR"):
         detect(MPI).coordinator(MPI)
+    with pytest.raises(jaxpar.InputError, match=r"MPICH started 4 .* JAXPAR_COORDINATOR"):
+        detect(PMI).coordinator(PMI)
     with pytest.raises(jaxpar.InputError, match="rank 8 of 8"):
         detect(TORCHRUN | {"RANK": "8"})
     with pytest.raises(jaxpar.InputError, match="WORLD_SIZE must be a whole number"):
         detect(TORCHRUN | {"WORLD_SIZE": "two"})
-
-
-@pytest.mark.parametrize(
-    ("text", "visible", "sharers", "expected"),
-    [
-        (None, None, 1, [None]),
-        ("cpu", "0,1", 2, [None, None]),
-        ("gpu", None, 2, [[0], [1]]),
-        ("gpu", "4,5,6,7", 2, [[0, 1], [2, 3]]),
-        ("gpu:0,1", None, 1, [[0, 1]]),
-        ("GPU:2, 3", None, 2, [[2], [3]]),
-    ],
-)
-def test_processes_on_one_host_split_its_gpus(text, visible, sharers, expected):
-    assert [DeviceRequest.parse(text).share(visible, place, sharers) for place in range(sharers)] == expected
-
-
-def test_a_gpu_that_is_not_there_names_the_extra():
-    outcome = jobs.run_alone("-c", "import jaxpar; jaxpar.init(devices='gpu:0,1')")
-    assert "JAX finds no GPU. Install jaxpar[cuda12]" in outcome.stderr
 
 
 ATOMS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
@@ -120,6 +109,11 @@ VARIABLES = {
         "MS_WORKER_NUM": 2,
         "MS_SCHED_HOST": "127.0.0.1",
         "MS_SCHED_PORT": port - 1,
+    },
+    "kubeflow": lambda r, port: {
+        "JAX_PROCESS_ID": r,
+        "JAX_NUM_PROCESSES": 2,
+        "JAX_COORDINATOR_ADDRESS": f"127.0.0.1:{port}",
     },
 }
 

@@ -43,9 +43,10 @@ def assert_one_result(job, run, alone, processes=2):
     assert json.loads((run / "config.json").read_text())["settings"]["processes"] == processes
 
 
-def test_mpirun(tmp_path, alone):
-    require("mpirun")
-    script = 'mpirun --allow-run-as-root --oversubscribe --bind-to none -np 2 "$@"'
+@pytest.mark.parametrize("mpi", ["mpirun.openmpi --allow-run-as-root --oversubscribe --bind-to none", "mpirun.mpich"])
+def test_mpirun(tmp_path, alone, mpi):
+    require(mpi.split()[0])
+    script = f'{mpi} -np 2 "$@"'
     with jobs.Job(offline(script, sys.executable, *DIGITS, "--out", tmp_path / "run"), tmp_path / "log") as job:
         assert_one_result(job, tmp_path / "run", alone)
 

@@ -1,0 +1,52 @@
+"""JAX's cache of compiled programs, and what it takes for several processes to compile alike."""
+
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+_log = logging.getLogger("jaxpar")
+_CACHE_BYTES = 4 * 10**9
+
+
+def keep_in(folder: Path) -> None:
+    import jax
+
+    if jax.config.values["jax_compilation_cache_dir"]:
+        return
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        _log.warning("Compiled steps aren't kept: can't write to %s (%s). Set JAXPAR_CACHE.", folder, error.strerror)
+        return
+    jax.config.update("jax_compilation_cache_dir", str(folder))
+    jax.config.update("jax_compilation_cache_max_size", _CACHE_BYTES)
+    # Building a model compiles many small programs, which add up.
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.02)
+
+
+def cache_location() -> str | None:
+    """A folder or a bucket's URL, or None if nothing is kept."""
+    import jax
+
+    settings = jax.config.values
+    return settings["jax_compilation_cache_dir"] if settings["jax_enable_compilation_cache"] else None
+
+
+def keep_none() -> None:
+    import jax
+
+    jax.config.update("jax_enable_compilation_cache", False)
+
+
+def leave_out_source_lines() -> None:
+    """On jax 0.12, CPU processes deadlock if their programs differ in no more than the paths and lines they name.
+
+    That happens if the script lies elsewhere on one host, if ranks call a step from different lines, or if one loads
+    it from the cache. Other backends may match programs in the same way, so all go without.
+    """
+    import jax
+
+    if "JAX_TRACEBACK_IN_LOCATIONS_LIMIT" not in os.environ:
+        jax.config.update("jax_traceback_in_locations_limit", 0)
