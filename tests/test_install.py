@@ -1,4 +1,7 @@
-"""The package as users get it, run outside the checkout. Its dependencies come from the environment of the tests."""
+"""The package as users get it: by pip, with no constraints, in a new environment, and run outside the checkout.
+
+JAXPAR_TEST_PYTHON names another Python than that of the tests.
+"""
 
 import json
 import os
@@ -9,7 +12,7 @@ import pytest
 
 from tests.conftest import ROOT
 
-pytestmark = pytest.mark.external
+pytestmark = [pytest.mark.external, pytest.mark.timeout(900)]
 
 
 def from_a_wheel(tmp_path):
@@ -23,17 +26,20 @@ def from_git(tmp_path):
     return f"git+{ROOT.as_uri()}"
 
 
-@pytest.mark.parametrize("source", [from_a_wheel, from_git])
+@pytest.mark.parametrize("source", [from_a_wheel, pytest.param(from_git, marks=pytest.mark.exhaustive)])
 def test_an_installed_copy_runs_digits(tmp_path, source):
-    site = tmp_path / "site"
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, source(tmp_path)], check=True
-    )
+    ours = ("PYTHONPATH", "PIP_CONSTRAINT", "XLA_", "JAX_")
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
 
-    def run(*arguments):
-        options = {"cwd": tmp_path, "env": {**os.environ, "PYTHONPATH": str(site)}, "text": True}
-        return subprocess.check_output([sys.executable, *arguments], **options)
+    def run(python, *arguments):
+        return subprocess.check_output([python, *arguments], cwd=tmp_path, env=environment, text=True)
 
-    homes = run("-c", "import experiments, jaxpar; print(experiments.__file__, jaxpar.__file__)").split()
-    assert all(home.startswith(str(site)) for home in homes)
-    assert json.loads(run("-m", "experiments", "digits", "--devices", "2", "--epochs", "2", "--json"))["accuracy"] > 0.5
+    run(os.environ.get("JAXPAR_TEST_PYTHON", sys.executable), "-m", "venv", "venv")
+    python = tmp_path / "venv" / "bin" / "python"
+    run(python, "-m", "pip", "install", "--no-compile", source(tmp_path))
+
+    homes = run(python, "-c", "import experiments, jaxpar; print(experiments.__file__, jaxpar.__file__)").split()
+    assert all(home.startswith(str(tmp_path)) for home in homes)
+    result = json.loads(run(python, "-m", "experiments", "digits", "--devices", "4", "--out", "run", "--json"))
+    print(result, run(python, "-m", "jaxpar", "doctor"))
+    assert result["accuracy"] >= 0.97
