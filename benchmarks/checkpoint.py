@@ -4,7 +4,6 @@ import dataclasses
 import statistics
 import tempfile
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -14,6 +13,7 @@ from flax import nnx
 import jaxpar
 from benchmarks.timing import Figures
 from experiments.shared.resnet import ResNet
+from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._store import Store
 
 
@@ -30,7 +30,7 @@ def run(rounds: int) -> list[Figures]:
     state = jax.tree.map(lambda x: jax.device_put(drawn(x), x.sharding), state)
     stalls, wholes = [], []
     with tempfile.TemporaryDirectory() as folder:
-        store = Store(Path(folder), jaxpar.Checkpoints())
+        store = Store(Location.of(folder), jaxpar.Checkpoints())
         for step in range(1 + rounds):
             state = jax.block_until_ready(dataclasses.replace(state, step=0 * state.step + step))
             start = time.perf_counter()

@@ -1,6 +1,5 @@
 """What grows with the device count, read from compiled steps on emulated devices; and a projection to 1,024 GPUs."""
 
-import contextlib
 import math
 import re
 import time
@@ -17,7 +16,7 @@ from benchmarks.timing import Figures
 from experiments.shared.resnet import ResNet
 from jaxpar.data._loader import Loader
 from jaxpar.data._samplers import Schedule
-from jaxpar.parallel._strategy import Strategy
+from jaxpar.parallel._placement import Placement
 
 COUNTS, ROWS_PER_DEVICE, DEVICES_PER_HOST = (8, 64, 256), 8, 8
 _COLLECTIVE = re.compile(r"= (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
@@ -63,11 +62,9 @@ class _CountedRows:
 
 def _rows_read_by_first_host(batch_size: int, devices: int) -> int:
     """Runs the loader for one batch, told that its process holds only the first host's devices."""
-    source, strategy = _CountedRows(batch_size), Strategy("sharded", devices, batch_size, 1)
-    strategy.host_devices = range(DEVICES_PER_HOST)
-    loader = Loader(
-        source, strategy, seed=0, workers=0, collate=None, one_shape=True, skip_limit=0, scope=contextlib.nullcontext
-    )
+    source, placement = _CountedRows(batch_size), Placement("sharded", devices, batch_size, 1)
+    placement.host_devices = range(DEVICES_PER_HOST)
+    loader = Loader(source, placement, seed=0, workers=0, collate=None, one_shape=True, skip_limit=0)
     loader._load(next(Schedule(batch_size, batch_size, seed=0, shuffle=True).plans(0, 0)))
     return source.reads
 

@@ -37,7 +37,7 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text(code_of(page))
     done = python("page.py")
-    assert done.returncode == 0, done.stderr
+    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES)
@@ -59,9 +59,19 @@ def test_the_api_page_has_every_public_name():
     assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
 
 
+EXAMPLES = {
+    "linen_cnn": lambda found: found["accuracy"] > 0.85,
+    "gan": lambda found: abs(found["radius"] - 2) < 0.2 and found["spread"] < 0.3,
+    "teacher": lambda found: found["last loss"] < found["first loss"] / 2 and found["accuracy"] > 0.85,
+    "codebook": lambda found: found["error"] < found["variance"] / 3,
+}
+
+
 @pytest.mark.slow
-def test_the_linen_example():
-    assert ast.literal_eval(last_line(python(ROOT / "examples/linen_cnn.py")))["accuracy"] > 0.85
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_an_example_learns_with_no_warning(name):
+    done = python(ROOT / f"examples/{name}.py")
+    assert EXAMPLES[name](ast.literal_eval(last_line(done))) and "Warning" not in done.stderr
 
 
 @pytest.mark.slow

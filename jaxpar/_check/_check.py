@@ -19,21 +19,22 @@ from jaxpar._errors import InputError, check_choice, check_count
 from jaxpar.data._loader import Collate
 from jaxpar.data._samplers import Sampler, Schedule
 from jaxpar.data._sources import as_source
-from jaxpar.parallel._strategy import STRATEGIES
-from jaxpar.steps._context import with_context
-from jaxpar.steps._model import architecture_of
+from jaxpar.parallel._placement import STRATEGIES
+from jaxpar.steps._context import as_hook
+from jaxpar.steps._phases import take_apart
 from jaxpar.steps._precision import Precision
+from jaxpar.steps._state import Ema
 
 _EMULATED, _MOST_EMULATED = 4, 64
 
 
 def check(
     model: Any,
-    loss: Callable[..., Any],
+    loss: Callable[..., Any] | Mapping[str, Callable[..., Any]],
     data: Any,
     *,
     batch_size: int,
-    optimizer: optax.GradientTransformation | None = None,
+    optimizer: optax.GradientTransformation | Mapping[str, optax.GradientTransformation] | None = None,
     devices: int | None = None,
     strategy: str = "sharded",
     precision: str = "float32",
@@ -41,6 +42,8 @@ def check(
     seed: int = 0,
     step: int = 0,
     trainable: Any = None,
+    ema: Ema | None = None,
+    after_step: Callable[..., Any] | None = None,
     scalars: Mapping[str, float] | None = None,
     sampler: Sampler | None = None,
     collate: Collate | None = None,
@@ -48,7 +51,7 @@ def check(
     """Tests that one train step gives the same result on one device and several, padded and not, and loaded twice.
 
     The arguments are those of `Trainer` and `fit`. The optimizer, strategy and precision matter only for the reported
-    collectives and memory. Nothing is trained or written.
+    collectives and memory. Each phase is compared from the starting weights. Nothing is trained or written.
 
     Args:
         devices: How many to compare with one. By default all of this process's, or 4 if it has one. If there are too
@@ -60,8 +63,9 @@ def check(
     check_count("seed", seed, 0)
     check_count("devices", devices, 2, optional=True)
     check_choice("strategy", strategy, STRATEGIES)
-    with_context(loss, "loss")
-    architecture, source = architecture_of(model, trainable), as_source(data)
+    no_optimizer = dict.fromkeys(loss, optax.identity()) if isinstance(loss, Mapping) else optax.identity()
+    architecture, phases = take_apart(model, optimizer or no_optimizer, loss, trainable)
+    source = as_source(data)
     schedule = Schedule(len(source), int(batch_size), int(seed), shuffle=True, sampler=sampler)
 
     with doing("checking the model", patient=True):
@@ -71,10 +75,12 @@ def check(
         subject = Subject(
             architecture=architecture,
             weights=jax.device_get(architecture.weights_of(model)),
-            loss=loss,
+            phases=phases,
+            has_optimizer=optimizer is not None,
+            ema=ema,
+            after_step=as_hook(after_step),
             examples=jax.tree.map(lambda column: column[rows], load(source, plan, schedule.seed, collate)),
             rows=len(rows),
-            optimizer=optimizer,
             strategy=strategy,
             precision=Precision(precision).name,
             accumulate=int(accumulate),

@@ -12,6 +12,7 @@ from jaxpar._check._probe import Observation, Place, Probe, Reading
 from jaxpar._check._report import Outcome
 from jaxpar._check._subject import Subject
 from jaxpar._errors import InputError
+from jaxpar.steps._phases import Phase
 
 _log = logging.getLogger("jaxpar")
 
@@ -51,10 +52,10 @@ class _Fault(Exception):
         self.outcome = Outcome(comparison, text)
 
 
-def compare_steps(subject: Subject, devices: Sequence[Any]) -> list[Outcome]:
+def compare_steps(subject: Subject, phase: Phase, devices: Sequence[Any]) -> list[Outcome]:
     """float32 is fast, but a network can amplify its rounding. So what differs there is judged again in float64."""
     try:
-        narrow = _Trial(subject, devices, "float32")
+        narrow = _Trial(subject, phase, devices, "float32")
         outcomes = narrow.outcomes()
     except _Fault as fault:
         return [fault.outcome]
@@ -62,7 +63,7 @@ def compare_steps(subject: Subject, devices: Sequence[Any]) -> list[Outcome]:
         return outcomes
     try:
         # Its random draws are others, and a rare one must get the chance to come again.
-        return _Trial(subject, devices, "float64").outcomes(4 * _STEPS)
+        return _Trial(subject, phase, devices, "float64").outcomes(4 * _STEPS)
     except Exception:  # Such as a scan whose carry is pinned to float32, or hardware with no float64.
         _log.debug("The step can't run in float64, so only large differences count.", exc_info=True)
         narrow.tolerance = _LOOSE_TOLERANCE
@@ -70,13 +71,13 @@ def compare_steps(subject: Subject, devices: Sequence[Any]) -> list[Outcome]:
 
 
 class _Trial:
-    def __init__(self, subject: Subject, devices: Sequence[Any], precision: str) -> None:
+    def __init__(self, subject: Subject, phase: Phase, devices: Sequence[Any], precision: str) -> None:
         count, one, self._devices = -(-subject.rows // subject.accumulate), devices[:1], len(devices)
         self._rows, self._step = np.arange(count), subject.step
         # Every device gets real rows if there are enough, and the last always has padding.
         slots = (count // len(devices) + 1) * len(devices)
         try:
-            self._plain = Probe(subject, one, precision, count, count)
+            self._plain = Probe(subject, phase, one, precision, count, count)
             unpadded = self._plain.observe(self._rows)
         except InputError as error:
             raise _Fault("one step on one device", str(error)) from None
@@ -84,9 +85,9 @@ class _Trial:
             if not np.isfinite(reading.values).all() and not place.description.startswith(("the metric", "the stat")):
                 raise _Fault("one step on one device", f"There is a NaN or an infinity in {place.description}.")
         with _must_trace("a padded batch against an unpadded one"):
-            self._padded = Probe(subject, one, precision, count, slots)
+            self._padded = Probe(subject, phase, one, precision, count, slots)
         with _must_trace(f"one device against {len(devices)}"):
-            self._several = Probe(subject, devices, precision, count, slots)
+            self._several = Probe(subject, phase, devices, precision, count, slots)
         self.tolerance = _LOOSE_TOLERANCE if self._plain.is_coarse else _TOLERANCE
 
     def outcomes(self, steps: int = _STEPS) -> list[Outcome]:

@@ -5,27 +5,30 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-import optax
-
 from jaxpar._check._compare import compare_steps
-from jaxpar._check._report import CheckReport
+from jaxpar._check._report import CheckReport, Outcome
 from jaxpar._check._subject import Subject
-from jaxpar.parallel._strategy import Strategy
+from jaxpar.parallel._placement import Placement
 from jaxpar.steps._compiled import Steps
 from jaxpar.steps._precision import Precision
+from jaxpar.steps._update import Update
 
 _COLLECTIVE = re.compile(r" (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(?:-start)?\(")
 
 
 def examine(subject: Subject, devices: Sequence[Any]) -> CheckReport:
-    outcomes = tuple(compare_steps(subject, devices))
-    if len(outcomes) == 1:  # The step doesn't run.
-        return CheckReport(outcomes)
+    outcomes: tuple[Outcome, ...] = ()
+    for phase in subject.phases:
+        found = compare_steps(subject, phase, devices)
+        prefix = "" if phase.name is None else f"phase {phase.name!r}: "
+        outcomes += tuple(Outcome(prefix + outcome.comparison, outcome.fault) for outcome in found)
+        if len(found) == 1:  # The step doesn't run.
+            return CheckReport(outcomes)
     compiled = _real_step(subject, devices)
     memory = compiled.memory_analysis()
     setting = (
         f"of {subject.rows} rows on {len(devices)} {devices[0].platform} devices ({subject.strategy}, "
-        f"{subject.precision}{'' if subject.optimizer else ', with no optimizer state'})"
+        f"{subject.precision}{'' if subject.has_optimizer else ', with no optimizer state'})"
     )
     return CheckReport(
         outcomes,
@@ -41,9 +44,8 @@ def examine(subject: Subject, devices: Sequence[Any]) -> CheckReport:
 
 def _real_step(subject: Subject, devices: Sequence[Any]) -> Any:
     """The step that a trainer would compile."""
-    strategy = Strategy(subject.strategy, devices, subject.rows, subject.accumulate)
-    optimizer = subject.optimizer or optax.identity()
-    forward, state = subject.start(strategy, Precision(subject.precision), optimizer)
-    steps = Steps(forward, state, optimizer, loss=subject.loss, eval_loss=subject.loss, ema=None)
-    batch = subject.batch(forward, *strategy.layout.fill(subject.rows), strategy.layout)
+    placement = Placement(subject.strategy, devices, subject.rows, subject.accumulate)
+    forward, state = subject.start(placement, Precision(subject.precision), optimizes=True)
+    steps = Steps(Update(forward, subject.phases, subject.ema, subject.after_step), state)
+    batch = subject.batch(forward, *placement.layout.fill(subject.rows), placement.layout)
     return steps.train.lower(state, batch).compile()

@@ -10,19 +10,19 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from jaxpar._check._subject import Subject
 from jaxpar._check._taps import Taps
 from jaxpar._trees import PyTree
-from jaxpar.data._batch import Batch
 from jaxpar.metrics._kinds import Sum
 from jaxpar.metrics._totals import check_faults, unpack
-from jaxpar.parallel._strategy import Strategy
-from jaxpar.steps._context import Context, with_context
+from jaxpar.parallel._batch import Batch
+from jaxpar.parallel._placement import Placement
+from jaxpar.steps._context import Context
+from jaxpar.steps._gradients import Gradients
 from jaxpar.steps._objective import terms_and_metrics
+from jaxpar.steps._phases import Phase
 from jaxpar.steps._precision import Precision
-from jaxpar.steps._train import TrainStep
 
 _FLOAT32_PRODUCT = r"stablehlo\.(dot_general|convolution).*-> tensor<\S*f32>"
 _TAPS = "jaxpar.check"
@@ -54,12 +54,14 @@ class Observation:
 class Probe:
     """One compiled program: a microbatch of `rows` rows in `slots` slots, on these devices."""
 
-    def __init__(self, subject: Subject, devices: Sequence[Any], precision: str, rows: int, slots: int) -> None:
+    def __init__(
+        self, subject: Subject, phase: Phase, devices: Sequence[Any], precision: str, rows: int, slots: int
+    ) -> None:
         self.slots = slots
-        self._subject, self._rows = subject, rows
+        self._subject, self._phase, self._rows = subject, phase, rows
         # Only "pmap" shows a device its own rows alone, so it exposes all that the other strategies would.
-        self._strategy = Strategy("pmap" if len(devices) > 1 else "sharded", devices, rows, 1)
-        self._forward, self._state = subject.start(self._strategy, Precision(precision))
+        self._placement = Placement("pmap" if len(devices) > 1 else "sharded", devices, rows, 1)
+        self._forward, self._state = subject.start(self._placement, Precision(precision), optimizes=False)
         self._places: list[Any] = []
         self.program = (lowered := self.lower()).as_text()
         self._compiled = lowered.compile()
@@ -71,13 +73,13 @@ class Probe:
         return bool(narrow_product or re.search(r"[x<]b?f16>", self.program))
 
     def go_to(self, step: int) -> None:
-        self._state = dataclasses.replace(self._state, step=jax.device_put(np.int32(step), self._strategy.replicated))
+        self._state = dataclasses.replace(self._state, step=self._placement.replicate(np.int32(step)))
 
     def lower(self) -> Any:
-        step = TrainStep(self._forward, self._tapped_loss, optax.with_extra_args_support(optax.identity()), None)
+        gradients = Gradients(self._forward, dataclasses.replace(self._phase, loss=self._tapped_loss))
         batch = self._batch(np.arange(self._rows))
         with self._forward.precision.scope(), jax.default_matmul_precision("highest"):
-            return jax.jit(lambda state, batch: step.differentiate(state, batch)).lower(self._state, batch)
+            return jax.jit(lambda state, batch: gradients(state, batch)).lower(self._state, batch)
 
     def observe(self, real: np.ndarray, filling: np.ndarray | None = None) -> Observation:
         """Runs the `real` rows in this order. Padding repeats `filling`, by default the last real row."""
@@ -101,12 +103,12 @@ class Probe:
 
     def _batch(self, real: np.ndarray, filling: np.ndarray | None = None) -> Batch:
         rows = np.concatenate([real, np.resize(real[-1:] if filling is None else filling, self.slots - len(real))])
-        return self._subject.batch(self._forward, rows, np.arange(self.slots) < len(real), self._strategy.layout)
+        return self._subject.batch(self._forward, rows, np.arange(self.slots) < len(real), self._placement.layout)
 
     def _tapped_loss(self, model: Any, batch: PyTree, ctx: Context) -> Any:
         taps = Taps(len(ctx.valid))
         with taps.watching(model):
-            terms, metrics = terms_and_metrics(with_context(self._subject.loss, "loss")(model, batch, ctx))
+            terms, metrics = terms_and_metrics(self._phase.loss(model, batch, ctx))
         self._places = taps.places
         if not taps.digests:
             return terms, metrics

@@ -9,13 +9,14 @@ import numpy as np
 import optax
 
 from jaxpar._trees import PyTree
-from jaxpar.data._batch import Batch, mark
+from jaxpar.parallel._batch import Batch, mark
 from jaxpar.parallel._layout import Layout
-from jaxpar.parallel._strategy import Strategy
+from jaxpar.parallel._placement import Placement
 from jaxpar.steps._forward import Forward
 from jaxpar.steps._model import Architecture, Weights
+from jaxpar.steps._phases import Phase
 from jaxpar.steps._precision import Precision
-from jaxpar.steps._state import TrainState, initial_state
+from jaxpar.steps._state import Ema, TrainState, initial_state
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,12 @@ class Subject:
 
     architecture: Architecture
     weights: Weights
-    loss: Callable[..., Any]
+    phases: tuple[Phase, ...]
+    has_optimizer: bool
+    ema: Ema | None
+    after_step: Callable[..., Any] | None
     examples: PyTree
     rows: int
-    optimizer: optax.GradientTransformation | None
     strategy: str
     precision: str
     accumulate: int
@@ -39,24 +42,18 @@ class Subject:
     step: int
     scalars: Mapping[str, float]
 
-    def start(
-        self, strategy: Strategy, precision: Precision, optimizer: optax.GradientTransformation | None = None
-    ) -> tuple[Forward, TrainState]:
+    def start(self, placement: Placement, precision: Precision, *, optimizes: bool) -> tuple[Forward, TrainState]:
+        nothing = optax.with_extra_args_support(optax.identity())
+        phases = self.phases if optimizes else tuple(replace(phase, optimizer=nothing) for phase in self.phases)
         with precision.scope():
             state = initial_state(
-                self.weights,
-                self.architecture,
-                optimizer or optax.identity(),
-                strategy,
-                precision,
-                ema=None,
-                scalars=self.scalars,
+                self.weights, self.architecture, phases, placement, precision, ema=self.ema, scalars=self.scalars
             )
-        state = replace(state, step=jax.device_put(np.int32(self.step), strategy.replicated))
-        return Forward(self.architecture, strategy, precision, self.seed), state
+        state = replace(state, step=placement.replicate(np.int32(self.step)))
+        return Forward(self.architecture, placement, precision, self.seed), state
 
     def batch(self, forward: Forward, rows: np.ndarray, valid: np.ndarray, layout: Layout) -> Batch:
         """Puts these of the examples into the slots. A row takes its random keys along."""
         on_host = Batch(jax.tree.map(lambda column: column[rows], self.examples), mark(rows, valid), layout)
         with forward.precision.scope():
-            return forward.strategy.place_rows(on_host)
+            return forward.placement.place_rows(on_host)

@@ -12,7 +12,7 @@ from jaxpar._activity import waiting_for
 from jaxpar._files._once import cache_folder
 from jaxpar.checkpoint._run_folder import versions
 from jaxpar.cluster._environment import detect
-from jaxpar.parallel._strategy import Strategy
+from jaxpar.parallel._placement import Placement
 
 _FLOATS, _ROUNDS = 1 << 20, 9
 
@@ -55,7 +55,7 @@ def doctor(cpu_devices: int | None = None, cloud_tpu: bool = False) -> int:
 
 
 def _time_all_reduce() -> tuple[float, bool]:
-    strategy, times = Strategy("sharded", None, jax.device_count(), 1), []
+    strategy, times = Placement("sharded", None, jax.device_count(), 1), []
     rows = strategy.place_rows(np.ones((len(strategy.host_devices), _FLOATS), np.float32))
     add = jax.jit(lambda rows: rows.sum(0), out_shardings=strategy.replicated)
     with waiting_for("an all-reduce"):

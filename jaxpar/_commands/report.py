@@ -3,7 +3,8 @@ from pathlib import Path
 import tyro
 
 from jaxpar._errors import InputError
-from jaxpar.report._page import GENERATOR, write_page
+from jaxpar._files._writing import write_atomically
+from jaxpar.report._page import GENERATOR, page
 
 
 def report(runs: list[Path], /, out: Path | None = None) -> int:
@@ -19,7 +20,7 @@ def report(runs: list[Path], /, out: Path | None = None) -> int:
     if out.exists() and not (out.is_file() and GENERATOR.encode() in out.read_bytes()):
         raise InputError(f"{out} exists and is no report of jaxpar's, so it is left alone. Give another --out.")
     try:
-        write_page(out, runs)
+        write_atomically(out, page(runs))
     except OSError as error:
         raise InputError(f"Can't write {out}: {error.strerror}. Give another --out.") from None
     print(out)

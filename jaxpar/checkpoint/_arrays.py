@@ -13,7 +13,7 @@ import tensorstore
 from orbax.checkpoint import v1 as ocp
 
 from jaxpar._backend._private import private_names_of
-from jaxpar.parallel._strategy import place
+from jaxpar.parallel._placement import place
 
 _SUBFOLDER = "arrays"
 _WIDE = ("float64", "int64", "uint64", "complex128")

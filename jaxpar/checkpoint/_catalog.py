@@ -1,20 +1,18 @@
 """The checkpoints in a run folder, as one process sees them on disk.
 
 A checkpoint is `checkpoints/<step>/`, holding Orbax's `arrays/` and a `checkpoint.json` that lists every file with its
-checksum. It gets that name by one rename, after all of it is on disk, so a folder named by a number is complete.
+checksum. It is published only after all of it is on disk, so a folder named by a number is complete.
 """
 
 import dataclasses
 import json
 import logging
-import os
-import shutil
 import zlib
-from pathlib import Path
 from typing import Any
 
 from jaxpar._errors import InputError, shorten
-from jaxpar._files._writing import jsonable, read_versioned, write_atomically
+from jaxpar._files._writing import jsonable
+from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._policy import Checkpoints, Score, ranked, worth_keeping
 
 FORMAT_VERSION = 1
@@ -27,20 +25,16 @@ class _Damaged(Exception):
 
 
 class Catalog:
-    def __init__(self, run: Path) -> None:
+    def __init__(self, run: Location) -> None:
         self.run, self.folder = run, run / "checkpoints"
         self._scores: dict[int, Score | None] = {}
         self._damaged: dict[int, str] = {}
 
-    def path(self, step: int) -> Path:
+    def at(self, step: int) -> Location:
         return self.folder / str(step)
 
-    def partial_path(self, step: int) -> Path:
-        return self.folder / f"{step}.partial"
-
     def steps(self) -> list[int]:
-        entries = self.folder.iterdir() if self.folder.is_dir() else ()
-        return sorted(int(entry.name) for entry in entries if entry.name.isdecimal())
+        return sorted(int(name) for name in self.folder.names() if name.isdecimal())
 
     def scores(self) -> dict[int, Score | None]:
         """Of every checkpoint that isn't known to be damaged."""
@@ -82,15 +76,15 @@ class Catalog:
 
     def _note_damage(self, step: int, damage: Exception) -> None:
         if step not in self._damaged:
-            _log.warning("The checkpoint %s is damaged (%s). It is passed over, not deleted.", self.path(step), damage)
+            _log.warning("The checkpoint %s is damaged (%s). It is passed over, not deleted.", self.at(step), damage)
         self._damaged[step] = str(damage)
 
     def _manifest(self, step: int) -> dict[str, Any]:
-        path = self.path(step) / _MANIFEST
+        file = self.at(step) / _MANIFEST
         try:
-            stored = json.loads(path.read_bytes())
+            stored = json.loads(file.read())
             if stored["format_version"] > FORMAT_VERSION:
-                read_versioned(path, FORMAT_VERSION)
+                file.read_versioned(FORMAT_VERSION)
             if stored.pop("checksum") != _json_checksum(stored):
                 raise _Damaged(f"{_MANIFEST} has changed")
         except InputError:
@@ -103,56 +97,42 @@ class Catalog:
         manifest = self._manifest(step)
         for name, checksum in manifest["files"].items():
             try:
-                if _file_checksum(self.path(step) / name) != checksum:
+                if (self.at(step) / name).checksum() != checksum:
                     raise _Damaged(f"{name} has changed")
             except OSError as error:
                 raise _Damaged(f"{name}: {error.strerror}") from None
         return manifest
 
     def commit(self, step: int, score: Score | None, content: dict[str, Any]) -> None:
-        """Seals the arrays written under `partial_path(step)` and gives the checkpoint its final name."""
-        partial = self.partial_path(step)
-        files = sorted(path for path in partial.rglob("*") if path.is_file())
+        """Seals the arrays written into the step's draft, and publishes it."""
+        draft = self.at(step).draft
         manifest = {
             "format_version": FORMAT_VERSION,
             "step": step,
             "score": score and {**dataclasses.asdict(score), "value": repr(score.value)},
-            "files": {path.relative_to(partial).as_posix(): _file_checksum(path, flush=True) for path in files},
+            "files": {name: (draft / name).checksum(flush=True) for name in draft.files()},
             **json.loads(json.dumps(content, default=jsonable)),
         }
-        write_atomically(partial / _MANIFEST, json.dumps({**manifest, "checksum": _json_checksum(manifest)}))
-        partial.rename(self.path(step))
+        (draft / _MANIFEST).write(json.dumps({**manifest, "checksum": _json_checksum(manifest)}))
+        self.at(step).publish()
         self._scores[step] = score
 
     def prune(self, policy: Checkpoints) -> None:
         scores = self.scores()
         for step in scores.keys() - worth_keeping(scores, policy):
-            # Renamed first, so that a kill can't leave half a checkpoint under a good name.
-            shutil.rmtree(self.path(step).rename(self.partial_path(step)), ignore_errors=True)
+            self.at(step).withdraw()
             del self._scores[step]
 
     def clear_after(self, step: int) -> None:
         """Makes room to go on from `step`. Later checkpoints, damaged or left by a rewind, are moved, not deleted."""
-        for partial in self.folder.glob("*.partial"):
-            shutil.rmtree(partial, ignore_errors=True)
+        self.folder.delete_drafts()
         for later in (other for other in self.steps() if other > step):
             shelf = self.folder / "set-aside"
-            shelf.mkdir(exist_ok=True)
-            copies = len(list(shelf.glob(f"{later}.*")))
-            target = self.path(later).rename(shelf / f"{later}.{copies + 1}")
+            target = shelf / f"{later}.{sum(name.startswith(f'{later}.') for name in shelf.names()) + 1}"
+            self.at(later).move_to(target)
             _log.warning("Training goes on from step %d, so the checkpoint of step %d is now %s.", step, later, target)
             self._scores.pop(later, None)
             self._damaged.pop(later, None)
-
-
-def _file_checksum(path: Path, *, flush: bool = False) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(1 << 22):
-            checksum = zlib.crc32(block, checksum)
-        if flush:
-            os.fsync(file.fileno())
-    return checksum
 
 
 def _json_checksum(content: Any) -> int:

@@ -5,15 +5,15 @@ import importlib.metadata
 import platform
 import uuid
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import jaxpar
 from jaxpar import cluster
 from jaxpar._errors import InputError, shorten
-from jaxpar._files._writing import PathLike, lock_folder, read_versioned, strict_json, write_atomically
+from jaxpar._files._writing import PathLike, strict_json
 from jaxpar._trees import shape_differences
 from jaxpar.checkpoint._catalog import Catalog
+from jaxpar.checkpoint._location import Location
 from jaxpar.cluster._group import on_first_rank
 
 FORMAT_VERSION = 1
@@ -27,19 +27,18 @@ _IDENTITY = {
 }
 
 
-def read_config(run: PathLike) -> dict[str, Any]:
+def read_config(run: PathLike | Location) -> dict[str, Any]:
     """A run's `config.json`: its `"settings"`, `"model"` shapes, `"versions"`, and the trainer's `"metadata"`."""
-    path = Path(run).expanduser() / _CONFIG
-    if not path.is_file():
-        cause = f"has no {_CONFIG}" if path.parent.is_dir() else "doesn't exist"
+    folder = Location.of(run)
+    if not (folder / _CONFIG).exists():
+        cause = f"has no {_CONFIG}" if folder.exists() else "doesn't exist"
         raise InputError(f"The run folder {run} {cause}. Name the folder that a training wrote to.")
-    return read_versioned(path, FORMAT_VERSION)
+    return (folder / _CONFIG).read_versioned(FORMAT_VERSION)
 
 
-def check_same_run(run: Path, settings: Mapping[str, Any], model: Mapping[str, Any]) -> None:
+def check_same_run(run: Location, settings: Mapping[str, Any], model: Mapping[str, Any]) -> None:
     """Refuses a folder that holds another run. Settings that aren't known yet aren't compared."""
-    metrics = run / "metrics.jsonl"
-    has_results = bool(Catalog(run).steps()) or (metrics.is_file() and metrics.stat().st_size > 0)
+    has_results = bool(Catalog(run).steps()) or (run / "metrics.jsonl").has_content()
     if not (run / _CONFIG).exists():
         if has_results:
             raise InputError(f"{run} holds checkpoints or metrics but no {_CONFIG}. Restore it, or use another folder.")
@@ -66,34 +65,30 @@ def versions() -> dict[str, str]:
     return {"jaxpar": jaxpar.__version__, "python": platform.python_version(), **installed}
 
 
-def write_config(run: Path, settings: Mapping[str, Any], model: Mapping[str, Any], metadata: Any) -> None:
+def write_config(run: Location, settings: Mapping[str, Any], model: Mapping[str, Any], metadata: Any) -> None:
     if metadata is None and (run / _CONFIG).exists():
         metadata = read_config(run)["metadata"]
     config = {"format_version": FORMAT_VERSION, "settings": settings, "metadata": metadata, "versions": versions()}
-    write_atomically(run / _CONFIG, strict_json({**config, "model": model}, indent=2) + "\n")
+    (run / _CONFIG).write(strict_json({**config, "model": model}, indent=2) + "\n")
 
 
 @contextlib.contextmanager
-def writing(folder: Path) -> Iterator[None]:
+def writing(folder: Location) -> Iterator[None]:
     """On all hosts: holds the folder's lock, after making sure that all of them see the same folder."""
     with contextlib.ExitStack() as held:
-
-        def lock() -> None:
-            held.callback(lock_folder(folder).release)
-
-        on_first_rank(lock)
+        on_first_rank(lambda: held.enter_context(folder.locked()))
         if cluster.world_size() > 1:
             _check_shared(folder)
         yield
 
 
-def _check_shared(folder: Path) -> None:
+def _check_shared(folder: Location) -> None:
     probe = folder / cluster.broadcast(f".probe-{uuid.uuid4().hex}")
-    on_first_rank(probe.touch)
+    on_first_rank(lambda: probe.append(b""))
     with contextlib.suppress(OSError):
-        list(folder.iterdir())  # Makes NFS drop its cached view of the folder.
+        folder.names()  # Makes NFS drop its cached view of the folder.
     blind = [rank for rank, sees in enumerate(cluster.gather(probe.exists())) if not sees]
-    on_first_rank(probe.unlink)
+    on_first_rank(probe.delete)
     if blind:
         raise InputError(
             f"The folder {folder} isn't shared: rank {shorten(blind)} can't see a file that rank 0 wrote there. "

@@ -2,9 +2,7 @@
 
 import dataclasses
 import json
-import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,6 +15,7 @@ from jaxpar._files._writing import jsonable
 from jaxpar._trees import named_leaves, shape_differences
 from jaxpar.checkpoint import _arrays
 from jaxpar.checkpoint._catalog import Catalog
+from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._policy import Checkpoints, Score, ranked
 from jaxpar.cluster._group import on_first_rank
 from jaxpar.steps._state import TrainState
@@ -35,7 +34,7 @@ def shapes_under(prefix: str, described: dict[str, Any]) -> dict[str, Any]:
 
 
 class Store:
-    def __init__(self, run: Path, policy: Checkpoints) -> None:
+    def __init__(self, run: Location, policy: Checkpoints) -> None:
         self._catalog, self._policy = Catalog(run), policy
         self._saving: Future[None] | None = None
 
@@ -57,7 +56,7 @@ class Store:
                 )
         # A scalar or loss scale that is new keeps its initial value, and a new average starts at the weights.
         with waiting_for("the restore of a checkpoint"):
-            path = self._catalog.path(manifest["step"])
+            path = self._catalog.at(manifest["step"]).path
             arrays |= _arrays.read(path, {name: array for name, array in arrays.items() if name in saved})
         for name in arrays.keys() - saved.keys():
             if name.startswith(EMA):
@@ -78,15 +77,15 @@ class Store:
         self.wait()
         return on_first_rank(lambda: step in ranked(self._catalog.scores() | {step: score})[: self._policy.keep_best])
 
-    def save(self, state: TrainState, score: Score | None, progress: dict[str, Any]) -> None:
-        """Returns once the state may be donated. The rest happens in the background; the next call waits for it."""
+    def save(self, state: TrainState, score: Score | None, progress: dict[str, Any]) -> int:
+        """Returns the step once the state may be donated. The rest happens in the background, until the next call."""
         self.wait()
         step, arrays = int(np.asarray(state.step)), stored_arrays(state)
         # Through JSON now: callbacks go on changing their state, and an unfit one should fail here.
         content = {"arrays": _arrays.describe(arrays), "progress": json.loads(json.dumps(progress, default=jsonable))}
         try:
             with waiting_for(f"the start of the save of step {step}"):
-                writing = _arrays.start_writing(self._catalog.partial_path(step), arrays)
+                writing = _arrays.start_writing(self._catalog.at(step).draft.path, arrays)
         except Exception as error:
             raise self._failure(step, error) from error
 
@@ -102,6 +101,7 @@ class Store:
         background = ThreadPoolExecutor(1, thread_name_prefix="jaxpar-save")
         self._saving = background.submit(finish)
         background.shutdown(wait=False)
+        return step
 
     def check(self) -> None:
         """Raises if the save in the background has failed. Never waits."""
@@ -115,7 +115,7 @@ class Store:
                 saving.result()
 
     def _failure(self, step: int, error: Exception) -> OSError:
-        shutil.rmtree(self._catalog.partial_path(step), ignore_errors=True)
+        self._catalog.at(step).draft.delete()
         return OSError(
             f"The checkpoint of step {step} couldn't be saved in {self._catalog.folder}: {str(error)[:300]}\n"
             "The earlier checkpoints are whole. If the disk is full, free some space and run the same command again."

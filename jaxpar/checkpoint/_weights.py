@@ -1,7 +1,6 @@
 """Loading a run's weights, with no trainer."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -13,6 +12,7 @@ from jaxpar._files._writing import PathLike
 from jaxpar._trees import shape_differences
 from jaxpar.checkpoint import _arrays
 from jaxpar.checkpoint._catalog import Catalog
+from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._run_folder import read_config
 from jaxpar.checkpoint._store import EMA, WEIGHTS, shapes_under
 from jaxpar.steps._model import architecture_of
@@ -44,7 +44,7 @@ def read_weights(
 ) -> tuple[int, dict[str, np.ndarray]]:
     """The checkpoint's step, and its weights by name, which must have the `expected` shapes if any are given."""
     read_config(run)
-    catalog = Catalog(Path(run).expanduser().resolve())
+    catalog = Catalog(Location.of(run))
     manifest = catalog.choose(checkpoint)
     saved = manifest["arrays"]
     shapes = shapes_under(WEIGHTS, saved)
@@ -56,5 +56,5 @@ def read_weights(
     if ema and not shapes_under(EMA, saved):
         raise InputError(f"The run in {run} kept no average of its weights. Load it without ema.")
     stored = {name: EMA + name if ema and EMA + name in saved else WEIGHTS + name for name in shapes}
-    loaded = _arrays.read_alone(catalog.path(manifest["step"]), {key: saved[key] for key in stored.values()})
+    loaded = _arrays.read_alone(catalog.at(manifest["step"]).path, {key: saved[key] for key in stored.values()})
     return manifest["step"], {name: loaded[key] for name, key in stored.items()}

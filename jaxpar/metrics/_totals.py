@@ -24,6 +24,11 @@ class _Entry:
     structure: Any
     leaves: tuple[tuple[bool, int, tuple[int, ...]], ...]
     finish: Callable[[Any], Any] = field(compare=False)
+    phase: str | None = None
+    is_reading: bool = False
+
+    def named(self, name: str) -> str:
+        return name if self.phase is None else f"{self.phase}/{name}"
 
 
 @dataclass(frozen=True)
@@ -92,9 +97,10 @@ class Totals(Mapping[str, float]):
         for entry, sums in unpack(self):
             result = entry.finish(sums)
             if entry.is_term:
-                values["loss"] += result
+                for name in dict.fromkeys(("loss", entry.named("loss"))):
+                    values[name] = values.get(name, 0.0 if examples else math.nan) + result
             if entry.name != "loss":
-                values.update(_named_numbers(entry.name, result))
+                values.update(_named_numbers(entry.named(entry.name), result))
         values["examples"] = float(examples)
         if self._index.training:
             values["skipped"] = float(counts[_SKIPPED])
@@ -130,6 +136,30 @@ def pack(terms: Mapping[str, Tally], metrics: Mapping[str, Tally], examples: jax
     return Totals(_Index(tuple(entries), tuple(faults), training), jnp.concatenate(floats), jnp.concatenate(counts))
 
 
+def of_phases(parts: Mapping[str | None, Totals]) -> Totals:
+    """In traced code, lays the totals of one batch's phases end to end, each under its name."""
+    if None in parts:
+        return parts[None]
+    first = next(iter(parts.values()))
+    heads = [first._counts[:_FAULTS]]
+    floats: list[jax.Array] = []
+    counts: list[jax.Array] = []
+    entries: list[_Entry] = []
+    faults = [(f"{phase}/{name}", text) for phase, part in parts.items() for name, text in part._index.faults]
+    for phase, part in parts.items():
+        own = _FAULTS + len(part._index.faults)
+        earlier_floats, earlier_counts = (sum(vector.size for vector in each) for each in (floats, counts))
+        shifts = {False: earlier_floats, True: _FAULTS + len(faults) + earlier_counts - own}
+        for entry in part._index.entries:
+            leaves = tuple((counted, start + shifts[counted], shape) for counted, start, shape in entry.leaves)
+            entries.append(replace(entry, leaves=leaves, phase=phase))
+        heads.append(part._counts[_FAULTS:own])
+        floats.append(part._floats)
+        counts.append(part._counts[own:])
+    index = _Index(tuple(entries), tuple(faults), first._index.training)
+    return Totals(index, jnp.concatenate(floats), jnp.concatenate([*heads, *counts]))
+
+
 def unpack(totals: Totals) -> Iterator[tuple[_Entry, PyTree]]:
     """On the host, each term and metric with its unfinished sums."""
     floats, counts = totals._vectors
@@ -150,7 +180,7 @@ def unless_skipped(totals: Totals, applied: jax.Array) -> Totals:
 
 
 def by_step(totals: Totals) -> list[Totals]:
-    """The metrics of each step of a stretch, or of the one step of a batch."""
+    """The metrics of each step of one dispatch."""
     return [Totals(totals._index, *rows) for rows in zip(*map(np.atleast_2d, totals._vectors), strict=True)]
 
 
@@ -175,9 +205,14 @@ def from_lists(lists: PyTree, like: Totals) -> Totals | None:
     return Totals(like._index, np.array(lists[0], np.float64), np.array(lists[1], np.int64))
 
 
-def with_reading(totals: Totals, name: str, value: jax.Array) -> Totals:
+def with_reading(totals: Totals, name: str, value: jax.Array, phase: str | None = None) -> Totals:
     """In traced code, adds a number that belongs to the step, not to its rows. Merging averages it over steps."""
     start = len(totals._floats)
-    entry = _Entry(name, False, jax.tree.structure((0, 0)), ((False, start, ()), (False, start + 1, ())), divide)
+    leaves = (False, start, ()), (False, start + 1, ())
+    entry = _Entry(name, False, jax.tree.structure((0, 0)), leaves, divide, phase, is_reading=True)
     floats = jnp.concatenate([totals._floats, jnp.array([value, 1], totals._floats.dtype)])
     return Totals(replace(totals._index, entries=(*totals._index.entries, entry)), floats, totals._counts)
+
+
+def readings(totals: Totals) -> dict[str, float]:
+    return {entry.named(entry.name): divide(sums) for entry, sums in unpack(totals) if entry.is_reading}

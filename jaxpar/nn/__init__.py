@@ -6,6 +6,6 @@ Under a `Trainer`, the stock NNX and Linen layers behave like these with no edit
 from jaxpar.nn._adopt import pin_eval
 from jaxpar.nn._batch_norm import BatchNorm
 from jaxpar.nn._dropout import Dropout
-from jaxpar.nn._rows import batch_rows, mask_rows
+from jaxpar.parallel._rows import batch_rows, mask_rows
 
 __all__ = ["BatchNorm", "Dropout", "batch_rows", "mask_rows", "pin_eval"]

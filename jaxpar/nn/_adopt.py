@@ -1,6 +1,7 @@
 """Turns a private copy of a user's model into one that keeps jaxpar's promises."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -9,7 +10,6 @@ import jax.numpy as jnp
 from flax import linen, nnx
 from jax.typing import DTypeLike
 
-from jaxpar._backend._convolution import CpuConvolution
 from jaxpar._errors import InputError
 from jaxpar.nn._batch_norm import BatchNorm
 from jaxpar.nn._dropout import AttentionByRow, Dropout
@@ -36,7 +36,7 @@ class Mode:
 
     training: bool
     dtype: DTypeLike | None
-    convolution: CpuConvolution | None
+    convolution: Callable[..., Any] | None
 
     def set_type(self, layer: Any) -> None:
         """A layer keeps a type of its own, except that float64 also widens float32."""

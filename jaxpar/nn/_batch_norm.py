@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxpar._errors import InputError
-from jaxpar.nn._rows import Rows, current_rows, fold_factor
 from jaxpar.parallel._collectives import Axis, ratio, spread, sum_type
+from jaxpar.parallel._rows import Rows, current_rows, fold_factor
 
 
 class BatchNorm(nnx.BatchNorm):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax.extend import core
 
-from jaxpar.nn._rows import Rows, current_rows, fold_factor
+from jaxpar.parallel._rows import Rows, current_rows, fold_factor
 
 _log = logging.getLogger("jaxpar")
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+import flax
 import jax
 import jax.numpy as jnp
 from flax import core, linen
@@ -14,17 +15,29 @@ from jaxpar._errors import InputError
 from jaxpar.nn._adopt import Mode
 from jaxpar.nn._batch_norm import NormWeights, normalise
 from jaxpar.nn._dropout import AttentionByRow, drop_by_row
-from jaxpar.nn._rows import current_rows
+from jaxpar.parallel._rows import current_rows
 
-_OF_THE_STEP = "jaxpar_step"
-_BATCH_NORM, _DROPOUT, _ATTENTION = (
-    inspect.unwrap(layer.__call__) for layer in (linen.BatchNorm, linen.Dropout, linen.MultiHeadDotProductAttention)
-)
+_TRAINING = "jaxpar_training"
+_ADAPTED = (linen.BatchNorm, linen.Dropout, linen.MultiHeadDotProductAttention)
+_BATCH_NORM, _DROPOUT, _ATTENTION = (inspect.unwrap(layer.__call__) for layer in _ADAPTED)
 
 
-def bind_for_step(module: linen.Module, variables: Any, streams: Any) -> linen.Module:
+def bind_for_step(module: linen.Module, variables: Any, streams: Any, mode: Mode) -> linen.Module:
     """`module.bind`, with a flag that inner scopes inherit and those of `apply` lack."""
-    return module.copy(parent=core.bind(variables, streams, core.DenyList("params"), {_OF_THE_STEP: True}))
+    return module.copy(parent=core.bind(variables, streams, core.DenyList("params"), {_TRAINING: mode.training}))
+
+
+def _stock_method(layer: linen.Module, context: Any) -> Any:
+    """The function that is being called. Stock layers are known by it, so one that hides it is refused."""
+    method = getattr(context.orig_method, "func", None)
+    for stock, known in zip(_ADAPTED, (_BATCH_NORM, _DROPOUT, _ATTENTION), strict=True):
+        is_stock_call = context.method_name == "__call__" and type(layer).__call__ is stock.__call__
+        if is_stock_call and method is not known:
+            raise RuntimeError(
+                f"jaxpar can't recognise Linen's {stock.__name__} in flax {flax.__version__}, so padding would reach "
+                "it. Install a flax that jaxpar's requirements allow, and don't patch the layer's __call__."
+            )
+    return method
 
 
 def adopt_linen(mode: Mode, model: Any) -> AbstractContextManager[None]:
@@ -33,9 +46,10 @@ def adopt_linen(mode: Mode, model: Any) -> AbstractContextManager[None]:
 
 
 def _intercept(mode: Mode, is_bound: bool, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
-    layer, method, training = context.module, context.orig_method.func, mode.training
+    layer = context.module
     if layer.scope is None or layer.is_initializing():
         return call(*args, **kwargs)
+    method, training = _stock_method(layer, context), layer.scope.flags.get(_TRAINING, mode.training)
     # The layer is a clone that belongs to this trace, so the user's own module keeps its fields.
     mode.set_type(layer)
     if isinstance(layer, linen.RNN):
@@ -45,12 +59,7 @@ def _intercept(mode: Mode, is_bound: bool, call: Callable[..., Any], args: Any, 
     if mode.convolution and isinstance(layer, linen.Conv) and layer.conv_general_dilated is None:
         vars(layer)["conv_general_dilated"] = mode.convolution
     if method is _BATCH_NORM:
-        if (
-            training
-            and is_bound
-            and _OF_THE_STEP not in layer.scope.flags
-            and layer.is_mutable_collection("batch_stats")
-        ):
+        if training and is_bound and _TRAINING not in layer.scope.flags and layer.is_mutable_collection("batch_stats"):
             raise InputError("Batch statistics that `apply` updates are lost. In the loss, call model(x) instead.")
         return _batch_norm(layer, training, *args, **kwargs)
     if method is _DROPOUT:

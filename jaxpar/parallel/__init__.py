@@ -1,5 +1,6 @@
-"""How work is split over devices. The public names serve hand-written `jax.pmap` and `jax.shard_map` code."""
+"""Placement: the mesh, which rows and weights are where, and how sums cross devices."""
 
 from jaxpar.parallel._collectives import global_mean
+from jaxpar.parallel._per_device import per_device
 
-__all__ = ["global_mean"]
+__all__ = ["global_mean", "per_device"]

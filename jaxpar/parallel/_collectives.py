@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxpar._trees import PyTree
@@ -20,11 +21,11 @@ class Axis:
 
     Attributes:
         name: The mapped axis, when the code is one device's program. None when it sees global arrays.
-        replicated: For global arrays, the sharding that puts a copy on every device.
+        split: For global arrays, how their rows are split over the devices.
     """
 
     name: Hashable | None = None
-    replicated: jax.sharding.Sharding | None = None
+    split: NamedSharding | None = None
 
     @property
     def programs(self) -> int:
@@ -38,7 +39,9 @@ class Axis:
         """Every device's rows, in device order."""
         if self.name is not None:
             return jax.lax.all_gather(rows, self.name, tiled=True)
-        return rows if self.replicated is None else jax.lax.with_sharding_constraint(rows, self.replicated)
+        if self.split is None:
+            return rows
+        return jax.lax.with_sharding_constraint(rows, NamedSharding(self.split.mesh, PartitionSpec()))
 
     def own(self, gathered: jax.Array) -> jax.Array:
         """The inverse of `gather`."""

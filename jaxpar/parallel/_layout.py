@@ -65,3 +65,20 @@ class Layout:
         count, rows, *rest = microbatches.shape
         by_device = microbatches.reshape(count, rows // self.device_share, self.device_share, *rest)
         return by_device.swapaxes(0, 1).reshape(count * rows, *rest)
+
+
+@dataclass(frozen=True)
+class Shares:
+    """How the rows that traced code sees are dealt to `count` devices, for work that should stay on each."""
+
+    count: int
+
+    def divide(self, rows: int) -> bool:
+        return rows % self.count == 0
+
+    def split(self, rows: jax.Array) -> jax.Array:
+        """`[rows, ...]` to `[devices, rows of one, ...]`; nothing moves between devices."""
+        return rows.reshape(self.count, len(rows) // self.count, *rows.shape[1:])
+
+    def join(self, by_device: jax.Array) -> jax.Array:
+        return by_device.reshape(self.count * by_device.shape[1], *by_device.shape[2:])

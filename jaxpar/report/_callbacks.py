@@ -4,6 +4,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from jaxpar._errors import InputError, check_count
@@ -107,10 +108,6 @@ class Callbacks:
         if any(isinstance(callback, EarlyStopping) for callback in self._named.values()):
             _log.warning("EarlyStopping watches validations, and this fit has none. Pass val=.")
 
-    def call(self, hook: str, trainer: Any, logs: Logs) -> None:
-        for method in self.hooks[hook]:
-            method(trainer, dict(logs) if isinstance(logs, dict) else logs)
-
     def state(self) -> dict[str, Any]:
         return {name: each.state_dict() for name, each in self._named.items() if hasattr(each, "state_dict")}
 
@@ -118,3 +115,19 @@ class Callbacks:
         for name, callback in self._named.items():
             if states.get(name) is not None:
                 callback.load_state_dict(states[name])
+
+
+class Hooks:
+    """A trainer's callbacks as one `fit` sees them: bound to that trainer, and able to ask for a stop."""
+
+    def __init__(self, callbacks: Callbacks, trainer: Any) -> None:
+        self._bound = {hook: [partial(method, trainer) for method in each] for hook, each in callbacks.hooks.items()}
+        self.state = callbacks.state
+        self.stop_asked = False
+
+    def has(self, hook: str) -> bool:
+        return bool(self._bound[hook])
+
+    def call(self, hook: str, logs: Logs) -> None:
+        for method in self._bound[hook]:
+            method(dict(logs) if isinstance(logs, dict) else logs)

@@ -7,7 +7,8 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from jaxpar._files._writing import write_atomically
+from jaxpar._files._writing import PathLike
+from jaxpar.checkpoint._location import Location
 from jaxpar.report._chart import Curve, chart
 from jaxpar.report._summary import RunSummary, split_metrics
 
@@ -18,12 +19,12 @@ Runs = Mapping[str, RunSummary]
 _LONGEST_CELL, _MOST_OPEN_ROWS, _MOST_CURVES = 300, 40, 4
 
 
-def write_page(file: Path, folders: Sequence[Path]) -> None:
-    names = [folder.resolve().name for folder in folders]
+def page(folders: Sequence[PathLike | Location]) -> str:
+    names = [Location.of(folder).path.name for folder in folders]
     names = names if len(set(names)) == len(names) else list(map(str, folders))
     runs = {name: RunSummary.read(folder) for name, folder in zip(names, folders, strict=True)}
     title = escape(" and ".join(runs))
-    page = (
+    html = (
         f'<!doctype html><html lang="en"><head><meta charset="utf-8">{GENERATOR}'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
         "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
@@ -35,7 +36,7 @@ def write_page(file: Path, folders: Sequence[Path]) -> None:
         + _section("Settings", _settings(runs))
         + "</body></html>\n"
     )
-    write_atomically(file, page.encode("utf-8", "replace").decode())
+    return html.encode("utf-8", "replace").decode()
 
 
 def _headline(name: str, run: RunSummary, named: bool) -> str:
@@ -72,7 +73,8 @@ def _series(run: RunSummary) -> dict[str, dict[str, list[tuple[float, float]]]]:
             source, _, family = key.rpartition("/")
             numbers += [(source, f"{family}/{name}", x) for name, x in values.items() if len(values) <= _MOST_CURVES]
         for source, metric, value in numbers:
-            if isinstance(value, int | float) and math.isfinite(value) and (source or record["kind"] == training_kind):
+            is_wanted = source.partition("/")[0] == "val" or record["kind"] == training_kind
+            if is_wanted and isinstance(value, int | float) and math.isfinite(value):
                 series.setdefault(metric, {}).setdefault(source or "train", []).append((record["step"], value))
     return series
 

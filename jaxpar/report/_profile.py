@@ -2,17 +2,17 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import jax
 
 from jaxpar._errors import InputError, check_count
+from jaxpar.checkpoint._location import Location
 
 _log = logging.getLogger("jaxpar")
 
 
 class Profile:
-    def __init__(self, steps: Sequence[int], run: Path | None) -> None:
+    def __init__(self, steps: Sequence[int], run: Location | None) -> None:
         if not isinstance(steps, Sequence) or len(steps) != 2:
             raise InputError(f"profile must be the first and the last step to trace, like (10, 12), not {steps!r}.")
         check_count("profile's first step", steps[0])
@@ -22,9 +22,6 @@ class Profile:
         self._first, self._last = steps
         self._folder, self._tracing, self._traced = run / "tensorboard", False, False
 
-    def changes_after(self, step: int) -> bool:
-        return step in (self._first - 1, self._last)
-
     def follow(self, taken: int, finish_steps: Callable[[], None]) -> None:
         """Starts or stops the trace if that is due once `taken` steps are done."""
         if self._tracing != (self._first - 1 <= taken < self._last):
@@ -32,7 +29,7 @@ class Profile:
             if self._tracing:
                 self._stop()
             else:
-                jax.profiler.start_trace(self._folder, create_perfetto_trace=True)
+                jax.profiler.start_trace(self._folder.path, create_perfetto_trace=True)
                 self._tracing = self._traced = True
 
     def close(self) -> None:

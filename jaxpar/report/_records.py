@@ -2,16 +2,22 @@
 
 import json
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from jaxpar._errors import InputError, shorten
-from jaxpar._files._writing import strict_json, write_atomically
+from jaxpar._files._writing import strict_json
+from jaxpar.checkpoint._location import Location
 
 
 def validation_prefixes(record: Mapping[str, float]) -> list[str]:
     """Such as "val/noisy/". Only its count of examples tells a named set from a metric with classes."""
     return [key.removesuffix("examples") for key in record if key.startswith("val/") and key.endswith("/examples")]
+
+
+def scopes_of(record: Mapping[str, float]) -> list[str]:
+    """The prefixes that name a validation set or a phase. Any other slash in a key comes before a class."""
+    phases = [key.removesuffix("loss") for key in record if key.endswith("/loss")]
+    return [*validation_prefixes(record), *phases, "val/", ""]
 
 
 def find_metric(name: str, record: Mapping[str, float]) -> str:
@@ -33,26 +39,26 @@ def summary(record: Mapping[str, float]) -> str:
     shown = {key: value for key, value in record.items() if key not in ("step", "epoch")}
     shown = {key: value for key, value in shown.items() if not key.endswith("examples") and (value or key != "skipped")}
     if len(shown) > 10:
-        shown = {key: value for key, value in shown.items() if "/" not in key.removeprefix("val/")} or shown
+        scopes = scopes_of(record)
+        shown = {key: value for key, value in shown.items() if key[: key.rfind("/") + 1] in scopes} or shown
     return shorten((f"{key} {value:.4g}" for key, value in shown.items()), 12, "  ")
 
 
 class MetricsFile:
     """`metrics.jsonl`, one JSON object per line."""
 
-    def __init__(self, run: Path) -> None:
-        self._path = run / "metrics.jsonl"
+    def __init__(self, run: Location) -> None:
+        self._file, self._superseded = run / "metrics.jsonl", run / "logs" / "metrics-superseded.jsonl"
 
     def append(self, kind: str, record: Mapping[str, Any]) -> None:
-        with self._path.open("a", encoding="utf-8") as file:
-            file.write(strict_json({"kind": kind, **record}) + "\n")
+        self._file.append(f"{strict_json({'kind': kind, **record})}\n".encode())
 
     def read(self) -> list[dict[str, Any]]:
         return [record for _, record in self._lines() if record]
 
     def _lines(self) -> Iterator[tuple[str, dict[str, Any] | None]]:
         """Each line with its record; None for a line that a kill cut short."""
-        text = self._path.read_text(encoding="utf-8-sig", errors="replace") if self._path.exists() else ""
+        text = self._file.read().decode("utf-8-sig", "replace") if self._file.exists() else ""
         for line in filter(str.strip, text.split("\n")):
             try:
                 record = json.loads(line)
@@ -68,7 +74,5 @@ class MetricsFile:
         for line, record in self._lines():
             (kept if record and record["step"] <= step else later).append(line)
         if later:
-            (self._path.parent / "logs").mkdir(exist_ok=True)
-            with (self._path.parent / "logs" / "metrics-superseded.jsonl").open("a", encoding="utf-8") as file:
-                file.writelines(later)
-        write_atomically(self._path, "".join(kept))
+            self._superseded.append("".join(later).encode())
+        self._file.write("".join(kept))

@@ -4,18 +4,18 @@ import contextlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from jaxpar._files._writing import write_atomically
+from jaxpar._files._writing import PathLike
 from jaxpar.checkpoint._catalog import Catalog
+from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._policy import Score, ranked
 from jaxpar.checkpoint._run_folder import read_config
-from jaxpar.report._records import MetricsFile, validation_prefixes
+from jaxpar.report._records import MetricsFile, scopes_of
 
 Record = Mapping[str, Any]
 
-_TIME_FILE = Path("logs", "time.json")
+_TIME_FILE = "logs/time.json"
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,17 @@ class RunSummary:
         seconds: Where the time of the latest `fit` went.
     """
 
-    folder: Path
     config: dict[str, Any]
     records: list[dict[str, Any]]
     checkpoints: dict[int, Score | None]
     seconds: dict[str, float]
 
     @classmethod
-    def read(cls, folder: Path) -> "RunSummary":
-        config, seconds = read_config(folder), {}
+    def read(cls, run: PathLike | Location) -> "RunSummary":
+        folder, config, seconds = Location.of(run), read_config(run), {}
         with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # A kill may have left none.
-            seconds = {phase: float(x) for phase, x in json.loads((folder / _TIME_FILE).read_bytes()).items()}
-        return cls(folder, config, MetricsFile(folder).read(), Catalog(folder).scores(), seconds)
+            seconds = {phase: float(x) for phase, x in json.loads((folder / _TIME_FILE).read()).items()}
+        return cls(config, MetricsFile(folder).read(), Catalog(folder).scores(), seconds)
 
     @property
     def best_steps(self) -> list[int]:
@@ -60,17 +59,17 @@ class RunSummary:
         return _flat(self.config["settings"], "") | _flat(self.config.get("metadata") or {}, "metadata")
 
 
-def write_time(run: Path, seconds: Mapping[str, float]) -> None:
-    write_atomically(run / _TIME_FILE, json.dumps(seconds))
+def write_time(run: Location, seconds: Mapping[str, float]) -> None:
+    (run / _TIME_FILE).write(json.dumps(seconds))
 
 
 def split_metrics(record: Record) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
     """A record's single numbers by name, and its per-class ones by metric and class."""
-    scopes = validation_prefixes(record)
+    scopes = scopes_of(record)
     single: dict[str, Any] = {}
     by_class: dict[str, dict[str, Any]] = {}
     for key, value in record.items():
-        scope = max((scope for scope in (*scopes, "val/", "") if key.startswith(scope)), key=len)
+        scope = max((scope for scope in scopes if key.startswith(scope)), key=len)
         metric, slash, name = key.removeprefix(scope).partition("/")
         if slash:
             by_class.setdefault(scope + metric, {})[name] = value

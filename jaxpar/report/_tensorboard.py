@@ -3,21 +3,21 @@
 import struct
 import time
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
+
+from jaxpar.checkpoint._location import Location
 
 
 class EventFile:
     """The scalars of one `fit`. Its first event tells TensorBoard to drop what an earlier one logged past `step`."""
 
-    def __init__(self, folder: Path, step: int) -> None:
+    def __init__(self, folder: Location, step: int) -> None:
         from tensorboardX.proto import event_pb2  # Here, since a run with no folder needn't load protobuf.
         from tensorboardX.record_writer import masked_crc32c
 
-        folder.mkdir(exist_ok=True)
         seconds, rest = divmod(time.time_ns(), 10**9)
         self._events, self._checksum = event_pb2, masked_crc32c
-        self._path = folder / f"events.out.tfevents.{seconds:010d}.{rest:09d}.jaxpar"
+        self._file = folder / f"events.out.tfevents.{seconds:010d}.{rest:09d}.jaxpar"
         self._write(file_version="brain.Event:2")
         self._write(step=step + 1, session_log={"status": event_pb2.SessionLog.START})
 
@@ -32,6 +32,5 @@ class EventFile:
     def _write(self, **fields: Any) -> None:
         """tensorboardX's own writer would make the step loop wait for the disk."""
         event = self._events.Event(wall_time=time.time(), **fields).SerializeToString()
-        with self._path.open("ab") as file:
-            for part in (struct.pack("<Q", len(event)), event):
-                file.write(part + struct.pack("<I", self._checksum(part)))
+        parts = struct.pack("<Q", len(event)), event
+        self._file.append(b"".join(part + struct.pack("<I", self._checksum(part)) for part in parts))

@@ -5,55 +5,42 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import optax
 
-from jaxpar.data._batch import Batch
+from jaxpar._backend._dispatch import Dispatcher
 from jaxpar.metrics._totals import Totals
+from jaxpar.parallel._batch import Batch
 from jaxpar.steps._context import with_context
-from jaxpar.steps._forward import Forward
 from jaxpar.steps._infer import EvalStep, PredictStep
-from jaxpar.steps._state import Ema, TrainState
-from jaxpar.steps._stretch import is_short, take_steps
-from jaxpar.steps._train import TrainStep
+from jaxpar.steps._phases import eval_losses
+from jaxpar.steps._state import TrainState
+from jaxpar.steps._update import Update
 
 
 class Steps:
-    def __init__(
-        self,
-        forward: Forward,
-        state: TrainState,
-        optimizer: optax.GradientTransformation,
-        *,
-        loss: Callable[..., Any],
-        eval_loss: Callable[..., Any],
-        ema: Ema | None,
-    ) -> None:
-        self._forward = forward
-        train = TrainStep(forward, with_context(loss, "loss"), optax.with_extra_args_support(optimizer), ema)
-        score = EvalStep(forward, with_context(eval_loss, "eval_loss"))
+    """
+    Attributes:
+        dispatcher: Runs `train` on batches that are still on the host.
+    """
+
+    def __init__(self, update: Update, state: TrainState, eval_loss: Any = None) -> None:
+        self.update, self._forward = update, update.forward
+        placement, scoped = self._forward.placement, self._forward.precision.scoped
+        score = EvalStep(self._forward, eval_losses(update.phases, eval_loss))
+        shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
+
+        def donating(fn: Callable[..., Any]) -> Any:
+            return scoped(jax.jit(fn, donate_argnums=0, out_shardings=(shardings, placement.replicated)))
 
         def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Totals]:
-            return train(state, batch)
+            return update(state, batch)
 
         def eval_step(state: TrainState, batch: Batch) -> Totals:
             return score(state, batch)
 
-        def train_steps(state: TrainState, stretch: Batch, count: jax.Array) -> tuple[TrainState, Totals]:
-            return take_steps(self.train, state, stretch, count)
-
-        replicated = forward.strategy.replicated
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
-        self.train, self.train_stretch = (
-            forward.precision.scoped(jax.jit(fn, donate_argnums=0, out_shardings=(shardings, replicated)))
-            for fn in (train_step, train_steps)
-        )
-        self._is_short = functools.lru_cache(maxsize=8)(is_short)
-        self.score = forward.precision.scoped(jax.jit(eval_step, out_shardings=replicated))
+        self.train = donating(train_step)
+        self.score = scoped(jax.jit(eval_step, out_shardings=placement.replicated))
+        self.dispatcher = Dispatcher(self.train, donating, placement, stretches=self._forward.tuning.stretches)
         self._remembered = functools.lru_cache(maxsize=8)(self._compile_predict)
-
-    def is_short(self, state: TrainState, batch: Batch) -> bool:
-        """Whether the train step gains from running in stretches."""
-        return self._is_short(self.train.trace(state, batch).jaxpr.jaxpr)
 
     def predict(self, fn: Callable[..., Any]) -> Any:
         """The predict step for `fn`; compiled once, however often `fn` is used."""
@@ -69,7 +56,5 @@ class Steps:
         def predict_step(state: TrainState, batch: Batch) -> Any:
             return predict(state, batch)
 
-        # With several hosts, each needs all rows. One host can read them from wherever they are.
-        strategy = self._forward.strategy
-        sharding = strategy.by_rows if strategy.by_rows.is_fully_addressable else strategy.replicated
+        sharding = self._forward.placement.output_sharding
         return self._forward.precision.scoped(jax.jit(predict_step, out_shardings=sharding))

@@ -1,49 +1,83 @@
-"""The optional third argument of a loss or predict function."""
+"""The optional last argument of a loss, a predict function or `after_step`."""
 
 import inspect
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
-from jaxpar.parallel._collectives import Axis
+from jaxpar.parallel._collectives import Axis, ratio, spread, sum_type
+from jaxpar.parallel._rows import valid_for
 
 
-class Context:
-    """What a function may know about its step. *Local* rows are those of the `batch` that it was given.
+class StepContext:
+    """What `after_step` may know about its step. A loss gets a `Context`, which has the rows as well.
 
     Attributes:
-        valid: `[local rows]` booleans, False on padding.
-        keys: `[local rows]` PRNG keys, the same for a row wherever it sits. Draw with `jax.vmap`.
         key: One key per step, the same on every device. Use it for draws that the whole batch shares.
         step: The steps taken before this one.
         training: A Python bool: False in `evaluate` and `predict`, where the keys don't depend on the step.
-        index: `[local rows]`, each row's place in what `gather` returns. Padding points at a real row.
         scalars: The values last given to `Trainer.set_scalar`.
     """
 
     def __init__(
-        self,
-        *,
-        valid: jax.Array,
-        keys: jax.Array,
-        key: jax.Array,
-        step: jax.Array,
-        training: bool,
-        scalars: Mapping[str, jax.Array],
-        axis: Axis,
-        rows: int,
+        self, key: jax.Array, step: jax.Array, training: bool, scalars: Mapping[str, jax.Array], ema: Callable[[], Any]
     ) -> None:
-        self.valid, self.keys, self.key = valid, keys, key
-        self.step, self.training, self.scalars = step, training, scalars
-        self._axis = axis
+        self.key, self.step, self.training, self.scalars, self._ema = key, step, training, scalars, ema
+
+    @property
+    def ema(self) -> Any:
+        """The averaged model as the previous step left it, in eval mode. No gradient reaches its weights."""
+        return self._ema()
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Any:
+            if name in ("valid", "keys", "index", "gather", "sum", "mean"):
+                raise InputError(f"after_step has no rows, so no ctx.{name}. Let the loss keep them in a variable.")
+            raise AttributeError(f"ctx has no attribute {name!r}")
+
+
+class Context(StepContext):
+    """What a function may know about its step. *Local* rows are those of the `batch` that it was given.
+
+    It has `key`, `step`, `training`, `scalars` and `ema`, and:
+
+    Attributes:
+        valid: `[local rows]` booleans, False on padding.
+        keys: `[local rows]` PRNG keys, the same for a row wherever it sits. Draw with `jax.vmap`.
+        index: `[local rows]`, each row's place in what `gather` returns. Padding points at a real row.
+    """
+
+    def __init__(self, step: StepContext, *, valid: jax.Array, keys: jax.Array, axis: Axis, rows: int) -> None:
+        vars(self).update(vars(step))
+        self.valid, self.keys, self._axis = valid, keys, axis
         # XLA drops all of this unless `gather` or `index` is used.
         all_valid = axis.gather(valid)
         self._real_first = jnp.argsort(~all_valid, stable=True)[:rows]
         self.index = axis.own(jnp.maximum(jnp.cumsum(all_valid, dtype=jnp.int32) - 1, 0))
+
+    def sum(self, x: PyTree) -> PyTree:
+        """From `[local rows, ...]` to `[...]`: the sum over the real rows of all devices. Differentiable.
+
+        Floats are added in at least float32, and booleans are counted. With `accumulate`, it spans one microbatch.
+        """
+        return self._axis.sum(jax.tree.map(lambda rows: self._own_sums(rows, "sum")[0], x))
+
+    def mean(self, x: PyTree) -> PyTree:
+        """Like `sum`, divided by the number of real rows."""
+        leaves, structure = jax.tree.flatten(x)
+        sums = self._axis.sum([self._own_sums(jnp.asarray(rows) * 1.0, "mean") for rows in leaves])
+        return jax.tree.unflatten(structure, [ratio(total, count) for total, count in sums])
+
+    def _own_sums(self, rows: jax.Array, what: str) -> tuple[jax.Array, jax.Array]:
+        rows = jnp.asarray(rows)
+        valid = valid_for(self.valid, rows.shape, f"The input of ctx.{what}")
+        dtype = sum_type(rows.dtype) if jnp.issubdtype(rows.dtype, jnp.inexact) else None
+        return jnp.where(spread(valid, rows.ndim), rows, 0).sum(0, dtype=dtype), valid.sum()
 
     def gather(self, x: PyTree) -> PyTree:
         """From `[local rows, ...]` to exactly `batch_size` rows of all devices, real ones first. Differentiable.
@@ -62,17 +96,25 @@ class Context:
         return jax.tree.map(gathered, x)
 
 
-def with_context(fn: Callable[..., Any], role: str) -> Callable[[Any, PyTree, Context], Any]:
-    """`fn` as a function of (model, batch, ctx). It gets ctx if it names it, or needs a third argument."""
+UserFunction = Callable[[Any, PyTree, Context], Any]
+
+
+def with_context(fn: Callable[..., Any], role: str, takes: tuple[str, ...] = ("model", "batch")) -> Callable[..., Any]:
+    """`fn` as a function of what it `takes` and ctx. It gets ctx if it names it, or needs one more argument."""
+    listed = ", ".join(takes)
     if not callable(fn):
-        raise InputError(f"The {role} must be a function of (model, batch), not {fn!r}.")
+        raise InputError(f"The {role} must be a function of ({listed}), not {fn!r}.")
     signature = inspect.signature(fn)
     if "ctx" in signature.parameters and signature.parameters["ctx"].kind != inspect.Parameter.POSITIONAL_ONLY:
-        return lambda model, batch, ctx: fn(model, batch, ctx=ctx)
-    for count in (2, 3):
+        return lambda *arguments: fn(*arguments[:-1], ctx=arguments[-1])
+    for count in (len(takes), len(takes) + 1):
         try:
             signature.bind(*range(count))
         except TypeError:
             continue
-        return fn if count == 3 else lambda model, batch, ctx: fn(model, batch)
-    raise InputError(f"The {role} must take (model, batch) or (model, batch, ctx), but it takes {signature}.")
+        return fn if count > len(takes) else lambda *arguments: fn(*arguments[:-1])
+    raise InputError(f"The {role} must take ({listed}) or ({listed}, ctx), but it takes {signature}.")
+
+
+def as_hook(after_step: Callable[..., Any] | None) -> Callable[[Any, StepContext], Any] | None:
+    return None if after_step is None else with_context(after_step, "after_step function", ("model",))

@@ -7,9 +7,10 @@ import jax.numpy as jnp
 
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, name_of
-from jaxpar.data._batch import Batch, layout_of
-from jaxpar.metrics._totals import Totals, pack
-from jaxpar.steps._forward import Forward, UserFunction
+from jaxpar.metrics._totals import Totals, of_phases, pack
+from jaxpar.parallel._batch import Batch, layout_of
+from jaxpar.steps._context import UserFunction
+from jaxpar.steps._forward import Forward
 from jaxpar.steps._objective import tally
 from jaxpar.steps._state import TrainState
 
@@ -17,18 +18,21 @@ from jaxpar.steps._state import TrainState
 @dataclass(frozen=True)
 class EvalStep:
     forward: Forward
-    loss: UserFunction
+    losses: list[tuple[str | None, int, UserFunction]]  # Each with its phase's name and number.
 
     def __call__(self, state: TrainState, batch: Batch) -> Totals:
-        return self.forward.strategy.over_batch(self._totals)(state, batch)
+        return self.forward.placement.over_batch(self._totals)(state, batch)
 
     def _totals(self, state: TrainState, batch: Batch) -> Totals:
         def score(microbatch: Batch) -> Totals:
-            result, _ = self.forward(self.loss, state, microbatch, training=False)
-            return pack(*tally(result, microbatch.valid), microbatch.valid.sum(), training=False)
+            parts = {}
+            for name, number, loss in self.losses:
+                result, _ = self.forward(loss, state, microbatch, training=False, phase=number)
+                parts[name] = pack(*tally(result, microbatch.valid), microbatch.valid.sum(), training=False)
+            return of_phases(parts)
 
         each = self.forward.each_microbatch(score, batch)
-        return self.forward.strategy.axis.sum(jax.tree.map(lambda sums: sums.sum(0, dtype=sums.dtype), each))
+        return self.forward.placement.axis.sum(jax.tree.map(lambda sums: sums.sum(0, dtype=sums.dtype), each))
 
 
 @dataclass(frozen=True)
@@ -39,7 +43,7 @@ class PredictStep:
     fn: UserFunction
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[PyTree, jax.Array]:
-        return self.forward.strategy.over_batch(self._outputs, per_row=True)(state, batch), batch.valid
+        return self.forward.placement.over_batch(self._outputs, per_row=True)(state, batch), batch.valid
 
     def _outputs(self, state: TrainState, batch: Batch) -> PyTree:
         def run(microbatch: Batch) -> PyTree:

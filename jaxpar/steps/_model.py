@@ -21,18 +21,40 @@ Weights = dict[str, Any]
 _BIND = "Pass module.bind(variables) as the model, with the variables from module.init(key, example)."
 
 
+class Learners:
+    """The parameters that one optimizer updates."""
+
+    def __init__(self, tree: PyTree) -> None:
+        self.names, self._structure = list(named_leaves(tree)), jax.tree.structure(tree)
+
+    def among(self, weights: Weights) -> Weights:
+        return {name: weights[name] for name in self.names}
+
+    def as_tree(self, weights: Weights) -> PyTree:
+        """In the model's own nesting, which optax masks and labels are written against."""
+        return jax.tree.unflatten(self._structure, [weights[name] for name in self.names])
+
+    def as_weights(self, tree: PyTree) -> Weights:
+        return dict(zip(self.names, jax.tree.leaves(tree), strict=True))
+
+
 class Architecture(abc.ABC):
     """Everything about a model except the values of its weights.
 
     Attributes:
-        params: The names of the weights that learn.
-        frozen: Parameters that don't.
+        learners: For each of the `trainable` filters, the parameters that it picks.
+        frozen: The names of the parameters that none picks.
         stats: Everything that the forward pass may change, such as batch statistics.
     """
 
-    params: list[str]
+    learners: list[Learners]
     frozen: list[str]
     stats: list[str]
+
+    @property
+    def params(self) -> list[str]:
+        """The names of the weights that learn."""
+        return list(dict.fromkeys(name for learners in self.learners for name in learners.names))
 
     @abc.abstractmethod
     def weights_of(self, model: Any) -> Weights: ...
@@ -45,23 +67,19 @@ class Architecture(abc.ABC):
     def for_step(self, weights: Weights, mode: Mode, key: jax.Array) -> Any:
         """In traced code, the model that the user's function is given."""
 
-    def _set_optimizer_tree(self, tree: PyTree) -> None:
-        self.params = list(named_leaves(tree))
-        self._optimizer_structure = jax.tree.structure(tree)
-
-    def as_tree(self, params: Weights) -> PyTree:
-        """The parameters in the model's own nesting, which optax masks and labels are written against."""
-        return jax.tree.unflatten(self._optimizer_structure, [params[name] for name in self.params])
-
-    def as_weights(self, tree: PyTree) -> Weights:
-        return dict(zip(self.params, jax.tree.leaves(tree), strict=True))
+    def weights_after(self, model: Any, returned: Any) -> Weights:
+        """What `after_step` made of `model`."""
+        if returned is None:
+            raise InputError("after_step returned nothing. Return the changed model; only NNX changes in place.")
+        return self.weights_of(returned)
 
 
-def architecture_of(model: Any, trainable: Any = None) -> Architecture:
+def architecture_of(model: Any, filters: Sequence[Any] = (None,)) -> Architecture:
+    """`filters` has each phase's `trainable`."""
     if isinstance(model, nnx.Module):
-        return _NnxModule(model, trainable)
+        return _NnxModule(model, filters)
     if isinstance(model, linen.Module):
-        return _LinenModule(model, trainable)
+        return _LinenModule(model, filters)
     if isinstance(model, Mapping) and "batch_stats" in model:
         raise InputError(f"These Linen variables hold batch_stats, which a plain pytree can't update. {_BIND}")
     parts = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, nnx.Module | nnx.BatchStat))
@@ -77,7 +95,7 @@ def architecture_of(model: Any, trainable: Any = None) -> Architecture:
             "The model must be an nnx.Module, a bound Linen module or a pytree of arrays, "
             f"not a {type(model).__name__}."
         )
-    return _PlainTree(model, trainable)
+    return _PlainTree(model, filters)
 
 
 def _is_weight(leaf: object) -> bool:
@@ -103,15 +121,17 @@ def _selected(trainable: Any, holders: Mapping[str, Any]) -> set[str]:
 
 
 class _PlainTree(Architecture):
-    def __init__(self, model: PyTree, trainable: Any) -> None:
+    def __init__(self, model: PyTree, filters: Sequence[Any]) -> None:
         leaves = named_leaves(model)
         self._names, self._structure = list(leaves), jax.tree.structure(model)
         self._constants = {name: leaf for name, leaf in leaves.items() if not _is_weight(leaf)}
-        learning = _selected(trainable, {name: leaf for name, leaf in leaves.items() if _can_learn(leaf)})
-        self._set_optimizer_tree(
-            jax.tree.unflatten(self._structure, [0 if name in learning else None for name in leaves])
-        )
-        self.frozen = [name for name in leaves if name not in learning and name not in self._constants]
+        candidates = {name: leaf for name, leaf in leaves.items() if _can_learn(leaf)}
+        self.learners = [
+            Learners(jax.tree.unflatten(self._structure, [0 if name in learning else None for name in leaves]))
+            for learning in (_selected(trainable, candidates) for trainable in filters)
+        ]
+        taken = {*self.params, *self._constants}
+        self.frozen = [name for name in leaves if name not in taken]
         self.stats = []
 
     def weights_of(self, model: PyTree) -> Weights:
@@ -122,9 +142,8 @@ class _PlainTree(Architecture):
         return jax.tree.unflatten(self._structure, [leaves[name] for name in self._names])
 
     def for_step(self, weights: Weights, mode: Mode, key: jax.Array) -> PyTree:
-        if (
-            dtype := mode.dtype
-        ) is not None:  # With no layers to tell, the parameters themselves carry the compute type.
+        # With no layers to tell, the parameters themselves carry the compute type.
+        if (dtype := mode.dtype) is not None:
             weights = {
                 name: w.astype(dtype) if jnp.issubdtype(w.dtype, jnp.floating) else w for name, w in weights.items()
             }
@@ -134,17 +153,16 @@ class _PlainTree(Architecture):
 class _LinenModule(Architecture):
     """Parameters are named from within "params", so that globs read as for NNX. Other collections keep their prefix."""
 
-    def __init__(self, model: linen.Module, trainable: Any) -> None:
+    def __init__(self, model: linen.Module, filters: Sequence[Any]) -> None:
         if model.scope is None:
             raise InputError(f"The Linen module {type(model).__name__} has no variables. {_BIND}")
         self._module, variables = model.unbind()
         params, rest = _collections(variables)
-        self._params, self._rest = _PlainTree(params, trainable), _PlainTree(rest, None)
-        self._set_optimizer_tree(self._params.as_tree(dict.fromkeys(self._params.params, 0)))
-        self.frozen, self.stats = self._params.frozen, list(self._rest.weights_of(rest))
+        self._params, self._rest = _PlainTree(params, filters), _PlainTree(rest, ())
+        self.learners, self.frozen, self.stats = self._params.learners, self._params.frozen, self._rest.frozen
 
-    def weights_of(self, model: linen.Module) -> Weights:
-        params, rest = _collections(model.variables)
+    def weights_of(self, model: Any) -> Weights:
+        params, rest = _collections(model if isinstance(model, Mapping) else model.variables)
         return self._params.weights_of(params) | self._rest.weights_of(rest)
 
     def ordinary(self, weights: Weights) -> linen.Module:
@@ -153,7 +171,7 @@ class _LinenModule(Architecture):
     def for_step(self, weights: Weights, mode: Mode, key: jax.Array) -> linen.Module:
         # A stream of any other name falls back on "params".
         streams = dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
-        return bind_for_step(self._module, self._variables(weights), streams)
+        return bind_for_step(self._module, self._variables(weights), streams, mode)
 
     def _variables(self, weights: Weights) -> dict[str, Any]:
         return {"params": self._params.ordinary(weights), **self._rest.ordinary(weights)}
@@ -179,7 +197,7 @@ def _bare(state: nnx.State) -> nnx.State:
 
 
 class _NnxModule(Architecture):
-    def __init__(self, model: nnx.Module, trainable: Any) -> None:
+    def __init__(self, model: nnx.Module, filters: Sequence[Any]) -> None:
         self._graph, state = nnx.split(model)
         self._structure = jax.tree.structure(state)
         leaves = named_leaves(_bare(state))
@@ -197,16 +215,22 @@ class _NnxModule(Architecture):
         self._stream_counts = [name for name in leaves if isinstance(holders[name], nnx.RngCount)]
 
         params = {name: holder for name, holder in holders.items() if isinstance(holder, nnx.Param)}
-        learning = _selected(trainable, {name: holder for name, holder in params.items() if _can_learn(leaves[name])})
-        learning_nodes = {id(holders[name]) for name in learning}
-        kept = nnx.from_flat_state([item for item in nnx.to_flat_state(state) if id(item[1]) in learning_nodes])
-        self._set_optimizer_tree(_bare(kept))
-        self.frozen = [name for name in params if name not in self.params and name not in self._constants]
+        candidates = {name: holder for name, holder in params.items() if _can_learn(leaves[name])}
+        self.learners = []
+        for trainable in filters:
+            learning = {id(holders[name]) for name in _selected(trainable, candidates)}
+            kept = nnx.from_flat_state([item for item in nnx.to_flat_state(state) if id(item[1]) in learning])
+            self.learners.append(Learners(_bare(kept)))
+        taken = {*self.params, *self._constants}
+        self.frozen = [name for name in params if name not in taken]
         self.stats = [name for name in leaves if name not in params and name not in self._constants]
 
     def weights_of(self, model: nnx.Module) -> Weights:
         leaves = named_leaves(_bare(nnx.state(model)))
-        return {name: leaves[name] for name in self._names if name not in self._constants}
+        return {name: leaves[name] for name in self._names if name in leaves and name not in self._constants}
+
+    def weights_after(self, model: nnx.Module, returned: Any) -> Weights:
+        return self.weights_of(returned if type(returned) is type(model) else model)
 
     def ordinary(self, weights: Weights) -> nnx.Module:
         model = self._merge(self._constants | weights)

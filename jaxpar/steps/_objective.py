@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxpar._errors import InputError
 from jaxpar.metrics._kinds import Mean, Metric, Tally
-from jaxpar.nn._rows import valid_for
 from jaxpar.parallel._collectives import sum_type
+from jaxpar.parallel._rows import valid_for
 
 _RESERVED = ("loss", "examples", "skipped", "unreadable", "step", "epoch", "learning_rate", "loss_scale")
 

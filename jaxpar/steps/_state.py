@@ -8,11 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from jaxpar._errors import InputError
-from jaxpar.parallel._strategy import Strategy, place
+from jaxpar.parallel._placement import Placement, place
 from jaxpar.steps._model import Architecture, Weights
+from jaxpar.steps._phases import Phase, first_optimizer_state
 from jaxpar.steps._precision import LossScale, Precision
 
 BUILT_IN_SCALARS = {"lr_scale": 1.0, "batch_norm_momentum": float("nan")}
@@ -45,9 +45,10 @@ class TrainState:
     Attributes:
         step: The steps taken, skipped ones too.
         skipped: How many of them were skipped for a NaN or an infinity.
-        params: The weights that learn.
+        params: The weights that learn, in any phase.
         frozen: The parameters that `trainable` leaves out.
         stats: What the forward pass updates, such as batch statistics.
+        opt_state: The optimizer's state; with phases, a dict of them.
         scalars: What callbacks set with `Trainer.set_scalar`.
     """
 
@@ -69,17 +70,22 @@ class TrainState:
         """The same state with the moving averages in place of the weights."""
         if self.ema is None:
             raise InputError("This trainer keeps no average of its weights. Make it with ema=jaxpar.Ema(decay).")
-        params, stats = (
-            {name: self.ema.get(name, w) for name, w in part.items()} for part in (self.params, self.stats)
+        return self.with_weights(self.ema)
+
+    def with_weights(self, weights: Weights) -> "TrainState":
+        """The same state with these weights in place of those of the same names."""
+        params, frozen, stats = (
+            {name: weights.get(name, own) for name, own in part.items()}
+            for part in (self.params, self.frozen, self.stats)
         )
-        return dataclasses.replace(self, params=params, stats=stats)
+        return dataclasses.replace(self, params=params, frozen=frozen, stats=stats)
 
 
 def initial_state(
     weights: Weights,
     architecture: Architecture,
-    optimizer: optax.GradientTransformation,
-    strategy: Strategy,
+    phases: tuple[Phase, ...],
+    placement: Placement,
     precision: Precision,
     *,
     ema: Ema | None,
@@ -90,28 +96,26 @@ def initial_state(
     def placed(names: list[str], *, split: bool = True) -> Weights:
         masters = {name: precision.master(weights[name]) for name in names}
         return {
-            name: place(master, strategy.weight_sharding(master.shape) if split else strategy.replicated)
+            name: place(master, placement.weight_sharding(master.shape) if split else placement.replicated)
             for name, master in masters.items()
         }
 
-    def replicated(value: Any) -> jax.Array:
-        return place(np.asarray(value), strategy.replicated)
-
     def init_optimizer(params: Weights) -> Any:
         # Weakly typed leaves would turn strong in the first step. Copies keep it from sharing the parameters' buffers.
-        return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), optimizer.init(architecture.as_tree(params)))
+        return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), first_optimizer_state(phases, params))
 
     params, stats = placed(architecture.params), placed(architecture.stats, split=False)
-    shardings = jax.tree.map(lambda x: strategy.weight_sharding(x.shape), jax.eval_shape(init_optimizer, params))
+    shardings = jax.tree.map(lambda x: placement.weight_sharding(x.shape), jax.eval_shape(init_optimizer, params))
     float_stats = [name for name, stat in stats.items() if jnp.issubdtype(stat.dtype, jnp.floating)]
+    scalars = {**BUILT_IN_SCALARS, **scalars}
     return TrainState(
-        step=replicated(np.int32(0)),
-        skipped=replicated(np.int32(0)),
+        step=placement.replicate(np.int32(0)),
+        skipped=placement.replicate(np.int32(0)),
         params=params,
         frozen=placed(architecture.frozen),
         stats=stats,
         opt_state=jax.jit(init_optimizer, out_shardings=shardings)(params),
         ema=None if ema is None else placed(architecture.params) | placed(float_stats, split=False),
-        loss_scale=jax.tree.map(replicated, precision.first_loss_scale()),
-        scalars={name: replicated(precision.master(float(v))) for name, v in {**BUILT_IN_SCALARS, **scalars}.items()},
+        loss_scale=jax.tree.map(placement.replicate, precision.first_loss_scale()),
+        scalars={name: placement.replicate(precision.master(float(value))) for name, value in scalars.items()},
     )

@@ -1,75 +1,58 @@
-"""What `fit`, `evaluate` and `predict` all work with: the steps, the loader and a short queue of running steps."""
+"""What `fit`, `evaluate` and `predict` all work with: the state, the steps that take it, and how data is loaded."""
 
-from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
-import jax
+import numpy as np
 
-from jaxpar._activity import waiting_for
-from jaxpar.data._loader import Collate, Loaded, Loader
+from jaxpar.data._loader import Collate, Loader
 from jaxpar.data._samplers import Schedule
-from jaxpar.parallel._strategy import Strategy
+from jaxpar.parallel._batch import Batch
 from jaxpar.steps._compiled import Steps
-from jaxpar.steps._precision import Precision
+from jaxpar.steps._state import TrainState
 from jaxpar.trainer._tolerance import Tolerance
 
-T = TypeVar("T")
 
-_RUN_AHEAD = 2
-
-
-@dataclass(frozen=True)
 class Engine:
-    steps: Steps
-    strategy: Strategy
-    precision: Precision
-    tolerance: Tolerance
-    seed: int
-    workers: int | None
-    quiet: bool
+    def __init__(self, steps: Steps, state: TrainState, tolerance: Tolerance, workers: Any, quiet: bool) -> None:
+        self.steps, self.tolerance, self.workers, self.quiet = steps, tolerance, workers, quiet
+        forward = steps.update.forward
+        self.placement, self.precision, self.seed = forward.placement, forward.precision, forward.seed
+        self._state = state
+        self._step: int | None = 0
+
+    @property
+    def state(self) -> TrainState:
+        return self._state
+
+    @state.setter
+    def state(self, state: TrainState) -> None:
+        self._state, self._step = state, None
+
+    @property
+    def step(self) -> int:
+        """The state's step. The host counts along, so that asking doesn't wait for the devices."""
+        if self._step is None:
+            self._step = int(np.asarray(self._state.step))
+        return self._step
+
+    def advance(self, state: TrainState, steps: int = 0) -> None:
+        """Takes a state that is known to be `steps` further."""
+        self._state, self._step = state, None if self._step is None else self._step + steps
 
     def schedule(self, source: Any, **order: Any) -> Schedule:
-        return Schedule(len(source), self.strategy.layout.batch_size, self.seed, **order)
+        return Schedule(len(source), self.placement.layout.batch_size, self.seed, **order)
 
     def loader(self, source: Any, schedule: Schedule, collate: Collate | None) -> Loader:
         return Loader(
             source,
-            self.strategy,
+            self.placement,
             seed=self.seed,
             workers=self.workers,
             collate=collate,
             one_shape=collate is None and schedule.sampler is None,
             skip_limit=self.tolerance.unreadable_examples,
-            scope=self.precision.scope,
         )
 
-
-class InFlight(Generic[T]):
-    """Results of dispatched steps, read a few steps late.
-
-    By then they are ready, so reading doesn't leave the devices idle, and the host can't run far enough ahead to pile
-    up batches in memory.
-    """
-
-    def __init__(self, what: str, read: Callable[[Loaded, T], None]) -> None:
-        self._what, self._read = what, read
-        self._queue: deque[tuple[Loaded, T]] = deque()
-
-    def add(self, loaded: Loaded, result: T) -> None:
-        self._queue.append((loaded, result))
-        self.drain(keep=_RUN_AHEAD)
-
-    @property
-    def is_idle(self) -> bool:
-        """Whether the devices have finished all that they were given."""
-        return not self._queue or jax.tree.leaves(self._queue[-1][1])[0].is_ready()
-
-    def drain(self, keep: int = 0) -> None:
-        while len(self._queue) > keep:
-            loaded, result = self._queue.popleft()
-            with waiting_for(self._what):
-                for leaf in jax.tree.leaves(result):
-                    leaf.block_until_ready()
-            self._read(loaded, result)
+    def place(self, batch: Batch) -> Batch:
+        with self.precision.scope():  # It decides whether 64-bit fields keep their width.
+            return self.placement.place_rows(batch)

@@ -1,25 +1,28 @@
-"""What `fit` makes of its steps' metrics: running means, log lines, the history and `metrics.jsonl`."""
+"""The one owner of a run's progress: its epochs, its history, and the running means of its steps' metrics."""
 
+import contextlib
+import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from jaxpar.data._samplers import Plan
-from jaxpar.metrics._totals import Totals, by_step, check_faults, from_lists, skipped_steps, to_lists
+from jaxpar.data._feed import Feed
+from jaxpar.data._loader import Loaded
+from jaxpar.metrics._totals import Totals, by_step, check_faults, from_lists, readings, skipped_steps, to_lists
 from jaxpar.report._progress import ProgressReport
 from jaxpar.report._records import summary
-from jaxpar.trainer._outputs import Outputs
-from jaxpar.trainer._tolerance import NonFiniteWatch
+from jaxpar.trainer._tolerance import NonFiniteWatch, Tolerance, Unreadable
 
 _log = logging.getLogger("jaxpar")
-_READINGS = ("learning_rate", "loss_scale")
+
+Log = Callable[[str, Mapping[str, Any]], None]
 
 
 @dataclass
-class Progress:
-    """What a run remembers besides its arrays. It is stored in each checkpoint as JSON.
+class _Progress:
+    """What each checkpoint holds of it, as JSON.
 
     Attributes:
         sums: The metrics of the unfinished "epoch" and logging "interval", so that their means survive a resume.
@@ -32,13 +35,12 @@ class Progress:
     unfinished: dict[str, float] | None = None
     skipped_in_a_row: int = 0
     unreadable: list[tuple[int, str]] = field(default_factory=list)
-    callbacks: dict[str, Any] = field(default_factory=dict)
 
 
 class StepLogs(Mapping[str, float]):
     """One step's logs. The step's number is free to read; a metric waits for the devices."""
 
-    def __init__(self, step: int, epoch: int, totals: Totals) -> None:
+    def __init__(self, step: int, epoch: int, totals: Any) -> None:
         self._place, self._on_devices = {"step": step, "epoch": epoch}, totals
 
     @cached_property
@@ -59,69 +61,99 @@ class StepLogs(Mapping[str, float]):
 
 
 class Journal:
-    def __init__(
-        self,
-        progress: Progress,
-        step: int,
-        *,
-        log_every: int,
-        watch: NonFiniteWatch,
-        report: ProgressReport,
-        outputs: Outputs | None,
-        quiet: bool,
-    ) -> None:
-        self._progress, self._step, self._log_every = progress, step, log_every
-        self._watch, self._report, self._outputs, self._quiet = watch, report, outputs, quiet
-        self._sums: dict[str, Any] = {}
+    """
+    Attributes:
+        unreadable: The training examples that the run has masked.
+    """
+
+    def __init__(self, tolerance: Tolerance, *, scales_loss: bool, quiet: bool) -> None:
+        self._tolerance, self._scales_loss, self._quiet = tolerance, scales_loss, quiet
+        self._identity: dict[str, Any] | None = None
+        self.load({})
+
+    def load(self, stored: Mapping[str, Any]) -> None:
+        known = {each.name for each in dataclasses.fields(_Progress)}
+        self._progress = _Progress(**{name: value for name, value in stored.items() if name in known})
+        self.unreadable = Unreadable(self._tolerance.unreadable_examples, dict(self._progress.unreadable))
+        self._feed: Feed | None = None
         self._latest: Totals | None = None
-        self._epoch = progress.epoch + 1
 
-    def add(self, plans: Sequence[Plan], totals: Totals) -> None:
+    def stored(self) -> dict[str, Any]:
+        self._settle()
+        return dataclasses.asdict(self._progress)
+
+    @property
+    def epoch(self) -> int:
+        return self._feed.epoch if self._feed else self._progress.epoch
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        return [dict(record) for record in (*self._progress.history, self._progress.unfinished) if record]
+
+    def follow(self, feed: Feed) -> None:
+        """From now on, this feed counts the epochs."""
+        if self._identity is not None:
+            feed.follow(self._identity)
+        self._identity, self._progress.epoch = feed.identity, feed.epoch
+        self._feed = feed if feed.steps_left else None
+
+    @contextlib.contextmanager
+    def recording(self, step: int, log_every: int, report: ProgressReport, log: Log) -> Iterator[None]:
+        """Inside, `add` takes the steps that follow `step`."""
+        self._step, self._log_every, self._report, self._log = step, log_every, report, log
+        in_a_row = self._progress.skipped_in_a_row
+        self._watch = NonFiniteWatch(self._tolerance.non_finite_steps, in_a_row, scales_loss=self._scales_loss)
+        try:
+            yield
+        finally:
+            self._settle()
+            self._feed = self._latest = None
+
+    def add(self, steps: Sequence[Loaded], totals: Totals) -> None:
         """Takes in the steps of the next finished dispatch."""
-        each = by_step(totals)[: len(plans)]
-        self._report.advance(sum(len(plan.indices) for plan in plans), each[-1], steps=len(plans))
-        for plan, step_totals in zip(plans, each, strict=True):
-            self._add_step(plan.epoch + 1, step_totals)
+        each = by_step(totals)[: len(steps)]
+        self._report.advance(sum(len(loaded.plan.indices) for loaded in steps), each[-1], steps=len(steps))
+        for loaded, step_totals in zip(steps, each, strict=True):
+            self._add_step(loaded, step_totals)
 
-    def _add_step(self, epoch: int, totals: Totals) -> None:
-        self._step, self._epoch = self._step + 1, epoch
+    def _add_step(self, loaded: Loaded, totals: Totals) -> None:
+        self._step, self._step_epoch = self._step + 1, loaded.epoch
         check_faults(totals)
         self._watch.see(self._step, skipped_steps(totals) > 0)
         if self._latest is None:
-            self._sums = {span: from_lists(lists, totals) for span, lists in self._progress.sums.items()}
+            self._sums: dict[str, Any] = {span: from_lists(sums, totals) for span, sums in self._progress.sums.items()}
         self._latest = totals
         for span in ("epoch", "interval"):
             self._sums[span] = self._sums.get(span) + totals
         if self._step % self._log_every == 0:
-            record = self._record(epoch, self._sums.pop("interval"))
+            record = self._record(self._sums.pop("interval"))
             self._report.line(record)
-            if self._outputs:
-                self._outputs.add("train", {**record, "examples_per_second": self._report.examples_per_second()})
+            self._log("train", {**record, "examples_per_second": self._report.examples_per_second()})
 
-    def close_record(self, epoch: int, ends_epoch: bool, extra: Mapping[str, float]) -> dict[str, float]:
-        """Adds the epoch's means so far, and `extra`, to the history."""
-        record = self._record(epoch, self._sums.pop("epoch") if ends_epoch else self._sums["epoch"]) | dict(extra)
+    def close_record(self, ends_epoch: bool, scores: Mapping[str, float]) -> dict[str, float]:
+        """Adds the epoch's means so far, and a validation's `scores`, to the history."""
+        record = self._record(self._sums.pop("epoch") if ends_epoch else self._sums["epoch"])
+        if self._tolerance.unreadable_examples:
+            self.unreadable.share()
+            record["unreadable"] = float(len(self.unreadable.reasons))
+        record |= scores
         self._progress.history.append(record)
-        if self._outputs:
-            self._outputs.add("epoch" if ends_epoch else "eval", record)
-        where = f"epoch {epoch}" if ends_epoch else f"step {self._step}"
+        self._log("epoch" if ends_epoch else "eval", record)
+        where = f"epoch {self._step_epoch}" if ends_epoch else f"step {self._step}"
         _log.log(logging.DEBUG if self._quiet else logging.INFO, "%s  %s", where, summary(record))
         return record
 
-    def update_progress(self) -> None:
+    def _settle(self) -> None:
+        """Brings the stored form up to date."""
+        progress = self._progress
+        progress.epoch, progress.unreadable = self.epoch, sorted(self.unreadable.reasons.items())
         if self._latest is not None:
-            self._progress.sums = {span: to_lists(totals) for span, totals in self._sums.items()}
-            self._progress.skipped_in_a_row = self._watch.in_a_row
-            history = self._progress.history
+            progress.sums = {span: to_lists(totals) for span, totals in self._sums.items()}
+            progress.skipped_in_a_row = self._watch.in_a_row
             # The sums are missing if an error came with an epoch's first step.
-            recorded = "epoch" not in self._sums or (bool(history) and history[-1]["step"] == self._step)
-            self._progress.unfinished = None if recorded else self._record(self._epoch, self._sums["epoch"])
+            recorded = "epoch" not in self._sums or [self._step] == [each["step"] for each in progress.history[-1:]]
+            progress.unfinished = None if recorded else self._record(self._sums["epoch"])
 
-    def _record(self, epoch: int, totals: Totals) -> dict[str, float]:
-        latest: Mapping[str, float] = self._latest or {}
-        return {
-            "step": self._step,
-            "epoch": epoch,
-            **totals,
-            **{key: latest[key] for key in _READINGS if key in latest},
-        }
+    def _record(self, totals: Totals) -> dict[str, float]:
+        assert self._latest is not None
+        return {"step": self._step, "epoch": self._step_epoch, **totals, **readings(self._latest)}

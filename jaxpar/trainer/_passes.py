@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -14,19 +13,21 @@ from jaxpar import cluster
 from jaxpar._activity import doing, waiting_for
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, fingerprint
+from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._predictions import DONE, SKIPPED, TO_DO, Predictions, PredictionWriter, load_predictions
 from jaxpar.checkpoint._run_folder import writing
 from jaxpar.cluster._agreement import agree, agree_on_batch
 from jaxpar.cluster._group import on_first_rank
-from jaxpar.data._batch import layout_of
 from jaxpar.data._collate import shapes_of
 from jaxpar.data._loader import Collate, Loaded
 from jaxpar.data._samplers import Plan, Sampler
 from jaxpar.data._sources import as_source, data_fingerprint
 from jaxpar.metrics._totals import Totals, check_faults
+from jaxpar.parallel._batch import layout_of
 from jaxpar.report._progress import ProgressReport
 from jaxpar.steps._state import TrainState
-from jaxpar.trainer._engine import Engine, InFlight
+from jaxpar.trainer._engine import Engine
+from jaxpar.trainer._queue import InFlight
 from jaxpar.trainer._tolerance import Unreadable, warn_of_non_finite_score
 
 Sink = Callable[[np.ndarray, PyTree, np.ndarray], None]
@@ -74,15 +75,15 @@ class Pass:
         self._predict(state, fn, self._schedule.single_pass(), 0, keep)
         return arrays
 
-    def predict_into(self, folder: Path, state: TrainState, fn: Callable[..., Any]) -> Predictions:
-        weights = {name: fingerprint(self._engine.strategy.to_host(w)) for name, w in sorted(state.weights.items())}
+    def predict_into(self, folder: Location, state: TrainState, fn: Callable[..., Any]) -> Predictions:
+        weights = {name: fingerprint(self._engine.placement.to_host(w)) for name, w in sorted(state.weights.items())}
         settings = {"seed": self._engine.seed, "precision": self._engine.precision.name}
         writer: PredictionWriter | None = None
 
         def open_folder() -> np.ndarray:
             nonlocal writer
             origin = {"weights": {"all": fingerprint(weights)}, "data": data_fingerprint(self._source)}
-            writer = PredictionWriter(folder, len(self._source), {**origin, "seed or precision": settings})
+            writer = PredictionWriter(folder.path, len(self._source), {**origin, "seed or precision": settings})
             return writer.status()
 
         with writing(folder):
@@ -105,7 +106,7 @@ class Pass:
                 if writer:
                     writer.flush()
             cluster.barrier()
-        return load_predictions(folder)
+        return load_predictions(folder.path)
 
     def _one_example(self, status: np.ndarray) -> list[Plan]:
         """Enough to tell whether a finished folder holds outputs of this function's names and shapes."""
@@ -114,20 +115,17 @@ class Pass:
         return [dataclasses.replace(first, indices=index, positions=index)] if len(index) else []
 
     def _predict(self, state: TrainState, fn: Callable[..., Any], plans: Iterable[Plan], done: int, sink: Sink) -> None:
-        strategy = self._engine.strategy
         first_shapes: dict[str, tuple[int, ...]] = {}
 
         def unpad(loaded: Loaded, result: tuple[PyTree, jax.Array]) -> None:
-            outputs, valid = jax.tree.map(strategy.to_host, result)
+            rows = len(loaded.plan.indices)
+            outputs, readable = self._engine.placement.rows_to_host(result, layout_of(loaded.batch), rows)
             for name, shape in shapes_of(outputs, skip_axes=1).items():
                 if first_shapes.setdefault(name, shape) != shape:
                     raise InputError(
                         f"The predict function's output {name!r} has rows of shape {first_shapes[name]} in one batch "
                         f"and {shape} in another. Pad it to one shape inside the function."
                     )
-            rows, real = layout_of(loaded.batch).fill(len(loaded.plan.indices))
-            slots = np.flatnonzero(real)[np.argsort(rows[real])]
-            outputs, readable = jax.tree.map(lambda x: x[slots], outputs), valid[slots]
             for output in jax.tree.leaves(outputs):
                 output[~readable] = 0
             sink(loaded.plan.indices, outputs, readable)
@@ -160,7 +158,7 @@ class Pass:
                 if number == 0:
                     agree_on_batch(loaded.plan.indices, loaded.batch.data)
                 with waiting_for(what):
-                    result = step(state, loaded.batch)
+                    result = step(state, self._engine.place(loaded.batch))
                 running.add(loaded, result)
             running.drain()
         self.unreadable.share()

@@ -1,14 +1,13 @@
 """A trainer's link to its run folder: resuming from it, claiming it, and saving into it when a save is due."""
 
 import contextlib
-import dataclasses
 import time
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxpar import cluster
 from jaxpar._errors import InputError
+from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._policy import Checkpoints, Score, is_higher_better
 from jaxpar.checkpoint._run_folder import check_same_run, write_config, writing
 from jaxpar.checkpoint._store import Store
@@ -16,30 +15,63 @@ from jaxpar.cluster._group import on_first_rank
 from jaxpar.cluster._logs import log_to_file
 from jaxpar.report._records import find_metric
 from jaxpar.steps._state import TrainState
-from jaxpar.trainer._journal import Progress
 from jaxpar.trainer._outputs import Outputs
 
 
-class Saver:
+class NoFolder:
+    """What the loop asks of a store. This one keeps nothing, for a trainer with no `out`."""
+
+    AFTER_A_STOP = "Nothing is saved without out."
+    folder: Location | None = None
+    has_checkpoint = False
+
+    def restore(self, which: str | int, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
+        raise InputError("This trainer has no run folder to restore from. Make it with out=.")
+
+    def claimed(self, fit_settings: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def score(self, record: Mapping[str, float], *, expects_validation: bool) -> Score | None:
+        return None
+
+    def is_due(self, step: int, finished_epoch: int | None, score: Score | None) -> bool:
+        return False
+
+    def minutes_are_up(self) -> bool:
+        return False
+
+    def begin(self, step: int) -> None: ...
+    def log(self, kind: str, record: Mapping[str, Any]) -> None: ...
+    def save(self, state: TrainState, score: Score | None, progress: Callable[[], dict[str, Any]]) -> None: ...
+    def show(self, seconds: Mapping[str, float], *, now: bool = False) -> None: ...
+    def wait(self) -> None: ...
+
+
+class Saver(NoFolder):
+    AFTER_A_STOP = "The run is saved; the same command continues it."
+    folder: Location
+
     def __init__(
-        self, folder: Path, policy: Checkpoints, settings: Mapping[str, Any], model: Mapping[str, Any], metadata: Any
+        self,
+        folder: Location,
+        policy: Checkpoints,
+        settings: Mapping[str, Any],
+        model: Mapping[str, Any],
+        metadata: Any,
     ) -> None:
         self.folder, self._policy = folder, policy
         self._settings, self._model, self._metadata = settings, model, metadata
         self._store = Store(folder, policy)
-        self.outputs: Outputs | None = None  # On rank 0, once training has begun.
+        self._outputs: Outputs | None = None  # On rank 0, once training has begun.
         on_first_rank(lambda: check_same_run(folder, settings, model))
         self._newest = max(self._store.steps(), default=None)
+        self.has_checkpoint = self._newest is not None
         self._saved_at = time.monotonic()
 
-    @property
-    def has_checkpoint(self) -> bool:
-        return self._newest is not None
-
-    def restore(self, which: str | int, like: TrainState) -> tuple[TrainState, Progress]:
-        state, progress = self._store.restore(which, like)
+    def restore(self, which: str | int, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
+        restored = self._store.restore(which, like)
         self._newest = max(self._store.steps())
-        return state, Progress(**progress)
+        return restored
 
     @contextlib.contextmanager
     def claimed(self, fit_settings: Mapping[str, Any]) -> Iterator[None]:
@@ -53,7 +85,7 @@ class Saver:
                     "Call restore('latest') to continue that run, or use another folder."
                 )
             self._settings = settings
-            with log_to_file(self.folder / "logs"):
+            with log_to_file((self.folder / "logs").path):
                 try:
                     yield
                 except BaseException:
@@ -71,7 +103,7 @@ class Saver:
 
         def write() -> None:
             write_config(self.folder, self._settings, self._model, self._metadata)
-            self.outputs = Outputs(self.folder, step)
+            self._outputs = Outputs(self.folder, step)
 
         on_first_rank(write)
         self._newest = max(self._store.steps(), default=None)
@@ -97,15 +129,19 @@ class Saver:
         minutes = self._policy.every_minutes
         return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
 
-    def is_due_by_steps(self, step: int) -> bool:
-        return self._policy.every_steps is not None and step % self._policy.every_steps == 0
-
     def is_due(self, step: int, finished_epoch: int | None, score: Score | None) -> bool:
-        epochs = self._policy.every_epochs
-        if self.is_due_by_steps(step) or (epochs and finished_epoch and finished_epoch % epochs == 0):
+        steps, epochs = self._policy.every_steps, self._policy.every_epochs
+        if (steps and step % steps == 0) or (epochs and finished_epoch and finished_epoch % epochs == 0):
             return True
         return score is not None and self._store.is_among_best(step, score)
 
-    def save(self, step: int, state: TrainState, score: Score | None, progress: Progress) -> None:
-        self._store.save(state, score, dataclasses.asdict(progress))
-        self._newest, self._saved_at = step, time.monotonic()
+    def save(self, state: TrainState, score: Score | None, progress: Callable[[], dict[str, Any]]) -> None:
+        self._newest, self._saved_at = self._store.save(state, score, progress()), time.monotonic()
+
+    def log(self, kind: str, record: Mapping[str, Any]) -> None:
+        if self._outputs:
+            self._outputs.add(kind, record)
+
+    def show(self, seconds: Mapping[str, float], *, now: bool = False) -> None:
+        if self._outputs:
+            self._outputs.show(seconds, now=now)

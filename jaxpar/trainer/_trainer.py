@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,28 +16,33 @@ from jaxpar import cluster
 from jaxpar._errors import InputError, check_choice, check_count
 from jaxpar._files._writing import PathLike, strict_json
 from jaxpar._trees import fingerprint, named_leaves
+from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._policy import Checkpoints
 from jaxpar.cluster._agreement import agree
 from jaxpar.cluster._join import require_joined
 from jaxpar.cluster._logs import log_to_console
-from jaxpar.data._batch import Batch
+from jaxpar.data._feed import Feed, Limit
 from jaxpar.data._loader import Collate
 from jaxpar.data._samplers import Sampler
 from jaxpar.data._sources import as_source
 from jaxpar.metrics._totals import Totals
-from jaxpar.parallel._strategy import Strategy, place
-from jaxpar.report._callbacks import Callbacks
+from jaxpar.parallel._batch import Batch
+from jaxpar.parallel._placement import Placement
+from jaxpar.report._callbacks import Callbacks, Hooks
 from jaxpar.report._profile import Profile
 from jaxpar.steps._compiled import Steps
+from jaxpar.steps._context import as_hook
 from jaxpar.steps._forward import Forward
-from jaxpar.steps._model import architecture_of
+from jaxpar.steps._phases import take_apart
 from jaxpar.steps._precision import Precision
 from jaxpar.steps._state import Ema, TrainState, initial_state
+from jaxpar.steps._update import Update
 from jaxpar.trainer._engine import Engine
-from jaxpar.trainer._fit import Fit, Run, Timetable
-from jaxpar.trainer._journal import Progress
+from jaxpar.trainer._fit import Fit
+from jaxpar.trainer._journal import Journal
 from jaxpar.trainer._passes import Pass
-from jaxpar.trainer._saver import Saver
+from jaxpar.trainer._saver import NoFolder, Saver
+from jaxpar.trainer._timetable import Timetable
 from jaxpar.trainer._tolerance import Tolerance, Unreadable
 from jaxpar.trainer._validation import validator
 
@@ -54,6 +59,8 @@ class Trainer:
             trained one from `.model`.
         optimizer: An optax transformation. It is passed `value=loss`.
         loss: `loss(model, batch[, ctx])`, returning `terms` or `(terms, metrics)` with one value per example.
+            For several networks, make it, `optimizer` and `trainable` dicts with the same keys: a step then runs these
+            phases in this dict's order on one batch, and each sees the updates before it.
         batch_size: The examples in one step, on all devices together.
         out: The run folder. If it holds a run, the trainer starts from its latest checkpoint. None writes nothing.
         devices: A count or a list; by default all.
@@ -67,7 +74,9 @@ class Trainer:
         ema: Keeps a moving average of the weights.
         trainable: Globs over parameter names, such as "head" or "*/bias", or an NNX filter. The other parameters
             get no gradient and no optimizer state.
-        eval_loss: Replaces `loss` in evaluation.
+        after_step: `fn(model[, ctx])`, run inside the step after each applied update. It may write any variable: in
+            place for NNX, else by returning the model.
+        eval_loss: Replaces `loss` in evaluation. With phases, a dict replaces only those that it names.
         scalars: Initial values of your own scalars: set by `set_scalar`, read from `ctx.scalars`.
         tolerance: Limits on non-finite steps and unreadable examples.
         metadata: Anything that JSON can hold, kept in the run's `config.json`.
@@ -77,8 +86,8 @@ class Trainer:
     def __init__(
         self,
         model: Any,
-        optimizer: optax.GradientTransformation,
-        loss: Callable[..., Any],
+        optimizer: optax.GradientTransformation | Mapping[str, optax.GradientTransformation],
+        loss: Callable[..., Any] | Mapping[str, Callable[..., Any]],
         *,
         batch_size: int,
         out: PathLike | None = None,
@@ -92,7 +101,8 @@ class Trainer:
         checkpoints: Checkpoints | None = None,
         ema: Ema | None = None,
         trainable: Any = None,
-        eval_loss: Callable[..., Any] | None = None,
+        after_step: Callable[..., Any] | None = None,
+        eval_loss: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
         scalars: Mapping[str, float] | None = None,
         tolerance: Tolerance | None = None,
         metadata: Any = None,
@@ -100,27 +110,27 @@ class Trainer:
     ) -> None:
         require_joined()
         log_to_console()
-        _check_arguments(optimizer, batch_size, accumulate, seed, workers)
+        _check_arguments(batch_size, accumulate, seed, workers)
         checkpoints = _option("checkpoints", checkpoints, Checkpoints) or Checkpoints()
         tolerance = _option("tolerance", tolerance, Tolerance) or Tolerance()
         self._ema = _option("ema", ema, Ema)
         strict_json(metadata)
         self._callbacks = Callbacks(callbacks)
-        self._architecture = architecture_of(model, trainable)
+        self._hooks: Hooks | None = None
+        self._architecture, phases = take_apart(model, optimizer, loss, trainable)
         self._unreadable: dict[int, str] = {}
-        split, numbers = Strategy(strategy, devices, int(batch_size), int(accumulate)), Precision(precision)
+        placement, numbers = Placement(strategy, devices, int(batch_size), int(accumulate)), Precision(precision)
+        folder = None if out is None else Location.of(out)
 
         weights = self._architecture.weights_of(model)
         with numbers.scope():
             state = initial_state(
-                weights, self._architecture, optimizer, split, numbers, ema=ema, scalars=scalars or {}
+                weights, self._architecture, phases, placement, numbers, ema=ema, scalars=scalars or {}
             )
-        forward = Forward(self._architecture, split, numbers, int(seed))
-        steps = Steps(forward, state, optimizer, loss=loss, eval_loss=eval_loss or loss, ema=ema)
-        self._engine = Engine(steps, split, numbers, tolerance, int(seed), workers, quiet)
-        self._run = Run(state, Progress())
+        update = Update(Forward(self._architecture, placement, numbers, int(seed)), phases, ema, as_hook(after_step))
+        self._engine = Engine(Steps(update, state, eval_loss), state, tolerance, workers, quiet)
+        self._journal = Journal(tolerance, scales_loss=state.loss_scale is not None, quiet=quiet)
 
-        folder = None if out is None else Path(out).expanduser().resolve()
         shapes = {name: list(np.shape(weight)) for name, weight in weights.items()}
         settings = {
             "batch_size": batch_size,
@@ -128,8 +138,8 @@ class Trainer:
             "strategy": strategy,
             "precision": precision,
             "accumulate": accumulate,
-            "devices": len(split.devices),
-            "device_kind": split.devices[0].device_kind,
+            "devices": len(placement.devices),
+            "device_kind": placement.devices[0].device_kind,
             "processes": cluster.world_size(),
             "ema": ema and dataclasses.asdict(ema),
             "checkpoints": dataclasses.asdict(checkpoints),
@@ -137,18 +147,18 @@ class Trainer:
         }
         self._agree_with_other_hosts(settings, folder, weights)
         settings["workers"] = workers
-        self._saver = Saver(folder, checkpoints, settings, shapes, metadata) if folder else None
-        if self._saver and self._saver.has_checkpoint:
+        self._saver = Saver(folder, checkpoints, settings, shapes, metadata) if folder else NoFolder()
+        if self._saver.has_checkpoint:
             self.restore("latest")
             _log.log(logging.DEBUG if quiet else logging.INFO, "Resuming %s from step %d.", out, self.step)
 
-    def _agree_with_other_hosts(self, settings: Mapping[str, Any], folder: Path | None, weights: Any) -> None:
+    def _agree_with_other_hosts(self, settings: Mapping[str, Any], folder: Location | None, weights: Any) -> None:
         if cluster.world_size() > 1:
-            state = self._run.state
+            state = self.state
             agree(
                 {
                     **{name.replace("_", " "): value for name, value in settings.items()},
-                    "run folder, which all hosts must share": folder,
+                    "run folder, which all hosts must share": folder and str(folder),
                     "on_step callbacks": bool(self._callbacks.hooks["on_step"]),
                     "optimizer's state": fingerprint({k: x.shape for k, x in named_leaves(state.opt_state).items()}),
                     "starting weights (build the model from the same seed on every host)": fingerprint(weights),
@@ -190,20 +200,26 @@ class Trainer:
         """
         if not self._architecture.params:
             raise InputError("The model has no parameter to train. Check the model, and the trainable filter.")
-        timetable = Timetable(epochs, steps, log_every, val_every_steps, val_every_epochs)
+        engine, limit = self._engine, Limit(epochs, steps)
+        timetable = Timetable(log_every, val_every_steps, val_every_epochs)
         source = as_source(data)
-        schedule = self._engine.schedule(source, shuffle=shuffle, drop_last=drop_last, sampler=sampler)
-        ema = self._ema is not None and self._ema.validate
+        schedule = engine.schedule(source, shuffle=shuffle, drop_last=drop_last, sampler=sampler)
+        feed = Feed(schedule, engine.loader(source, schedule, collate), limit, self.step)
         validate = None
-        if val is not None:
-            validate = validator(val, self, lambda d: self.evaluate(d, sampler=val_sampler, collate=collate, ema=ema))
-        trace = None if profile is None else Profile(profile, self._saver.folder if self._saver else None)
-        parts = self._run, self._engine, self._callbacks, self._saver
-        fit = Fit(self, *parts, source, schedule, collate, timetable, validate, trace)
-        fit()
-        self._unreadable = fit.unreadable.reasons
-        progress = self._run.progress
-        return [dict(record) for record in (*progress.history, progress.unfinished) if record]
+        if val is None:
+            self._callbacks.warn_if_unvalidated()
+        else:
+            ema = self._ema is not None and self._ema.validate
+            evaluate = functools.partial(self.evaluate, sampler=val_sampler, collate=collate, ema=ema)
+            validate = validator(val, lambda fn: fn(self), evaluate)
+        trace = None if profile is None else Profile(profile, self._saver.folder)
+        self._hooks = Hooks(self._callbacks, self)
+        try:
+            Fit(engine, feed, self._journal, self._saver, self._hooks, timetable, validate, trace)()
+        finally:
+            self._hooks = None
+        self._unreadable = self._journal.unreadable.reasons
+        return self._journal.history
 
     def evaluate(
         self, data: Any, *, sampler: Sampler | None = None, collate: Collate | None = None, ema: bool = False
@@ -231,19 +247,19 @@ class Trainer:
         self._unreadable = each_once.unreadable.reasons
         if out is None:
             return each_once.predict(self._state_for(ema), fn)
-        return each_once.predict_into(Path(out).expanduser().resolve(), self._state_for(ema), fn)
+        return each_once.predict_into(Location.of(out), self._state_for(ema), fn)
 
     def restore(self, checkpoint: str | int = "latest") -> None:
         """Goes back to "latest", "best" or a step: weights, optimizer, history and callbacks alike."""
-        if self._saver is None:
-            raise InputError("This trainer has no run folder to restore from. Make it with out=.")
         with self._engine.precision.scope():
-            self.state, self._run.progress = self._saver.restore(checkpoint, self.state)
-        self._callbacks.load_state(self._run.progress.callbacks)
+            self.state, progress = self._saver.restore(checkpoint, self.state)
+        self._journal.load(progress)
+        self._callbacks.load_state(progress["callbacks"])
 
     def stop(self) -> None:
         """From a callback on any host: ends `fit` on all hosts after this step, with a checkpoint."""
-        self._run.stop_asked = True
+        if self._hooks is not None:
+            self._hooks.stop_asked = True
 
     def set_scalar(self, name: str, value: float) -> None:
         """Sets a checkpointed number that the step reads, without recompiling. Call it on every host.
@@ -255,8 +271,8 @@ class Trainer:
         state = self.state
         check_choice("scalar", name, state.scalars)
         with self._engine.precision.scope():
-            placed = place(np.asarray(value, state.scalars[name].dtype).reshape(()), self._engine.strategy.replicated)
-        self._run.state = dataclasses.replace(state, scalars={**state.scalars, name: placed})
+            placed = self._engine.placement.replicate(np.asarray(value, state.scalars[name].dtype).reshape(()))
+        self._engine.advance(dataclasses.replace(state, scalars={**state.scalars, name: placed}))
 
     @property
     def scalars(self) -> dict[str, float]:
@@ -275,12 +291,12 @@ class Trainer:
     @property
     def step(self) -> int:
         """The steps taken, skipped ones too."""
-        return self._run.steps_taken()
+        return self._engine.step
 
     @property
     def epoch(self) -> int:
         """The epochs that `fit` has finished."""
-        return self._run.progress.epoch
+        return self._journal.epoch
 
     @property
     def unreadable(self) -> dict[int, str]:
@@ -290,11 +306,11 @@ class Trainer:
     @property
     def state(self) -> TrainState:
         """The arrays that the steps take. After a loop of your own, assign the last state back."""
-        return self._run.state
+        return self._engine.state
 
     @state.setter
     def state(self, state: TrainState) -> None:
-        self._run.state, self._run.step = state, None
+        self._engine.state = state
 
     @property
     def train_step(self) -> Callable[[TrainState, Batch], tuple[TrainState, Totals]]:
@@ -327,7 +343,7 @@ class Trainer:
             with contextlib.closing(loaded):
                 for each in loaded:
                     unreadable.add(each.unreadable)
-                    yield each.batch
+                    yield self._engine.place(each.batch)
             unreadable.share()
 
         return stream()
@@ -337,13 +353,11 @@ class Trainer:
 
     def _model_of(self, state: TrainState) -> Any:
         with self._engine.precision.scope():
-            weights = jax.tree.map(lambda weight: jnp.asarray(self._engine.strategy.to_host(weight)), state.weights)
+            weights = jax.tree.map(lambda weight: jnp.asarray(self._engine.placement.to_host(weight)), state.weights)
             return self._architecture.ordinary(weights)
 
 
-def _check_arguments(optimizer: Any, batch_size: int, accumulate: int, seed: int, workers: int | None) -> None:
-    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
-        raise InputError(f"The optimizer must be an optax transformation, like optax.adam(1e-3), not {optimizer!r}.")
+def _check_arguments(batch_size: int, accumulate: int, seed: int, workers: int | None) -> None:
     check_count("batch_size", batch_size)
     check_count("accumulate", accumulate)
     check_count("seed", seed, 0)

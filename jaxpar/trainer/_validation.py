@@ -13,12 +13,15 @@ from jaxpar.data._sources import as_source, is_array
 Scores = Mapping[str, float]
 
 
-def validator(val: Any, trainer: Any, evaluate: Callable[[Any], Scores]) -> Callable[[], dict[str, float]]:
-    """A function that scores the trainer now, with keys that start with "val/". Bad data is refused at once."""
+def validator(val: Any, ask: Callable[[Any], Any], evaluate: Callable[[Any], Scores]) -> Callable[[], dict[str, float]]:
+    """A function that scores the model now, with keys that start with "val/". Bad data is refused at once.
+
+    `ask` calls a function of the user's, and `evaluate` scores data.
+    """
     if callable(val) and not hasattr(val, "__getitem__"):
 
         def custom() -> dict[str, float]:
-            scores = val(trainer)
+            scores = ask(val)
             # Rank 0's answer counts, so that all hosts agree on the best checkpoint and on stopping.
             return on_first_rank(lambda: _prefixed("val", scores))
 

@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import jaxpar
-from jaxpar.steps._stretch import is_short
+from jaxpar._backend._dispatch import is_short
 from tests.toy import as_list, assert_close, logits_of, make_data, make_trainer, weights
 
 DATA = make_data()
@@ -44,9 +44,12 @@ class Halving(jaxpar.Callback):
 
 @pytest.mark.parametrize(("strategy", "precision"), [("sharded", "float16"), ("pmap", "float64"), ("fsdp", "float32")])
 @pytest.mark.parametrize(
-    ("data", "train_step"), [(DATA, "train_steps"), (as_list(DATA), "train_step")], ids=["arrays", "list"]
+    ("data", "tuning", "train_step"),
+    [(DATA, "on", "train_steps"), (as_list(DATA), "off", "train_step")],
+    ids=["on", "off"],
 )
-def test_each_step_is_compiled_once(strategy, precision, data, train_step, tmp_path, caplog):
+def test_each_step_is_compiled_once(strategy, precision, data, tuning, train_step, tmp_path, caplog, monkeypatch):
+    monkeypatch.setenv("JAXPAR_TUNING", tuning)
     optimizer = jaxpar.optim.optimizer("adam", 0.01)
     options = {"devices": 4, "callbacks": [Halving()], "ema": jaxpar.Ema(), "out": tmp_path}
     trainer = make_trainer(optimizer=optimizer, strategy=strategy, precision=precision, **options)
@@ -61,7 +64,7 @@ def test_each_step_is_compiled_once(strategy, precision, data, train_step, tmp_p
     assert sorted(name for name in compiled if "_step" in name) == ["eval_step", "predict_step", train_step]
 
 
-def test_steps_taken_many_to_a_dispatch_are_logged_saved_and_validated_as_if_taken_singly(tmp_path):
+def test_steps_taken_many_to_a_dispatch_are_logged_saved_and_validated_as_if_taken_singly(tmp_path, monkeypatch):
     def run(name, data, **options):
         policy = jaxpar.Checkpoints(every_steps=19, keep_latest=9)
         trainer = make_trainer(batch_size=2, devices=3, out=tmp_path / name, checkpoints=policy, **options)
@@ -71,8 +74,9 @@ def test_steps_taken_many_to_a_dispatch_are_logged_saved_and_validated_as_if_tak
         return weights(trainer.model), [{**line, "kind": None, "examples_per_second": None} for line in lines], saved
 
     many = run("many", DATA, precision="float64")
-    assert_close(many, run("singly", as_list(DATA), precision="float64"), atol=1e-9)
     assert_close(many, run("watched", DATA, precision="float64", callbacks=[Recorder()]), atol=0)
+    monkeypatch.setenv("JAXPAR_TUNING", "off")
+    assert_close(many, run("singly", DATA, precision="float64"), atol=1e-9)
     assert {19, 38, 52, 57, 60} <= set(many[2]) and len(many[1]) == 12 + 4
     # The first dispatch's 16 steps end together, so no rate can be told from them.
     early = [json.loads(line) for line in (tmp_path / "many/metrics.jsonl").read_text().splitlines()[:4]]
@@ -181,7 +185,6 @@ def test_a_terminal_gets_a_bar_and_without_out_nothing_is_written(tmp_path):
     script = """
 import sys, time, jaxpar
 assert "jax" not in sys.modules
-from jaxpar.steps._stretch import is_short
 from tests.toy import *
 slow = jaxpar.data.map(make_data(), lambda example, rng: time.sleep(0.005) or example)
 make_trainer(optimizer=jaxpar.optim.optimizer("sgd", 0.25), quiet=False).fit(slow, epochs=3)

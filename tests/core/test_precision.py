@@ -6,7 +6,6 @@ import pytest
 
 import jaxpar
 from jaxpar.steps._precision import LossScale
-from jaxpar.steps._train import _by_select
 from tests.toy import assert_close, loss, make_data, make_trainer
 
 
@@ -55,10 +54,11 @@ def test_an_infinity_on_one_device_skips_the_step_everywhere(strategy):
 def test_the_accelerators_way_of_skipping_agrees_with_the_cpus(monkeypatch):
     data = make_data(48)
     data["x"][20] = np.inf
-    trainers = [make_trainer(optimizer=optax.sgd(0.1, 0.9), devices=2, ema=jaxpar.Ema(0.5)) for _ in range(2)]
-    trainers[0].fit(data, epochs=1, shuffle=False)
-    monkeypatch.setattr(jax.lax, "cond", _by_select)
-    [record] = trainers[1].fit(data, epochs=1, shuffle=False)
+    trainers = []
+    for tuning in ("on", "off"):
+        monkeypatch.setenv("JAXPAR_TUNING", tuning)
+        trainers.append(make_trainer(optimizer=optax.sgd(0.1, 0.9), devices=2, ema=jaxpar.Ema(0.5)))
+        [record] = trainers[-1].fit(data, epochs=1, shuffle=False)
     assert record["skipped"] == 1
     assert_close(*(jax.tree.leaves((t.state.weights, t.state.opt_state, t.state.ema)) for t in trainers), atol=1e-6)
 

@@ -14,7 +14,6 @@ import jaxpar
 from experiments.regions.detector import boxes as geometry
 from experiments.regions.detector.targets import Truth, box_error, sample_anchors, sample_proposals
 from experiments.regions.layers import Mlp, linear, take
-from experiments.regions.per_device import per_device
 from experiments.shared.resnet import ResNet, at_least_float32, normal
 
 ANCHOR_SAMPLES = 256
@@ -75,11 +74,11 @@ class Proposer(nnx.Module):
             boxes = geometry.decode(offsets[best], self.anchors[best]).clip(0, self.config.image_size)
             return boxes, geometry.survivors(boxes, (boxes[:, 2:] - boxes[:, :2] >= 1e-3).all(-1), NMS_THRESHOLD)
 
-        return per_device(jax.vmap(of_one_image))(*jax.lax.stop_gradient((logits, offsets)))
+        return jaxpar.parallel.per_device(jax.vmap(of_one_image))(*jax.lax.stop_gradient((logits, offsets)))
 
     def terms(self, logits: jax.Array, offsets: jax.Array, truth: Truth, keys: jax.Array) -> dict[str, jaxpar.Mean]:
         draw = jax.vmap(lambda key, truth: sample_anchors(key, self.anchors, truth, ANCHOR_SAMPLES))
-        sample = per_device(draw)(keys, truth)
+        sample = jaxpar.parallel.per_device(draw)(keys, truth)
         wrongness = optax.sigmoid_binary_cross_entropy(take(logits, sample.places), sample.positive)
         target = geometry.encode(sample.box, self.anchors[sample.places])
         return {
@@ -116,7 +115,7 @@ class Detector(nnx.Module):
             proposals, valid = jnp.concatenate([proposals, truth.boxes], 1), jnp.concatenate([valid, truth.present], 1)
 
         draw = jax.vmap(functools.partial(sample_proposals, count=config.proposal_samples))
-        sample = per_device(draw)(proposal_keys, proposals, valid, truth)
+        sample = jaxpar.parallel.per_device(draw)(proposal_keys, proposals, valid, truth)
         drawn = take(proposals, sample.places)
         logits, offsets = self._classify(features, drawn)
         labels = jnp.where(sample.positive, sample.region + 1, 0)

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import optax
 from flax import nnx
 
+import jaxpar
 from experiments.regions.language.gpt2 import Gpt2, Prefix
 from experiments.regions.language.search import Search, Starts
 from experiments.regions.layers import Mlp, linear, take
-from experiments.regions.per_device import per_device
 
 _SHORTEST_BUCKET = 24
 
@@ -42,7 +42,7 @@ class Writer(nnx.Module):
             tokens: `[batch, regions, longest]`, with the end token after each text.
             lengths: `[batch, regions]`, counting the end token; 0 leaves a region out.
         """
-        return per_device(Writer._surprise, self)(features, tokens, lengths)
+        return jaxpar.parallel.per_device(Writer._surprise, self)(features, tokens, lengths)
 
     def _surprise(self, features: jax.Array, tokens: jax.Array, lengths: jax.Array) -> jax.Array:
         buckets = [tokens.shape[-1]]
@@ -78,5 +78,5 @@ class Writer(nnx.Module):
             found = search(writer.gpt2, Starts(prefix, zeros + search.end_token, zeros, selected.reshape(-1)))
             return found.tokens.reshape(*selected.shape, -1), found.lengths.reshape(selected.shape)
 
-        tokens, lengths = per_device(on_one_device, self)(features, selected)
+        tokens, lengths = jaxpar.parallel.per_device(on_one_device, self)(features, selected)
         return tokens, lengths

@@ -5,12 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from experiments.regions.per_device import per_device
 from flax import nnx
 
 import jaxpar
 from experiments.regions import generate
 from experiments.regions.experiment import Regions
-from experiments.regions.per_device import per_device
 from experiments.regions.settings import RegionsSettings
 from experiments.shared.cli import parse
 from tests.experiments.regions.tiny import FLAGS

@@ -9,9 +9,6 @@ import numpy as np
 from jaxpar._trees import PyTree
 from jaxpar.parallel._layout import Layout
 
-STRETCH_STEPS = 16
-"""A *stretch* is a `Batch` with the slots of this many steps: on each device, one step's after another's."""
-
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)

@@ -1,0 +1,148 @@
+"""The mesh, which rows and which slices of weights are where, and the three ways to run one function on them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxpar._errors import check_choice
+from jaxpar._trees import PyTree
+from jaxpar.parallel._batch import Batch
+from jaxpar.parallel._collectives import Axis
+from jaxpar.parallel._devices import choose_devices
+from jaxpar.parallel._layout import Layout, Shares
+
+STRATEGIES = ("sharded", "pmap", "fsdp")
+_AXIS = "jaxpar_devices"
+_ALIGNMENT = 64  # A CPU device takes over a buffer that is aligned so, and copies any other.
+
+
+class Placement:
+    """Places arrays on the devices and runs functions over the split batch."""
+
+    def __init__(self, strategy: str, devices: int | Sequence[Any] | None, batch_size: int, microbatches: int) -> None:
+        check_choice("strategy", strategy, STRATEGIES)
+        self.strategy = strategy
+        self.devices = choose_devices(devices)
+        self.platform: str = self.devices[0].platform
+        self.layout = Layout(batch_size, microbatches, len(self.devices))
+        self.mesh = Mesh(np.array(self.devices), (_AXIS,))
+        self.replicated = NamedSharding(self.mesh, PartitionSpec())
+        self.by_rows = NamedSharding(self.mesh, PartitionSpec(_AXIS))
+        self.axis = Axis(name=_AXIS) if strategy == "pmap" else Axis(split=self.by_rows)
+        self.shares = Shares(1 if strategy == "pmap" else len(self.devices))
+        own = [place for place, device in enumerate(self.devices) if device.process_index == jax.process_index()]
+        self.host_devices = range(own[0], own[-1] + 1) if own else range(0)
+        self._layouts = {batch_size: self.layout}
+        self._replicate = jax.jit(lambda array: array, out_shardings=self.replicated)
+
+    def describe(self) -> str:
+        layout = self.layout
+        padding = f", {layout.slots - layout.batch_size} of padding in all" if layout.slots > layout.batch_size else ""
+        return (
+            f"batches of {layout.batch_size} ({layout.microbatches} x {layout.device_share} rows per device{padding})"
+        )
+
+    def host_slots(self, rows: int, padded_rows: int) -> tuple[Layout, np.ndarray, np.ndarray]:
+        """For a step of `rows` real rows: its layout, the row in each of this host's slots, and whether that counts."""
+        if padded_rows not in self._layouts:
+            self._layouts[padded_rows] = Layout(padded_rows, self.layout.microbatches, len(self.devices))
+        layout = self._layouts[padded_rows]
+        return layout, *layout.fill(rows, layout.of_devices(self.host_devices))
+
+    def weight_sharding(self, shape: tuple[int, ...]) -> NamedSharding:
+        """Under "fsdp", splits the longest axis that divides by the device count. Otherwise replicates."""
+        count = len(self.devices)
+        axes = [axis for axis, size in enumerate(shape) if size and size % count == 0]
+        if self.strategy != "fsdp" or count == 1 or not axes:
+            return self.replicated
+        longest = max(axes, key=lambda axis: shape[axis])
+        return NamedSharding(self.mesh, PartitionSpec(*[None] * longest, _AXIS))
+
+    @property
+    def output_sharding(self) -> NamedSharding:
+        """For per-row results. With several hosts, each needs all rows; one host can read them from where they are."""
+        return self.by_rows if self.by_rows.is_fully_addressable else self.replicated
+
+    def whole(self, weights: PyTree) -> PyTree:
+        """In traced code, gathers split weights. Left to itself, XLA may gather the activations instead."""
+        return jax.lax.with_sharding_constraint(weights, self.replicated) if self.strategy == "fsdp" else weights
+
+    def over_batch(self, fn: Callable[[PyTree, PyTree], PyTree], *, per_row: bool = False) -> Callable[..., PyTree]:
+        """Runs `fn(shared, batch)`, whose result is the same on all devices or, if `per_row`, split like the batch."""
+        if self.strategy != "pmap":
+            return fn
+        # Without check_vma, gradients stay per-device until we sum them, and users' loops need no `pcast`.
+        return jax.shard_map(
+            fn,
+            mesh=self.mesh,
+            in_specs=(self.replicated.spec, self.by_rows.spec),
+            out_specs=self.by_rows.spec if per_row else self.replicated.spec,
+            check_vma=False,
+        )
+
+    def place_rows(self, batch: PyTree) -> PyTree:
+        """Makes global arrays from this host's slots."""
+
+        def place_one(slots: np.ndarray) -> jax.Array:
+            def own(index: Any) -> np.ndarray:
+                return slots[self._on_host(index[0], slots)]
+
+            # Half the cost of `jax.device_put`, which matters when a step takes a millisecond.
+            return jax.make_array_from_callback(self._global_shape(slots), self.by_rows, own)
+
+        return jax.tree.map(place_one, batch)
+
+    def place_stacked(self, batches: Sequence[Batch], length: int) -> Batch:
+        """Like `place_rows`, for several batches along a new leading axis of `length`, whose rest is left unset."""
+        sharding = NamedSharding(self.mesh, PartitionSpec(None, *self.by_rows.spec))
+
+        def place_one(*steps: np.ndarray) -> jax.Array:
+            def stacked(index: Any) -> np.ndarray:
+                own = self._on_host(index[1], steps[0])
+                buffer = _aligned((length, *steps[0][own].shape), steps[0].dtype)
+                for number, slots in enumerate(steps):
+                    buffer[number] = slots[own]
+                return buffer
+
+            return jax.make_array_from_callback((length, *self._global_shape(steps[0])), sharding, stacked)
+
+        return jax.tree.map(place_one, *batches)
+
+    def _global_shape(self, host_slots: np.ndarray) -> tuple[int, ...]:
+        return len(host_slots) // len(self.host_devices) * len(self.devices), *host_slots.shape[1:]
+
+    def _on_host(self, device_slots: slice, host_slots: np.ndarray) -> slice:
+        share = len(host_slots) // len(self.host_devices)
+        start = (device_slots.start or 0) - self.host_devices.start * share
+        return slice(start, start + share)
+
+    def replicate(self, value: Any) -> jax.Array:
+        return place(np.asarray(value), self.replicated)
+
+    def to_host(self, array: jax.Array) -> np.ndarray:
+        """A NumPy copy. For an array split over hosts this is a collective, which every host must call."""
+        if not (array.is_fully_addressable or array.is_fully_replicated):
+            array = self._replicate(array)
+        return np.array(array if array.is_fully_addressable else array.addressable_data(0))
+
+    def rows_to_host(self, per_slot: PyTree, layout: Layout, rows: int) -> PyTree:
+        """NumPy copies of a step's `rows` real rows, in the batch's order."""
+        held, real = layout.fill(rows)
+        slots = np.flatnonzero(real)[np.argsort(held[real])]
+        return jax.tree.map(lambda array: self.to_host(array)[slots], per_slot)
+
+
+def place(value: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
+    """Puts a value that every host holds onto the devices, in buffers of its own that a step may donate."""
+    return jax.make_array_from_callback(value.shape, sharding, lambda index: np.array(value[index]))
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    size = int(np.prod(shape)) * dtype.itemsize
+    # JAX narrows 64-bit fields, unset parts and all, and stray bits there would make it warn of an overflow.
+    spare = (np.zeros if dtype.itemsize >= 8 else np.empty)(size + _ALIGNMENT, np.uint8)
+    start = -spare.__array_interface__["data"][0] % _ALIGNMENT
+    return spare[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,95 @@
+"""One phase's loss and gradients over the whole batch.
+
+Each device differentiates its own share of the loss: its rows' sum, divided by the whole batch's weight. The shares add
+up to the loss, so their gradients are summed, never averaged, and a device that holds only padding adds nothing.
+"""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxpar._trees import PyTree
+from jaxpar.metrics._totals import Totals, pack
+from jaxpar.parallel._batch import Batch, layout_of
+from jaxpar.parallel._collectives import ratio
+from jaxpar.steps._forward import Forward
+from jaxpar.steps._model import Weights
+from jaxpar.steps._objective import tally
+from jaxpar.steps._phases import Phase
+from jaxpar.steps._state import TrainState
+
+
+class Sums(NamedTuple):
+    """What adds up over microbatches and devices."""
+
+    loss: jax.Array
+    gradients: Weights
+    totals: Totals
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradients:
+    forward: Forward
+    phase: Phase
+
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[Sums, Weights]:
+        """The whole batch's loss, gradients and metrics, and the statistics that it leaves."""
+        sums, stats = self.forward.placement.over_batch(self._of_all_devices)(state, batch)
+        if state.loss_scale is not None:
+            factor = state.loss_scale.factor
+            sums = sums._replace(gradients={name: gradient / factor for name, gradient in sums.gradients.items()})
+        return sums, stats
+
+    def _of_all_devices(self, state: TrainState, batch: Batch) -> tuple[Sums, Weights]:
+        placement = self.forward.placement
+        if placement.layout.microbatches == 1:
+            sums, stats = self._microbatch(state, batch, None)
+        else:
+            sums, stats = self._accumulate(state, batch)
+        return placement.axis.sum(sums), stats
+
+    def _accumulate(self, state: TrainState, batch: Batch) -> tuple[Sums, Weights]:
+        axis = self.forward.placement.axis
+
+        # A first pass for the terms' weights. XLA drops whatever they don't depend on, which is usually the model.
+        def weigh(microbatch: Batch) -> tuple[dict[str, jax.Array], Totals]:
+            sums, totals, _ = self._terms(state, microbatch)
+            return {name: weight for name, (_, weight) in sums.items()}, totals
+
+        weights, totals = self.forward.each_microbatch(weigh, batch)
+        weights = axis.sum({name: each.sum() for name, each in weights.items()})
+
+        def add(carry: tuple[Sums, Weights], microbatch: Batch) -> tuple[Sums, Weights]:
+            sums, stats = self._microbatch(dataclasses.replace(state, stats=carry[1]), microbatch, weights)
+            return jax.tree.map(lambda old, new: old + new.astype(old.dtype), carry[0], sums), stats
+
+        def add_unless_empty(carry: tuple[Sums, Weights], microbatch: Batch) -> tuple[tuple[Sums, Weights], None]:
+            has_rows = axis.sum(microbatch.valid.sum()) > 0
+            return jax.lax.cond(has_rows, add, lambda carry, _: carry, carry, microbatch), None
+
+        nothing = Sums(
+            jnp.zeros((), float),
+            jax.tree.map(jnp.zeros_like, self.phase.learners.among(state.params)),
+            jax.tree.map(lambda each: jnp.zeros(each.shape[1:], each.dtype), totals),
+        )
+        return jax.lax.scan(add_unless_empty, (nothing, state.stats), jax.tree.map(layout_of(batch).split, batch))[0]
+
+    def _microbatch(self, state: TrainState, batch: Batch, weights: dict[str, Any] | None) -> tuple[Sums, Weights]:
+        def scaled_share(learning: Weights) -> tuple[jax.Array, PyTree]:
+            sums, totals, stats = self._terms(dataclasses.replace(state, params=state.params | learning), batch)
+            whole = weights or self.forward.placement.axis.sum({name: weight for name, (_, weight) in sums.items()})
+            share = jnp.stack([ratio(total, whole[name]) for name, (total, _) in sums.items()]).sum()
+            return share if state.loss_scale is None else share * state.loss_scale.factor, (share, totals, stats)
+
+        learning = self.phase.learners.among(state.params)
+        gradients, (share, totals, stats) = jax.grad(scaled_share, has_aux=True)(learning)
+        # For a complex weight, JAX's gradient is the conjugate of the direction that optax expects.
+        return Sums(share, {name: gradient.conj() for name, gradient in gradients.items()}, totals), stats
+
+    def _terms(self, state: TrainState, batch: Batch) -> tuple[dict[str, Any], Totals, Weights]:
+        result, stats = self.forward(self.phase.loss, state, batch, training=True, phase=self.phase.number)
+        terms, metrics = tally(result, batch.valid)
+        totals = pack(terms, metrics, batch.valid.sum(), training=True)
+        return {name: term.sums for name, term in terms.items()}, totals, stats

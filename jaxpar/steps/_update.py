@@ -1,0 +1,105 @@
+"""What a train step does to the state: each phase's update, then `after_step`, then the average; or nothing at all."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxpar._errors import InputError, shorten
+from jaxpar.metrics._totals import Totals, of_phases, unless_skipped, with_reading
+from jaxpar.optim._optimizers import learning_rate_in
+from jaxpar.parallel._batch import Batch
+from jaxpar.steps._context import StepContext
+from jaxpar.steps._forward import Forward
+from jaxpar.steps._gradients import Gradients, Sums
+from jaxpar.steps._model import Weights
+from jaxpar.steps._phases import Phase
+from jaxpar.steps._state import Ema, TrainState
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    forward: Forward
+    phases: tuple[Phase, ...]
+    ema: Ema | None = None
+    after_step: Callable[[Any, StepContext], Any] | None = None
+
+    def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Totals]:
+        """The finiteness checks see the same values on every device, so all devices skip together."""
+        results: dict[str | None, Totals] = {}
+        finite: list[jax.Array] = []
+
+        def so_far() -> TrainState:  # A function, so that a backend which branches leaves a skipped update undone.
+            return state
+
+        for phase in self.phases:
+            before = so_far()
+            sums, stats = Gradients(self.forward, phase)(before, batch)
+            # Squares, because a gradient whose square overflows would ruin Adam's second moment for good.
+            squares = sum(jnp.sum(gradient * gradient.conj()).real for gradient in sums.gradients.values())
+            finite += [jnp.isfinite(sums.loss), jnp.isfinite(squares), *_stay_finite(stats, before.stats)]
+            results[phase.name] = sums.totals
+            so_far = functools.partial(_optimized, phase, before, sums, stats)
+        if self.after_step is not None:
+            before = so_far()
+            written = self._written_after_step(before)
+            finite += _stay_finite(written, before.weights)
+            so_far = functools.partial(before.with_weights, written)
+
+        applied = jnp.stack(finite).all()
+        kept = self.forward.tuning.choose(applied, lambda: _typed_like(state, self._averaged(so_far())), lambda: state)
+        totals = self._with_readings(unless_skipped(of_phases(results), applied), kept)
+        if state.loss_scale is not None:
+            kept = dataclasses.replace(kept, loss_scale=state.loss_scale.after(applied))
+        return dataclasses.replace(kept, step=state.step + 1, skipped=state.skipped + ~applied), totals
+
+    def _written_after_step(self, state: TrainState) -> Weights:
+        assert self.after_step is not None
+        architecture, old = self.forward.architecture, state.weights
+        model = architecture.ordinary(old)
+        new = architecture.weights_after(model, self.after_step(model, self.forward.step_context(state)))
+        if changed := [name for name in old if name not in new or jnp.shape(new[name]) != old[name].shape]:
+            raise InputError(f"after_step removed {shorten(changed)}, or changed its shape. It may only change values.")
+        return {name: jnp.asarray(new[name], weight.dtype) for name, weight in old.items() if new[name] is not weight}
+
+    def _averaged(self, state: TrainState) -> TrainState:
+        if state.ema is None or self.ema is None:
+            return state
+        weights, share = state.weights, 1 - self.ema.decay
+        ema = {name: _towards(mean, weights[name], share) for name, mean in state.ema.items()}
+        return dataclasses.replace(state, ema=ema)
+
+    def _with_readings(self, totals: Totals, state: TrainState) -> Totals:
+        for phase in self.phases:
+            if (rate := learning_rate_in(phase.own_state(state.opt_state))) is not None:
+                totals = with_reading(totals, "learning_rate", rate * state.scalars["lr_scale"], phase.name)
+        return totals if state.loss_scale is None else with_reading(totals, "loss_scale", state.loss_scale.factor)
+
+
+def _optimized(phase: Phase, state: TrainState, sums: Sums, stats: Weights) -> TrainState:
+    learners, scale = phase.learners, state.scalars["lr_scale"]
+    updates, own = phase.optimizer.update(
+        learners.as_tree(sums.gradients),
+        phase.own_state(state.opt_state),
+        learners.as_tree(state.params),
+        value=sums.loss,
+    )
+    params = {name: state.params[name] + scale * change for name, change in learners.as_weights(updates).items()}
+    state = dataclasses.replace(state, stats=stats, opt_state=phase.with_own_state(state.opt_state, own))
+    return state.with_weights(params)
+
+
+def _stay_finite(new: Weights, old: Weights) -> list[jax.Array]:
+    """A constant such as an attention mask may hold infinities; only what turns non-finite counts."""
+    return [(jnp.isfinite(value) | (value == old[name])).all() for name, value in new.items()]
+
+
+def _typed_like(old: TrainState, new: TrainState) -> TrainState:
+    return jax.tree.map(lambda was, now: now if now is was else jnp.asarray(now, was.dtype), old, new)
+
+
+def _towards(mean: jax.Array, value: jax.Array, share: float) -> jax.Array:
+    return jnp.where(value == mean, mean, mean + share * (value - mean))

@@ -1,0 +1,102 @@
+"""Steps on their way: given to the devices without waiting, and read a little later."""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import jax
+
+from jaxpar._activity import waiting_for
+from jaxpar.data._loader import Loaded
+from jaxpar.metrics._totals import Totals
+from jaxpar.report._time import COMPILING, STEPPING, WAITING, Stopwatch
+from jaxpar.steps._state import TrainState
+from jaxpar.trainer._engine import Engine
+
+Work = TypeVar("Work")
+
+_RUN_AHEAD = 2
+_LONGEST_HOLD_SECONDS = 1.0
+
+
+class InFlight(Generic[Work]):
+    """Results of dispatched steps, read a few dispatches late.
+
+    By then they are ready, so reading doesn't leave the devices idle, and the host can't run far enough ahead to pile
+    up batches in memory.
+    """
+
+    def __init__(self, what: str, read: Callable[[Work, Any], None]) -> None:
+        self._what, self._read = what, read
+        self._queue: deque[tuple[Work, Any]] = deque()
+
+    def add(self, work: Work, result: Any) -> None:
+        self._queue.append((work, result))
+        self.drain(keep=_RUN_AHEAD)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the devices have finished all that they were given."""
+        return not self._queue or jax.tree.leaves(self._queue[-1][1])[0].is_ready()
+
+    def drain(self, keep: int = 0) -> None:
+        while len(self._queue) > keep:
+            work, result = self._queue.popleft()
+            with waiting_for(self._what):
+                for leaf in jax.tree.leaves(result):
+                    leaf.block_until_ready()
+            self._read(work, result)
+
+
+class TrainQueue:
+    """Takes a `fit`'s batches and moves the engine's state on. Call `flush` before anything else uses that state."""
+
+    def __init__(self, engine: Engine, watch: Stopwatch, read: Callable[[list[Loaded], Totals], None]) -> None:
+        self._engine, self._dispatcher, self._watch = engine, engine.steps.dispatcher, watch
+        self._running = InFlight("a train step", read)
+        self._held: list[Loaded] = []
+        self._held_since = 0.0
+        self._form: Any = None
+        self._room: dict[Any, int] = {}
+        self._compiled: set[Any] = set()
+        self.latest: Totals | None = None
+
+    def add(self, loaded: Loaded) -> None:
+        # Loading costs nothing while the devices are still busy.
+        self._watch.charge(WAITING if self._running.is_idle else STEPPING)
+        leaves, structure = jax.tree.flatten(loaded.batch)
+        form = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        if form != self._form:
+            self.flush()
+            if form not in self._room:
+                with waiting_for("a train step"), self._engine.precision.scope():
+                    self._room[form] = self._dispatcher.room(self._engine.state, loaded.batch)
+                self._watch.charge(COMPILING)
+            self._form = form
+        if not self._held:
+            self._held_since = time.monotonic()
+        self._held.append(loaded)
+        if len(self._held) == self._room[form] or time.monotonic() - self._held_since > _LONGEST_HOLD_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        """Hands all batches to the devices."""
+        held, self._held = self._held, []
+        if not held:
+            return
+        state: TrainState = self._engine.state
+        with waiting_for("a train step"), self._engine.precision.scope():
+            state, self.latest = self._dispatcher.run(state, [each.batch for each in held], self._room[self._form])
+        self._engine.advance(state, len(held))
+        if self._form not in self._compiled:
+            self._compiled.add(self._form)
+            self._watch.charge(COMPILING)
+        self._running.add(held, self.latest)
+        self._watch.charge(STEPPING)
+
+    def finish(self) -> None:
+        """Waits for all steps, and reads their results."""
+        self.flush()
+        self._running.drain()
+        self._watch.charge(STEPPING)
