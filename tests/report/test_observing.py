@@ -33,11 +33,10 @@ def test_the_real_tensorboard_reads_a_run_that_went_back_and_shows_each_step_onc
     assert "tensorflow" not in sys.modules
 
 
-@pytest.mark.parametrize(
-    ("as_data", "program", "dispatches"), [(toy.as_list, "train_step", 3), (dict, "train_steps", 1)]
-)
-def test_a_profile_covers_its_steps_and_no_others(tmp_path, as_data, program, dispatches):
-    toy.make_trainer(out=tmp_path).fit(as_data(toy.make_data()), steps=7, profile=(3, 5))
+@pytest.mark.parametrize(("tuning", "program", "dispatches"), [("off", "train_step", 3), ("on", "train_steps", 1)])
+def test_a_profile_covers_its_steps_and_no_others(tmp_path, monkeypatch, tuning, program, dispatches):
+    monkeypatch.setenv("JAXPAR_TUNING", tuning)
+    toy.make_trainer(out=tmp_path).fit(toy.make_data(), steps=7, profile=(3, 5))
 
     (trace,) = tmp_path.glob("tensorboard/plugins/profile/*/perfetto_trace.json.gz")
     names = [event.get("name") for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]]

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from experiments.regions.per_device import per_device
 from flax import nnx
 
 import jaxpar
@@ -13,6 +12,7 @@ from experiments.regions import generate
 from experiments.regions.experiment import Regions
 from experiments.regions.settings import RegionsSettings
 from experiments.shared.cli import parse
+from jaxpar.parallel import per_device
 from tests.experiments.regions.tiny import FLAGS
 
 
