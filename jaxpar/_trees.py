@@ -50,14 +50,21 @@ def shape_differences(saved: Mapping[str, Iterable[int]], here: Mapping[str, Ite
     ]
 
 
+def is_on_disk(leaf: Any) -> bool:
+    """Whether it reads rows as they are asked for, like an h5py or a Zarr array. pandas would index by label."""
+    in_memory = isinstance(leaf, np.ndarray | np.generic | jax.Array) or hasattr(leaf, "iloc")
+    has_rows = hasattr(leaf, "__array__") and hasattr(leaf, "__getitem__") and bool(getattr(leaf, "shape", ()))
+    return has_rows and not in_memory and isinstance(getattr(leaf, "dtype", None), np.dtype)
+
+
 def fingerprint(tree: PyTree) -> str:
     """A digest of the names, types, shapes and values of a tree's leaves."""
     digest = hashlib.sha256()
     for name, leaf in named_leaves(tree).items():
-        array = np.atleast_1d(np.asarray(leaf))
-        digest.update(f"{name} {array.dtype} {array.shape}".encode())
-        rows = max(1, (1 << 24) // max(1, array[:1].nbytes))  # In pieces, since the array may be a memory map.
-        for start in range(0, len(array), rows):
-            piece = array[start : start + rows]
+        array = leaf if is_on_disk(leaf) else np.atleast_1d(np.asarray(leaf))
+        digest.update(f"{name} {array.dtype} {tuple(array.shape)}".encode())
+        rows = max(1, (1 << 24) // max(1, np.asarray(array[:1]).nbytes))  # In pieces, since it may be on disk.
+        for start in range(0, array.shape[0], rows):
+            piece = np.asarray(array[start : start + rows])
             digest.update(repr(piece.tolist()).encode() if piece.dtype == object else piece.tobytes())
     return digest.hexdigest()[:32]

@@ -11,11 +11,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpar._check._digests import Digests
 from jaxpar._check._subject import Subject
-from jaxpar._check._taps import Taps
 from jaxpar._trees import PyTree
 from jaxpar.metrics._kinds import Sum
 from jaxpar.metrics._totals import check_faults, unpack
+from jaxpar.nn._equinox import without_state
+from jaxpar.nn._taps import watching
 from jaxpar.parallel._batch import Batch
 from jaxpar.parallel._placement import Placement
 from jaxpar.steps._context import Context
@@ -106,15 +108,16 @@ class Probe:
         return self._subject.batch(self._forward, rows, np.arange(self.slots) < len(real), self._placement.layout)
 
     def _tapped_loss(self, model: Any, batch: PyTree, ctx: Context) -> Any:
-        taps = Taps(len(ctx.valid))
-        with taps.watching(model):
-            terms, metrics = terms_and_metrics(self._phase.loss(model, batch, ctx))
-        self._places = taps.places
-        if not taps.digests:
-            return terms, metrics
-        # As a metric, each row's digests are added into its own place in the global batch.
-        own_place = ctx.index[:, None, None, None] == jnp.arange(self._rows)[:, None, None]
-        return terms, {**metrics, _TAPS: Sum(jnp.where(own_place, jnp.stack(taps.digests, 1)[:, None], 0))}
+        digests = Digests(len(ctx.valid))
+        with watching(model, digests.note):
+            result, state = without_state(self._phase.loss(model, batch, ctx))
+        terms, metrics = terms_and_metrics(result)
+        self._places = digests.places
+        if digests.numbers:
+            # As a metric, each row's digests are added into its own place in the global batch.
+            own_place = ctx.index[:, None, None, None] == jnp.arange(self._rows)[:, None, None]
+            metrics = {**metrics, _TAPS: Sum(jnp.where(own_place, jnp.stack(digests.numbers, 1)[:, None], 0))}
+        return (terms, metrics) if state is None else (terms, metrics, state)
 
     def _layers(self, digests: np.ndarray) -> dict[Place, Reading]:
         seen: Counter[Any] = Counter()

@@ -1,24 +1,11 @@
 """When to save, and which checkpoints to keep."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jaxpar._errors import InputError, check_count
-
-_LOWER = re.compile(r"loss|error|perplexity|\b(r?mse|mae|nll|ppl|wer|cer|fid)\b")
-_HIGHER = re.compile(
-    r"accuracy|iou|precision|recall|score|\b(acc|top|rank|f|auc|auroc|ap|map|dice|kappa|bleu|rouge|cider|psnr|ssim)\b"
-)
-
-
-def is_higher_better(metric: str, stated: bool | None) -> bool:
-    """A wrong guess would delete the best checkpoint, so only well-known names go without saying."""
-    words = re.sub(r"[^a-z]+", " ", metric.lower())
-    if stated is None and not (_LOWER.search(words) or _HIGHER.search(words)):
-        raise InputError(f"Is a higher {metric!r} better? Say so with higher_is_better=True or False.")
-    return not _LOWER.search(words) if stated is None else stated
+from jaxpar.checkpoint._direction import ask_for_direction, known_direction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,7 +35,7 @@ class Checkpoints:
         check_count("every_epochs", self.every_epochs, optional=True)
         check_count("keep_latest", self.keep_latest)
         check_count("keep_best", self.keep_best, 0)
-        is_higher_better(self.best_by or "loss", self.higher_is_better)
+        ask_for_direction(self.best_by or "loss", self.higher_is_better, ", and keeps the checkpoints at both ends")
         if self.every_minutes is not None and not self.every_minutes > 0:
             raise InputError(f"every_minutes must be positive or None, not {self.every_minutes}.")
 
@@ -71,10 +58,16 @@ def ranked(scores: Mapping[int, Score | None]) -> list[int]:
     return sorted(usable, key=lambda step: (sign * scored[step].value, step))
 
 
+def best_of(scores: Mapping[int, Score | None], policy: Checkpoints) -> list[int]:
+    """A guess must not cost the best checkpoint, so if the metric's direction is one, the worst are kept too."""
+    order, is_guess = ranked(scores), known_direction(policy.best_by or "loss", policy.higher_is_better) is None
+    return order[: policy.keep_best] + (order[::-1][: policy.keep_best] if is_guess else [])
+
+
 def worth_keeping(scores: Mapping[int, Score | None], policy: Checkpoints) -> set[int]:
     """The latest, and the best by each metric that the run has been ranked by."""
     kept = set(sorted(scores)[-policy.keep_latest :])
     for metric in {score.metric for score in scores.values() if score}:
         rivals = {step: score for step, score in scores.items() if score and score.metric == metric}
-        kept.update(ranked(rivals)[: policy.keep_best])
+        kept.update(best_of(rivals, policy))
     return kept

@@ -4,7 +4,7 @@ import contextlib
 import importlib.metadata
 import platform
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jaxpar
@@ -36,7 +36,9 @@ def read_config(run: PathLike | Location) -> dict[str, Any]:
     return (folder / _CONFIG).read_versioned(FORMAT_VERSION)
 
 
-def check_same_run(run: Location, settings: Mapping[str, Any], model: Mapping[str, Any]) -> None:
+def check_same_run(
+    run: Location, settings: Mapping[str, Any], model: Mapping[str, Any], retired: Sequence[str]
+) -> None:
     """Refuses a folder that holds another run. Settings that aren't known yet aren't compared."""
     has_results = bool(Catalog(run).steps()) or (run / "metrics.jsonl").has_content()
     if not (run / _CONFIG).exists():
@@ -51,7 +53,8 @@ def check_same_run(run: Location, settings: Mapping[str, Any], model: Mapping[st
         for key, label in _IDENTITY.items()
         if key in settings and saved["settings"][key] != settings[key]
     ]
-    if shapes := shape_differences(saved["model"], model):
+    stored = {name: shape for name, shape in saved["model"].items() if name in model or name not in retired}
+    if shapes := shape_differences(stored, model):
         differences.append(f"another model ({shorten(shapes, 3, '; ')})")
     if differences:
         raise InputError(

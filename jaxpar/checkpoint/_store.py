@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxpar._trees import named_leaves, shape_differences
 from jaxpar.checkpoint import _arrays
 from jaxpar.checkpoint._catalog import Catalog
 from jaxpar.checkpoint._location import Location
-from jaxpar.checkpoint._policy import Checkpoints, Score, ranked
+from jaxpar.checkpoint._policy import Checkpoints, Score, best_of
 from jaxpar.cluster._group import on_first_rank
 from jaxpar.steps._state import TrainState
 
@@ -33,6 +34,12 @@ def shapes_under(prefix: str, described: dict[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(prefix): info["shape"] for name, info in described.items() if name.startswith(prefix)}
 
 
+def without_retired(saved: dict[str, Any], wanted: Collection[str], retired: Sequence[str]) -> dict[str, Any]:
+    """Leaves out what a released version stored for leaves that don't learn any more."""
+    endings = tuple(f"/{name}" for name in retired)
+    return {name: info for name, info in saved.items() if name in wanted or not name.endswith(endings)}
+
+
 class Store:
     def __init__(self, run: Location, policy: Checkpoints) -> None:
         self._catalog, self._policy = Catalog(run), policy
@@ -42,12 +49,15 @@ class Store:
         self.wait()
         return on_first_rank(self._catalog.steps)
 
-    def restore(self, which: str | int | None, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
+    def restore(
+        self, which: str | int | None, like: TrainState, retired: Sequence[str] = ()
+    ) -> tuple[TrainState, dict[str, Any]]:
         """Loads a checkpoint onto the devices of `like`. Returns the state and the `progress` saved with it."""
         self.wait()
         with doing("checking a checkpoint", patient=True):
             manifest = on_first_rank(lambda: self._catalog.choose(which))
-        saved, arrays = manifest["arrays"], stored_arrays(like)
+        arrays = stored_arrays(like)
+        saved = without_retired(manifest["arrays"], arrays, retired)
         for prefix, what in ((WEIGHTS, "model"), (OPTIMIZER, "optimizer or trainable filter")):
             if differences := shape_differences(*(shapes_under(prefix, a) for a in (saved, _arrays.describe(arrays)))):
                 raise InputError(
@@ -75,7 +85,7 @@ class Store:
 
     def is_among_best(self, step: int, score: Score) -> bool:
         self.wait()
-        return on_first_rank(lambda: step in ranked(self._catalog.scores() | {step: score})[: self._policy.keep_best])
+        return on_first_rank(lambda: step in best_of(self._catalog.scores() | {step: score}, self._policy))
 
     def save(self, state: TrainState, score: Score | None, progress: dict[str, Any]) -> int:
         """Returns the step once the state may be donated. The rest happens in the background, until the next call."""

@@ -1,6 +1,6 @@
 """Loading a run's weights, with no trainer."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -14,7 +14,8 @@ from jaxpar.checkpoint import _arrays
 from jaxpar.checkpoint._catalog import Catalog
 from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._run_folder import read_config
-from jaxpar.checkpoint._store import EMA, WEIGHTS, shapes_under
+from jaxpar.checkpoint._store import EMA, OPTIMIZER, WEIGHTS, shapes_under, without_retired
+from jaxpar.optim._schedule_free import evaluation_inputs, evaluation_weights
 from jaxpar.steps._model import architecture_of
 
 Model = TypeVar("Model")
@@ -32,7 +33,7 @@ def load_weights(model: Model, run: PathLike, checkpoint: str | int | None = Non
     """
     architecture = architecture_of(model)
     shapes = {name: np.shape(weight) for name, weight in architecture.weights_of(model).items()}
-    _, weights = read_weights(run, checkpoint, ema=ema, expected=shapes)
+    _, weights = read_weights(run, checkpoint, ema=ema, expected=shapes, retired=architecture.retired)
     # A float64 run comes back in float64, whatever the program's own setting.
     is_wide = any(weight.dtype == np.float64 for weight in weights.values())
     with jax.enable_x64(is_wide or jax.config.values["jax_enable_x64"]):
@@ -40,13 +41,18 @@ def load_weights(model: Model, run: PathLike, checkpoint: str | int | None = Non
 
 
 def read_weights(
-    run: PathLike, checkpoint: str | int | None, *, ema: bool, expected: Mapping[str, Any] | None = None
+    run: PathLike,
+    checkpoint: str | int | None,
+    *,
+    ema: bool,
+    expected: Mapping[str, Any] | None = None,
+    retired: Sequence[str] = (),
 ) -> tuple[int, dict[str, np.ndarray]]:
     """The checkpoint's step, and its weights by name, which must have the `expected` shapes if any are given."""
     read_config(run)
     catalog = Catalog(Location.of(run))
     manifest = catalog.choose(checkpoint)
-    saved = manifest["arrays"]
+    saved = without_retired(manifest["arrays"], {WEIGHTS + name for name in expected or ()}, retired)
     shapes = shapes_under(WEIGHTS, saved)
     if expected is not None and (differences := shape_differences(shapes, expected)):
         raise InputError(
@@ -56,5 +62,8 @@ def read_weights(
     if ema and not shapes_under(EMA, saved):
         raise InputError(f"The run in {run} kept no average of its weights. Load it without ema.")
     stored = {name: EMA + name if ema and EMA + name in saved else WEIGHTS + name for name in shapes}
-    loaded = _arrays.read_alone(catalog.at(manifest["step"]).path, {key: saved[key] for key in stored.values()})
-    return manifest["step"], {name: loaded[key] for name, key in stored.items()}
+    free = {} if ema else evaluation_inputs(shapes, (name for name in saved if name.startswith(OPTIMIZER)))
+    wanted = [*stored.values(), *(name for names in free.values() for name in names)]
+    loaded = _arrays.read_alone(catalog.at(manifest["step"]).path, {key: saved[key] for key in wanted})
+    weights = {name: loaded[key] for name, key in stored.items()}
+    return manifest["step"], weights | evaluation_weights(weights, loaded, free)

@@ -29,22 +29,33 @@ def as_arrays(example: Any) -> PyTree:
     return jax.tree.map_with_path(_as_array, example, is_leaf=is_field)
 
 
-def _as_array(path: jax.tree_util.KeyPath, value: Any) -> np.ndarray | None:
+def _as_array(path: jax.tree_util.KeyPath, value: Any) -> PyTree:
+    warn_if_masked(path, value)
     try:
         array = np.asarray(value)
     except ValueError:
         array = None
     if array is None or (array.dtype == object and array.size and np.ndim(array.flat[0])):
         raise InputError(f"The field {name_of(path)!r} is ragged: its rows have different shapes. Pad it to one shape.")
-    if array.dtype.kind in "OSUTMm":
-        _warn_left_out(name_of(path))
+    if array.dtype.names:
+        return {name: _as_array((*path, jax.tree_util.DictKey(name)), array[name]) for name in array.dtype.names}
+    if array.dtype.kind in "OSUTMm" or array.dtype.type is np.void:
+        _warn_once(f"The field {name_of(path)!r} holds no numbers, so batches have None in its place.")
         return None
     return array
 
 
+def warn_if_masked(path: jax.tree_util.KeyPath, value: Any) -> None:
+    if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
+        _warn_once(
+            f"The field {name_of(path)!r} is a masked array, and a step gets the values without the mask. Pass "
+            "array.filled(0), and the mask as a field of its own."
+        )
+
+
 @functools.cache
-def _warn_left_out(field: str) -> None:
-    _log.warning("The field %r holds no numbers, so batches have None in its place.", field)
+def _warn_once(message: str) -> None:
+    _log.warning("%s", message)
 
 
 def shapes_of(tree: PyTree, skip_axes: int = 0) -> dict[str, tuple[int, ...]]:

@@ -32,11 +32,13 @@ class Feed:
 
     Attributes:
         epoch: How many epochs the batches given so far have finished.
+        pause, name_of: The loader's.
         identity: What a run must keep in order to be continued, and what all hosts must agree on.
     """
 
     def __init__(self, schedule: Schedule, loader: Loader, limit: Limit, step: int) -> None:
         self._schedule, self._loader, self._limit = schedule, loader, limit
+        self.pause, self.name_of = loader.pause, loader.name_of
         self._step, (self.epoch, self._number) = step, schedule.locate(step)
         self._epoch_steps = len(schedule.epoch(self.epoch))
         self.identity: dict[str, Any] = {

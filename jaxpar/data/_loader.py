@@ -1,8 +1,8 @@
 """From plans to this host's slots of each padded batch. A host reads only the rows that placement gives it."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -13,21 +13,30 @@ from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
 from jaxpar.data import _collate
 from jaxpar.data._samplers import Plan
-from jaxpar.data._sources import Arrays, read, why_unreadable
-from jaxpar.data._workers import ordered_map
+from jaxpar.data._sources import Arrays, name_of_example, read, why_unreadable
+from jaxpar.data._values import Change, narrowed
+from jaxpar.data._workers import let_reads_end, ordered_map
 from jaxpar.parallel._batch import Batch, mark
 from jaxpar.parallel._placement import Placement
 
 Collate = Callable[[list[Any]], PyTree]
 
+_SHARED_HANDLE = " ({} threads read at once. If the data shares a file handle or a connection, use workers=1.)"
+
 
 @dataclass(frozen=True)
 class Loaded:
-    """A batch of NumPy arrays, its plan, and why each of this host's unreadable examples, by index, was masked."""
+    """A batch of NumPy arrays, and its plan.
+
+    Attributes:
+        unreadable: Why each of this host's unreadable examples, by index, was masked.
+        changes: The fields whose values didn't fit the devices' types.
+    """
 
     plan: Plan
     batch: Batch
     unreadable: dict[int, str]
+    changes: Sequence[Change] = ()
 
     @property
     def epoch(self) -> int:
@@ -50,34 +59,58 @@ class Loader:
         collate: Collate | None,
         one_shape: bool,
         skip_limit: int,
+        wide: bool = False,
     ) -> None:
-        """`one_shape` asks that all batches agree in shape, not only the examples within one."""
-        self._source, self._placement, self._seed = source, placement, seed
+        """
+        Args:
+            one_shape: Asks that all batches agree in shape, not only the examples within one.
+            wide: Whether 64-bit fields keep their width.
+        """
+        self._source, self._placement, self._seed, self._wide = source, placement, seed, wide
         self._collate, self._one_shape, self._skip_limit = collate, one_shape, skip_limit
-        self._columns = _collate.as_arrays(source.columns) if isinstance(source, Arrays) and not collate else None
-        # Cutting rows from arrays is cheaper than handing them between threads.
-        self._workers = workers if workers is not None else 0 if self._columns is not None else 1
+        self._arrays = source if isinstance(source, Arrays) and not collate else None
+        # Cutting rows from memory is cheaper than handing them between threads.
+        self._workers = workers if workers is not None else 0 if self._arrays and self._arrays.is_in_memory else 1
+        self._has_loaded = False
+
+    def pause(self) -> None:
+        """Call it before other code may read the data: unless the user asked for several, reads never overlap."""
+        if self._workers <= 1:
+            with doing("loading a batch", limited=True):
+                let_reads_end()
+
+    def name_of(self, index: int) -> str:
+        self.pause()
+        return name_of_example(self._source, index)
 
     def batches(self, plans: Iterable[Plan]) -> Generator[Loaded, None, None]:
         first: tuple[dict[str, tuple[int, ...]], str] | None = None
-        with contextlib.closing(ordered_map(self._load, plans, self._workers)) as loading:
+        self.pause()
+        with contextlib.closing(ordered_map(self._load_narrowed, plans, self._workers)) as loading:
             while True:
                 with doing("loading a batch", limited=True):
                     loaded = next(loading, None)
                 if loaded is None:
                     return
-                if self._one_shape and self._columns is None:
+                if self._one_shape and self._arrays is None:
                     shapes = _collate.shapes_of(loaded.batch.data, skip_axes=1)
                     where = f"the batch of example {loaded.plan.indices[0]}"
                     first = first or (shapes, where)
                     _collate.check_alike(shapes, where, *first)
                 yield loaded
 
+    def _load_narrowed(self, plan: Plan) -> Loaded:
+        loaded = self._load(plan)
+        data, changes = narrowed(loaded.batch.data, wide=self._wide, thorough=not self._has_loaded)
+        self._has_loaded = True
+        if data is loaded.batch.data:
+            return loaded
+        return Loaded(plan, replace(loaded.batch, data=data), loaded.unreadable, changes)
+
     def _load(self, plan: Plan) -> Loaded:
         layout, rows, valid = self._placement.host_slots(len(plan.indices), plan.padded_rows)
-        if self._columns is not None:
-            indices = plan.indices[rows]
-            data = jax.tree.map(lambda column: column[indices], self._columns)
+        if self._arrays is not None:
+            data = self._arrays.rows(plan.indices[rows])
             return Loaded(plan, Batch(data, mark(plan.positions[rows], valid), layout), {})
 
         # A collate function picks its shape from all the rows, so with one, every host has to read them all.
@@ -105,6 +138,8 @@ class Loader:
                 examples[row] = read(self._source, index, (self._seed, plan.epoch, int(plan.positions[row])))
             except Exception as error:
                 failures[row] = why_unreadable(self._source, index, error)
+                if self._workers > 1:
+                    failures[row] += _SHARED_HANDLE.format(self._workers)
                 if not self._skip_limit:
                     raise InputError(
                         f"{failures[row]}\nRepair or remove it, or set a skip limit: "

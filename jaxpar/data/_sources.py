@@ -1,6 +1,7 @@
 """What counts as data: arrays in memory, or anything with `__len__` and `__getitem__`."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxpar._errors import InputError, shorten
-from jaxpar._trees import PyTree, fingerprint, name_of, named_leaves
-from jaxpar.data._collate import as_arrays, is_field
+from jaxpar._trees import PyTree, fingerprint, is_on_disk, name_of, named_leaves
+from jaxpar.data._collate import as_arrays, is_field, warn_if_masked
 
 Transform = Callable[[Any, np.random.Generator], Any]
 
@@ -23,11 +24,12 @@ class Arrays:
 
     def __init__(self, columns: PyTree) -> None:
         self.columns = jax.tree.map_with_path(_column, _plain_dicts(columns), is_leaf=lambda x: isinstance(x, list))
-        lengths = {name: len(column) for name, column in named_leaves(self.columns).items()}
+        lengths = {name: column.shape[0] for name, column in named_leaves(self.columns).items()}
         if len(set(lengths.values())) > 1:
             listed = shorten(f"{name} has {length}" for name, length in lengths.items())
             raise InputError(f"The data's arrays must be equally long, but {listed} rows.")
         self._length = next(iter(lengths.values()), 0)
+        self.is_in_memory = all(isinstance(column, np.ndarray) for column in jax.tree.leaves(self.columns))
 
     def __len__(self) -> int:
         return self._length
@@ -36,12 +38,33 @@ class Arrays:
         # A copy, so that a transform which works in place can't change later epochs.
         return jax.tree.map(lambda column: np.array(column[index])[()], self.columns)
 
+    def rows(self, indices: np.ndarray) -> PyTree:
+        """These examples as one batch of numbers."""
+        if self.is_in_memory:
+            return jax.tree.map(lambda column: column[indices], self._numbers)
+        return as_arrays(jax.tree.map(lambda column: _read_rows(column, indices), self.columns))
+
+    @functools.cached_property
+    def _numbers(self) -> PyTree:
+        return as_arrays(self.columns)
+
+
+def _read_rows(column: Any, indices: np.ndarray) -> np.ndarray:
+    """By slices, the one kind of index that all arrays on disk take."""
+    wanted, places = np.unique(indices, return_inverse=True)
+    runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
+    pieces = [column[int(run[0]) : int(run[-1]) + 1] for run in runs]
+    return (np.ma.concatenate if np.ma.isMaskedArray(pieces[0]) else np.concatenate)(pieces)[places]
+
 
 def _plain_dicts(columns: PyTree) -> PyTree:
     return {key: _plain_dicts(value) for key, value in columns.items()} if isinstance(columns, Mapping) else columns
 
 
-def _column(path: jax.tree_util.KeyPath, values: Any) -> np.ndarray:
+def _column(path: jax.tree_util.KeyPath, values: Any) -> Any:
+    if is_on_disk(values):
+        return values
+    warn_if_masked(path, values)
     try:
         column = np.asarray(values)
     except ValueError:
@@ -107,15 +130,19 @@ def read(source: Any, index: int, key: tuple[int, int, int]) -> Any:
     return example
 
 
-def why_unreadable(source: Any, index: int, error: Exception) -> str:
+def name_of_example(source: Any, index: int) -> str:
+    """Its index, and its path if the source knows one."""
     path = None
-    with contextlib.suppress(Exception):  # Whatever broke the read may break this too.
+    with contextlib.suppress(Exception):  # Whatever broke a read may break this too.
         path = _describe(source, index)
-    return f"Example {index}{f' ({path})' if path else ''} can't be read: {type(error).__name__}: {error}"
+    return f"{index} ({path})" if path else str(index)
+
+
+def why_unreadable(source: Any, index: int, error: Exception) -> str:
+    return f"Example {name_of_example(source, index)} can't be read: {type(error).__name__}: {error}"
 
 
 def _describe(source: Any, index: int) -> str | None:
-    """The example's path, if its source knows one."""
     while isinstance(source, Mapped):
         source = source.source
     if callable(getattr(source, "describe", None)):

@@ -7,7 +7,7 @@ import os
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Collection, Generator, Iterable
 from concurrent.futures import Future, wait
 from typing import Any, TypeVar
 
@@ -27,6 +27,16 @@ if hasattr(os, "register_at_fork"):
 def _let_reads_finish() -> None:
     """A daemon thread that returns from C++, such as OpenCV, while Python shuts down aborts the process."""
     wait([future for future in _unfinished.copy() if not future.cancel()], _EXIT_SECONDS)
+
+
+def let_reads_end() -> None:
+    """Waits for the reads that have been asked for. No more start until a loader is asked for its next batch."""
+    _wait_for(_unfinished.copy())
+
+
+def _wait_for(reads: Collection[Future[Any]]) -> None:
+    while reads and wait(reads, _PATIENCE_SECONDS).not_done:
+        _log.warning("No batch has come for %d seconds. Is reading the data blocked?", _PATIENCE_SECONDS)
 
 
 def ordered_map(fn: Callable[[T], R], items: Iterable[T], workers: int) -> Generator[R, None, None]:
@@ -62,8 +72,7 @@ def ordered_map(fn: Callable[[T], R], items: Iterable[T], workers: int) -> Gener
                 tasks.put((item, pending[-1]))
             if not pending:
                 return
-            while not wait([pending[0]], _PATIENCE_SECONDS).done:
-                _log.warning("No batch has come for %d seconds. Is reading the data blocked?", _PATIENCE_SECONDS)
+            _wait_for([pending[0]])
             yield pending.popleft().result()
     finally:
         for future in pending:

@@ -1,7 +1,7 @@
 """Top-k accuracy and the confusion matrix. Both refuse labels outside the classes instead of miscounting them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,8 +10,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jaxpar._errors import InputError, check_count
-from jaxpar.metrics._kinds import Metric, RealRows, Tally, divide
-from jaxpar.parallel._collectives import spread, weighted_sums
+from jaxpar.metrics._kinds import Metric, RealRows, Tally, mean_tally
+from jaxpar.parallel._collectives import may_wrap
 
 
 def top_k(logits: ArrayLike, labels: ArrayLike, k: int = 1, *, ignore: int | None = None) -> Metric:
@@ -45,9 +45,10 @@ def confusion_matrix(
     """
     check_count("classes", classes)
     predictions = jnp.asarray(predictions)
-    return _Confusion(
-        predictions.astype(jnp.int32), _checked_labels(labels, predictions.shape), classes, ignore, finish
-    )
+    if jnp.issubdtype(predictions.dtype, jnp.floating):  # A probability is no class, so it is counted as a fault.
+        predictions = jnp.where(predictions == jnp.round(predictions), predictions, -1)
+    labels = _checked_labels(labels, predictions.shape)
+    return _Confusion(predictions.astype(jnp.int32), labels, classes, ignore, finish)
 
 
 def _checked_labels(labels: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
@@ -57,8 +58,8 @@ def _checked_labels(labels: ArrayLike, shape: tuple[int, ...]) -> jax.Array:
     return labels.astype(jnp.int32)
 
 
-def _counted(labels: jax.Array, ignore: int | None, real_rows: RealRows) -> jax.Array:
-    valid = jnp.broadcast_to(spread(real_rows(labels.shape), labels.ndim), labels.shape)
+def _counted(labels: jax.Array, ignore: int | None, real: jax.Array) -> jax.Array:
+    valid = jnp.broadcast_to(real, labels.shape)
     return valid if ignore is None else valid & (labels != ignore)
 
 
@@ -78,13 +79,13 @@ class _TopK(Metric):
     ignore: int | None
 
     def _tally(self, real_rows: RealRows) -> Tally:
-        counted = _counted(self.labels, self.ignore, real_rows)
         # Counting the classes ahead of the label needs neither a sort nor a gather.
         classes, label = jnp.arange(self.logits.shape[-1]), self.labels[..., None]
         own = jnp.where(classes == label, self.logits, 0).sum(-1, keepdims=True, dtype=self.logits.dtype)
         ahead = (self.logits > own) | ((self.logits == own) & (classes < label))
         hit = (ahead.sum(-1) < self.k) & ~jnp.isnan(self.logits).any(-1)
-        return Tally(weighted_sums(hit, counted), divide, _outside("label", self.labels, len(classes), counted))
+        counted = _counted(self.labels, self.ignore, real_rows(hit))
+        return replace(mean_tally(hit, counted), faults=_outside("label", self.labels, len(classes), counted))
 
 
 @dataclass(frozen=True)
@@ -96,9 +97,13 @@ class _Confusion(Metric):
     finish: Callable[[np.ndarray], Any] | None
 
     def _tally(self, real_rows: RealRows) -> Tally:
-        counted = _counted(self.labels, self.ignore, real_rows)
-        cells = (self.labels * self.classes + self.predictions).reshape(-1)
-        matrix = jnp.zeros(self.classes**2, jnp.int32).at[cells].add(counted.reshape(-1).astype(jnp.int32), mode="drop")
+        cells = self.labels * self.classes + self.predictions
+        counted = _counted(self.labels, self.ignore, real_rows(cells))
+        matrix = (
+            jnp.zeros(self.classes**2, jnp.int32).at[cells.ravel()].add(counted.ravel() * jnp.int32(1), mode="drop")
+        )
+        matrix = matrix.reshape(self.classes, self.classes)
         faults = _outside("label", self.labels, self.classes, counted)
         faults |= _outside("prediction", self.predictions, self.classes, counted)
-        return Tally(matrix.reshape(self.classes, self.classes), self.finish or (lambda counts: counts), faults)
+        estimates = matrix.astype(float) if may_wrap(counted, counted.size) else None
+        return Tally(matrix, self.finish or (lambda counts: counts), faults, estimates)

@@ -3,7 +3,7 @@
 import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,12 @@ from jax.typing import ArrayLike
 
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
-from jaxpar.parallel._collectives import spread, sum_type, weighted_sums
+from jaxpar.parallel._collectives import may_wrap, spread, sum_type, weighted_sums
 
-RealRows = Callable[[tuple[int, ...]], jax.Array]
-"""Given an array's shape, which entries of its leading axis are real."""
+
+class RealRows(Protocol):
+    def __call__(self, values: jax.Array, *, leading: bool = False) -> jax.Array:
+        """Booleans that broadcast to `values`, True on real rows. `leading` insists that those are on axis 0."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +27,13 @@ class Tally:
         sums: Arrays that add up over devices and steps.
         finish: Turns the added-up NumPy sums into a number, a vector or a dict of them.
         faults: Counts of bad inputs, by the message to raise when one isn't zero.
+        estimates: The same sums in floats, where an integer one may wrap. They tell the host how often it did.
     """
 
     sums: PyTree
     finish: Callable[[Any], Any]
     faults: dict[str, jax.Array] | None = None
+    estimates: PyTree = None
 
 
 class Metric(abc.ABC):
@@ -47,7 +51,8 @@ class Mean(Metric):
     """Σ values·weights / Σ weights over the real rows of the global batch, as a loss term or a metric.
 
     Attributes:
-        values: `[rows, ...]`. Where the weight is 0, even a NaN is left out.
+        values: `[rows, ...]`. Where the weight is 0, even a NaN is left out of the mean. It still reaches the
+            gradient of what computed it, so replace a missing target before the error is taken.
         weights: The shape of `values` or of its leading axes: a token or pixel mask, or one weight per row.
             No gradient flows into them. With no weight at all, a term is 0 and a metric is NaN.
     """
@@ -64,8 +69,13 @@ class Mean(Metric):
                 f"Mean got values of shape {values.shape} and weights of shape {weights.shape}. "
                 "The weights need the shape of the values, or of their leading axes."
             )
-        valid, weights = spread(real_rows(values.shape), values.ndim), spread(weights, values.ndim)
-        return Tally(weighted_sums(values, jnp.where(valid, weights, jnp.zeros_like(weights))), divide)
+        weights = spread(weights, values.ndim)
+        return mean_tally(values, jnp.where(real_rows(values), weights, jnp.zeros_like(weights)))
+
+
+def mean_tally(values: jax.Array, weights: jax.Array) -> Tally:
+    estimates = weighted_sums(values, weights.astype(float)) if may_wrap(weights, values.size) else None
+    return Tally(weighted_sums(values, weights), divide, estimates=estimates)
 
 
 @dataclass(frozen=True)
@@ -74,7 +84,7 @@ class Sum(Metric):
 
     Attributes:
         values: An array `[rows, ...]`, or a pytree of them. Only the leading axis is summed. Booleans and integers
-            are exact, provided that one step's sum fits in 32 bits.
+            are exact.
         finish: Gets the sums as int64 or float64 NumPy arrays. It returns a number, a vector (reported as `name/0`,
             `name/1`, ...) or a dict (`name/key`; the key "" stands for `name` itself). By default, the sums.
     """
@@ -83,9 +93,15 @@ class Sum(Metric):
     finish: Callable[[Any], Any] | None = None
 
     def _tally(self, real_rows: RealRows) -> Tally:
-        def total(leaf: ArrayLike) -> jax.Array:
+        def real(leaf: ArrayLike) -> jax.Array:
             values = jnp.asarray(leaf)
-            dtype = sum_type(values.dtype) if jnp.issubdtype(values.dtype, jnp.floating) else jnp.int32
-            return jnp.where(spread(real_rows(values.shape), values.ndim), values.astype(dtype), 0).sum(0, dtype=dtype)
+            return jnp.where(real_rows(values, leading=True), values, jnp.zeros_like(values))
 
-        return Tally(jax.tree.map(total, self.values), self.finish or (lambda sums: sums))
+        def total(values: jax.Array) -> jax.Array:
+            dtype = sum_type(values.dtype) if jnp.issubdtype(values.dtype, jnp.floating) else jnp.int32
+            return values.astype(dtype).sum(0, dtype=dtype)
+
+        values = jax.tree.map(real, self.values)
+        wraps = any(may_wrap(leaf, len(leaf)) for leaf in jax.tree.leaves(values))
+        estimates = jax.tree.map(lambda leaf: leaf.astype(float).sum(0), values) if wraps else None
+        return Tally(jax.tree.map(total, values), self.finish or (lambda sums: sums), estimates=estimates)

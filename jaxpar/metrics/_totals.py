@@ -1,5 +1,6 @@
-"""All of a step's sums, packed into two vectors so that a step returns two buffers however many metrics it has."""
+"""All of a step's sums, packed into vectors so that a step returns a few buffers however many metrics it has."""
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
@@ -33,11 +34,16 @@ class _Entry:
 
 @dataclass(frozen=True)
 class _Index:
-    """The counts start with the examples, the skipped steps and one count per fault; the metrics' own follow."""
+    """The counts start with the examples, the skipped steps and one count per fault; the metrics' own follow.
+
+    Attributes:
+        estimated: The start and the length of each run of counts that may wrap, in the order of their estimates.
+    """
 
     entries: tuple[_Entry, ...]
     faults: tuple[tuple[str, str], ...]
     training: bool
+    estimated: tuple[tuple[int, int], ...] = field(default=(), compare=False)
 
 
 _EXAMPLES, _SKIPPED, _FAULTS = range(3)
@@ -51,15 +57,16 @@ class Totals(Mapping[str, float]):
     `a + b` and `sum(...)` merge steps exactly, in 64 bits on the host.
     """
 
-    def __init__(self, index: _Index, floats: Any, counts: Any) -> None:
-        self._index, self._floats, self._counts = index, floats, counts
+    def __init__(self, index: _Index, floats: Any, counts: Any, estimates: Any = None, norms: Any = None) -> None:
+        """Only one step's totals have `estimates`, and the gradient's norm for each phase."""
+        self._index, self._floats, self._counts, self._estimates, self._norms = index, floats, counts, estimates, norms
 
-    def tree_flatten(self) -> tuple[tuple[Any, Any], _Index]:
-        return (self._floats, self._counts), self._index
+    def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[_Index, Any]]:
+        return (self._floats, self._counts, self._estimates, self._norms), (self._index, self._index.estimated)
 
     @classmethod
-    def tree_unflatten(cls, index: _Index, vectors: tuple[Any, Any]) -> "Totals":
-        return cls(index, *vectors)
+    def tree_unflatten(cls, static: tuple[_Index, Any], vectors: tuple[Any, ...]) -> "Totals":
+        return cls(static[0], *vectors)
 
     def __add__(self, other: "Totals") -> "Totals":
         if not isinstance(other, Totals):
@@ -86,7 +93,12 @@ class Totals(Mapping[str, float]):
 
     @cached_property
     def _vectors(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.asarray(self._floats).astype(np.float64), np.asarray(self._counts).astype(np.int64)
+        counts = np.asarray(self._counts).astype(np.int64)
+        if self._estimates is not None:
+            places = np.concatenate([np.arange(start, start + size) for start, size in self._index.estimated])
+            turns = np.round((np.asarray(self._estimates, np.float64) - counts[..., places]) / 2**32)
+            counts[..., places] += turns.astype(np.int64) << 32
+        return np.asarray(self._floats).astype(np.float64), counts
 
     @cached_property
     def _values(self) -> dict[str, float]:
@@ -100,7 +112,10 @@ class Totals(Mapping[str, float]):
                 for name in dict.fromkeys(("loss", entry.named("loss"))):
                     values[name] = values.get(name, 0.0 if examples else math.nan) + result
             if entry.name != "loss":
-                values.update(_named_numbers(entry.named(entry.name), result))
+                for name, number in _named_numbers(entry.named(entry.name), result):
+                    if name in values:
+                        raise InputError(f"Two of the loss's results are both named {name!r}. Rename one of them.")
+                    values[name] = number
         values["examples"] = float(examples)
         if self._index.training:
             values["skipped"] = float(counts[_SKIPPED])
@@ -123,17 +138,25 @@ def pack(terms: Mapping[str, Tally], metrics: Mapping[str, Tally], examples: jax
     faults = {(name, text): count for name, tally in tallies.items() for text, count in (tally.faults or {}).items()}
     counts = [jnp.asarray(count, jnp.int32).reshape(1) for count in (examples, 0, *faults.values())]
     floats = [jnp.zeros(0, jnp.float32)]
-    entries = []
+    entries, estimated, estimates = [], [], []
     for name, tally in tallies.items():
         leaves, structure = jax.tree.flatten(jax.lax.stop_gradient(tally.sums))
         places = []
-        for leaf in leaves:
+        for leaf, estimate in itertools.zip_longest(leaves, jax.tree.leaves(jax.lax.stop_gradient(tally.estimates))):
             counted = not jnp.issubdtype(leaf.dtype, jnp.floating)
             vector = counts if counted else floats
             places.append((counted, sum(map(len, vector)), leaf.shape))
             vector.append(leaf.reshape(-1))
+            if counted and estimate is not None:
+                estimated.append((places[-1][1], leaf.size))
+                estimates.append(estimate.reshape(-1))
         entries.append(_Entry(name, name in terms, structure, tuple(places), tally.finish))
-    return Totals(_Index(tuple(entries), tuple(faults), training), jnp.concatenate(floats), jnp.concatenate(counts))
+    index = _Index(tuple(entries), tuple(faults), training, tuple(estimated))
+    return Totals(index, jnp.concatenate(floats), jnp.concatenate(counts), _joined(estimates))
+
+
+def _joined(vectors: list[jax.Array]) -> jax.Array | None:
+    return jnp.concatenate(vectors) if vectors else None
 
 
 def of_phases(parts: Mapping[str | None, Totals]) -> Totals:
@@ -145,6 +168,7 @@ def of_phases(parts: Mapping[str | None, Totals]) -> Totals:
     floats: list[jax.Array] = []
     counts: list[jax.Array] = []
     entries: list[_Entry] = []
+    estimated: list[tuple[int, int]] = []
     faults = [(f"{phase}/{name}", text) for phase, part in parts.items() for name, text in part._index.faults]
     for phase, part in parts.items():
         own = _FAULTS + len(part._index.faults)
@@ -153,11 +177,13 @@ def of_phases(parts: Mapping[str | None, Totals]) -> Totals:
         for entry in part._index.entries:
             leaves = tuple((counted, start + shifts[counted], shape) for counted, start, shape in entry.leaves)
             entries.append(replace(entry, leaves=leaves, phase=phase))
+        estimated += [(start + shifts[True], size) for start, size in part._index.estimated]
         heads.append(part._counts[_FAULTS:own])
         floats.append(part._floats)
         counts.append(part._counts[own:])
-    index = _Index(tuple(entries), tuple(faults), first._index.training)
-    return Totals(index, jnp.concatenate(floats), jnp.concatenate([*heads, *counts]))
+    index = _Index(tuple(entries), tuple(faults), first._index.training, tuple(estimated))
+    estimates = _joined([part._estimates for part in parts.values() if part._estimates is not None])
+    return Totals(index, jnp.concatenate(floats), jnp.concatenate([*heads, *counts]), estimates)
 
 
 def unpack(totals: Totals) -> Iterator[tuple[_Entry, PyTree]]:
@@ -171,17 +197,25 @@ def unpack(totals: Totals) -> Iterator[tuple[_Entry, PyTree]]:
         yield entry, jax.tree.unflatten(entry.structure, leaves)
 
 
-def unless_skipped(totals: Totals, applied: jax.Array) -> Totals:
+def unless_skipped(totals: Totals, applied: jax.Array, norms: jax.Array) -> Totals:
     """In traced code, leaves a skipped step out of every mean. Its faults stay, since they may be the cause."""
     place = jnp.arange(len(totals._counts))
     is_fault = (place >= _FAULTS) & (place < _FAULTS + len(totals._index.faults))
     counts = jnp.where(applied | is_fault, totals._counts, (place == _SKIPPED).astype(jnp.int32))
-    return Totals(totals._index, jnp.where(applied, totals._floats, 0), counts)
+    rest = jax.tree.map(lambda vector: jnp.where(applied, vector, 0), (totals._floats, totals._estimates, norms))
+    return Totals(totals._index, rest[0], counts, *rest[1:])
 
 
 def by_step(totals: Totals) -> list[Totals]:
     """The metrics of each step of one dispatch."""
-    return [Totals(totals._index, *rows) for rows in zip(*map(np.atleast_2d, totals._vectors), strict=True)]
+    steps = map(np.atleast_2d, (*totals._vectors, np.asarray(totals._norms)))
+    return [Totals(totals._index, floats, counts, None, norms) for floats, counts, norms in zip(*steps, strict=True)]
+
+
+def gradient_norms(step: Totals) -> dict[str, float]:
+    """Of one train step, before any clipping; NaN if it was skipped."""
+    names = dict.fromkeys(entry.named("grad_norm") for entry in step._index.entries if entry.is_term)
+    return dict(zip(names, [math.nan] * len(names) if skipped_steps(step) else step._norms.tolist(), strict=True))
 
 
 def skipped_steps(totals: Totals) -> int:
@@ -211,7 +245,8 @@ def with_reading(totals: Totals, name: str, value: jax.Array, phase: str | None 
     leaves = (False, start, ()), (False, start + 1, ())
     entry = _Entry(name, False, jax.tree.structure((0, 0)), leaves, divide, phase, is_reading=True)
     floats = jnp.concatenate([totals._floats, jnp.array([value, 1], totals._floats.dtype)])
-    return Totals(replace(totals._index, entries=(*totals._index.entries, entry)), floats, totals._counts)
+    index = replace(totals._index, entries=(*totals._index.entries, entry))
+    return Totals(index, floats, totals._counts, totals._estimates, totals._norms)
 
 
 def readings(totals: Totals) -> dict[str, float]:

@@ -1,15 +1,18 @@
 """Batch norm over the real rows of all devices."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from flax import errors, nnx
 
+from jaxpar._backend._private import private_names_of
 from jaxpar._errors import InputError
 from jaxpar.parallel._collectives import Axis, ratio, spread, sum_type
-from jaxpar.parallel._rows import Rows, current_rows, fold_factor
+from jaxpar.parallel._row_axis import Holds, RowAxis
+from jaxpar.parallel._rows import Rows, current_rows
 
 
 class BatchNorm(nnx.BatchNorm):
@@ -28,8 +31,24 @@ class BatchNorm(nnx.BatchNorm):
         weights = NormWeights(self.mean[...], self.var[...], scale, bias)
         y, weights = normalise(self, x, weights, mask, training=not use_running_average)
         if not use_running_average:
-            self.mean[...], self.var[...] = weights.mean, weights.var
+            self._keep(weights)
         return y
+
+    def _keep(self, weights: "NormWeights") -> None:
+        for variable, value in ((self.mean, weights.mean), (self.var, weights.var)):
+            try:
+                variable[...] = value
+            except errors.TraceContextError:
+                if (rows := current_rows()) is None or not (self.axis_name or rows.sites.is_survey):
+                    raise
+                # NNX allows no write inside a plain `jax.vmap`, but a sum over its axis isn't mapped any more.
+                with private_names_of("flax"):
+                    object.__setattr__(variable, "_raw_value", value)
+
+
+class NormSettings(NamedTuple):
+    axis_name: Any
+    use_fast_variance: bool
 
 
 class NormWeights(NamedTuple):
@@ -49,12 +68,16 @@ def normalise(
     out_type = layer.dtype or jnp.result_type(x, *jax.tree.leaves(weights))
     x = jnp.asarray(x, sum_type(out_type))
 
-    if training:
-        rows = current_rows()
-        batch_mean, batch_var, count = _statistics(layer, x, features, mask, rows)
-        momentum = jnp.asarray(layer.momentum, x.dtype)
-        if rows is not None and rows.momentum is not None:
-            momentum = jnp.where(jnp.isnan(rows.momentum), momentum, rows.momentum)
+    rows = current_rows()
+    where = rows.locate(x, "BatchNorm's input") if training and rows is not None else None
+    if rows is not None and where is not None and where.holds is Holds.UNKNOWN:
+        is_fast = layer.use_fast_variance and isinstance(layer.momentum, float | int)
+        running = rows.sites.statistics(weights.mean, weights.var, layer.momentum if is_fast else None)
+        x = where.marked if mask is None else jnp.where(mask, where.marked, where.marked)
+        weights = weights._replace(mean=running[0], var=running[1])
+    elif training:
+        batch_mean, batch_var, count = batch_statistics(layer, x, features, mask, rows, where)
+        momentum = momentum_of(layer.momentum, rows, x.dtype)
         weights = weights._replace(
             mean=_tracked(weights.mean, batch_mean, count, momentum),
             var=_tracked(weights.var, batch_var, count, momentum),
@@ -68,38 +91,59 @@ def normalise(
     return jnp.asarray(y, out_type), weights
 
 
-def _statistics(
-    layer: Any, x: jax.Array, features: list[int], mask: jax.Array | None, rows: Rows | None
+def momentum_of(own: Any, rows: Rows | None, dtype: Any) -> jax.Array:
+    own = jnp.asarray(own, dtype)
+    return own if rows is None or rows.momentum is None else jnp.where(rows.momentum >= 0, rows.momentum, own)
+
+
+def batch_statistics(
+    layer: Any, x: jax.Array, features: list[int], mask: jax.Array | None, rows: Rows | None, where: RowAxis | None
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The mean, the biased variance and the number of elements behind them, all broadcastable to `x`."""
     reduced = tuple(axis for axis in range(x.ndim) if axis not in features)
-    axis = Axis(layer.axis_name) if rows is None else rows.axis
-    if rows is not None and 0 in features:
-        raise InputError(f"BatchNorm's feature axis is the batch axis of its {x.shape} input. Set its axis.")
+    own_total, across = _summing(layer, x, reduced, rows, where)
 
     def total(values: jax.Array) -> jax.Array:
-        if mask is not None:
-            values = jnp.where(jnp.asarray(mask, bool), values, 0)
-        if rows is None:
-            return values.sum(reduced, keepdims=True)
-        # Padding is dropped from each row's sum, which costs next to nothing.
-        folded = values.reshape(
-            len(rows.valid), fold_factor(x.shape, len(rows.valid), "BatchNorm's input"), *x.shape[1:]
-        )
-        by_row = folded.sum(tuple(1 + axis for axis in reduced), keepdims=True)
-        return jnp.where(spread(rows.valid, by_row.ndim), by_row, 0).sum(0)
+        return own_total(values if mask is None else jnp.where(jnp.asarray(mask, bool), values, 0))
 
     # Stacked, so that each layer costs one all-reduce in each direction.
     sums = [total(x), total(x * x)] if layer.use_fast_variance else [total(x)]
-    if rows is not None and mask is None:
-        first, *second = axis.sum(jnp.stack(sums))
+    if rows is not None and where is not None and where.holds is Holds.LOCAL and mask is None:
+        first, *second = across(jnp.stack(sums))
         count = rows.count.astype(x.dtype) * (math.prod(x.shape[a] for a in reduced) // len(rows.valid))
     else:
-        first, *second, count = axis.sum(jnp.stack([*sums, total(jnp.ones_like(x))]))
+        first, *second, count = across(jnp.stack([*sums, total(jnp.ones_like(x))]))
     mean = ratio(first, count)
     if layer.use_fast_variance:
         return mean, jnp.maximum(ratio(second[0], count) - mean * mean, 0), count
-    return mean, ratio(axis.sum(total(jnp.square(x - mean))), count), count
+    return mean, ratio(across(total(jnp.square(x - mean))), count), count
+
+
+def _summing(
+    layer: Any, x: jax.Array, reduced: tuple[int, ...], rows: Rows | None, where: RowAxis | None
+) -> tuple[Callable[[jax.Array], jax.Array], Callable[[jax.Array], jax.Array]]:
+    """How to add up the real elements of an array like `x` here, and then across maps and devices."""
+    if rows is None or where is None:
+        return lambda values: values.sum(reduced, keepdims=True), Axis(layer.axis_name).sum
+    if where.holds is Holds.LOST or (where.holds is Holds.MAPPED and layer.axis_name is None):
+        raise InputError(
+            f"BatchNorm's {x.shape} input has no axis of rows, so it can't see the batch. Under a vmap over the "
+            "examples, give the vmap and the layer the same axis_name."
+        )
+    if where.holds in (Holds.LOCAL, Holds.GATHERED) and where.axis not in reduced:
+        raise InputError(f"BatchNorm's feature axis is the batch axis of its {x.shape} input. Set its axis.")
+
+    def by_row(values: jax.Array) -> jax.Array:
+        # Padding is dropped from each row's sum, which costs next to nothing.
+        unfolded, at = where.unfolded(values, len(rows.valid)), where.axis
+        others = [axis + 2 * (axis > at) for axis in reduced if axis != at]
+        sums = unfolded.sum((*others, at, at + 2), keepdims=True)
+        return jnp.where(spread(rows.valid, sums.ndim - at - 1), sums, 0).sum((at, at + 1))
+
+    if where.holds is Holds.LOCAL:
+        return by_row, rows.axis.sum
+    real, maps = rows.real(x, where), Axis(layer.axis_name if where.holds is Holds.MAPPED else None)
+    return lambda values: jnp.where(real, values, 0).sum(reduced, keepdims=True), lambda s: rows.axis.sum(maps.sum(s))
 
 
 def _tracked(running: jax.Array, value: jax.Array, count: jax.Array, momentum: jax.Array) -> jax.Array:

@@ -8,12 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
+from flax import errors, nnx
 from jax.extend import core
 
-from jaxpar.parallel._rows import Rows, current_rows, fold_factor
+from jaxpar.parallel._row_axis import Holds, RowAxis
+from jaxpar.parallel._rows import Rows, current_rows
 
 _log = logging.getLogger("jaxpar")
+_NO_DROPOUT = {"deterministic": True}
 
 
 class Dropout(nnx.Dropout):
@@ -28,40 +30,53 @@ class Dropout(nnx.Dropout):
         rows = current_rows()
         if rows is None or rows.keys is None or deterministic or self.rate in (0, 1):
             return super().__call__(inputs, deterministic=deterministic, rngs=rngs)
+        return drop_by_row(self, inputs, rows, self._key(self.rngs if rngs is None else rngs))
 
-        return drop_by_row(self, inputs, rows, self._salt(self.rngs if rngs is None else rngs, rows))
-
-    def _salt(self, rngs: Any, rows: Rows) -> jax.Array | int:
-        """Tells this call from all others. Only the layer's own stream can tell the turns of an `nnx.scan` apart."""
-        if rngs is None:
-            if core.get_opaque_trace_state() != rows.trace:
-                _log.warning(
-                    "A Dropout with no rngs is inside a scan, a remat or a jit, where each run of the block would "
-                    "drop the same units. Build it with rngs, or call it with rngs=jax.random.fold_in(ctx.key, layer)."
-                )
-            return next(rows.draws)
+    def _key(self, rngs: Any) -> jax.Array | None:
         if isinstance(rngs, nnx.Rngs):
             rngs = rngs[self.rng_collection]
-        return jax.random.bits(rngs() if isinstance(rngs, nnx.RngStream) else rngs, dtype=jnp.uint32)
+        try:
+            return rngs() if isinstance(rngs, nnx.RngStream) else rngs
+        except errors.TraceContextError:  # Under JAX's own transforms, a stream can't count its draws.
+            return None
 
 
-def drop_by_row(layer: Any, inputs: jax.Array, rows: Rows, salt: jax.Array | int) -> jax.Array:
-    """`layer` is an NNX or a Linen dropout. `salt` must be the same on every device."""
+def drop_by_row(layer: Any, inputs: jax.Array, rows: Rows, key: jax.Array | None, *, warn: bool = True) -> jax.Array:
+    """`layer` is an NNX or a Linen dropout. `key` tells this call from others, such as the turns of a scan."""
     assert rows.keys is not None
-    shape = list(inputs.shape)
+    inputs, count = jnp.asarray(inputs), len(rows.keys)
+    salt = next(rows.draws) if key is None else jax.random.bits(key, dtype=jnp.uint32)
     shared = [axis % inputs.ndim for axis in layer.broadcast_dims]
-    for axis in shared:
-        shape[axis] = 1
+    shape = [1 if axis in shared else size for axis, size in enumerate(inputs.shape)]
+    where = rows.sites.find(inputs, "Dropout's input", count)
+    if where is None:
+        where = RowAxis(Holds.NONE) if 0 in shared else rows.locate(inputs, "Dropout's input", count=count)
+    if where.holds is Holds.UNKNOWN:
+        return jnp.where(salt == 0, where.marked, where.marked) / (1 - layer.rate)
+    if key is None and warn and where.holds is not Holds.MAPPED and core.get_opaque_trace_state() != rows.trace:
+        _log.warning(
+            "A Dropout with no rngs is inside a scan, a remat or a jit, where each run of the block would "
+            "drop the same units. Build it with rngs, or call it with rngs=jax.random.fold_in(ctx.key, layer)."
+        )
 
     def draw(key: jax.Array, shape: list[int]) -> jax.Array:
         return jax.random.bernoulli(jax.random.fold_in(key, salt), jnp.float32(1 - layer.rate), shape)
 
-    if 0 in shared:
-        keep = draw(jax.random.key(0) if rows.key is None else rows.key, shape)
+    if where.holds is Holds.LOCAL and where.axis not in shared:
+        per_row = [shape.pop(where.axis) // count, *shape]
+        keep = where.from_rows(jax.vmap(lambda key: draw(key, per_row))(rows.keys))
     else:
-        per_row = [fold_factor(inputs.shape, len(rows.keys), "Dropout's input"), *shape[1:]]
-        keep = jax.vmap(lambda key: draw(key, per_row))(rows.keys).reshape(shape)
+        keep = draw(_one_key(inputs, rows, where), shape)
     return jnp.where(keep, inputs / (1 - layer.rate), 0)
+
+
+def _one_key(x: jax.Array, rows: Rows, where: RowAxis) -> jax.Array:
+    """For an array with no axis of rows: its row's key under a `vmap`, else one that all devices share."""
+    assert rows.keys is not None
+    if where.holds is Holds.MAPPED:
+        row, entry = where.mapped_row(x, len(rows.keys))
+        return jax.random.fold_in(rows.keys[row], entry)
+    return jax.random.key(0) if rows.key is None else rows.key
 
 
 @dataclass(frozen=True)
@@ -82,20 +97,26 @@ class AttentionByRow:
         if rows is None or rows.keys is None or not draws or options.get("broadcast_dropout"):
             return self.attend(query, key, value, **options)
 
-        count = len(rows.keys)
-        factor = fold_factor(query.shape, count, "MultiHeadAttention's input")
-        salt = jax.random.bits(options.pop("dropout_rng"), dtype=jnp.uint32)
+        count, salt = len(rows.keys), jax.random.bits(options.pop("dropout_rng"), dtype=jnp.uint32)
+        where = rows.locate(query, "MultiHeadAttention's input", count=count)
+        if where.holds is not Holds.LOCAL or where.axis >= query.ndim - 3:
+            if where.holds is Holds.UNKNOWN:
+                return self.attend(jnp.where(salt == 0, where.marked, query), key, value, **options | _NO_DROPOUT)
+            own_key = jax.random.fold_in(_one_key(query, rows, where), salt)
+            return self.attend(query, key, value, dropout_rng=own_key, **options)
+
         options.pop("module", None)  # Attention weights can't be sown from inside the map.
         arrays = {"query": query, "key": key, "value": value}
         for name, batched_ndim in (("mask", query.ndim), ("input_positions", query.ndim - 2)):
             if options.get(name) is not None and options[name].ndim == batched_ndim:
-                arrays[name] = jnp.broadcast_to(options[name], (len(query), *options[name].shape[1:]))
-                del options[name]
+                shape = list(options[name].shape)
+                shape[where.axis] = query.shape[where.axis]
+                arrays[name] = jnp.broadcast_to(options.pop(name), shape)
 
         def one_row(row_key: jax.Array, row: dict[str, jax.Array]) -> jax.Array:
             inputs = [row.pop(name) for name in ("query", "key", "value")]
             return self.attend(*inputs, dropout_rng=jax.random.fold_in(row_key, salt), **row, **options)
 
-        by_row = {name: array.reshape(count, factor, *array.shape[1:]) for name, array in arrays.items()}
-        out = jax.vmap(one_row)(rows.keys, by_row)
-        return out.reshape(len(query), *out.shape[2:])
+        return where.from_rows(
+            jax.vmap(one_row)(rows.keys, {name: where.by_row(x, count) for name, x in arrays.items()})
+        )

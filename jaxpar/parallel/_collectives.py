@@ -32,6 +32,11 @@ class Axis:
         """How many copies of the traced code run side by side."""
         return 1 if self.name is None else jax.lax.axis_size(self.name)
 
+    @property
+    def is_first(self) -> jax.Array | bool:
+        """True in exactly one of those copies."""
+        return True if self.name is None else jax.lax.axis_index(self.name) == 0
+
     def sum(self, partial_sums: PyTree) -> PyTree:
         return partial_sums if self.name is None else jax.lax.psum(partial_sums, self.name)
 
@@ -63,17 +68,24 @@ def spread(leading: ArrayLike, ndim: int) -> jax.Array:
 
 
 def weighted_sums(values: ArrayLike, weights: ArrayLike) -> tuple[jax.Array, jax.Array]:
-    """Σ values·weights and Σ weights on this device. Sums of booleans and counts stay integers, so they are exact."""
+    """Σ values·weights and Σ weights on this device. Booleans and counts are added as int32, which may wrap."""
     values = jnp.asarray(values)
     weights = jax.lax.stop_gradient(spread(weights, values.ndim))
     counted = not jnp.issubdtype(weights.dtype, jnp.floating)
-    weights = weights.astype(jnp.int32 if counted else sum_type(weights.dtype))
     dtype = jnp.int32 if counted and values.dtype == jnp.bool_ else sum_type(values.dtype)
     # Select, don't only multiply: 0 * NaN is NaN.
     kept = jnp.where(weights != 0, values.astype(dtype), 0)
+    products = kept * weights.astype(dtype if counted else sum_type(weights.dtype))
+    weights = weights.astype(jnp.int32 if counted else sum_type(weights.dtype))
     weight = jnp.sum(weights, dtype=weights.dtype) * (kept.size // max(weights.size, 1))
-    products = kept * weights
     return jnp.sum(products, dtype=products.dtype), weight
+
+
+def may_wrap(counts: jax.Array, entries: int) -> bool:
+    """Whether a step's int32 sum of these could pass 32 bits, if each device has so many `entries`."""
+    if jnp.issubdtype(counts.dtype, jnp.inexact):
+        return False
+    return counts.dtype != jnp.bool_ or entries * jax.device_count() >= 2**24  # With room for microbatches.
 
 
 def ratio(total: jax.Array, weight: jax.Array) -> jax.Array:
@@ -91,4 +103,7 @@ def global_mean(values: ArrayLike, weights: ArrayLike, axis_name: Hashable | Non
         weights: `[rows]` (False on padded rows), or one weight per value.
         axis_name: The mapped axis. Calling this outside that axis is an error.
     """
+    weights = jnp.asarray(weights)
+    if may_wrap(weights, jnp.size(values)):
+        weights = weights.astype(float)
     return ratio(*Axis(axis_name).sum(weighted_sums(values, weights)))

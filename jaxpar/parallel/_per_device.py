@@ -26,9 +26,10 @@ def per_device(fn: Callable[..., Any], *shared: Any) -> Callable[..., Any]:
 
     def mapped(*arrays: Any) -> Any:
         rows = current_rows()
-        split = None if rows is None else rows.axis.split
-        if rows is None or split is None or split.mesh.size == 1:  # Under "pmap", the rows are split already.
+        if rows is None:
             return fn(*shared, *arrays)
+        if (split := rows.axis.split) is None or split.mesh.size == 1:  # Under "pmap", the rows are split already.
+            return rows.sites.row_by_row(fn(*shared, *arrays))
 
         def on_one_device(whole: PyTree, own: PyTree) -> Any:
             (shared, count, key, momentum), (arrays, valid, keys) = whole, own

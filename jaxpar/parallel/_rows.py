@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxpar._errors import InputError
 from jaxpar.parallel._collectives import Axis
+from jaxpar.parallel._row_axis import Holds, RowAxis, Sites
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +26,57 @@ class Rows:
     axis: Axis
     keys: jax.Array | None = None
     key: jax.Array | None = None
-    momentum: jax.Array | None = None  # NaN leaves each batch norm its own.
+    momentum: jax.Array | None = None  # A negative one leaves each batch norm its own.
+    sites: Sites = dataclasses.field(default_factory=Sites)
     draws: Iterator[int] = dataclasses.field(default_factory=itertools.count)
     trace: object = dataclasses.field(default_factory=core.get_opaque_trace_state)
+
+    def locate(self, x: jax.Array, what: str, *, count: int | None = None, is_result: bool = False) -> RowAxis:
+        """How `x` holds these rows. `what` names it in messages, and tells it from other sites."""
+        count = count or len(self.valid)
+        if (where := self.sites.find(x, what, count, is_result=is_result)) is None:
+            raise InputError(
+                f"{what} has shape {x.shape}, but its leading axis must be the batch's {count} local rows, or a "
+                "multiple with frames or regions folded in batch-major. Move the batch axis to the front."
+            )
+        return where
+
+    def real(self, x: jax.Array, where: RowAxis) -> jax.Array:
+        """Booleans with `x`'s number of axes, True where an entry counts on this device."""
+        shape, count = [1] * x.ndim, len(self.valid)
+        if where.holds is Holds.LOCAL:
+            shape[where.axis] = size = x.shape[where.axis]
+            valid = jnp.broadcast_to(self.valid[:, None], (where.repeats, count, size // (where.repeats * count)))
+        elif where.holds is Holds.MAPPED:
+            valid = self.valid[where.mapped_row(x, count)[0]]
+        elif where.holds is Holds.GATHERED:  # All devices have the same, so one of them counts it.
+            shape[where.axis] = size = x.shape[where.axis]
+            valid = (jnp.arange(size) < self.count) & self.axis.is_first
+        else:
+            valid = jnp.asarray(self.axis.is_first)
+        return valid.reshape(shape)
+
+    def real_in_result(self, x: jax.Array, what: str, *, leading: bool = False, is_result: bool = True) -> jax.Array:
+        """Like `real`, for what is summed over the rows: along its `leading` axis only, or along all."""
+        where = self.locate(x, what, is_result=is_result)
+        if where.holds is Holds.LOST or (leading and (where.axis or where.holds is Holds.MAPPED)):
+            raise InputError(
+                f"{what} has shape {x.shape}, but its leading axis isn't the batch's rows. Give one value or one array "
+                "for each example, with the batch axis in front; jaxpar sums over the real rows itself."
+            )
+        return self.real(x, where)
+
+    def require_leading(self, x: jax.Array, what: str, fix: str, *, is_result: bool = True) -> jax.Array:
+        """Returns `x` if it has exactly one entry for each row, on its leading axis."""
+        where = self.sites.find(x, what, len(self.valid), is_result=is_result) if x.ndim else None
+        if where is not None and where.holds is Holds.UNKNOWN:
+            return where.marked
+        if where is None or where.axis or where.holds in (Holds.MAPPED, Holds.LOST) or len(x) != len(self.valid):
+            raise InputError(
+                f"{what} has shape {x.shape}, but its leading axis must be the batch's {len(self.valid)} local rows. "
+                + fix
+            )
+        return x
 
 
 _current: ContextVar[Rows | None] = ContextVar("jaxpar_rows", default=None)
@@ -52,22 +101,6 @@ def using(rows: Rows) -> Iterator[None]:
         _current.reset(token)
 
 
-def fold_factor(shape: tuple[int, ...], rows: int, what: str) -> int:
-    """How many entries of the leading axis belong to each row: 1, or the frames or regions folded into it."""
-    if not shape or not shape[0] or shape[0] % rows:
-        raise InputError(
-            f"{what} has shape {shape}, but its leading axis must be the batch's {rows} local rows, or a multiple with "
-            "frames or regions folded in batch-major. Move the batch axis to the front."
-        )
-    return shape[0] // rows
-
-
-def valid_for(valid: jax.Array, shape: tuple[int, ...], what: str) -> jax.Array:
-    """`valid` repeated to match the leading axis of `shape`."""
-    factor = fold_factor(shape, len(valid), what)
-    return jnp.broadcast_to(valid[:, None], (len(valid), factor)).reshape(-1)
-
-
 def batch_rows(
     valid: ArrayLike, *, keys: jax.Array | None = None, axis_name: Hashable | None = None
 ) -> AbstractContextManager[None]:
@@ -86,11 +119,11 @@ def mask_rows(present: ArrayLike) -> AbstractContextManager[None]:
     """Keeps further rows, such as absent regions, out of the batch statistics inside a `with` block.
 
     Args:
-        present: Booleans of shape `[rows]`, `[rows, regions]` or `[rows * regions]`.
+        present: Booleans of shape `[rows]`, `[rows, regions]` or `[rows * regions]`, in the order of the layers' rows.
     """
     present = jnp.asarray(present, bool).reshape(-1)
     rows = current_rows()
     if rows is None:
         return batch_rows(present)
-    valid = present & valid_for(rows.valid, present.shape, "The mask given to mask_rows")
+    valid = present & rows.real_in_result(present, "The mask given to mask_rows", leading=True, is_result=False)
     return using(dataclasses.replace(rows, valid=valid, count=rows.axis.sum(valid.sum())))

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from jaxpar._errors import InputError, check_count
-from jaxpar.checkpoint._policy import is_higher_better
+from jaxpar.checkpoint._direction import ask_for_direction, is_higher_better
 from jaxpar.report._records import find_metric
 
 _log = logging.getLogger("jaxpar")
@@ -55,6 +55,7 @@ class EarlyStopping(Callback):
     ) -> None:
         check_count("patience", patience)
         self._metric, self._patience, self._min_delta = metric, patience, min_delta
+        ask_for_direction(metric, higher_is_better)
         self._sign = 1 if is_higher_better(metric, higher_is_better) else -1
         self._best, self._waited = -math.inf, 0
 

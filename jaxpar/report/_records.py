@@ -51,7 +51,8 @@ class MetricsFile:
         self._file, self._superseded = run / "metrics.jsonl", run / "logs" / "metrics-superseded.jsonl"
 
     def append(self, kind: str, record: Mapping[str, Any]) -> None:
-        self._file.append(f"{strict_json({'kind': kind, **record})}\n".encode())
+        line = {"kind": kind} | {"metric/kind" if name == "kind" else name: value for name, value in record.items()}
+        self._file.append(f"{strict_json(line)}\n".encode())
 
     def read(self) -> list[dict[str, Any]]:
         return [record for _, record in self._lines() if record]

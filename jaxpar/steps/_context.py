@@ -9,8 +9,8 @@ import jax.numpy as jnp
 
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
-from jaxpar.parallel._collectives import Axis, ratio, spread, sum_type
-from jaxpar.parallel._rows import valid_for
+from jaxpar.parallel._collectives import ratio, sum_type
+from jaxpar.parallel._rows import Rows
 
 
 class StepContext:
@@ -52,32 +52,34 @@ class Context(StepContext):
         index: `[local rows]`, each row's place in what `gather` returns. Padding points at a real row.
     """
 
-    def __init__(self, step: StepContext, *, valid: jax.Array, keys: jax.Array, axis: Axis, rows: int) -> None:
+    def __init__(self, step: StepContext, rows: Rows, keys: jax.Array, gathered_rows: int) -> None:
         vars(self).update(vars(step))
-        self.valid, self.keys, self._axis = valid, keys, axis
+        self.valid, self.keys, self._rows = rows.valid, keys, rows
         # XLA drops all of this unless `gather` or `index` is used.
-        all_valid = axis.gather(valid)
-        self._real_first = jnp.argsort(~all_valid, stable=True)[:rows]
-        self.index = axis.own(jnp.maximum(jnp.cumsum(all_valid, dtype=jnp.int32) - 1, 0))
+        all_valid = rows.axis.gather(rows.valid)
+        self._real_first = jnp.argsort(~all_valid, stable=True)[:gathered_rows]
+        self.index = rows.axis.own(jnp.maximum(jnp.cumsum(all_valid, dtype=jnp.int32) - 1, 0))
 
     def sum(self, x: PyTree) -> PyTree:
         """From `[local rows, ...]` to `[...]`: the sum over the real rows of all devices. Differentiable.
 
         Floats are added in at least float32, and booleans are counted. With `accumulate`, it spans one microbatch.
         """
-        return self._axis.sum(jax.tree.map(lambda rows: self._own_sums(rows, "sum")[0], x))
+        return self._rows.axis.sum(jax.tree.map(lambda leaf: self._own_sum(jnp.asarray(leaf), "sum")[0], x))
 
     def mean(self, x: PyTree) -> PyTree:
         """Like `sum`, divided by the number of real rows."""
         leaves, structure = jax.tree.flatten(x)
-        sums = self._axis.sum([self._own_sums(jnp.asarray(rows) * 1.0, "mean") for rows in leaves])
+        sums = self._rows.axis.sum([self._own_sum(jnp.asarray(leaf) * 1.0, "mean") for leaf in leaves])
         return jax.tree.unflatten(structure, [ratio(total, count) for total, count in sums])
 
-    def _own_sums(self, rows: jax.Array, what: str) -> tuple[jax.Array, jax.Array]:
-        rows = jnp.asarray(rows)
-        valid = valid_for(self.valid, rows.shape, f"The input of ctx.{what}")
-        dtype = sum_type(rows.dtype) if jnp.issubdtype(rows.dtype, jnp.inexact) else None
-        return jnp.where(spread(valid, rows.ndim), rows, 0).sum(0, dtype=dtype), valid.sum()
+    def _own_sum(self, x: jax.Array, what: str) -> tuple[jax.Array, jax.Array]:
+        real = self._rows.real_in_result(x, f"The input of ctx.{what}", leading=True, is_result=False)
+        return self._sum_rows(x, real), jnp.broadcast_to(real.ravel(), len(x)).sum()
+
+    @staticmethod
+    def _sum_rows(x: jax.Array, real: Any) -> jax.Array:
+        return jnp.where(real, x, 0).sum(0, dtype=sum_type(x.dtype) if jnp.issubdtype(x.dtype, jnp.inexact) else None)
 
     def gather(self, x: PyTree) -> PyTree:
         """From `[local rows, ...]` to exactly `batch_size` rows of all devices, real ones first. Differentiable.
@@ -85,15 +87,11 @@ class Context(StepContext):
         `gather(valid)` tells which are real. With `accumulate=k`, it gives one microbatch: ⌈batch_size / k⌉ rows.
         If the sampler has `padded_rows`, that count stands for `batch_size`.
         """
+        return jax.tree.map(lambda leaf: self._gathered(jnp.asarray(leaf)), x)
 
-        def gathered(rows: jax.Array) -> jax.Array:
-            if rows.shape[:1] != self.valid.shape:
-                raise InputError(
-                    f"ctx.gather needs the {len(self.valid)} local rows first, but got shape {rows.shape}."
-                )
-            return self._axis.gather(rows)[self._real_first]
-
-        return jax.tree.map(gathered, x)
+    def _gathered(self, x: jax.Array) -> jax.Array:
+        self._rows.require_leading(x, "The input of ctx.gather", "Move the batch axis to the front.", is_result=False)
+        return self._rows.axis.gather(x)[self._real_first]
 
 
 UserFunction = Callable[[Any, PyTree, Context], Any]

@@ -1,7 +1,10 @@
 """One call of the user's function on one microbatch, with the model, the keys and the row mask in place."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import dataclasses
+import functools
+import logging
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -13,15 +16,35 @@ from jaxpar._trees import PyTree
 from jaxpar.nn._adopt import Mode
 from jaxpar.nn._linen import adopt_linen
 from jaxpar.parallel._batch import Batch, layout_of, positions_of
+from jaxpar.parallel._collectives import Axis
 from jaxpar.parallel._placement import Placement
+from jaxpar.parallel._row_axis import Sites
 from jaxpar.parallel._rows import Rows, using
 from jaxpar.steps._context import Context, StepContext, UserFunction
 from jaxpar.steps._model import Architecture, Weights
 from jaxpar.steps._precision import Precision
-from jaxpar.steps._state import TrainState
+from jaxpar.steps._state import TrainState, shown_scalars
+from jaxpar.steps._survey import Survey, shapes_for_survey, survey
+
+_log = logging.getLogger("jaxpar")
 
 
 @dataclass(frozen=True)
+class Call:
+    """One of the user's functions, and how a step calls it.
+
+    Attributes:
+        read: Turns what `fn` returns into arrays, given the rows.
+        phase: Its place in the step, which keys its draws.
+    """
+
+    fn: UserFunction
+    read: Callable[[Any, Rows], PyTree]
+    training: bool
+    phase: int = 0
+
+
+@dataclass(frozen=True, eq=False)
 class Forward:
     """What all three steps share."""
 
@@ -29,57 +52,94 @@ class Forward:
     placement: Placement
     precision: Precision
     seed: int
+    _told: set[str] = field(default_factory=set)
 
     @cached_property
     def tuning(self) -> Tuning:
         return tuning_for(self.placement)
 
-    def __call__(
-        self, fn: UserFunction, state: TrainState, batch: Batch, *, training: bool, phase: int = 0
-    ) -> tuple[Any, Weights]:
-        """Returns `fn`'s result and the statistics as the call left them."""
-        _, user_key, layer_key, stream_key = self._keys(state, training, phase)
-        per_row = jax.vmap(jax.random.fold_in, in_axes=(None, 0))
-        axis, valid, positions = self.placement.axis, batch.valid, positions_of(batch)
-
-        model = self._model(state.weights, training, stream_key)
-        ctx = Context(
-            self.step_context(state, training),
-            valid=valid,
-            keys=per_row(user_key, positions),
-            axis=axis,
-            rows=layout_of(batch).microbatch_size,
+    def __call__(self, call: Call, state: TrainState, batch: Batch, seed: Any = None) -> tuple[PyTree, Weights]:
+        """Returns the function's result as `call` reads it, and the statistics as it left them."""
+        mode = Mode(call.training, self.precision.compute_type, self.tuning.convolution)
+        scope = _Scope(
+            self.placement.axis, self.placement.whole, self.survey(call, state, batch).known_sites(), Context
         )
-        momentum = state.scalars["batch_norm_momentum"]
-        rows = Rows(valid, axis.sum(valid.sum()), axis, per_row(layer_key, positions), layer_key, momentum)
-        with using(rows), adopt_linen(self._mode(training), model), self.precision.explaining():
-            result = fn(model, batch.data, ctx)
-        after = self.architecture.weights_of(model) if state.stats else {}
-        return result, {name: jnp.asarray(after[name], old.dtype) for name, old in state.stats.items()}
+        result, after = self._run(call, mode, scope, state, batch, self.seed if seed is None else seed)
+        return result, {name: jnp.asarray(after.get(name, old), old.dtype) for name, old in state.stats.items()}
 
-    def step_context(self, state: TrainState, training: bool = True) -> StepContext:
-        shared_key, *_, stream_key = self._keys(state, training, 0)
+    def survey(self, call: Call, state: TrainState, batch: Batch) -> Survey:
+        """It is made once for each function and each shape of an example."""
+        leaves, structure = jax.tree.flatten(shapes_for_survey(state, batch))
+        return self._surveys(call, structure, tuple(leaves))
+
+    @cached_property
+    def _surveys(self) -> Callable[..., Survey]:
+        @functools.lru_cache(maxsize=64)
+        def surveyed(call: Call, structure: Any, leaves: tuple[Any, ...]) -> Survey:
+            def traced(state: TrainState, batch: Batch, sites: Sites, context: type[Context]) -> tuple[PyTree, Weights]:
+                mode = Mode(call.training, self.precision.compute_type, None)
+                return self._run(call, mode, _Scope(Axis(), lambda weights: weights, sites, context), state, batch, 0)
+
+            return survey(traced, *jax.tree.unflatten(structure, leaves))
+
+        return surveyed
+
+    def warn(self, faults: Iterable[str]) -> None:
+        """Says each thing once, however many steps meet it."""
+        for fault in faults:
+            if fault not in self._told:
+                self._told.add(fault)
+                _log.warning("%s", fault)
+
+    def _run(
+        self, call: Call, mode: Mode, scope: "_Scope", state: TrainState, batch: Batch, seed: Any
+    ) -> tuple[PyTree, Weights]:
+        _, user_key, layer_key, stream_key = _keys(seed, state, call.training, call.phase)
+        per_row = jax.vmap(jax.random.fold_in, in_axes=(None, 0))
+        axis, valid, positions = scope.axis, batch.valid, positions_of(batch)
+
+        model = self.architecture.for_step(scope.whole(state.weights), mode, stream_key)
+        momentum = state.scalars["batch_norm_momentum"]
+        rows = Rows(valid, axis.sum(valid.sum()), axis, per_row(layer_key, positions), layer_key, momentum, scope.sites)
+        step = self._step_context(state, mode, scope.whole, seed)
+        ctx = scope.context(step, rows, per_row(user_key, positions), layout_of(batch).microbatch_size)
+        with using(rows), adopt_linen(mode, model), self.precision.explaining():
+            result = call.fn(model, batch.data, ctx)
+        result, after = self.architecture.weights_left(model, result)
+        return call.read(result, rows), after
+
+    def step_context(self, state: TrainState) -> StepContext:
+        return self._step_context(state, Mode(True, self.precision.compute_type, None), self.placement.whole, self.seed)
+
+    def _step_context(self, state: TrainState, mode: Mode, whole: Callable[..., Weights], seed: Any) -> StepContext:
+        shared_key, *_, stream_key = _keys(seed, state, mode.training, 0)
 
         def averaged() -> Any:
-            return self._model(jax.lax.stop_gradient(state.averaged().weights), False, stream_key)
+            weights = whole(jax.lax.stop_gradient(state.averaged().weights))
+            return self.architecture.for_step(weights, dataclasses.replace(mode, training=False), stream_key)
 
-        return StepContext(shared_key, state.step, training, state.scalars, averaged)
-
-    def _keys(self, state: TrainState, training: bool, phase: int) -> jax.Array:
-        """For the whole step, the user's rows, the layers' rows and the model's streams. Stored runs depend on them."""
-        # Evaluation has a key of its own that ignores the step, so the same weights always get the same score.
-        key = jax.random.fold_in(jax.random.key(self.seed), state.step + 1 if training else 0)
-        # The first four folds are what `split` gives.
-        return jax.random.split(jax.random.fold_in(key, 4 + phase) if phase else key, 4)
-
-    def _mode(self, training: bool) -> Mode:
-        return Mode(training, self.precision.compute_type, self.tuning.convolution)
-
-    def _model(self, weights: Weights, training: bool, key: jax.Array) -> Any:
-        return self.architecture.for_step(self.placement.whole(weights), self._mode(training), key)
+        return StepContext(shared_key, state.step, mode.training, shown_scalars(state.scalars), averaged)
 
     def each_microbatch(self, fn: Callable[[Batch], PyTree], batch: Batch) -> PyTree:
         """`fn`'s results for one microbatch after another, stacked."""
         if self.placement.layout.microbatches == 1:
             return jax.tree.map(lambda leaf: leaf[None], fn(batch))
         return jax.lax.map(fn, jax.tree.map(layout_of(batch).split, batch))
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """All that differs between the real trace and the survey's."""
+
+    axis: Axis
+    whole: Callable[[Weights], Weights]
+    sites: Sites
+    context: type[Context]
+
+
+def _keys(seed: Any, state: TrainState, training: bool, phase: int) -> jax.Array:
+    """For the whole step, the user's rows, the layers' rows and the model's streams. Stored runs depend on them."""
+    # Evaluation has a key of its own that ignores the step, so the same weights always get the same score.
+    key = jax.random.fold_in(jax.random.key(seed), state.step + 1 if training else 0)
+    # The first four folds are what `split` gives.
+    return jax.random.split(jax.random.fold_in(key, 4 + phase) if phase else key, 4)

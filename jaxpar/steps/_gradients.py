@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 
 from jaxpar._trees import PyTree
-from jaxpar.metrics._totals import Totals, pack
+from jaxpar.metrics._totals import Totals
 from jaxpar.parallel._batch import Batch, layout_of
 from jaxpar.parallel._collectives import ratio
-from jaxpar.steps._forward import Forward
+from jaxpar.steps._forward import Call, Forward
 from jaxpar.steps._model import Weights
-from jaxpar.steps._objective import tally
+from jaxpar.steps._objective import read_for_training
 from jaxpar.steps._phases import Phase
 from jaxpar.steps._state import TrainState
 
@@ -33,6 +33,10 @@ class Sums(NamedTuple):
 class Gradients:
     forward: Forward
     phase: Phase
+
+    @property
+    def call(self) -> Call:
+        return Call(self.phase.loss, read_for_training, training=True, phase=self.phase.number)
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[Sums, Weights]:
         """The whole batch's loss, gradients and metrics, and the statistics that it leaves."""
@@ -89,7 +93,5 @@ class Gradients:
         return Sums(share, {name: gradient.conj() for name, gradient in gradients.items()}, totals), stats
 
     def _terms(self, state: TrainState, batch: Batch) -> tuple[dict[str, Any], Totals, Weights]:
-        result, stats = self.forward(self.phase.loss, state, batch, training=True, phase=self.phase.number)
-        terms, metrics = tally(result, batch.valid)
-        totals = pack(terms, metrics, batch.valid.sum(), training=True)
-        return {name: term.sums for name, term in terms.items()}, totals, stats
+        (sums, totals), stats = self.forward(self.call, state, batch)
+        return sums, totals, stats

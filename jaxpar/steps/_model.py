@@ -14,6 +14,7 @@ from flax import linen, nnx
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, matching, named_leaves
 from jaxpar.nn._adopt import Mode, adopt
+from jaxpar.nn._equinox import adopt_equinox, is_module, is_state, without_state
 from jaxpar.nn._linen import bind_for_step
 
 Weights = dict[str, Any]
@@ -45,11 +46,15 @@ class Architecture(abc.ABC):
         learners: For each of the `trainable` filters, the parameters that it picks.
         frozen: The names of the parameters that none picks.
         stats: Everything that the forward pass may change, such as batch statistics.
+        frozen_in_eval_mode: The statistics of batch norms that the user seems to want kept as they are.
+        retired: Leaves that don't learn now, but did in runs stored by released versions.
     """
 
     learners: list[Learners]
     frozen: list[str]
     stats: list[str]
+    frozen_in_eval_mode: Sequence[str] = ()
+    retired: Sequence[str] = ()
 
     @property
     def params(self) -> list[str]:
@@ -66,6 +71,10 @@ class Architecture(abc.ABC):
     @abc.abstractmethod
     def for_step(self, weights: Weights, mode: Mode, key: jax.Array) -> Any:
         """In traced code, the model that the user's function is given."""
+
+    def weights_left(self, model: Any, result: Any) -> tuple[Any, Weights]:
+        """What a loss returned apart from any weights, and the weights as it left them."""
+        return result, self.weights_of(model)
 
     def weights_after(self, model: Any, returned: Any) -> Weights:
         """What `after_step` made of `model`."""
@@ -92,10 +101,11 @@ def architecture_of(model: Any, filters: Sequence[Any] = (None,)) -> Architectur
         raise InputError(f"A Linen module can't be part of a plain pytree. {_BIND}")
     if not any(_is_weight(leaf) for leaf in jax.tree.leaves(model)):
         raise InputError(
-            "The model must be an nnx.Module, a bound Linen module or a pytree of arrays, "
+            "The model must be an nnx.Module, a bound Linen module or a pytree of arrays (such as an Equinox module), "
             f"not a {type(model).__name__}."
         )
-    return _PlainTree(model, filters)
+    is_equinox = any(map(is_module, jax.tree.leaves(model, is_leaf=is_module)))
+    return (_EquinoxTree if is_equinox else _PlainTree)(model, filters)
 
 
 def _is_weight(leaf: object) -> bool:
@@ -121,18 +131,18 @@ def _selected(trainable: Any, holders: Mapping[str, Any]) -> set[str]:
 
 
 class _PlainTree(Architecture):
-    def __init__(self, model: PyTree, filters: Sequence[Any]) -> None:
+    def __init__(self, model: PyTree, filters: Sequence[Any], fixed: Sequence[str] = (), stats: Sequence[str] = ()):
         leaves = named_leaves(model)
-        self._names, self._structure = list(leaves), jax.tree.structure(model)
-        self._constants = {name: leaf for name, leaf in leaves.items() if not _is_weight(leaf)}
-        candidates = {name: leaf for name, leaf in leaves.items() if _can_learn(leaf)}
+        self._names, self._structure, self.stats = list(leaves), jax.tree.structure(model), list(stats)
+        self._constants = {name: leaf for name, leaf in leaves.items() if not _is_weight(leaf) or name in fixed}
+        taken = {*self._constants, *stats}
+        candidates = {name: leaf for name, leaf in leaves.items() if _can_learn(leaf) and name not in taken}
         self.learners = [
             Learners(jax.tree.unflatten(self._structure, [0 if name in learning else None for name in leaves]))
             for learning in (_selected(trainable, candidates) for trainable in filters)
         ]
-        taken = {*self.params, *self._constants}
+        taken.update(self.params)
         self.frozen = [name for name in leaves if name not in taken]
-        self.stats = []
 
     def weights_of(self, model: PyTree) -> Weights:
         return {name: leaf for name, leaf in named_leaves(model).items() if name not in self._constants}
@@ -144,10 +154,35 @@ class _PlainTree(Architecture):
     def for_step(self, weights: Weights, mode: Mode, key: jax.Array) -> PyTree:
         # With no layers to tell, the parameters themselves carry the compute type.
         if (dtype := mode.dtype) is not None:
-            weights = {
-                name: w.astype(dtype) if jnp.issubdtype(w.dtype, jnp.floating) else w for name, w in weights.items()
-            }
+            floats = {name for name, w in weights.items() if jnp.issubdtype(w.dtype, jnp.floating)} - {*self.stats}
+            weights = {name: w.astype(dtype) if name in floats else w for name, w in weights.items()}
         return self.ordinary(weights)
+
+
+class _EquinoxTree(_PlainTree):
+    """A pytree with Equinox modules, and perhaps their `State`. As in Equinox, a module's Python floats don't learn."""
+
+    def __init__(self, model: PyTree, filters: Sequence[Any]) -> None:
+        def names_within(is_holder: Any, is_wanted: Any) -> list[str]:
+            marks = jax.tree.map(
+                lambda node: jax.tree.map(is_wanted, node) if is_holder(node) else False, model, is_leaf=is_holder
+            )
+            return [name for name, mark in named_leaves(marks).items() if mark]
+
+        if sum(map(is_state, jax.tree.leaves(model, is_leaf=is_state))) > 1:
+            raise InputError("The model holds several Equinox States. Make one for all of it, by make_with_state.")
+        floats, stats = names_within(is_module, lambda leaf: type(leaf) is float), names_within(is_state, _is_weight)
+        super().__init__(model, filters, floats, stats)
+        self.retired = [*floats, *stats]
+
+    def for_step(self, weights: Weights, mode: Mode, key: jax.Array) -> PyTree:
+        return adopt_equinox(super().for_step(weights, mode, key), training=mode.training)
+
+    def weights_left(self, model: PyTree, result: Any) -> tuple[Any, Weights]:
+        """A `State` can be used only once, so the new one must be returned."""
+        result, state = without_state(result)
+        weights = self.weights_of(jax.tree.map(lambda x: state if is_state(x) else x, model, is_leaf=is_state))
+        return result, weights
 
 
 class _LinenModule(Architecture):
@@ -224,6 +259,13 @@ class _NnxModule(Architecture):
         taken = {*self.params, *self._constants}
         self.frozen = [name for name in params if name not in taken]
         self.stats = [name for name in leaves if name not in params and name not in self._constants]
+        learning_layers = {name.rpartition("/")[0] for name in self.params}
+        self.frozen_in_eval_mode = [
+            f"{layer}/mean"
+            for path, part in nnx.iter_modules(model)
+            if isinstance(part, nnx.BatchNorm) and part.use_running_average and (part.use_scale or part.use_bias)
+            if (layer := "/".join(map(str, path))) not in learning_layers
+        ]
 
     def weights_of(self, model: nnx.Module) -> Weights:
         leaves = named_leaves(_bare(nnx.state(model)))

@@ -1,7 +1,7 @@
 """Reading what a loss function returns: terms to minimise, and metrics."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -10,15 +10,16 @@ from jax.typing import ArrayLike
 
 from jaxpar._errors import InputError
 from jaxpar.metrics._kinds import Mean, Metric, Tally
+from jaxpar.metrics._totals import Totals, pack
 from jaxpar.parallel._collectives import sum_type
-from jaxpar.parallel._rows import valid_for
+from jaxpar.parallel._rows import Rows
 
 _RESERVED = ("loss", "examples", "skipped", "unreadable", "step", "epoch", "learning_rate", "loss_scale")
 
 
 @dataclass(frozen=True)
 class Penalty:
-    """A scalar loss term that depends on the parameters alone, such as an L2 norm. It counts once per step."""
+    """A scalar loss term that is the same on all devices: of the parameters, or of `ctx.mean`. It counts once."""
 
     value: ArrayLike
 
@@ -39,39 +40,55 @@ def terms_and_metrics(result: Any) -> tuple[Mapping[str, Any], Mapping[str, Any]
     return terms, metrics
 
 
-def tally(result: Any, valid: jax.Array) -> tuple[dict[str, Tally], dict[str, Tally]]:
-    """This device's sums for each term, as (total, weight), and for each metric."""
+def read_for_training(result: Any, rows: Rows) -> tuple[dict[str, tuple[jax.Array, jax.Array]], Totals]:
+    """This device's total and weight for each term, and all its sums."""
+    terms, metrics = _tallies(result, rows)
+    # An integer weight may have wrapped; its estimate can't.
+    sums = {name: (term.sums[0], (term.estimates or term.sums)[1]) for name, term in terms.items()}
+    return sums, pack(terms, metrics, rows.valid.sum(), training=True)
+
+
+def read_for_evaluation(result: Any, rows: Rows) -> Totals:
+    return pack(*_tallies(result, rows), rows.valid.sum(), training=False)
+
+
+def _tallies(result: Any, rows: Rows) -> tuple[dict[str, Tally], dict[str, Tally]]:
     terms, metrics = terms_and_metrics(result)
     return (
-        {name: _term(name, term, valid) for name, term in terms.items()},
-        {name: _metric(f"The metric {name!r}", metric, valid) for name, metric in metrics.items()},
+        {name: _term(name, term, rows) for name, term in terms.items()},
+        {name: _metric(f"The metric {name!r}", metric, rows) for name, metric in metrics.items()},
     )
 
 
-def _term(name: str, term: Any, valid: jax.Array) -> Tally:
+def _term(name: str, term: Any, rows: Rows) -> Tally:
     what = f"The loss term {name!r}"
     if isinstance(term, Penalty):
         value = jnp.asarray(term.value)
         if value.ndim:
             raise InputError(f"{what} is a Penalty of shape {value.shape}. Sum it to a scalar.")
+        rows.sites.find(value, what, len(rows.valid), is_result=True)
         # Weighed by real rows, the shares of all devices and microbatches add up to one penalty.
-        rows = valid.sum(dtype=jnp.int32)
-        sums = (value.astype(sum_type(value.dtype)) * rows, rows)
-    elif isinstance(term, Metric) and not isinstance(term, Mean):
+        count = rows.valid.sum(dtype=jnp.int32)
+        return Tally((value.astype(sum_type(value.dtype)) * count, count), _term_value)
+    if isinstance(term, Metric) and not isinstance(term, Mean):
         raise InputError(f"{what} is a metric. Return it in the second place: `terms, {{{name!r}: ...}}`.")
-    else:
-        sums = _metric(what, term, valid).sums
-    return Tally(sums, lambda sums: float(sums[0] / sums[1]) if sums[1] else 0.0)
+    return replace(_metric(what, term, rows), finish=_term_value)
 
 
-def _metric(what: str, metric: Any, valid: jax.Array) -> Tally:
-    def real_rows(shape: tuple[int, ...]) -> jax.Array:
-        if not shape:
+def _term_value(sums: tuple[Any, Any]) -> float:
+    return float(sums[0] / sums[1]) if sums[1] else 0.0
+
+
+def _metric(what: str, metric: Any, rows: Rows) -> Tally:
+    def real_rows(values: jax.Array, *, leading: bool = False) -> jax.Array:
+        if not values.ndim:
             raise InputError(
                 f"{what} is a scalar, so it has averaged the padding in. Return one value per example (drop the "
                 ".mean()), or jaxpar.Mean(values, weights). For a term of the parameters alone, use jaxpar.Penalty."
             )
-        return valid_for(valid, shape, what)
+        if jnp.iscomplexobj(values):
+            raise InputError(f"{what} is complex. Return its real part or its absolute value.")
+        return rows.real_in_result(values, what, leading=leading)
 
     if not (isinstance(metric, (Metric, int, float)) or hasattr(metric, "shape")):
         raise InputError(f"{what} is a {type(metric).__name__}. Return an array with one value per example.")

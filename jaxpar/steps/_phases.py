@@ -50,14 +50,14 @@ def take_apart(model: Any, optimizer: Any, loss: Any, trainable: Any) -> tuple[A
     return architecture, phases
 
 
-def eval_losses(phases: tuple[Phase, ...], eval_loss: Any) -> list[tuple[str | None, int, UserFunction]]:
-    """What evaluation runs, with each one's name and number. A dict replaces some phases' losses, a function all."""
+def eval_losses(phases: tuple[Phase, ...], eval_loss: Any) -> dict[str | None, UserFunction]:
+    """What evaluation runs, by phase. A dict replaces the losses that it names, and a function all of them."""
     if eval_loss is not None and not isinstance(eval_loss, Mapping):
-        return [(None, 0, with_context(eval_loss, "eval_loss"))]
+        return {None: with_context(eval_loss, "eval_loss")}
     own = {name: with_context(fn, "eval_loss") for name, fn in (eval_loss or {}).items()}
     if unknown := [name for name in own if name not in [phase.name for phase in phases]]:
         raise InputError(f"eval_loss names the phases {unknown}, which loss doesn't have. Use its keys, or a function.")
-    return [(phase.name, phase.number, own.get(phase.name, phase.loss)) for phase in phases]
+    return {phase.name: own.get(phase.name, phase.loss) for phase in phases}
 
 
 def first_optimizer_state(phases: tuple[Phase, ...], params: Weights) -> PyTree:

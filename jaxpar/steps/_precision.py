@@ -46,7 +46,7 @@ class Precision:
     def first_loss_scale(self) -> LossScale | None:
         return LossScale(np.float32(2**15), np.int32(0)) if self.name == "float16" else None
 
-    def master(self, weight: Any) -> np.ndarray:
+    def master(self, weight: Any, name: str) -> np.ndarray:
         """A weight as the state keeps it: on the host for now, and at least float32 if it is a float."""
         if isinstance(weight, jax.ShapeDtypeStruct):
             raise InputError("The model's weights have shapes but no values. Build it outside nnx.eval_shape.")
@@ -54,7 +54,10 @@ class Precision:
         dtype = array.dtype
         if jnp.issubdtype(dtype, jnp.floating):
             dtype = jnp.promote_types(dtype, np.float64 if self.name == "float64" else np.float32)
-        return array.astype(jax.dtypes.canonicalize_dtype(dtype), copy=False)
+        master = array.astype(jax.dtypes.canonicalize_dtype(dtype), copy=False)
+        if master is not array and dtype.kind in "iu" and (master != array).any():
+            raise InputError(f'The model\'s {name!r} holds integers beyond 32 bits. Use precision="float64" for them.')
+        return master
 
     def scope(self) -> AbstractContextManager[Any]:
         """float64 is switched on only around jaxpar's own work, so the rest of the program keeps its types."""

@@ -1,6 +1,7 @@
 """Everything that a step reads and writes."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +16,19 @@ from jaxpar.steps._model import Architecture, Weights
 from jaxpar.steps._phases import Phase, first_optimizer_state
 from jaxpar.steps._precision import LossScale, Precision
 
-BUILT_IN_SCALARS = {"lr_scale": 1.0, "batch_norm_momentum": float("nan")}
+_MOMENTUM = "batch_norm_momentum"
+_BUILT_IN_SCALARS = {"lr_scale": 1.0, _MOMENTUM: math.nan}
+
+
+def stored_scalar(name: str, value: float) -> float:
+    """Users say "each layer's own momentum" with NaN. The state says -1, since `jax.debug_nans` stops at any NaN."""
+    if name == _MOMENTUM and value < 0:
+        raise InputError(f"{name} must be from 0 to 1, or NaN for each layer's own, not {value}.")
+    return -1.0 if name == _MOMENTUM and math.isnan(value) else value
+
+
+def shown_scalars(scalars: Mapping[str, Any], where: Any = jnp.where) -> dict[str, Any]:
+    return {**scalars, _MOMENTUM: where(scalars[_MOMENTUM] < 0, math.nan, scalars[_MOMENTUM])}
 
 
 @dataclass(frozen=True)
@@ -94,7 +107,7 @@ def initial_state(
     """Places the state exactly as a step returns it, since any difference would cost a second compilation."""
 
     def placed(names: list[str], *, split: bool = True) -> Weights:
-        masters = {name: precision.master(weights[name]) for name in names}
+        masters = {name: precision.master(weights[name], name) for name in names}
         return {
             name: place(master, placement.weight_sharding(master.shape) if split else placement.replicated)
             for name, master in masters.items()
@@ -107,7 +120,7 @@ def initial_state(
     params, stats = placed(architecture.params), placed(architecture.stats, split=False)
     shardings = jax.tree.map(lambda x: placement.weight_sharding(x.shape), jax.eval_shape(init_optimizer, params))
     float_stats = [name for name, stat in stats.items() if jnp.issubdtype(stat.dtype, jnp.floating)]
-    scalars = {**BUILT_IN_SCALARS, **scalars}
+    scalars = {name: stored_scalar(name, value) for name, value in {**_BUILT_IN_SCALARS, **scalars}.items()}
     return TrainState(
         step=placement.replicate(np.int32(0)),
         skipped=placement.replicate(np.int32(0)),
@@ -117,5 +130,5 @@ def initial_state(
         opt_state=jax.jit(init_optimizer, out_shardings=shardings)(params),
         ema=None if ema is None else placed(architecture.params) | placed(float_stats, split=False),
         loss_scale=jax.tree.map(placement.replicate, precision.first_loss_scale()),
-        scalars={name: placement.replicate(precision.master(float(value))) for name, value in scalars.items()},
+        scalars={name: placement.replicate(precision.master(float(value), name)) for name, value in scalars.items()},
     )

@@ -13,10 +13,11 @@ from jaxpar.metrics._totals import Totals, of_phases, unless_skipped, with_readi
 from jaxpar.optim._optimizers import learning_rate_in
 from jaxpar.parallel._batch import Batch
 from jaxpar.steps._context import StepContext
-from jaxpar.steps._forward import Forward
+from jaxpar.steps._forward import Call, Forward
 from jaxpar.steps._gradients import Gradients, Sums
 from jaxpar.steps._model import Weights
 from jaxpar.steps._phases import Phase
+from jaxpar.steps._review import faults_of_results, faults_of_state
 from jaxpar.steps._state import Ema, TrainState
 
 
@@ -27,10 +28,15 @@ class Update:
     ema: Ema | None = None
     after_step: Callable[[Any, StepContext], Any] | None = None
 
+    @property
+    def calls(self) -> list[Call]:
+        return [Gradients(self.forward, phase).call for phase in self.phases]
+
     def __call__(self, state: TrainState, batch: Batch) -> tuple[TrainState, Totals]:
         """The finiteness checks see the same values on every device, so all devices skip together."""
         results: dict[str | None, Totals] = {}
         finite: list[jax.Array] = []
+        norms, written = [], {}
 
         def so_far() -> TrainState:  # A function, so that a backend which branches leaves a skipped update undone.
             return state
@@ -42,19 +48,27 @@ class Update:
             squares = sum(jnp.sum(gradient * gradient.conj()).real for gradient in sums.gradients.values())
             finite += [jnp.isfinite(sums.loss), jnp.isfinite(squares), *_stay_finite(stats, before.stats)]
             results[phase.name] = sums.totals
+            norms.append(jnp.sqrt(squares))
             so_far = functools.partial(_optimized, phase, before, sums, stats)
         if self.after_step is not None:
             before = so_far()
             written = self._written_after_step(before)
             finite += _stay_finite(written, before.weights)
             so_far = functools.partial(before.with_weights, written)
+        self._review(state, batch, written)
 
         applied = jnp.stack(finite).all()
         kept = self.forward.tuning.choose(applied, lambda: _typed_like(state, self._averaged(so_far())), lambda: state)
-        totals = self._with_readings(unless_skipped(of_phases(results), applied), kept)
+        totals = self._with_readings(unless_skipped(of_phases(results), applied, jnp.stack(norms)), kept)
         if state.loss_scale is not None:
             kept = dataclasses.replace(kept, loss_scale=state.loss_scale.after(applied))
         return dataclasses.replace(kept, step=state.step + 1, skipped=state.skipped + ~applied), totals
+
+    def _review(self, state: TrainState, batch: Batch, settled: Weights) -> None:
+        forward, microbatches = self.forward, self.forward.placement.layout.microbatches
+        for survey in (forward.survey(call, state, batch) for call in self.calls):
+            forward.warn(faults_of_results(survey, microbatches))
+            forward.warn(faults_of_state(survey, forward.architecture, microbatches, settled))
 
     def _written_after_step(self, state: TrainState) -> Weights:
         assert self.after_step is not None

@@ -1,15 +1,23 @@
 """What `fit`, `evaluate` and `predict` all work with: the state, the steps that take it, and how data is loaded."""
 
+import logging
+from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
-from jaxpar.data._loader import Collate, Loader
+from jaxpar._errors import InputError
+from jaxpar.data._loader import Collate, Loaded, Loader
 from jaxpar.data._samplers import Schedule
 from jaxpar.parallel._batch import Batch
 from jaxpar.steps._compiled import Steps
+from jaxpar.steps._forward import Call
 from jaxpar.steps._state import TrainState
+from jaxpar.steps._survey import Survey
 from jaxpar.trainer._tolerance import Tolerance
+
+_log = logging.getLogger("jaxpar")
 
 
 class Engine:
@@ -18,6 +26,7 @@ class Engine:
         forward = steps.update.forward
         self.placement, self.precision, self.seed = forward.placement, forward.precision, forward.seed
         self._state = state
+        self._changed_fields: set[tuple[Any, ...]] = set()
         self._step: int | None = 0
 
     @property
@@ -42,17 +51,36 @@ class Engine:
     def schedule(self, source: Any, **order: Any) -> Schedule:
         return Schedule(len(source), self.placement.layout.batch_size, self.seed, **order)
 
-    def loader(self, source: Any, schedule: Schedule, collate: Collate | None) -> Loader:
+    def loader(self, source: Any, schedule: Schedule, collate: Collate | None, seed: int | None = None) -> Loader:
+        with self.precision.scope():
+            wide = jax.config.values["jax_enable_x64"]
         return Loader(
             source,
             self.placement,
-            seed=self.seed,
+            seed=self.seed if seed is None else seed,
             workers=self.workers,
             collate=collate,
             one_shape=collate is None and schedule.sampler is None,
             skip_limit=self.tolerance.unreadable_examples,
+            wide=wide,
         )
 
     def place(self, batch: Batch) -> Batch:
         with self.precision.scope():  # It decides whether 64-bit fields keep their width.
             return self.placement.place_rows(batch)
+
+    def surveys(self, calls: Sequence[Call], loaded: Loaded) -> list[Survey]:
+        with self.precision.scope():
+            return [self.steps.update.forward.survey(call, self._state, loaded.batch) for call in calls]
+
+    def reads(self, calls: Sequence[Call], loaded: Loaded, field: str) -> bool:
+        return any(survey.reads(field) for survey in self.surveys(calls, loaded))
+
+    def check_values(self, calls: Sequence[Call], loaded: Loaded) -> None:
+        """Speaks up if these functions read a field whose values didn't survive their way to the devices."""
+        for change in loaded.changes:
+            if (*calls, change.field) not in self._changed_fields and self.reads(calls, loaded, change.field):
+                if change.is_fatal:
+                    raise InputError(change.message)
+                _log.warning("%s", change.message)
+            self._changed_fields.add((*calls, change.field))

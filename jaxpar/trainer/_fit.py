@@ -20,6 +20,7 @@ from jaxpar.trainer._engine import Engine
 from jaxpar.trainer._journal import Journal, StepLogs
 from jaxpar.trainer._queue import TrainQueue
 from jaxpar.trainer._saver import NoFolder
+from jaxpar.trainer._skips import Skips
 from jaxpar.trainer._timetable import Timetable
 
 _log = logging.getLogger("jaxpar")
@@ -80,7 +81,8 @@ class Fit:
             batches = stack.enter_context(contextlib.closing(self.feed.batches()))
             report = ProgressReport("train", first, first + self.feed.steps_left, quiet=self.engine.quiet)
             stack.enter_context(report)
-            stack.enter_context(self.journal.recording(first, self.timetable.log_every, report, self.saver.log))
+            skips = Skips(self.engine, self.feed)
+            stack.enter_context(self.journal.recording(first, self.timetable.log_every, report, self.saver.log, skips))
             if self.profile:
                 stack.callback(self.profile.close)
             stack.callback(self._queue.flush)
@@ -121,6 +123,7 @@ class Fit:
         self._watch.warn_if_starved()
         scores = {}
         if validates and self.validate:
+            self.feed.pause()
             with doing("validating"):
                 scores = self.validate()
             self._watch.charge(VALIDATING)
@@ -145,6 +148,7 @@ class Fit:
         self._watch.charge(SAVING)
 
     def _end(self) -> None:
+        self.feed.pause()
         self.saver.wait()
         self._watch.charge(SAVING)
         self.saver.show(self._watch.seconds, now=True)
@@ -153,6 +157,7 @@ class Fit:
 
     def _call(self, hook: str, logs: Logs) -> None:
         if self.hooks.has(hook):
+            self.feed.pause()
             with doing(f"running an {hook} callback"):
                 self.hooks.call(hook, logs)
             self._watch.charge(CALLBACKS)

@@ -8,12 +8,23 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from jaxpar._errors import InputError
 from jaxpar.data._feed import Feed
 from jaxpar.data._loader import Loaded
-from jaxpar.metrics._totals import Totals, by_step, check_faults, from_lists, readings, skipped_steps, to_lists
+from jaxpar.metrics._totals import (
+    Totals,
+    by_step,
+    check_faults,
+    from_lists,
+    gradient_norms,
+    readings,
+    skipped_steps,
+    to_lists,
+)
 from jaxpar.report._progress import ProgressReport
 from jaxpar.report._records import summary
-from jaxpar.trainer._tolerance import NonFiniteWatch, Tolerance, Unreadable
+from jaxpar.trainer._skips import Skips
+from jaxpar.trainer._tolerance import Tolerance, Unreadable
 
 _log = logging.getLogger("jaxpar")
 
@@ -37,6 +48,11 @@ class _Progress:
     unreadable: list[tuple[int, str]] = field(default_factory=list)
 
 
+def _with_own(record: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds numbers of jaxpar's own, which give way to a metric of the same name."""
+    return {**record, **{f"jaxpar/{name}" if name in record else name: value for name, value in own.items()}}
+
+
 class StepLogs(Mapping[str, float]):
     """One step's logs. The step's number is free to read; a metric waits for the devices."""
 
@@ -44,8 +60,9 @@ class StepLogs(Mapping[str, float]):
         self._place, self._on_devices = {"step": step, "epoch": epoch}, totals
 
     @cached_property
-    def _totals(self) -> Totals:
-        return by_step(self._on_devices)[0]
+    def _totals(self) -> Mapping[str, float]:
+        totals = by_step(self._on_devices)[0]
+        return _with_own(totals, gradient_norms(totals))
 
     def __getitem__(self, name: str) -> float:
         return self._place[name] if name in self._place else self._totals[name]
@@ -66,8 +83,8 @@ class Journal:
         unreadable: The training examples that the run has masked.
     """
 
-    def __init__(self, tolerance: Tolerance, *, scales_loss: bool, quiet: bool) -> None:
-        self._tolerance, self._scales_loss, self._quiet = tolerance, scales_loss, quiet
+    def __init__(self, tolerance: Tolerance, *, quiet: bool) -> None:
+        self._tolerance, self._quiet = tolerance, quiet
         self._identity: dict[str, Any] | None = None
         self.load({})
 
@@ -98,11 +115,9 @@ class Journal:
         self._feed = feed if feed.steps_left else None
 
     @contextlib.contextmanager
-    def recording(self, step: int, log_every: int, report: ProgressReport, log: Log) -> Iterator[None]:
+    def recording(self, step: int, log_every: int, report: ProgressReport, log: Log, skips: Skips) -> Iterator[None]:
         """Inside, `add` takes the steps that follow `step`."""
-        self._step, self._log_every, self._report, self._log = step, log_every, report, log
-        in_a_row = self._progress.skipped_in_a_row
-        self._watch = NonFiniteWatch(self._tolerance.non_finite_steps, in_a_row, scales_loss=self._scales_loss)
+        self._step, self._log_every, self._report, self._log, self._skips = step, log_every, report, log, skips
         try:
             yield
         finally:
@@ -117,9 +132,11 @@ class Journal:
             self._add_step(loaded, step_totals)
 
     def _add_step(self, loaded: Loaded, totals: Totals) -> None:
-        self._step, self._step_epoch = self._step + 1, loaded.epoch
+        self._step, self._step_epoch, progress = self._step + 1, loaded.epoch, self._progress
         check_faults(totals)
-        self._watch.see(self._step, skipped_steps(totals) > 0)
+        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped_steps(totals) else 0
+        if progress.skipped_in_a_row:
+            self._skips.see(self._step, loaded, progress.skipped_in_a_row)
         if self._latest is None:
             self._sums: dict[str, Any] = {span: from_lists(sums, totals) for span, sums in self._progress.sums.items()}
         self._latest = totals
@@ -128,7 +145,8 @@ class Journal:
         if self._step % self._log_every == 0:
             record = self._record(self._sums.pop("interval"))
             self._report.line(record)
-            self._log("train", {**record, "examples_per_second": self._report.examples_per_second()})
+            own = {**gradient_norms(totals), "examples_per_second": self._report.examples_per_second()}
+            self._log("train", _with_own(record, own))
 
     def close_record(self, ends_epoch: bool, scores: Mapping[str, float]) -> dict[str, float]:
         """Adds the epoch's means so far, and a validation's `scores`, to the history."""
@@ -136,6 +154,8 @@ class Journal:
         if self._tolerance.unreadable_examples:
             self.unreadable.share()
             record["unreadable"] = float(len(self.unreadable.reasons))
+        if clashes := sorted(record.keys() & scores.keys()):
+            raise InputError(f"The loss's metric {clashes[0]!r} has the name of a validation's result. Rename it.")
         record |= scores
         self._progress.history.append(record)
         self._log("epoch" if ends_epoch else "eval", record)
@@ -149,7 +169,6 @@ class Journal:
         progress.epoch, progress.unreadable = self.epoch, sorted(self.unreadable.reasons.items())
         if self._latest is not None:
             progress.sums = {span: to_lists(totals) for span, totals in self._sums.items()}
-            progress.skipped_in_a_row = self._watch.in_a_row
             # The sums are missing if an error came with an epoch's first step.
             recorded = "epoch" not in self._sums or [self._step] == [each["step"] for each in progress.history[-1:]]
             progress.unfinished = None if recorded else self._record(self._sums["epoch"])

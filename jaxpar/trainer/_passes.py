@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,19 +13,19 @@ import numpy as np
 from jaxpar import cluster
 from jaxpar._activity import doing, waiting_for
 from jaxpar._errors import InputError
-from jaxpar._trees import PyTree, fingerprint
+from jaxpar._trees import PyTree, fingerprint, named_leaves
 from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._predictions import DONE, SKIPPED, TO_DO, Predictions, PredictionWriter, load_predictions
 from jaxpar.checkpoint._run_folder import writing
 from jaxpar.cluster._agreement import agree, agree_on_batch
 from jaxpar.cluster._group import on_first_rank
-from jaxpar.data._collate import shapes_of
 from jaxpar.data._loader import Collate, Loaded
 from jaxpar.data._samplers import Plan, Sampler
 from jaxpar.data._sources import as_source, data_fingerprint
 from jaxpar.metrics._totals import Totals, check_faults
 from jaxpar.parallel._batch import layout_of
 from jaxpar.report._progress import ProgressReport
+from jaxpar.steps._forward import Call
 from jaxpar.steps._state import TrainState
 from jaxpar.trainer._engine import Engine
 from jaxpar.trainer._queue import InFlight
@@ -38,13 +39,15 @@ def _ignore(*_: Any) -> None:
 
 
 class Pass:
-    def __init__(self, engine: Engine, data: Any, sampler: Sampler | None, collate: Collate | None) -> None:
-        self._engine, self._collate = engine, collate
+    def __init__(
+        self, engine: Engine, data: Any, sampler: Sampler | None, collate: Collate | None, seed: int | None = None
+    ) -> None:
+        self._engine, self._collate, self._seed = engine, collate, engine.seed if seed is None else int(seed)
         self._source = as_source(data)
         self._schedule = engine.schedule(self._source, sampler=sampler)
         self._steps = len(self._schedule.epoch(0))
         self.unreadable = Unreadable(engine.tolerance.unreadable_examples)
-        agree({"data length": len(self._source), "number of steps": self._steps})
+        agree({"data length": len(self._source), "number of steps": self._steps, "seed": self._seed})
 
     def evaluate(self, state: TrainState) -> dict[str, float]:
         merged: Any = None
@@ -54,7 +57,8 @@ class Pass:
             check_faults(totals)
             merged += totals
 
-        self._run("evaluate", self._engine.steps.score, state, self._schedule.single_pass(), 0, merge)
+        steps = self._engine.steps
+        self._run("evaluate", partial(steps.score, state), steps.eval_calls, self._schedule.single_pass(), 0, merge)
         scores = dict(merged)
         if not math.isfinite(scores["loss"]):
             warn_of_non_finite_score()
@@ -77,7 +81,7 @@ class Pass:
 
     def predict_into(self, folder: Location, state: TrainState, fn: Callable[..., Any]) -> Predictions:
         weights = {name: fingerprint(self._engine.placement.to_host(w)) for name, w in sorted(state.weights.items())}
-        settings = {"seed": self._engine.seed, "precision": self._engine.precision.name}
+        settings = {"seed": self._seed, "precision": self._engine.precision.name}
         writer: PredictionWriter | None = None
 
         def open_folder() -> np.ndarray:
@@ -115,34 +119,35 @@ class Pass:
         return [dataclasses.replace(first, indices=index, positions=index)] if len(index) else []
 
     def _predict(self, state: TrainState, fn: Callable[..., Any], plans: Iterable[Plan], done: int, sink: Sink) -> None:
-        first_shapes: dict[str, tuple[int, ...]] = {}
+        first_forms: dict[str, str] = {}
 
         def unpad(loaded: Loaded, result: tuple[PyTree, jax.Array]) -> None:
             rows = len(loaded.plan.indices)
             outputs, readable = self._engine.placement.rows_to_host(result, layout_of(loaded.batch), rows)
-            for name, shape in shapes_of(outputs, skip_axes=1).items():
-                if first_shapes.setdefault(name, shape) != shape:
+            for name, output in named_leaves(outputs).items():
+                if first_forms.setdefault(name, form := f"{output.dtype} {output.shape[1:]}") != form:
                     raise InputError(
-                        f"The predict function's output {name!r} has rows of shape {first_shapes[name]} in one batch "
-                        f"and {shape} in another. Pad it to one shape inside the function."
+                        f"The predict function's output {name!r} has rows of {first_forms[name]} in one batch and "
+                        f"{form} in another. Pad it to one shape, and cast it to one type, inside the function."
                     )
             for output in jax.tree.leaves(outputs):
                 output[~readable] = 0
             sink(loaded.plan.indices, outputs, readable)
 
-        self._run("predict", self._engine.steps.predict(fn), state, plans, done, unpad)
+        step, call = self._engine.steps.predict(fn)
+        self._run("predict", lambda batch: step(state, batch, np.uint32(self._seed)), [call], plans, done, unpad)
 
     def _run(
         self,
         label: str,
         step: Callable[..., Any],
-        state: TrainState,
+        calls: list[Call],
         plans: Iterable[Plan],
         done: int,
         read: Callable[[Loaded, Any], None],
     ) -> None:
         what = f"a step of {label}"
-        batches = self._engine.loader(self._source, self._schedule, self._collate).batches(plans)
+        batches = self._engine.loader(self._source, self._schedule, self._collate, self._seed).batches(plans)
         with (
             contextlib.closing(batches),
             ProgressReport(label, done, self._steps, quiet=self._engine.quiet) as progress,
@@ -155,10 +160,11 @@ class Pass:
             running = InFlight(what, finished)
             for number, loaded in enumerate(batches):
                 self.unreadable.add(loaded.unreadable)
+                self._engine.check_values(calls, loaded)
                 if number == 0:
                     agree_on_batch(loaded.plan.indices, loaded.batch.data)
                 with waiting_for(what):
-                    result = step(state, self._engine.place(loaded.batch))
+                    result = step(self._engine.place(loaded.batch))
                 running.add(loaded, result)
             running.drain()
         self.unreadable.share()

@@ -13,6 +13,7 @@ from jaxpar.metrics._totals import Totals
 from jaxpar.report._time import COMPILING, STEPPING, WAITING, Stopwatch
 from jaxpar.steps._state import TrainState
 from jaxpar.trainer._engine import Engine
+from jaxpar.trainer._variance import VarianceWatch
 
 Work = TypeVar("Work")
 
@@ -60,17 +61,21 @@ class TrainQueue:
         self._form: Any = None
         self._room: dict[Any, int] = {}
         self._compiled: set[Any] = set()
+        self._variance: VarianceWatch | None = None
         self.latest: Totals | None = None
 
     def add(self, loaded: Loaded) -> None:
         # Loading costs nothing while the devices are still busy.
         self._watch.charge(WAITING if self._running.is_idle else STEPPING)
+        if loaded.changes:
+            self._engine.check_values(self._engine.steps.update.calls, loaded)
         leaves, structure = jax.tree.flatten(loaded.batch)
         form = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
         if form != self._form:
             self.flush()
             if form not in self._room:
                 with waiting_for("a train step"), self._engine.precision.scope():
+                    self._variance = self._variance or VarianceWatch(self._engine, loaded)
                     self._room[form] = self._dispatcher.room(self._engine.state, loaded.batch)
                 self._watch.charge(COMPILING)
             self._form = form
@@ -92,6 +97,7 @@ class TrainQueue:
         if self._form not in self._compiled:
             self._compiled.add(self._form)
             self._watch.charge(COMPILING)
+            self._look_at_statistics()
         self._running.add(held, self.latest)
         self._watch.charge(STEPPING)
 
@@ -99,4 +105,10 @@ class TrainQueue:
         """Waits for all steps, and reads their results."""
         self.flush()
         self._running.drain()
+        self._look_at_statistics()
         self._watch.charge(STEPPING)
+
+    def _look_at_statistics(self) -> None:
+        if self._variance:
+            with waiting_for("a train step"):
+                self._variance.look()

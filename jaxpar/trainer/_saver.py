@@ -2,13 +2,14 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from jaxpar import cluster
 from jaxpar._errors import InputError
+from jaxpar.checkpoint._direction import is_higher_better
 from jaxpar.checkpoint._location import Location
-from jaxpar.checkpoint._policy import Checkpoints, Score, is_higher_better
+from jaxpar.checkpoint._policy import Checkpoints, Score
 from jaxpar.checkpoint._run_folder import check_same_run, write_config, writing
 from jaxpar.checkpoint._store import Store
 from jaxpar.cluster._group import on_first_rank
@@ -58,18 +59,19 @@ class Saver(NoFolder):
         settings: Mapping[str, Any],
         model: Mapping[str, Any],
         metadata: Any,
+        retired: Sequence[str],
     ) -> None:
-        self.folder, self._policy = folder, policy
+        self.folder, self._policy, self._retired = folder, policy, retired
         self._settings, self._model, self._metadata = settings, model, metadata
         self._store = Store(folder, policy)
         self._outputs: Outputs | None = None  # On rank 0, once training has begun.
-        on_first_rank(lambda: check_same_run(folder, settings, model))
+        on_first_rank(lambda: check_same_run(folder, settings, model, retired))
         self._newest = max(self._store.steps(), default=None)
         self.has_checkpoint = self._newest is not None
         self._saved_at = time.monotonic()
 
     def restore(self, which: str | int, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
-        restored = self._store.restore(which, like)
+        restored = self._store.restore(which, like, self._retired)
         self._newest = max(self._store.steps())
         return restored
 
@@ -78,7 +80,7 @@ class Saver(NoFolder):
         """Holds the folder for one `fit`, once it is sure to hold this run and no other."""
         settings = {**self._settings, **fit_settings}
         with writing(self.folder):
-            on_first_rank(lambda: check_same_run(self.folder, settings, self._model))
+            on_first_rank(lambda: check_same_run(self.folder, settings, self._model, self._retired))
             if max(self._store.steps(), default=None) != self._newest:
                 raise InputError(
                     f"Another run has written to {self.folder} since this trainer read it. "

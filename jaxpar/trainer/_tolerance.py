@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jaxpar import cluster
-from jaxpar._errors import InputError, NonFiniteError, check_count, shorten
+from jaxpar._errors import InputError, check_count, shorten
 
 _log = logging.getLogger("jaxpar")
-_CAUSES = (
+CAUSES = (
     "Likely causes: a label outside the classes, NaN or infinity in the data, a log or a square root of zero in the "
     "loss, or too high a learning rate."
 )
@@ -32,25 +32,8 @@ class Tolerance:
         check_count("unreadable_examples", self.unreadable_examples, 0)
 
 
-class NonFiniteWatch:
-    def __init__(self, limit: int, in_a_row: int, *, scales_loss: bool) -> None:
-        self.in_a_row, self._limit = in_a_row, limit
-        self._warned = scales_loss  # Under float16, skipping is how the loss scale is found.
-
-    def see(self, step: int, skipped: bool) -> None:
-        self.in_a_row = self.in_a_row + 1 if skipped else 0
-        if self.in_a_row >= self._limit:
-            raise NonFiniteError(
-                f"{self.in_a_row} steps in a row, up to step {step}, gave a non-finite loss or gradient and were "
-                f"skipped, so the weights are unharmed. {_CAUSES}"
-            )
-        if skipped and not self._warned:
-            _log.warning("Step %d gave a non-finite loss or gradient and was skipped. %s", step, _CAUSES)
-            self._warned = True
-
-
 def warn_of_non_finite_score() -> None:
-    _log.warning("The evaluation's loss is not finite. %s", _CAUSES)
+    _log.warning("The evaluation's loss is not finite. %s", CAUSES)
 
 
 class Unreadable:

@@ -35,7 +35,7 @@ from jaxpar.steps._context import as_hook
 from jaxpar.steps._forward import Forward
 from jaxpar.steps._phases import take_apart
 from jaxpar.steps._precision import Precision
-from jaxpar.steps._state import Ema, TrainState, initial_state
+from jaxpar.steps._state import Ema, TrainState, initial_state, shown_scalars, stored_scalar
 from jaxpar.steps._update import Update
 from jaxpar.trainer._engine import Engine
 from jaxpar.trainer._fit import Fit
@@ -55,8 +55,8 @@ class Trainer:
     With several hosts, all of them make the trainer and call its methods, in the same order.
 
     Args:
-        model: An `nnx.Module`, a Linen `module.bind(variables)`, or a pytree of parameters. It is copied; read the
-            trained one from `.model`.
+        model: An `nnx.Module`, a Linen `module.bind(variables)`, an Equinox module or `(module, state)`, or a
+            pytree of parameters. It is copied; read the trained one from `.model`.
         optimizer: An optax transformation. It is passed `value=loss`.
         loss: `loss(model, batch[, ctx])`, returning `terms` or `(terms, metrics)` with one value per example.
             For several networks, make it, `optimizer` and `trainable` dicts with the same keys: a step then runs these
@@ -129,7 +129,7 @@ class Trainer:
             )
         update = Update(Forward(self._architecture, placement, numbers, int(seed)), phases, ema, as_hook(after_step))
         self._engine = Engine(Steps(update, state, eval_loss), state, tolerance, workers, quiet)
-        self._journal = Journal(tolerance, scales_loss=state.loss_scale is not None, quiet=quiet)
+        self._journal = Journal(tolerance, quiet=quiet)
 
         shapes = {name: list(np.shape(weight)) for name, weight in weights.items()}
         settings = {
@@ -146,8 +146,8 @@ class Trainer:
             "tolerance": dataclasses.asdict(tolerance),
         }
         self._agree_with_other_hosts(settings, folder, weights)
-        settings["workers"] = workers
-        self._saver = Saver(folder, checkpoints, settings, shapes, metadata) if folder else NoFolder()
+        settings["workers"], retired = workers, self._architecture.retired
+        self._saver = Saver(folder, checkpoints, settings, shapes, metadata, retired) if folder else NoFolder()
         if self._saver.has_checkpoint:
             self.restore("latest")
             _log.log(logging.DEBUG if quiet else logging.INFO, "Resuming %s from step %d.", out, self.step)
@@ -238,12 +238,16 @@ class Trainer:
         sampler: Sampler | None = None,
         collate: Collate | None = None,
         ema: bool = False,
+        seed: int | None = None,
     ) -> Any:
         """Runs `fn(model, batch[, ctx])` and returns its arrays with one row per example, in input order.
 
         With `out`, it streams the rows to that folder, resumes there after a kill, and returns `load_predictions(out)`.
+        `seed` replaces the trainer's for `ctx.keys` and for `data.map`, to draw other samples without recompiling.
         """
-        each_once = Pass(self._engine, data, sampler, collate)
+        if seed is not None:
+            _check_seed(seed)
+        each_once = Pass(self._engine, data, sampler, collate, seed)
         self._unreadable = each_once.unreadable.reasons
         if out is None:
             return each_once.predict(self._state_for(ema), fn)
@@ -253,6 +257,7 @@ class Trainer:
         """Goes back to "latest", "best" or a step: weights, optimizer, history and callbacks alike."""
         with self._engine.precision.scope():
             self.state, progress = self._saver.restore(checkpoint, self.state)
+        self.set_scalar("batch_norm_momentum", self.scalars["batch_norm_momentum"])  # Released versions stored NaN.
         self._journal.load(progress)
         self._callbacks.load_state(progress["callbacks"])
 
@@ -270,18 +275,20 @@ class Trainer:
         """
         state = self.state
         check_choice("scalar", name, state.scalars)
+        value = stored_scalar(name, np.asarray(value).item())
         with self._engine.precision.scope():
-            placed = self._engine.placement.replicate(np.asarray(value, state.scalars[name].dtype).reshape(()))
+            placed = self._engine.placement.replicate(np.asarray(value, state.scalars[name].dtype))
         self._engine.advance(dataclasses.replace(state, scalars={**state.scalars, name: placed}))
 
     @property
     def scalars(self) -> dict[str, float]:
-        return {name: float(np.asarray(value)) for name, value in self.state.scalars.items()}
+        on_host = shown_scalars({name: np.asarray(value) for name, value in self.state.scalars.items()}, np.where)
+        return {name: float(value) for name, value in on_host.items()}
 
     @property
     def model(self) -> Any:
         """A copy of the current model, in eval mode. Under "fsdp" with several hosts, all must ask together."""
-        return self._model_of(self.state)
+        return self._model_of(self._state_for(ema=False))
 
     @property
     def ema_model(self) -> Any:
@@ -319,7 +326,7 @@ class Trainer:
 
     def eval_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Totals]:
         """Scores one batch and hands the state back unchanged. Add the metrics of several batches with `+`."""
-        return state, self._engine.steps.score(state, batch)
+        return state, self._engine.steps.score(self._engine.steps.for_evaluation(state), batch)
 
     def batches(
         self,
@@ -343,13 +350,14 @@ class Trainer:
             with contextlib.closing(loaded):
                 for each in loaded:
                     unreadable.add(each.unreadable)
+                    self._engine.check_values(self._engine.steps.update.calls, each)
                     yield self._engine.place(each.batch)
             unreadable.share()
 
         return stream()
 
     def _state_for(self, ema: bool) -> TrainState:
-        return self.state.averaged() if ema else self.state
+        return self.state.averaged() if ema else self._engine.steps.for_evaluation(self.state)
 
     def _model_of(self, state: TrainState) -> Any:
         with self._engine.precision.scope():
@@ -360,10 +368,14 @@ class Trainer:
 def _check_arguments(batch_size: int, accumulate: int, seed: int, workers: int | None) -> None:
     check_count("batch_size", batch_size)
     check_count("accumulate", accumulate)
-    check_count("seed", seed, 0)
+    _check_seed(seed)
     check_count("workers", workers, 0, optional=True)
     if accumulate > batch_size:
         raise InputError(f"accumulate={accumulate} can't cut a batch of {batch_size}. batch_size is the whole step's.")
+
+
+def _check_seed(seed: int) -> None:
+    check_count("seed", seed, 0)
     if seed >= 2**32:
         raise InputError(f"seed must be below 2**32, not {seed}.")
 

@@ -111,7 +111,7 @@ def test_collate_joins_examples_into_a_few_shapes():
     texts = [[n + 1] * length for n, length in enumerate([1, 2, 3, 7, 2])]
     totals = make_trainer(batch_size=2, devices=3).predict(texts, lambda _, batch: batch["ids"].sum(1), collate=pad)
     assert totals.tolist() == [1, 4, 9, 28, 10]
-    with pytest.raises(jaxpar.InputError, match=r"\(4,\) in one batch and \(8,\) in another"):
+    with pytest.raises(jaxpar.InputError, match=r"\(4,\) in one batch and int32 \(8,\) in another"):
         make_trainer(batch_size=2).predict(texts, lambda _, batch: batch["ids"], collate=pad)
 
 

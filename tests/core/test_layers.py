@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import jaxpar
-from tests.toy import Net, assert_close, loss, make_data, make_trainer, weights
+from tests.toy import Net, assert_close, make_data, make_trainer, weights
 
 RNGS = nnx.Rngs(0)
 
@@ -164,13 +164,18 @@ def test_the_callers_model_is_left_intact_and_its_mode_is_ignored():
     assert type(model.norm) is type(trainer.model.norm) is nnx.BatchNorm
 
 
-def test_another_leading_size_is_refused():
-    def time_major(model, batch):
-        model(jnp.ones((5, 6)))
-        return loss(model, batch)
+@pytest.mark.parametrize("strategy", ["sharded", "pmap"])
+def test_batch_norm_of_an_array_with_no_rows_is_the_stock_layer(strategy):
+    table = make_data(16)["x"]
 
-    with pytest.raises(jaxpar.InputError, match=r"BatchNorm's input has shape \(5, 8\).*batch-major"):
-        make_trainer(loss=time_major).fit(make_data(), steps=1)
+    def on_a_table(norm, batch):
+        return (batch["x"] @ norm(table).T) ** 2
+
+    stock = nnx.BatchNorm(6, momentum=0.5, rngs=RNGS)
+    trainer = make_trainer(stock, loss=on_a_table, devices=4, strategy=strategy)
+    [record] = trainer.fit(make_data(5), steps=1)
+    assert record["loss"] == pytest.approx(float(on_a_table(stock, make_data(5)).mean()), rel=1e-5)
+    assert_close(trainer.model.var[...], stock.var[...])
 
 
 def test_a_constant_infinity_and_a_counter_in_the_model_are_fine():

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 import jaxpar
-from jaxpar.checkpoint._policy import is_higher_better
+from jaxpar.checkpoint._direction import is_higher_better
 from tests import toy
 from tests.toy import Net, make_data, make_trainer
 

@@ -1,0 +1,90 @@
+"""What `fit` says of steps that were skipped for a NaN or an infinity, and when it gives up."""
+
+import dataclasses
+import logging
+
+import jax
+import numpy as np
+
+from jaxpar import cluster
+from jaxpar._activity import doing
+from jaxpar._errors import NonFiniteError, shorten
+from jaxpar._trees import named_leaves
+from jaxpar.data._feed import Feed
+from jaxpar.data._loader import Loaded
+from jaxpar.steps._diagnosis import Finding, diagnose
+from jaxpar.trainer._engine import Engine
+from jaxpar.trainer._tolerance import CAUSES
+
+_log = logging.getLogger("jaxpar")
+
+
+class Skips:
+    """All hosts see the same steps skipped at the same point of the loop, so they can look for the cause together."""
+
+    def __init__(self, engine: Engine, feed: Feed) -> None:
+        self._engine, self._feed, self._warned = engine, feed, False
+
+    def see(self, step: int, loaded: Loaded, in_a_row: int) -> None:
+        """Takes a skipped step, the last of `in_a_row`."""
+        if in_a_row >= self._engine.tolerance.non_finite_steps:
+            raise NonFiniteError(
+                f"{in_a_row} steps in a row, up to step {step}, gave a non-finite loss or gradient and were skipped, "
+                f"so the weights are unharmed. {self._explain(step, loaded)}"
+            )
+        if self._warned:
+            return
+        # Under float16, skipping is how the loss scale is found, so only a fault of the data is worth a word.
+        if self._engine.state.loss_scale is None or self._faulty_fields(loaded):
+            message = f"Step {step} gave a non-finite loss or gradient and was skipped. {self._explain(step, loaded)}"
+            if jax.config.values["jax_debug_nans"]:
+                raise NonFiniteError(message)
+            _log.warning("%s", message)
+            self._warned = True
+
+    def _explain(self, step: int, loaded: Loaded) -> str:
+        fields, finding = self._faulty_fields(loaded), self._finding(step, loaded)
+        parts = [
+            f"{f'The field {name!r}' if name else 'The data'} holds a NaN or an infinity in {self._examples(indices)}."
+            for name, indices in fields.items()
+        ]
+        if fields:
+            parts.append("Replace such values before computing with them: a mask doesn't keep them out of a gradient.")
+        elif finding and finding.place:
+            examples = self._examples(loaded.plan.indices[finding.rows].tolist())
+            phase = "" if finding.phase is None else f" of the phase {finding.phase!r}"
+            parts.append(f"It first appears in {finding.place}{phase}, for {examples}.")
+        else:
+            parts.append(f"Its batch held {self._examples(loaded.plan.indices.tolist())}.")
+        if finding and finding.parameters:
+            parts.append(f"It reaches the gradients of {shorten(finding.parameters, 8)}.")
+        return " ".join(parts if fields else [*parts, CAUSES])
+
+    def _faulty_fields(self, loaded: Loaded) -> dict[str, list[int]]:
+        """For each field that the loss reads, the examples of all hosts that aren't finite in it."""
+        plan, own = loaded.plan, {}
+        _, rows, _ = self._engine.placement.host_slots(len(plan.indices), plan.padded_rows)
+        for name, slots in named_leaves(loaded.batch.data).items():
+            faulty = ~np.isfinite(slots).reshape(len(slots), -1).all(1) & loaded.batch.valid
+            if faulty.any() and self._engine.reads(self._engine.steps.update.calls, loaded, name):
+                own[name] = plan.indices[rows[faulty]].tolist()
+        found = cluster.gather(own)
+        names = sorted({name for each in found for name in each})
+        return {name: sorted({index for each in found for index in each.get(name, ())}) for name in names}
+
+    def _finding(self, step: int, loaded: Loaded) -> Finding | None:
+        """With the present weights, which a few later steps may have moved."""
+        engine, update = self._engine, self._engine.steps.update
+        try:
+            with doing("looking for the cause of a skipped step", patient=True), engine.precision.scope():
+                state = dataclasses.replace(engine.state, step=engine.placement.replicate(np.int32(step - 1)))
+                batch, rows = engine.place(loaded.batch), len(loaded.plan.indices)
+                findings = (diagnose(update.forward, phase, state, batch, rows) for phase in update.phases)
+                return next((finding for finding in findings if finding.place or finding.parameters), None)
+        except Exception:  # Such as too little memory. An explanation is no reason to end a run.
+            _log.debug("The skipped step couldn't be traced to a layer.", exc_info=True)
+            return None
+
+    def _examples(self, indices: list[int]) -> str:
+        named = [self._feed.name_of(index) for index in indices[:5]]
+        return f"example{'s' * (len(indices) > 1)} {shorten([*named, *indices[5:]])}"

@@ -1,0 +1,113 @@
+"""Equinox models, against Equinox's own way of training them."""
+
+import equinox as eqx
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxpar
+from tests.toy import assert_close, in_order, make_trainer
+
+RNG = np.random.default_rng(0)
+DATA = {"image": RNG.normal(1, size=(19, 2, 4, 4)).astype(np.float32), "label": RNG.integers(0, 3, 19)}
+
+
+class Cnn(eqx.Module):
+    conv: eqx.nn.Conv2d
+    norm: eqx.nn.BatchNorm
+    dropout: eqx.nn.Dropout
+    head: eqx.nn.Linear
+
+    def __init__(self, rate, mode="batch"):
+        self.conv = eqx.nn.Conv2d(2, 3, 3, key=jax.random.key(0))
+        self.norm, self.dropout = eqx.nn.BatchNorm(3, "rows", momentum=0.8, mode=mode), eqx.nn.Dropout(rate)
+        self.head = eqx.nn.Linear(12, 3, key=jax.random.key(1))
+
+    def __call__(self, image, state, key):
+        x, state = self.norm(self.conv(image), state)
+        return self.head(self.dropout(jax.nn.tanh(x).ravel(), key=key)), state
+
+
+def errors(model, state, batch, keys):
+    logits, state = jax.vmap(model, (0, None, 0), (0, None), axis_name="rows")(batch["image"], state, keys)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"]), state
+
+
+def loss(both, batch, ctx):
+    return errors(*both, batch, ctx.keys)
+
+
+def arrays(tree):
+    return jax.tree.leaves(eqx.filter(tree, eqx.is_inexact_array))
+
+
+def make(rate, mode="batch", optimizer=None, **options):
+    return make_trainer(eqx.nn.make_with_state(Cnn)(rate, mode), optimizer, loss, batch_size=14, **options)
+
+
+@pytest.mark.parametrize("mode", ["batch", "ema"])
+def test_a_cnn_agrees_with_a_plain_equinox_loop(mode, said):
+    @eqx.filter_jit
+    def step(model, state, batch):
+        def mean(model):
+            each, new_state = errors(model, state, batch, None)
+            return each.mean(), new_state
+
+        gradients, state = eqx.filter_grad(mean, has_aux=True)(model)
+        return eqx.apply_updates(model, jax.tree.map(lambda gradient: -0.1 * gradient, gradients)), state
+
+    model, state = eqx.nn.make_with_state(Cnn)(0.0, mode)
+    for rows in in_order(19, 14, epochs=2):
+        model, state = step(model, state, {name: column[rows] for name, column in DATA.items()})
+    trainer = make(0.0, mode, devices=4, strategy="pmap")
+    trainer.fit(DATA, epochs=2, shuffle=False)
+
+    assert_close(arrays(trainer.model), arrays((model, state)))
+    expected = errors(eqx.nn.inference_mode(model), state, DATA, None)[0].mean()
+    assert trainer.evaluate(DATA)["loss"] == pytest.approx(float(expected), abs=1e-5) and not said
+
+
+@pytest.mark.parametrize("strategy", ["sharded", pytest.param("pmap", marks=pytest.mark.slow), "fsdp"])
+def test_with_dropout_it_has_one_result_and_resumes(strategy, tmp_path):
+    one = make(0.3)
+    one.fit(DATA, epochs=2)
+    make(0.3, out=tmp_path).fit(DATA, steps=1)
+    many = make(0.3, out=tmp_path, devices=4, strategy=strategy)
+    assert many.step == 1
+    many.fit(DATA, epochs=2)
+
+    assert_close(arrays(many.model), arrays(one.model))
+    assert_close(arrays(jaxpar.load_weights(eqx.nn.make_with_state(Cnn)(0.3), tmp_path)), arrays(one.model))
+    assert many.evaluate(DATA) == pytest.approx(make(0.0, out=tmp_path).evaluate(DATA))
+
+
+def test_only_arrays_learn():
+    trainer = make(0.3, optimizer=optax.adamw(0.1, weight_decay=1.0), precision="bfloat16")
+    data = {**DATA, "image": DATA["image"].astype(jax.numpy.bfloat16)}
+    assert trainer.fit(data, epochs=2)[-1]["skipped"] == 0
+    assert trainer.model[0].dropout.p == 0.3 and not any("dropout" in name for name in trainer.state.weights)
+
+
+def test_a_state_that_is_not_returned_is_named(said):
+    trainer = make_trainer(eqx.nn.make_with_state(Cnn)(0.0), loss=lambda *arguments, ctx: loss(*arguments, ctx)[0])
+    trainer.fit(DATA, steps=1)
+    assert len(said) == 1 and "Return an Equinox State" in said[0]
+
+
+def test_check_takes_it():
+    assert jaxpar.check(eqx.nn.make_with_state(Cnn)(0.3), loss, DATA, batch_size=6, devices=2).ok
+
+
+def test_a_run_in_which_the_python_floats_learned_still_opens(tmp_path, monkeypatch):
+    model = eqx.nn.Sequential([eqx.nn.Linear(2, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.0, inference=True)])
+
+    def trainer():
+        return make_trainer(model, optax.adam(0.1), lambda model, x: jax.vmap(model)(x), out=tmp_path)
+
+    with monkeypatch.context() as released:
+        released.setattr("jaxpar.steps._model.is_module", lambda node: False)
+        (old := trainer()).fit(np.ones((4, 2)), steps=1)
+    assert "layers/1/p" in old.state.params
+    assert_close(jaxpar.load_weights(model, tmp_path).layers[0].weight, old.model.layers[0].weight)
+    assert trainer().fit(np.ones((4, 2)), steps=2)[-1]["step"] == 2
