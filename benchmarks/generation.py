@@ -11,8 +11,8 @@ import numpy as np
 
 import jaxpar
 from benchmarks.timing import Comparison, interleave
-from experiments.regions.language.gpt2 import Gpt2
 from experiments.regions.language.search import Search, Sentences, Starts
+from experiments.shared.transformer.gpt2 import Gpt2
 from experiments.shared.transformer.tokenizer import load_tokenizer
 
 WEIGHTS = "distilbert/distilgpt2"

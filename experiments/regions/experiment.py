@@ -19,7 +19,6 @@ from experiments.regions.data.splits import Split, region_names, split_readers
 from experiments.regions.detector.model import DetectorConfig
 from experiments.regions.inference import Describe, described
 from experiments.regions.language.bert_score import BertScore
-from experiments.regions.language.gpt2 import Gpt2, Gpt2Config
 from experiments.regions.language.search import Search
 from experiments.regions.language.vocabulary import Vocabulary, learn_merges
 from experiments.regions.loss import report_loss
@@ -33,6 +32,7 @@ from experiments.shared.experiment import Experiment, RunLength
 from experiments.shared.resnet import ResNet
 from experiments.shared.resnet_weights import ResNetWeights
 from experiments.shared.splits import Splits
+from experiments.shared.transformer.gpt2 import Gpt2, Gpt2Config
 from experiments.shared.transformer.tokenizer import load_tokenizer
 from experiments.shared.vision import MOST_WORKERS
 

@@ -5,11 +5,11 @@ import jax.numpy as jnp
 from flax import nnx
 
 from experiments.regions.detector.model import Detections, Detector, DetectorConfig
-from experiments.regions.language.gpt2 import Gpt2
 from experiments.regions.language.writer import Writer
 from experiments.regions.layers import Mlp
 from experiments.shared.normalise import normalise
 from experiments.shared.resnet import ConvNorm, ResNet, at_least_float32
+from experiments.shared.transformer.gpt2 import Gpt2
 
 GREY_MEAN, GREY_STD = 0.471, 0.302
 POSITIVE_ABOVE = -1.0  # Of both classifiers' logits: a probability of 0.269.

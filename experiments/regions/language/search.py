@@ -15,8 +15,8 @@ import jax
 import jax.numpy as jnp
 
 from experiments.regions.language.cache import PAGE, LayerCache, pages_for
-from experiments.regions.language.gpt2 import Gpt2, Prefix
 from experiments.regions.layers import take
+from experiments.shared.transformer.gpt2 import Gpt2, Prefix
 
 T = TypeVar("T")
 

@@ -61,6 +61,11 @@ def dropout(rate: float) -> nnx.Dropout:
     return jaxpar.nn.Dropout(rate, deterministic=True)
 
 
+def segment_mask(segments: jax.Array) -> jax.Array:
+    """From `[rows, length]` to a `mask` under which packed documents don't see each other, nor the padding."""
+    return segments[:, None, :, None] == segments[:, None, None, :]
+
+
 class Table(nnx.Module):
     """An embedding table. Unlike `nnx.Embed`, it follows the trainer's `precision`, casting only the rows it reads."""
 

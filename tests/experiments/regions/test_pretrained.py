@@ -12,11 +12,11 @@ from benchmarks import generation
 from experiments.regions import from_coco
 from experiments.regions.experiment import Regions
 from experiments.regions.language.bert_score import BertScore
-from experiments.regions.language.gpt2 import Gpt2
 from experiments.regions.language.search import Search
 from experiments.regions.language.writer import Writer
 from experiments.regions.settings import RegionsSettings
 from experiments.shared.cli import parse
+from experiments.shared.transformer.gpt2 import Gpt2
 from experiments.shared.transformer.tokenizer import load_tokenizer
 from tests.experiments.regions.tiny import FLAGS
 from tests.experiments.shared.commands import run

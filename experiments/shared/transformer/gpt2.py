@@ -1,4 +1,4 @@
-"""GPT-2 on the shared blocks. Everything before the first token, a prompt or a region, is a `Prefix`."""
+"""GPT-2 on the shared blocks. Whatever comes before the first token, such as a prompt, is a `Prefix`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 import jaxpar
-from experiments.shared.transformer.blocks import Block, BlockConfig, Table, layer_norm
+from experiments.shared.transformer.blocks import Block, BlockConfig, Table, layer_norm, segment_mask
 from experiments.shared.transformer.pretrained import Config, Tensors
 
 Attend = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]
@@ -98,25 +98,50 @@ class Gpt2(nnx.Module):
             tensors.fill_conv1d([block.contract], f"h.{number}.mlp.c_proj")
         return model
 
-    def __call__(self, tokens: jax.Array, prefix: Prefix) -> jax.Array:
-        """The next token's logits at each place of `tokens`, `[rows, length]`. The prefix takes up no position."""
-        rows, length = tokens.shape
-        sees_prefix = jnp.broadcast_to(prefix.mask[:, None], (rows, length, prefix.mask.shape[1]))
-        sees_tokens = jnp.broadcast_to(jnp.tri(length, dtype=bool), (rows, length, length))
-        mask = jnp.concatenate([sees_prefix, sees_tokens], -1)[:, None]
+    def __call__(
+        self,
+        tokens: jax.Array,
+        prefix: Prefix | None = None,
+        *,
+        segments: jax.Array | None = None,
+        positions: jax.Array | None = None,
+    ) -> jax.Array:
+        """The next token's logits at each place of `tokens`, `[rows, length]`.
+
+        Args:
+            prefix: It takes up no position.
+            segments: With `positions`, as `jaxpar.data.pack` gives them. A token sees only its own segment.
+        """
+        mask = None if segments is None else segment_mask(segments)
+        positions = jnp.arange(tokens.shape[1]) if positions is None else positions
+        if prefix is not None:
+            return self.logits(tokens, positions, self._after(prefix, tokens.shape, mask))
+        x = self.words(tokens) + self.positions(positions)
+        for block in self.blocks:
+            x = block(x, mask, causal=True)
+        return self._head(x)
+
+    def _after(self, prefix: Prefix, shape: tuple[int, ...], mask: jax.Array | None) -> Attend:
+        rows, length = shape
+        sees_prefix = jnp.broadcast_to(prefix.mask[:, None, None], (rows, 1, length, prefix.mask.shape[1]))
+        sees_tokens = jnp.broadcast_to(jnp.tri(length, dtype=bool), (rows, 1, length, length))
+        sees = jnp.concatenate([sees_prefix, sees_tokens if mask is None else sees_tokens & mask], -1)
 
         def attend(layer: int, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
             keys = jnp.concatenate([prefix.keys[layer], keys], -2)
             values = jnp.concatenate([prefix.values[layer], values], -2)
-            return self.blocks[layer].attend(queries, keys, values, mask)
+            return self.blocks[layer].attend(queries, keys, values, sees)
 
-        return self.logits(tokens, jnp.arange(length), attend)
+        return attend
 
     def logits(self, tokens: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
         """`[rows, length]` to `[rows, length, vocabulary]` in at least float32, with the caller's attention."""
         x = self.words(tokens) + self.positions(positions)
         for layer, block in enumerate(self.blocks):
             x = block.finish(x, attend(layer, *block.project(x)))
+        return self._head(x)
+
+    def _head(self, x: jax.Array) -> jax.Array:
         logits = self.words.attend(self.norm(x))
         return logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
 
