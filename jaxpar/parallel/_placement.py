@@ -61,11 +61,6 @@ class Placement:
         longest = max(axes, key=lambda axis: shape[axis])
         return NamedSharding(self.mesh, PartitionSpec(*[None] * longest, _AXIS))
 
-    @property
-    def output_sharding(self) -> NamedSharding:
-        """For per-row results. With several hosts, each needs all rows; one host can read them from where they are."""
-        return self.by_rows if self.by_rows.is_fully_addressable else self.replicated
-
     def whole(self, weights: PyTree) -> PyTree:
         """In traced code, gathers split weights. Left to itself, XLA may gather the activations instead."""
         return jax.lax.with_sharding_constraint(weights, self.replicated) if self.strategy == "fsdp" else weights
@@ -133,6 +128,17 @@ class Placement:
         held, real = layout.fill(rows)
         slots = np.flatnonzero(real)[np.argsort(held[real])]
         return jax.tree.map(lambda array: self.to_host(array)[slots], per_slot)
+
+    def own_rows_to_host(self, per_slot: PyTree, layout: Layout, rows: int) -> tuple[np.ndarray, PyTree]:
+        """Which of those rows this host holds, and copies of them alone. Nothing passes between hosts."""
+        held, real = layout.fill(rows, layout.of_devices(self.host_devices))
+        slots = np.flatnonzero(real)[np.argsort(held[real])]
+
+        def own(array: jax.Array) -> np.ndarray:
+            shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
+            return np.concatenate([shard.data for shard in shards])[slots]
+
+        return held[slots], jax.tree.map(own, per_slot)
 
 
 def place(value: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:

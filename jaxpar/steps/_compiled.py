@@ -72,5 +72,5 @@ class Steps:
         def predict_step(state: TrainState, batch: Batch, seed: jax.Array) -> Any:
             return PredictStep(self._forward, call)(state, batch, seed)
 
-        sharding = self._forward.placement.output_sharding
+        sharding = self._forward.placement.by_rows
         return self._forward.precision.scoped(jax.jit(predict_step, out_shardings=sharding)), call
