@@ -15,7 +15,7 @@ from benchmarks import resnet, training
 from benchmarks.timing import Figures
 from experiments.shared.resnet import ResNet
 from jaxpar.data._loader import Loader
-from jaxpar.data._samplers import Schedule
+from jaxpar.data._schedules import schedule_for
 from jaxpar.parallel._placement import Placement
 
 COUNTS, ROWS_PER_DEVICE, DEVICES_PER_HOST = (8, 64, 256), 8, 8
@@ -65,7 +65,7 @@ def _rows_read_by_first_host(batch_size: int, devices: int) -> int:
     source, placement = _CountedRows(batch_size), Placement("sharded", devices, batch_size, 1)
     placement.host_devices = range(DEVICES_PER_HOST)
     loader = Loader(source, placement, seed=0, workers=0, collate=None, one_shape=True, skip_limit=0)
-    loader._load(next(Schedule(batch_size, batch_size, seed=0, shuffle=True).plans(0, 0)))
+    next(loader.batches(schedule_for(source, batch_size, seed=0, shuffle=True).plans(0, 0)))
     return source.reads
 
 
@@ -73,7 +73,7 @@ def sampler_start(examples: int) -> dict[str, Any]:
     """Resumes in the middle of the third shuffled epoch."""
     tracemalloc.start()
     start = time.perf_counter()
-    schedule = Schedule(examples, 8192, seed=0, shuffle=True)
+    schedule = schedule_for(range(examples), 8192, seed=0, shuffle=True)
     next(schedule.plans(*schedule.locate(5 * examples // (2 * 8192))))
     seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

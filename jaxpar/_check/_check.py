@@ -17,7 +17,8 @@ from jaxpar._check._report import CheckReport
 from jaxpar._check._subject import Subject
 from jaxpar._errors import InputError, check_choice, check_count
 from jaxpar.data._loader import Collate
-from jaxpar.data._samplers import Sampler, Schedule
+from jaxpar.data._samplers import Sampler
+from jaxpar.data._schedules import schedule_for
 from jaxpar.data._sources import as_source
 from jaxpar.parallel._placement import STRATEGIES
 from jaxpar.steps._context import as_hook
@@ -66,11 +67,12 @@ def check(
     no_optimizer = dict.fromkeys(loss, optax.identity()) if isinstance(loss, Mapping) else optax.identity()
     architecture, phases = take_apart(model, optimizer or no_optimizer, loss, trainable)
     source = as_source(data)
-    schedule = Schedule(len(source), int(batch_size), int(seed), shuffle=True, sampler=sampler)
+    schedule = schedule_for(source, int(batch_size), int(seed), shuffle=True, sampler=sampler)
 
     with doing("checking the model", patient=True):
-        loads = compare_loads(source, schedule, collate)
-        plan = next(schedule.plans(0))
+        plans = schedule.plans(0, until_epoch=1)
+        plan = next(plans)
+        loads = compare_loads(source, plan, plans, schedule.seed, collate)
         rows = np.resize(np.arange(len(plan.indices)), plan.padded_rows)
         subject = Subject(
             architecture=architecture,

@@ -1,6 +1,7 @@
 """Reads examples as the loader would, twice."""
 
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,8 @@ from jaxpar._check._report import Outcome
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, named_leaves
 from jaxpar.data import _collate
-from jaxpar.data._loader import Collate
-from jaxpar.data._samplers import Plan, Schedule
+from jaxpar.data._loader import Collate, source_of
+from jaxpar.data._samplers import Plan
 from jaxpar.data._sources import read, why_unreadable
 
 _EXAMPLES = 64  # Enough to meet a transform that acts one time in ten.
@@ -21,7 +22,7 @@ _FIX = (
 
 
 def load(source: Any, plan: Plan, seed: int, collate: Collate | None) -> PyTree:
-    examples = []
+    examples, source = [], source_of(plan, source)
     for index, position in zip(plan.indices.tolist(), plan.positions.tolist(), strict=True):
         try:
             examples.append(read(source, index, (seed, plan.epoch, position)))
@@ -32,12 +33,12 @@ def load(source: Any, plan: Plan, seed: int, collate: Collate | None) -> PyTree:
     return _collate.stack(examples, plan.indices.tolist())
 
 
-def compare_loads(source: Any, schedule: Schedule, collate: Collate | None) -> Outcome:
+def compare_loads(source: Any, first_plan: Plan, later: Iterator[Plan], seed: int, collate: Collate | None) -> Outcome:
     comparison = "two loads of the same examples"
-    steps = max(_EXAMPLES // len(schedule.epoch(0)[0]), 1)
-    for plan in itertools.islice(schedule.plans(0, until_epoch=1), steps):
-        first = {name: np.array(x) for name, x in named_leaves(load(source, plan, schedule.seed, collate)).items()}
-        again = named_leaves(load(source, plan, schedule.seed, collate))
+    steps = max(_EXAMPLES // len(first_plan.indices), 1)
+    for plan in (first_plan, *itertools.islice(later, steps - 1)):
+        first = {name: np.array(x) for name, x in named_leaves(load(source, plan, seed, collate)).items()}
+        again = named_leaves(load(source, plan, seed, collate))
         for name in dict.fromkeys([*first, *again]):
             for row, index in enumerate(plan.indices):
                 if not (name in first and name in again and _same(first[name][row], again[name][row])):

@@ -1,10 +1,13 @@
 """Prediction folders: one `.npy` file per output, with every example's row in its place from the start.
 
 `status.npy` says which rows are finished. A row is marked only after it is on disk, and marks are per example, so a
-killed job resumes with any batch size on any topology.
+killed job resumes with any batch size on any topology. Each host writes and marks its own rows.
 """
 
+import contextlib
+import io
 import json
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -18,10 +21,12 @@ import numpy as np
 from jaxpar._errors import InputError
 from jaxpar._files._writing import PathLike, read_versioned, strict_json, write_atomically
 from jaxpar._trees import PyTree, named_leaves
+from jaxpar.cluster._group import on_first_rank, rank, world_size
 
 FORMAT_VERSION = 1
 TO_DO, DONE, SKIPPED = range(3)
 _INDEX, _STATUS = "predictions.json", "status.npy"
+_STATUS_OUTPUT = {"file": _STATUS, "shape": [], "dtype": "uint8"}
 _FLUSH_SECONDS = 1.0
 
 
@@ -46,10 +51,10 @@ def load_predictions(out: PathLike) -> Predictions:
         raise InputError(f"{folder} holds no predictions: it has no {_INDEX}. Name the folder given to predict.")
     index = read_versioned(folder / _INDEX, FORMAT_VERSION)
     status = _open(folder / _STATUS)
-    if unfinished := np.count_nonzero(status == TO_DO):
+    if (unfinished := np.count_nonzero(status == TO_DO)) or not len(status):
+        missing = f"{unfinished} of {len(status)} rows are" if unfinished else "the end of their iterable is"
         raise InputError(
-            f"The predictions in {folder} are unfinished: {unfinished} of {len(status)} rows are missing. "
-            "Run the same command again to finish them."
+            f"The predictions in {folder} are unfinished: {missing} missing. Run the same command again to finish them."
         )
     arrays = [_open(folder / output["file"]) for output in index["outputs"].values()]
     return Predictions(_rebuild(index["structure"], arrays), np.flatnonzero(status == SKIPPED).tolist())
@@ -85,15 +90,18 @@ def _rebuild(outline: Any, arrays: list[np.memmap]) -> PyTree:
 
 
 class PredictionWriter:
-    """Fills a prediction folder from one process. It writes through files, not maps, so memory stays bounded."""
+    """One host's part in filling a prediction folder. It writes through files, not maps, so memory stays bounded."""
 
-    def __init__(self, folder: Path, length: int, origin: Mapping[str, Any]) -> None:
-        """`origin` identifies the weights, the data and the seed; a folder made from others is refused."""
+    def __init__(self, folder: Path, length: int | None, origin: Mapping[str, Any]) -> None:
+        """
+        Args:
+            length: None lets the files grow. Their headers then count no row until `finish`.
+            origin: Identifies the weights, the data and the seed; a folder made from others is refused.
+        """
         self._folder, self._length, self._origin = folder, length, json.loads(strict_json(origin))
         self._index: dict[str, Any] | None = None
         self._unmarked: list[tuple[np.ndarray, np.ndarray]] = []
         self._flushed = time.monotonic()
-        self._offsets: dict[str, int] = {}
         if (folder / _INDEX).exists():
             self._index = read_versioned(folder / _INDEX, FORMAT_VERSION)
             self._check_origin(self._index["origin"])
@@ -107,7 +115,9 @@ class PredictionWriter:
                 raise InputError(f"The predictions in {self._folder} were made with other {what}. Use another folder.")
 
     def status(self) -> np.ndarray:
-        return np.zeros(self._length, np.uint8) if self._index is None else np.array(_open(self._folder / _STATUS))
+        if self._index is None:
+            return np.zeros(self._length or 0, np.uint8)
+        return np.fromfile(self._folder / _STATUS, np.uint8, offset=_open(self._folder / _STATUS).offset)
 
     def check(self, indices: np.ndarray, rows: PyTree, readable: np.ndarray) -> None:
         """Refuses what `write` would refuse, and writes nothing."""
@@ -118,12 +128,13 @@ class PredictionWriter:
             )
 
     def write(self, indices: np.ndarray, rows: PyTree, readable: np.ndarray) -> None:
+        """All hosts make their first call together, even with no row."""
         self.check(indices, rows, readable)
         leaves, outputs = named_leaves(rows), _outputs(rows)
         if self._index is None:
-            self._create(outputs, _outline(rows, iter(range(len(leaves)))))
+            self._index = on_first_rank(lambda: self._create(outputs, _outline(rows, iter(range(len(leaves))))))
         for name, leaf in leaves.items():
-            self._write_rows(outputs[name]["file"], indices, leaf)
+            self._write_rows(outputs[name], indices, leaf)
         self._unmarked.append((indices, np.where(readable, DONE, SKIPPED).astype(np.uint8)))
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.flush()
@@ -133,28 +144,49 @@ class PredictionWriter:
             for output in self._index["outputs"].values():
                 with (self._folder / output["file"]).open("r+b") as file:
                     os.fsync(file.fileno())
-            self._write_rows(_STATUS, *map(np.concatenate, zip(*self._unmarked, strict=True)))
+            self._write_rows(_STATUS_OUTPUT, *map(np.concatenate, zip(*self._unmarked, strict=True)))
         self._unmarked, self._flushed = [], time.monotonic()
 
-    def _create(self, outputs: dict[str, Any], structure: Any) -> None:
+    def finish(self, length: int) -> None:
+        """Once all hosts have flushed: gives files that have grown their number of rows."""
+        for output in [*self._index["outputs"].values(), _STATUS_OUTPUT] if self._index and not self._length else ():
+            self._set_length(output, length, "r+b")
+
+    def _set_length(self, output: Mapping[str, Any], length: int, mode: str) -> None:
+        with (self._folder / output["file"]).open(mode) as file:
+            start = file.write(_header(output, length))
+            file.truncate(start + length * math.prod(output["shape"]) * np.dtype(output["dtype"]).itemsize)
+
+    def _create(self, outputs: dict[str, Any], structure: Any) -> dict[str, Any]:
         (self._folder / ".starting").touch()  # Tells a rerun that the files are ours, though the index is missing.
-        status: dict[str, Any] = {"file": _STATUS, "shape": [], "dtype": "uint8"}
-        for output in [*outputs.values(), status]:
-            shape = (self._length, *output["shape"])
-            np.lib.format.open_memmap(self._folder / output["file"], "w+", output["dtype"], shape)
+        for output in [*outputs.values(), _STATUS_OUTPUT]:
+            self._set_length(output, self._length or 0, "wb")
         index = {"format_version": FORMAT_VERSION, "origin": self._origin, "outputs": outputs, "structure": structure}
         write_atomically(self._folder / _INDEX, strict_json(index, indent=2) + "\n")
         (self._folder / ".starting").unlink()
-        self._index = index
+        return index
 
-    def _write_rows(self, name: str, indices: np.ndarray, rows: np.ndarray) -> None:
-        if name not in self._offsets:
-            self._offsets[name] = _open(self._folder / name).offset
-        breaks = np.flatnonzero(np.diff(indices) != 1) + 1
-        with (self._folder / name).open("r+b") as file:
+    def _write_rows(self, output: Mapping[str, Any], indices: np.ndarray, rows: np.ndarray) -> None:
+        if not len(indices):
+            return
+        start, breaks = len(_header(output, 0)), np.flatnonzero(np.diff(indices) != 1) + 1
+        with (self._folder / output["file"]).open("r+b") as file:
+            if world_size() > 1:
+                # Unless it sees a lock on a part of the file, NFS may write whole pages, over other hosts' rows.
+                with contextlib.suppress(OSError):
+                    os.lseek(file.fileno(), rank(), os.SEEK_SET)
+                    os.lockf(file.fileno(), os.F_TLOCK, 1)
             for first, run in zip(indices[np.r_[0, breaks]], np.split(rows, breaks), strict=True):
-                file.seek(self._offsets[name] + int(first) * rows[0].nbytes)
+                file.seek(start + int(first) * rows[0].nbytes)
                 file.write(run.tobytes())
+
+
+def _header(output: Mapping[str, Any], length: int) -> bytes:
+    """NumPy pads it to one size for any length."""
+    stream, descriptor = io.BytesIO(), np.lib.format.dtype_to_descr(np.dtype(output["dtype"]))
+    header = {"descr": descriptor, "fortran_order": False, "shape": (length, *output["shape"])}
+    np.lib.format.write_array_header_1_0(stream, header)
+    return stream.getvalue()
 
 
 def _outputs(rows: PyTree) -> dict[str, Any]:

@@ -53,6 +53,9 @@ def check_same_run(
         for key, label in _IDENTITY.items()
         if key in settings and saved["settings"][key] != settings[key]
     ]
+    files, earlier = settings.get("files", {}), saved["settings"].get("files", {})
+    if "data_length" in settings and (changed := [n for n in earlier | files if earlier.get(n) != files.get(n)]):
+        differences.append(f"other data (a change in {shorten(changed)})")
     stored = {name: shape for name, shape in saved["model"].items() if name in model or name not in retired}
     if shapes := shape_differences(stored, model):
         differences.append(f"another model ({shorten(shapes, 3, '; ')})")

@@ -40,9 +40,13 @@ def _as_array(path: jax.tree_util.KeyPath, value: Any) -> PyTree:
     if array.dtype.names:
         return {name: _as_array((*path, jax.tree_util.DictKey(name)), array[name]) for name in array.dtype.names}
     if array.dtype.kind in "OSUTMm" or array.dtype.type is np.void:
-        _warn_once(f"The field {name_of(path)!r} holds no numbers, so batches have None in its place.")
+        _warn_left_out(name_of(path))
         return None
     return array
+
+
+def _warn_left_out(field: str) -> None:
+    _warn_once(f"The field {field!r} holds no numbers, so batches have None in its place.")
 
 
 def warn_if_masked(path: jax.tree_util.KeyPath, value: Any) -> None:
@@ -78,6 +82,8 @@ def check_alike(shapes: Mapping[str, Any], where: str, expected: Mapping[str, An
 
 def stack(examples: Sequence[Any], indices: Sequence[int]) -> PyTree:
     """The default collate function."""
+    if (columns := _plain_columns(examples)) is not None:
+        return columns
     arrays = [as_arrays(example) for example in examples]
     try:
         return jax.tree.map(lambda *rows: np.stack(rows), *arrays)
@@ -85,6 +91,29 @@ def stack(examples: Sequence[Any], indices: Sequence[int]) -> PyTree:
         for index, example in zip(indices, arrays, strict=True):
             check_alike(shapes_of(example), f"example {index}", shapes_of(arrays[0]), f"example {indices[0]}")
         raise InputError(f"The examples are ragged: they don't share one structure ({error}).") from None
+
+
+def _plain_columns(examples: Sequence[Any]) -> dict[Any, np.ndarray | None] | None:
+    """The same result a column at a time, which is several times as fast. None unless all are like, flat dicts."""
+    first = examples[0]
+    if type(first) is not dict or not all(type(each) is dict and each.keys() == first.keys() for each in examples):
+        return None
+    columns: dict[Any, np.ndarray | None] = {}
+    for name, value in first.items():
+        values = [example[name] for example in examples]
+        if all(type(each) in (str, bytes) for each in values):
+            _warn_left_out(str(name))
+            columns[name] = None
+            continue
+        if not (is_field(value) or all(type(each) is np.ndarray for each in values)):
+            return None
+        try:
+            column = columns[name] = np.array(values)
+        except (ValueError, TypeError):
+            return None
+        if column.dtype.kind not in "biufc":
+            return None
+    return columns
 
 
 def checked(collated: Any, rows: int) -> PyTree:

@@ -2,13 +2,15 @@
 
 import itertools
 import logging
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from jaxpar._errors import InputError, check_count
+from jaxpar.cluster._agreement import agree
 from jaxpar.data._loader import Loaded, Loader
-from jaxpar.data._samplers import Schedule
+from jaxpar.data._samplers import Plan, Schedule
+from jaxpar.data._schedules import digest
 
 _log = logging.getLogger("jaxpar")
 
@@ -36,25 +38,37 @@ class Feed:
         identity: What a run must keep in order to be continued, and what all hosts must agree on.
     """
 
-    def __init__(self, schedule: Schedule, loader: Loader, limit: Limit, step: int) -> None:
+    def __init__(
+        self, schedule: Schedule, loader: Loader, limit: Limit, step: int, stored: Mapping[str, Any] | None = None
+    ) -> None:
+        """`stored` is the `position` of an earlier feed."""
+        if schedule.is_endless and limit.steps is None:
+            raise InputError("A mixture has no epochs, so fit would never end. Pass steps=.")
         self._schedule, self._loader, self._limit = schedule, loader, limit
         self.pause, self.name_of = loader.pause, loader.name_of
-        self._step, (self.epoch, self._number) = step, schedule.locate(step)
-        self._epoch_steps = len(schedule.epoch(self.epoch))
+        self._step, (self.epoch, self._number) = step, schedule.locate(step, stored)
+        self._epoch_steps = schedule.epoch_steps(self.epoch)
+        self._resume = stored if stored and stored["step"] == step else {}
         self.identity: dict[str, Any] = {
             "data_length": schedule.length,
-            "epoch_steps": len(schedule.epoch(0)) if self.epoch else self._epoch_steps,
+            "epoch_steps": schedule.epoch_steps(0) if self.epoch else self._epoch_steps,
             "shuffle": schedule.shuffle,
             "drop_last": schedule.drop_last,
+            **({"files": loader.files} if loader.files else {}),
             **vars(limit),
         }
 
     def describe(self) -> str:
-        return f"{self._schedule.length} examples"
+        return self._schedule.describe()
+
+    @property
+    def position(self) -> dict[str, Any]:
+        """As JSON. Only an iterable needs more than the step to find it again."""
+        return {**self._resume, "step": self._step, "epoch": self.epoch, "number": self._number}
 
     def follow(self, earlier: dict[str, Any]) -> None:
         """Warns if the steps taken under the `earlier` identity count as another number of epochs now."""
-        if self._step and earlier["epoch_steps"] != self.identity["epoch_steps"]:
+        if self._step and len({earlier["epoch_steps"], self.identity["epoch_steps"]} - {None}) > 1:
             _log.warning(
                 "An epoch now has %d steps, not %d, so the %d steps taken count as %d epochs. To count from 0, make a "
                 "new Trainer from trainer.model.",
@@ -62,20 +76,35 @@ class Feed:
             )
 
     @property
-    def steps_left(self) -> int:
-        """An estimate if a sampler's epochs differ in length, but 0 exactly when the run is over."""
+    def is_over(self) -> bool:
         epochs, steps = self._limit.epochs, self._limit.steps
-        by_epochs = [] if epochs is None else [(epochs - self.epoch) * self._epoch_steps - self._number]
-        return max(0, min(by_epochs + ([] if steps is None else [steps - self._step])))
+        return (epochs is not None and self.epoch >= epochs) or (steps is not None and self._step >= steps)
+
+    @property
+    def last_step(self) -> int | None:
+        """An estimate if epochs differ in length, and None while nothing is known of it."""
+        ends = [] if self._limit.steps is None else [self._limit.steps]
+        if self._limit.epochs is not None and self._epoch_steps:
+            ends.append(self._step + (self._limit.epochs - self.epoch) * self._epoch_steps - self._number)
+        return min(ends, default=None)
 
     def batches(self) -> Generator[Loaded, None, None]:
         plans = self._schedule.plans(self.epoch, self._number, until_epoch=self._limit.epochs)
         loading = self._loader.batches(itertools.islice(plans, self._limit.steps and self._limit.steps - self._step))
         try:
-            for loaded in loading:
+            for count, loaded in enumerate(loading):
                 plan = loaded.plan
-                self._step, self._epoch_steps = self._step + 1, plan.epoch_steps
-                self.epoch, self._number = (plan.epoch + 1, 0) if plan.ends_epoch else (plan.epoch, plan.number + 1)
+                if not count:
+                    agree_on_examples(plan)
+                self._step, self._epoch_steps = self._step + 1, plan.epoch_steps or self._epoch_steps
+                (self.epoch, self._number), self._resume = plan.following, plan.resume
                 yield loaded
         finally:
             loading.close()
+
+
+def agree_on_examples(plan: Plan) -> None:
+    if plan.examples is not None:
+        agree(
+            {"iterable's first examples (it must not split itself by rank)": digest(list(map(digest, plan.examples)))}
+        )

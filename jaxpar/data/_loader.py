@@ -1,25 +1,32 @@
 """From plans to this host's slots of each padded batch. A host reads only the rows that placement gives it."""
 
 import contextlib
-from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+import itertools
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxpar._activity import doing
-from jaxpar._errors import InputError
+from jaxpar._errors import InputError, shorten
 from jaxpar._trees import PyTree
 from jaxpar.data import _collate
+from jaxpar.data._native import SourceError, Unsized, native
+from jaxpar.data._processes import Processes
 from jaxpar.data._samplers import Plan
 from jaxpar.data._sources import Arrays, name_of_example, read, why_unreadable
+from jaxpar.data._stream import Stream
 from jaxpar.data._values import Change, narrowed
 from jaxpar.data._workers import let_reads_end, ordered_map
 from jaxpar.parallel._batch import Batch, mark
+from jaxpar.parallel._layout import Layout
 from jaxpar.parallel._placement import Placement
 
 Collate = Callable[[list[Any]], PyTree]
+Workers = int | Processes | None
 
 _SHARED_HANDLE = " ({} threads read at once. If the data shares a file handle or a connection, use workers=1.)"
 
@@ -48,6 +55,12 @@ class Loaded:
         return self.plan.ends_epoch
 
 
+def map_on(workers: Workers, fn: Callable[[Any], Any], items: Iterable[Any]) -> Generator[Any, None, None]:
+    if isinstance(workers, Processes):
+        return workers._map(fn, items)
+    return ordered_map(fn, items, 1 if workers is None else workers)
+
+
 class Loader:
     def __init__(
         self,
@@ -55,7 +68,7 @@ class Loader:
         placement: Placement,
         *,
         seed: int,
-        workers: int | None,
+        workers: Workers,
         collate: Collate | None,
         one_shape: bool,
         skip_limit: int,
@@ -66,92 +79,162 @@ class Loader:
             one_shape: Asks that all batches agree in shape, not only the examples within one.
             wide: Whether 64-bit fields keep their width.
         """
-        self._source, self._placement, self._seed, self._wide = source, placement, seed, wide
-        self._collate, self._one_shape, self._skip_limit = collate, one_shape, skip_limit
+        self._placement, self._collate, self._one_shape, self._wide = placement, collate, one_shape, wide
         self._arrays = source if isinstance(source, Arrays) and not collate else None
-        # Cutting rows from memory is cheaper than handing them between threads.
-        self._workers = workers if workers is not None else 0 if self._arrays and self._arrays.is_in_memory else 1
-        self._has_loaded = False
+        self.files = native(source).files()
+        if workers is None or (self._arrays and isinstance(workers, Processes)):
+            # Cutting rows from memory is cheaper than handing them between threads, let alone processes.
+            workers = 0 if self._arrays and self._arrays.is_in_memory else 1
+        self._workers, self._threads = workers, 0 if isinstance(workers, Processes) else workers
+        # Processes share no cache. If each takes its own rows of every step, each reads blocks of its own.
+        self._parts = workers.count if isinstance(workers, Processes) and self.files and not collate else 1
+        hint = _SHARED_HANDLE.format(workers) if self._threads > 1 and not self.files else ""
+        source = source.holding({}) if isinstance(source, Stream) else source
+        self._reader = Reader(source, seed, collate, skip_limit, wide, hint)
 
     def pause(self) -> None:
         """Call it before other code may read the data: unless the user asked for several, reads never overlap."""
-        if self._workers <= 1:
+        if self._threads <= 1:
             with doing("loading a batch", limited=True):
                 let_reads_end()
 
     def name_of(self, index: int) -> str:
         self.pause()
-        return name_of_example(self._source, index)
+        return name_of_example(self._reader.source, index)
 
     def batches(self, plans: Iterable[Plan]) -> Generator[Loaded, None, None]:
-        first: tuple[dict[str, tuple[int, ...]], str] | None = None
         self.pause()
-        with contextlib.closing(ordered_map(self._load_narrowed, plans, self._workers)) as loading:
+        loading = self._read(plans) if self._arrays is None else map_on(self._workers, self._cut, enumerate(plans))
+        with contextlib.closing(loading):
             while True:
                 with doing("loading a batch", limited=True):
                     loaded = next(loading, None)
                 if loaded is None:
                     return
-                if self._one_shape and self._arrays is None:
-                    shapes = _collate.shapes_of(loaded.batch.data, skip_axes=1)
-                    where = f"the batch of example {loaded.plan.indices[0]}"
-                    first = first or (shapes, where)
-                    _collate.check_alike(shapes, where, *first)
                 yield loaded
 
-    def _load_narrowed(self, plan: Plan) -> Loaded:
-        loaded = self._load(plan)
-        data, changes = narrowed(loaded.batch.data, wide=self._wide, thorough=not self._has_loaded)
-        self._has_loaded = True
-        if data is loaded.batch.data:
-            return loaded
-        return Loaded(plan, replace(loaded.batch, data=data), loaded.unreadable, changes)
+    def _slots(self, plan: Plan) -> tuple[Layout, np.ndarray, np.ndarray]:
+        return self._placement.host_slots(len(plan.indices), plan.padded_rows)
 
-    def _load(self, plan: Plan) -> Loaded:
-        layout, rows, valid = self._placement.host_slots(len(plan.indices), plan.padded_rows)
-        if self._arrays is not None:
-            data = self._arrays.rows(plan.indices[rows])
-            return Loaded(plan, Batch(data, mark(plan.positions[rows], valid), layout), {})
+    def _cut(self, numbered: tuple[int, Plan]) -> Loaded:
+        assert self._arrays is not None
+        count, plan = numbered
+        layout, rows, valid = self._slots(plan)
+        data, changes = narrowed(self._arrays.rows(plan.indices[rows]), wide=self._wide, thorough=not count)
+        return Loaded(plan, Batch(data, mark(plan.positions[rows], valid), layout), {}, changes)
 
-        # A collate function picks its shape from all the rows, so with one, every host has to read them all.
-        examples, failures = self._read_rows(plan, range(len(plan.indices)) if self._collate else np.unique(rows))
-        unreadable = {int(plan.indices[row]): reason for row, reason in failures.items()}
-        if not examples:
-            examples = {int(rows[0]): self._stand_in(plan, unreadable)}
-        read_rows = np.array(list(examples))
-        if self._collate:
-            data = _collate.checked(self._collate(list(examples.values())), len(examples))
-        else:
-            data = _collate.stack(list(examples.values()), plan.indices[read_rows].tolist())
+    def _read(self, plans: Iterable[Plan]) -> Generator[Loaded, None, None]:
+        begun: deque[Plan] = deque()
+        faults: list[Exception] = []
+
+        def tasks() -> Iterator[Task]:
+            try:
+                for count, plan in enumerate(plans):
+                    begun.append(plan)
+                    # A collate function picks its shape from all the rows, so with one, every host reads them all.
+                    rows = np.arange(len(plan.indices)) if self._collate else np.unique(self._slots(plan)[1])
+                    for part in np.array_split(rows, self._parts):
+                        yield Task(plan, part.tolist(), is_first=not count)
+            except Exception as error:  # Plans are made early, and the steps before this one are still good.
+                faults.append(error)
+
+        first: tuple[dict[str, tuple[int, ...]], str] | None = None
+        with contextlib.closing(map_on(self._workers, self._reader, tasks())) as reading:
+            while parts := [part for part in itertools.islice(reading, self._parts) if part]:
+                plan = begun.popleft()
+                for part in parts:
+                    shapes = _collate.shapes_of(part.data, skip_axes=1)
+                    where = f"the batch of example {plan.indices[part.rows[0]]}"
+                    first = first if first and (self._one_shape or part is not parts[0]) else (shapes, where)
+                    _collate.check_alike(shapes, where, *first)
+                yield self._padded(plan, parts)
+        if faults:
+            raise faults[0]
+
+    def _padded(self, plan: Plan, parts: list["Part"]) -> Loaded:
+        layout, rows, valid = self._slots(plan)
+        failures = {row: reason for part in parts for row, reason in part.failures.items()}
+        read_rows, data = np.concatenate([part.rows for part in parts]), parts[0].data
+        if len(parts) > 1:
+            data = jax.tree.map(lambda *columns: np.concatenate(columns), *(part.data for part in parts))
         # An unreadable row becomes padding: a copy of the next readable one.
         places = np.minimum(np.searchsorted(read_rows, rows), len(read_rows) - 1)
         if not np.array_equal(places, np.arange(len(read_rows))):
             data = jax.tree.map(lambda column: column[places], data)
-        marks = mark(plan.positions[read_rows[places]], valid & ~np.isin(rows, list(failures)))
-        return Loaded(plan, Batch(data, marks, layout), unreadable)
+        marks = mark(plan.positions[read_rows[places]], valid & ~np.isin(rows, list(failures)) if failures else valid)
+        unreadable = {int(plan.indices[row]): why for row, why in failures.items()}
+        return Loaded(plan, Batch(data, marks, layout), unreadable, [each for part in parts for each in part.changes])
 
-    def _read_rows(self, plan: Plan, rows: Iterable[int]) -> tuple[dict[int, Any], dict[int, str]]:
+
+def source_of(plan: Plan, source: Any) -> Any:
+    """What a plan's indices point into. That of an iterable brings its examples along."""
+    if plan.examples is None:
+        return source
+    return source.holding(dict(zip(plan.indices.tolist(), plan.examples, strict=True)))
+
+
+class Task(NamedTuple):
+    plan: Plan
+    rows: list[int]
+    is_first: bool
+
+    def __str__(self) -> str:
+        return f"the examples {shorten(self.plan.indices[self.rows])}"
+
+
+class Part(NamedTuple):
+    """The `rows` that could be read, joined into `data`, and why each of the others couldn't."""
+
+    rows: list[int]
+    data: PyTree
+    changes: Sequence[Change]
+    failures: dict[int, str]
+
+
+@dataclass(frozen=True)
+class Reader:
+    """What a worker does. It is all that a process is sent."""
+
+    source: Any
+    seed: int
+    collate: Collate | None
+    skip_limit: int
+    wide: bool
+    hint: str
+
+    def __call__(self, task: Task) -> Part | None:
+        if not task.rows:
+            return None
+        plan, source = task.plan, source_of(task.plan, self.source)
+        indices, positions = plan.indices.tolist(), plan.positions.tolist()
+        native(source).fetch(plan.indices[task.rows])
         examples, failures = {}, {}
-        for row in map(int, rows):
-            index = int(plan.indices[row])
+        for row in task.rows:
             try:
-                examples[row] = read(self._source, index, (self._seed, plan.epoch, int(plan.positions[row])))
+                examples[row] = read(source, indices[row], (self.seed, plan.epoch, positions[row]))
+            except SourceError:
+                raise
             except Exception as error:
-                failures[row] = why_unreadable(self._source, index, error)
-                if self._workers > 1:
-                    failures[row] += _SHARED_HANDLE.format(self._workers)
-                if not self._skip_limit:
+                failures[row] = why_unreadable(source, indices[row], error) + self.hint
+                if not self.skip_limit:
                     raise InputError(
                         f"{failures[row]}\nRepair or remove it, or set a skip limit: "
                         "Trainer(tolerance=jaxpar.Tolerance(unreadable_examples=N))."
                     ) from error
-        return examples, failures
+        if not examples:
+            examples = {task.rows[0]: self._stand_in(source, plan, failures)}
+        if self.collate:
+            data = _collate.checked(self.collate(list(examples.values())), len(examples))
+        else:
+            data = _collate.stack(list(examples.values()), [indices[row] for row in examples])
+        return Part(list(examples), *narrowed(data, wide=self.wide, thorough=task.is_first), failures)
 
-    def _stand_in(self, plan: Plan, unreadable: dict[int, str]) -> Any:
-        """Any readable example, to fill a host's slots when none of its own can be read."""
-        spare = [*map(int, plan.indices), *range(min(len(self._source), self._skip_limit + 1))]
-        for index in spare:
+    def _stand_in(self, source: Any, plan: Plan, failures: dict[int, str]) -> Any:
+        """Any readable example, to fill the slots when none of their own can be read."""
+        unreadable = {int(plan.indices[row]) for row in failures}
+        spare = range(self.skip_limit + 1 if isinstance(source, Unsized) else min(len(source), self.skip_limit + 1))
+        for index in itertools.chain(plan.indices.tolist(), spare):
             if index not in unreadable:
                 with contextlib.suppress(Exception):
-                    return read(self._source, index, (self._seed, plan.epoch, 0))
-        raise InputError(f"No readable example was found within the skip limit. {next(iter(unreadable.values()))}")
+                    return read(source, index, (self.seed, plan.epoch, 0))
+        raise InputError(f"No readable example was found within the skip limit. {next(iter(failures.values()))}")

@@ -1,13 +1,15 @@
 """From a step's number to its examples. Everything here is pure, so the step number is all the state a run needs."""
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from jaxpar._errors import InputError, shorten
+from jaxpar.data._lanes import Blocks, LaneOrder
 from jaxpar.data._shuffle import Permutation
 
 Sampler = Callable[[int, int], Iterable[Any]]
@@ -26,6 +28,9 @@ class Plan:
         positions: With the seed and the epoch, these key each row's random draws.
         padded_rows: The rows that the step is padded to.
         number: The step's place in its epoch, from 0.
+        epoch_steps: None until it is known.
+        examples: Those of an iterable, which can't be looked up by index.
+        resume: What an iterable needs in order to go on after this step, as JSON.
     """
 
     indices: np.ndarray
@@ -33,15 +38,22 @@ class Plan:
     padded_rows: int
     epoch: int
     number: int
-    epoch_steps: int
+    epoch_steps: int | None
+    examples: list[Any] | None = None
+    resume: Mapping[str, Any] = field(default_factory=dict)
 
     @property
     def ends_epoch(self) -> bool:
         return self.number + 1 == self.epoch_steps
 
+    @property
+    def following(self) -> tuple[int, int]:
+        """The next step's epoch and number."""
+        return (self.epoch + 1, 0) if self.ends_epoch else (self.epoch, self.number + 1)
+
 
 class _EvenBatches(Sequence[np.ndarray]):
-    def __init__(self, length: int, batch_size: int, drop_last: bool, order: Permutation | None) -> None:
+    def __init__(self, length: int, batch_size: int, drop_last: bool, order: Permutation | LaneOrder | None) -> None:
         self._length, self._batch_size, self._order = length, batch_size, order
         self._steps = length // batch_size if drop_last else -(-length // batch_size)
 
@@ -54,25 +66,68 @@ class _EvenBatches(Sequence[np.ndarray]):
         return np.arange(start, stop) if self._order is None else self._order.between(start, stop)
 
 
-@dataclass(frozen=True)
-class Schedule:
-    """The steps of every epoch over `length` examples. A sampler overrides `shuffle` and `drop_last`."""
+@dataclass
+class Schedule(ABC):
+    """The steps of every epoch. A sampler overrides `shuffle` and `drop_last`."""
 
-    length: int
+    length: int | None
     batch_size: int
     seed: int
     shuffle: bool = False
     drop_last: bool = False
     sampler: Sampler | None = None
 
-    def epoch(self, epoch: int) -> Sequence[Any]:
+    is_endless = False
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    def epoch_steps(self, epoch: int) -> int | None:
+        return None
+
+    @abstractmethod
+    def locate(self, step: int, stored: Mapping[str, Any] | None = None) -> tuple[int, int]:
+        """The epoch of a step counted from the start of the run, and its place in that epoch.
+
+        `stored` is a feed's last position, which spares an iterable the replay.
+        """
+
+    @abstractmethod
+    def plans(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Plan]:
+        """Training steps from the given place on. Two rows never share a position, even if they hold one example."""
+
+    @abstractmethod
+    def single_pass(self) -> Iterator[Plan]:
+        """Each example once. Its index is its position, so its draws don't depend on the batch size or the order."""
+
+
+class SizedSchedule(Schedule):
+    length: int
+
+    def __init__(self, blocks: Blocks | None, *settings: Any) -> None:
+        super().__init__(*settings)
+        self._blocks = blocks
+
+    def describe(self) -> str:
+        return f"{self.length} examples"
+
+    def epoch_steps(self, epoch: int) -> int:
+        return len(self._steps(epoch, None))
+
+    def _order(self, epoch: int) -> Permutation | LaneOrder | None:
+        if not self.shuffle or self.sampler is not None:
+            return None
+        if self._blocks:
+            return LaneOrder(self._blocks, self.seed, epoch, self.batch_size)
+        return Permutation(self.length, self.seed, epoch)
+
+    def _steps(self, epoch: int, order: Permutation | LaneOrder | None) -> Sequence[Any]:
         if self.sampler is None:
             if self.drop_last and self.length < self.batch_size:
                 raise InputError(
                     f"drop_last leaves no step: the data has {self.length} examples and batch_size is "
                     f"{self.batch_size}. Lower the batch size or keep the last batch."
                 )
-            order = Permutation(self.length, self.seed, epoch) if self.shuffle else None
             return _EvenBatches(self.length, self.batch_size, self.drop_last, order)
         steps: Any = self.sampler(self.seed, epoch)
         if not (hasattr(steps, "__len__") and hasattr(steps, "__getitem__")):
@@ -81,27 +136,24 @@ class Schedule:
             raise InputError(f"The sampler gave no step for epoch {epoch}. It must give at least one index array.")
         return steps
 
-    def locate(self, step: int) -> tuple[int, int]:
-        """The epoch of a step counted from the start of the run, and its place in that epoch."""
+    def locate(self, step: int, stored: Mapping[str, Any] | None = None) -> tuple[int, int]:
         if self.sampler is None:
-            return divmod(step, len(self.epoch(0)))
+            return divmod(step, self.epoch_steps(0))
         epoch = 0
-        while step and step >= (steps := len(self.epoch(epoch))):
+        while step and step >= (steps := self.epoch_steps(epoch)):
             epoch, step = epoch + 1, step - steps
         return epoch, step
 
     def plans(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Plan]:
-        """Training steps from the given place on. Two rows never share a position, even if they hold one example."""
         for current in itertools.count(epoch) if until_epoch is None else range(epoch, until_epoch):
-            steps = self.epoch(current)
+            steps = self._steps(current, self._order(current))
             for place in range(number if current == epoch else 0, len(steps)):
                 indices = self._checked(steps[place], current, place)
                 positions = place * self.batch_size + np.arange(len(indices))
                 yield Plan(indices, positions, self._padded_rows(indices), current, place, len(steps))
 
     def single_pass(self) -> Iterator[Plan]:
-        """Each example once. Its index is its position, so its draws don't depend on the batch size or the order."""
-        steps = self.epoch(0)
+        steps = self._steps(0, LaneOrder(self._blocks, None, 0, self.batch_size) if self._blocks else None)
         if self.sampler is not None:
             self._check_each_once(steps)
         every = (self._checked(steps[place], 0, place) for place in range(len(steps)))

@@ -1,8 +1,8 @@
-"""What counts as data: arrays in memory, or anything with `__len__` and `__getitem__`."""
+"""What counts as data: arrays in memory, anything with `__len__` and `__getitem__`, or an iterable."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import jax
@@ -11,6 +11,9 @@ import numpy as np
 from jaxpar._errors import InputError, shorten
 from jaxpar._trees import PyTree, fingerprint, is_on_disk, name_of, named_leaves
 from jaxpar.data._collate import as_arrays, is_field, warn_if_masked
+from jaxpar.data._lanes import Blocks
+from jaxpar.data._native import MapInOrder, Native, Unsized, native
+from jaxpar.data._stream import Stream
 
 Transform = Callable[[Any, np.random.Generator], Any]
 
@@ -77,7 +80,7 @@ def _column(path: jax.tree_util.KeyPath, values: Any) -> Any:
     return column
 
 
-class Mapped:
+class Mapped(Native):
     def __init__(self, source: Any, transform: Transform) -> None:
         self.source, self.transform = source, transform
 
@@ -89,62 +92,115 @@ class Mapped:
         index = range(len(self))[index]
         return read(self, index, (0, 0, index))
 
+    def prepare(self, map_in_order: MapInOrder) -> None:
+        native(self.source).prepare(map_in_order)
 
-def map(source: Any, fn: Transform) -> Mapped:
+    def blocks(self) -> Blocks | None:
+        return native(self.source).blocks()
+
+    def fetch(self, indices: np.ndarray) -> None:
+        native(self.source).fetch(indices)
+
+    def make_room(self, examples: int) -> None:
+        native(self.source).make_room(examples)
+
+    def files(self) -> dict[str, str]:
+        return native(self.source).files()
+
+
+def map(source: Any, fn: Transform) -> Any:
     """Data whose examples are `fn(example, rng)`, computed as they are loaded.
 
     `rng` is a NumPy generator keyed by the seed, the epoch and the example's position. Draw from nothing else: a global
     generator gives other results on other worker and host counts.
     """
-    return Mapped(as_source(source, may_be_empty=True), fn)
+    source = as_source(source, may_be_empty=True)
+    return source.each(lambda inner: Mapped(inner, fn)) if isinstance(source, Unsized) else Mapped(source, fn)
 
 
 def as_source(data: Any, *, may_be_empty: bool = False) -> Any:
+    if isinstance(data, Native):  # Its length may have to wait for `prepare`.
+        return data
     if isinstance(data, Mapping) or is_array(data):
         data = Arrays(data)
     elif isinstance(data, tuple) and len(data) > 1 and all(is_array(x) and np.ndim(x) for x in data):
         raise InputError(
             "A tuple of arrays could be fields or examples. Pass a dict like {'x': x, 'y': y}, or a list of examples."
         )
-    elif isinstance(data, str | bytes) or not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
+    elif isinstance(data, str | bytes | Set) or not (_is_indexed(data) or _is_stream(data)):
         raise InputError(
-            f"Data must be a dict of arrays or have __len__ and __getitem__, but this is a {type(data).__name__}. "
-            "Pass the data set itself, not a path, an iterator or a loader."
+            f"Data must be a dict of arrays, have __len__ and __getitem__, or be an iterable of examples, but this is "
+            f"a {type(data).__name__}. Pass the data set itself, not a loader; read files with jaxpar.data.shards."
         )
+    elif not _is_indexed(data):
+        return Stream(data)
     if not may_be_empty and not len(data):
         raise InputError("The data is empty: it has no examples. Check its path and any filter or split.")
     return data
 
 
+def _is_indexed(data: Any) -> bool:
+    # PyTorch's and Hugging Face's iterable sets have a `__getitem__` that gives no example.
+    is_iterable_set = any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
+    return hasattr(data, "__len__") and hasattr(data, "__getitem__") and not is_iterable_set
+
+
+def _is_stream(data: Any) -> bool:
+    """A loader's batches would be taken for examples."""
+    return isinstance(data, Iterable) and not hasattr(data, "batch_sampler")
+
+
+def _unwrapped(source: Any, index: int) -> tuple[Any, int, list[Transform]]:
+    """What holds an example, its index there, and the transforms that follow."""
+    transforms: list[Transform] = []
+    if isinstance(source, Unsized):
+        source, index = source.locate(index)
+    while isinstance(source, Mapped):
+        transforms.insert(0, source.transform)
+        source = source.source
+    return source, index, transforms
+
+
 def read(source: Any, index: int, key: tuple[int, int, int]) -> Any:
     """One example. Nested maps draw in turn from one generator, keyed by (seed, epoch, position)."""
-    transforms = []
-    while isinstance(source, Mapped):
-        transforms.append(source.transform)
-        source = source.source
+    source, index, transforms = _unwrapped(source, index)
     example = source[index]
     if transforms:
         rng = np.random.default_rng(key)
-        for transform in reversed(transforms):
+        for transform in transforms:
             example = transform(example, rng)
     return example
+
+
+def draws_randomly(source: Any) -> bool:
+    """Whether a map draws from its generator for the first example."""
+    source, index, transforms = _unwrapped(source, 0)
+    rng = np.random.default_rng(0)
+    with contextlib.suppress(Exception):
+        example = source[index] if transforms else None
+        for transform in transforms:
+            example = transform(example, rng)
+    return rng.bit_generator.state != np.random.default_rng(0).bit_generator.state
 
 
 def name_of_example(source: Any, index: int) -> str:
     """Its index, and its path if the source knows one."""
     path = None
     with contextlib.suppress(Exception):  # Whatever broke a read may break this too.
-        path = _describe(source, index)
+        path = where_is(source, index)
     return f"{index} ({path})" if path else str(index)
 
 
 def why_unreadable(source: Any, index: int, error: Exception) -> str:
-    return f"Example {name_of_example(source, index)} can't be read: {type(error).__name__}: {error}"
+    name = name_of_example(source, index)
+    # Shards say the place themselves.
+    name = str(index) if isinstance(error, InputError) and name == f"{index} ({str(error).split(': ')[0]})" else name
+    return f"Example {name} can't be read: {type(error).__name__}: {error}"
 
 
-def _describe(source: Any, index: int) -> str | None:
-    while isinstance(source, Mapped):
-        source = source.source
+def where_is(source: Any, index: int) -> str | None:
+    """The example's path, if its source knows one."""
+    source, index, _ = _unwrapped(source, index)
     if callable(getattr(source, "describe", None)):
         return str(source.describe(index))
     item = source[index] if isinstance(source, list | tuple) else None
@@ -154,6 +210,8 @@ def _describe(source: Any, index: int) -> str | None:
 def data_fingerprint(source: Any) -> dict[str, str]:
     """Digests of all that is in memory, and of the first few examples of what has to be loaded."""
     digests = {"length": str(len(source))}
+    if files := native(source).files():
+        digests["files"] = fingerprint(list(files.values()))
     base = source
     while isinstance(base, Mapped):
         base = base.source
@@ -161,7 +219,7 @@ def data_fingerprint(source: Any) -> dict[str, str]:
         digests["arrays"] = fingerprint(base.columns)
     elif isinstance(base, list | tuple) and all(is_field(x) or is_array(x) for x in jax.tree.leaves(base[0])):
         digests["examples"] = fingerprint([fingerprint(example) for example in base])
-    if source is not base or len(digests) == 1:
+    if source is not base or digests.keys() <= {"length", "files"}:
         for index in range(min(len(source), 3)):
             with contextlib.suppress(Exception):  # An unreadable example is reported when its turn comes.
                 digests[f"example {index}"] = fingerprint(as_arrays(read(source, index, (0, 0, index))))

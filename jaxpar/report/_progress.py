@@ -21,7 +21,7 @@ class ProgressReport:
 
     _on_screen = False  # A validation inside `fit` leaves the terminal to the training's bar.
 
-    def __init__(self, label: str, done: int, total: int, *, quiet: bool) -> None:
+    def __init__(self, label: str, done: int, total: int | None, *, quiet: bool) -> None:
         self._label, self.done, self.total, self._quiet = label, done, total, quiet
         self._began: tuple[float, int] | None = None
         self._examples = 0
@@ -71,13 +71,14 @@ class ProgressReport:
         return self._examples / (time.monotonic() - self._began[0]) if self._began and self._examples else None
 
     def _status(self, metrics: Mapping[str, float] | None, step: int) -> str:
-        parts = [f"step {step}/{self.total}"]
+        parts = [f"step {step}" if self.total is None else f"step {step}/{self.total}"]
         if metrics is not None:
             parts.append(f"loss {metrics['loss']:.4g}")
             if "learning_rate" in metrics:
                 parts.append(f"lr {metrics['learning_rate']:.3g}")
         if self._began and (rate := self.examples_per_second()):
-            per_step = (time.monotonic() - self._began[0]) / (self.done - self._began[1])
-            left = datetime.timedelta(seconds=round(per_step * max(self.total - self.done, 0)))
-            parts += [f"{rate:,.{0 if rate >= 100 else 1}f} examples/s", f"{left} left"]
+            parts.append(f"{rate:,.{0 if rate >= 100 else 1}f} examples/s")
+            if self.total is not None:
+                per_step = (time.monotonic() - self._began[0]) / (self.done - self._began[1])
+                parts.append(f"{datetime.timedelta(seconds=round(per_step * max(self.total - self.done, 0)))} left")
         return "  ".join(parts)

@@ -1,15 +1,18 @@
 """What `fit`, `evaluate` and `predict` all work with: the state, the steps that take it, and how data is loaded."""
 
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from jaxpar._errors import InputError
-from jaxpar.data._loader import Collate, Loaded, Loader
+from jaxpar.data._loader import Collate, Loaded, Loader, map_on
+from jaxpar.data._native import native
 from jaxpar.data._samplers import Schedule
+from jaxpar.data._schedules import StreamSchedule, schedule_for
 from jaxpar.parallel._batch import Batch
 from jaxpar.steps._compiled import Steps
 from jaxpar.steps._forward import Call
@@ -28,6 +31,7 @@ class Engine:
         self._state = state
         self._changed_fields: set[tuple[Any, ...]] = set()
         self._step: int | None = 0
+        self._unfinished: StreamSchedule | None = None
 
     @property
     def state(self) -> TrainState:
@@ -49,7 +53,18 @@ class Engine:
         self._state, self._step = state, None if self._step is None else self._step + steps
 
     def schedule(self, source: Any, **order: Any) -> Schedule:
-        return Schedule(len(source), self.placement.layout.batch_size, self.seed, **order)
+        """On all hosts."""
+        native(source).prepare(functools.partial(map_on, self.workers))
+        return schedule_for(source, self.placement.layout.batch_size, self.seed, **order)
+
+    def training_schedule(self, source: Any, **order: Any) -> Schedule:
+        """Given the same iterator again, it is the one that has read ahead in it."""
+        schedule = self.schedule(source, **order)
+        if isinstance(schedule, StreamSchedule) and isinstance(schedule.iterable, Iterator):
+            if self._unfinished is None or self._unfinished.iterable is not schedule.iterable:
+                self._unfinished = schedule
+            return self._unfinished
+        return schedule
 
     def loader(self, source: Any, schedule: Schedule, collate: Collate | None, seed: int | None = None) -> Loader:
         with self.precision.scope():

@@ -60,7 +60,7 @@ class Fit:
         """Returns whether there is anything to train."""
         step, placement = self.engine.step, self.engine.placement
         self.journal.follow(self.feed)
-        if not self.feed.steps_left:
+        if self.feed.is_over:
             self._say("Nothing to train: the run has already taken %d steps (%d epochs).", step, self.feed.epoch)
             return False
         self._call("on_start", {"step": step, "epoch": self.feed.epoch})
@@ -79,7 +79,7 @@ class Fit:
         first = self.engine.step
         with contextlib.ExitStack() as stack:
             batches = stack.enter_context(contextlib.closing(self.feed.batches()))
-            report = ProgressReport("train", first, first + self.feed.steps_left, quiet=self.engine.quiet)
+            report = ProgressReport("train", first, self.feed.last_step, quiet=self.engine.quiet)
             stack.enter_context(report)
             skips = Skips(self.engine, self.feed)
             stack.enter_context(self.journal.recording(first, self.timetable.log_every, report, self.saver.log, skips))
@@ -93,13 +93,13 @@ class Fit:
                     self.profile.follow(step - 1, self._queue.finish)
                 self.journal.unreadable.add(loaded.unreadable)
                 self._queue.add(loaded)
-                report.total = step + self.feed.steps_left
+                report.total = self.feed.last_step
                 if self._after(step, loaded.epoch, loaded.epoch if loaded.ends_epoch else None):
                     break
 
     def _after(self, step: int, epoch: int, finished_epoch: int | None) -> bool:
         """Does all that is due after a step. Returns whether to stop."""
-        stop, watched = not self.feed.steps_left, self.hooks.has("on_step")
+        stop, watched = self.feed.is_over, self.hooks.has("on_step")
         if watched:
             self._queue.flush()
             self._call("on_step", StepLogs(step, epoch, self._queue.latest))

@@ -38,6 +38,7 @@ class _Progress:
     Attributes:
         sums: The metrics of the unfinished "epoch" and logging "interval", so that their means survive a resume.
         unfinished: The record of an epoch that the run ended inside. It leaves the history when training goes on.
+        position: The feed's.
     """
 
     epoch: int = 0
@@ -46,6 +47,7 @@ class _Progress:
     unfinished: dict[str, float] | None = None
     skipped_in_a_row: int = 0
     unreadable: list[tuple[int, str]] = field(default_factory=list)
+    position: dict[str, Any] | None = None
 
 
 def _with_own(record: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -104,6 +106,10 @@ class Journal:
         return self._feed.epoch if self._feed else self._progress.epoch
 
     @property
+    def position(self) -> dict[str, Any] | None:
+        return self._feed.position if self._feed else self._progress.position
+
+    @property
     def history(self) -> list[dict[str, float]]:
         return [dict(record) for record in (*self._progress.history, self._progress.unfinished) if record]
 
@@ -112,7 +118,7 @@ class Journal:
         if self._identity is not None:
             feed.follow(self._identity)
         self._identity, self._progress.epoch = feed.identity, feed.epoch
-        self._feed = feed if feed.steps_left else None
+        self._feed = None if feed.is_over else feed
 
     @contextlib.contextmanager
     def recording(self, step: int, log_every: int, report: ProgressReport, log: Log, skips: Skips) -> Iterator[None]:
@@ -167,6 +173,7 @@ class Journal:
         """Brings the stored form up to date."""
         progress = self._progress
         progress.epoch, progress.unreadable = self.epoch, sorted(self.unreadable.reasons.items())
+        progress.position = self.position
         if self._latest is not None:
             progress.sums = {span: to_lists(totals) for span, totals in self._sums.items()}
             # The sums are missing if an error came with an epoch's first step.

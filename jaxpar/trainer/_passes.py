@@ -1,9 +1,9 @@
 """One pass over the data that changes no weight: evaluation and prediction."""
 
 import contextlib
-import dataclasses
+import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,12 +15,14 @@ from jaxpar._activity import doing, waiting_for
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, fingerprint, named_leaves
 from jaxpar.checkpoint._location import Location
-from jaxpar.checkpoint._predictions import DONE, SKIPPED, TO_DO, Predictions, PredictionWriter, load_predictions
+from jaxpar.checkpoint._predictions import SKIPPED, TO_DO, Predictions, PredictionWriter, load_predictions
 from jaxpar.checkpoint._run_folder import writing
 from jaxpar.cluster._agreement import agree, agree_on_batch
 from jaxpar.cluster._group import on_first_rank
+from jaxpar.data._feed import agree_on_examples
 from jaxpar.data._loader import Collate, Loaded
 from jaxpar.data._samplers import Plan, Sampler
+from jaxpar.data._schedules import digest
 from jaxpar.data._sources import as_source, data_fingerprint
 from jaxpar.metrics._totals import Totals, check_faults
 from jaxpar.parallel._batch import layout_of
@@ -34,10 +36,6 @@ from jaxpar.trainer._tolerance import Unreadable, warn_of_non_finite_score
 Sink = Callable[[np.ndarray, PyTree, np.ndarray], None]
 
 
-def _ignore(*_: Any) -> None:
-    """The sink of every rank but the one that writes."""
-
-
 class Pass:
     def __init__(
         self, engine: Engine, data: Any, sampler: Sampler | None, collate: Collate | None, seed: int | None = None
@@ -45,9 +43,9 @@ class Pass:
         self._engine, self._collate, self._seed = engine, collate, engine.seed if seed is None else int(seed)
         self._source = as_source(data)
         self._schedule = engine.schedule(self._source, sampler=sampler)
-        self._steps = len(self._schedule.epoch(0))
+        self._steps = self._schedule.epoch_steps(0)
         self.unreadable = Unreadable(engine.tolerance.unreadable_examples)
-        agree({"data length": len(self._source), "number of steps": self._steps, "seed": self._seed})
+        agree({"data length": self._schedule.length, "number of steps": self._steps, "seed": self._seed})
 
     def evaluate(self, state: TrainState) -> dict[str, float]:
         merged: Any = None
@@ -68,62 +66,74 @@ class Pass:
 
     def predict(self, state: TrainState, fn: Callable[..., Any]) -> PyTree:
         arrays: PyTree = None
+        length = self._schedule.length
+        pieces = []  # Of an iterable, whose length shows only at its end.
 
         def keep(indices: np.ndarray, rows: PyTree, _: np.ndarray) -> None:
             nonlocal arrays
+            if length is None:
+                pieces.append(rows)
+                return
             if arrays is None:
-                arrays = jax.tree.map(lambda x: np.zeros((len(self._source), *x.shape[1:]), x.dtype), rows)
+                arrays = jax.tree.map(lambda x: np.zeros((length, *x.shape[1:]), x.dtype), rows)
             for array, part in zip(jax.tree.leaves(arrays), jax.tree.leaves(rows), strict=True):
                 array[indices] = part
 
-        self._predict(state, fn, self._schedule.single_pass(), 0, keep)
-        return arrays
+        self._predict(state, fn, self._schedule.single_pass(), 0, keep, own=False)
+        return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces) if pieces else arrays
 
     def predict_into(self, folder: Location, state: TrainState, fn: Callable[..., Any]) -> Predictions:
         weights = {name: fingerprint(self._engine.placement.to_host(w)) for name, w in sorted(state.weights.items())}
         settings = {"seed": self._seed, "precision": self._engine.precision.name}
-        writer: PredictionWriter | None = None
+        plans = self._schedule.single_pass()
+        first = last = next(plans)
 
-        def open_folder() -> np.ndarray:
-            nonlocal writer
-            origin = {"weights": {"all": fingerprint(weights)}, "data": data_fingerprint(self._source)}
-            writer = PredictionWriter(folder.path, len(self._source), {**origin, "seed or precision": settings})
-            return writer.status()
+        def unfinished(status: np.ndarray) -> Iterator[Plan]:
+            nonlocal last
+            for last in itertools.chain([first], plans):
+                if last.indices.max() >= len(status) or (status[last.indices] == TO_DO).any():
+                    yield last
 
         with writing(folder):
             with doing("opening the prediction folder", patient=True):
-                status = on_first_rank(open_folder)
+                data = on_first_rank(lambda: self._fingerprint(first))
+                origin = {"weights": {"all": fingerprint(weights)}, "data": data, "seed or precision": settings}
+                writer = PredictionWriter(folder.path, self._schedule.length, origin)
+                status = on_first_rank(writer.status)
             self.unreadable.add(
                 {int(i): f"Example {i} couldn't be read earlier" for i in np.flatnonzero(status == SKIPPED)}
             )
-
-            def unfinished() -> Iterable[Plan]:
-                return (plan for plan in self._schedule.single_pass() if (status[plan.indices] == TO_DO).any())
-
+            done = int(np.count_nonzero(status)) // self._schedule.batch_size
             try:
-                done = self._steps - sum(1 for _ in unfinished())
-                if done < self._steps:
-                    self._predict(state, fn, unfinished(), done, writer.write if writer else _ignore)
-                else:
-                    self._predict(state, fn, self._one_example(status), done - 1, writer.check if writer else _ignore)
+                left = unfinished(status)
+                if following := next(left, None):
+                    self._predict(state, fn, itertools.chain([following], left), done, writer.write, own=True)
+                else:  # One step tells whether a finished folder holds outputs of this function's names and shapes.
+                    self._predict(state, fn, [first], done, writer.check, own=True)
             finally:
-                if writer:
-                    writer.flush()
+                writer.flush()
             cluster.barrier()
+            on_first_rank(lambda: writer.finish(int(last.indices[-1]) + 1))
         return load_predictions(folder.path)
 
-    def _one_example(self, status: np.ndarray) -> list[Plan]:
-        """Enough to tell whether a finished folder holds outputs of this function's names and shapes."""
-        index = np.flatnonzero(status == DONE)[:1]
-        first = next(self._schedule.single_pass())
-        return [dataclasses.replace(first, indices=index, positions=index)] if len(index) else []
+    def _fingerprint(self, first: Plan) -> dict[str, str]:
+        if first.examples is None:
+            return data_fingerprint(self._source)
+        return {"length": "unknown", "first example": digest(first.examples[0])}
 
-    def _predict(self, state: TrainState, fn: Callable[..., Any], plans: Iterable[Plan], done: int, sink: Sink) -> None:
+    def _predict(
+        self, state: TrainState, fn: Callable[..., Any], plans: Iterable[Plan], done: int, sink: Sink, *, own: bool
+    ) -> None:
+        """With `own`, each host's sink gets only the rows of its devices."""
         first_forms: dict[str, str] = {}
 
         def unpad(loaded: Loaded, result: tuple[PyTree, jax.Array]) -> None:
-            rows = len(loaded.plan.indices)
-            outputs, readable = self._engine.placement.rows_to_host(result, layout_of(loaded.batch), rows)
+            indices, layout, placement = loaded.plan.indices, layout_of(loaded.batch), self._engine.placement
+            if own:
+                rows, (outputs, readable) = placement.own_rows_to_host(result, layout, len(indices))
+                indices = indices[rows]
+            else:
+                outputs, readable = placement.rows_to_host(result, layout, len(indices))
             for name, output in named_leaves(outputs).items():
                 if first_forms.setdefault(name, form := f"{output.dtype} {output.shape[1:]}") != form:
                     raise InputError(
@@ -132,7 +142,7 @@ class Pass:
                     )
             for output in jax.tree.leaves(outputs):
                 output[~readable] = 0
-            sink(loaded.plan.indices, outputs, readable)
+            sink(indices, outputs, readable)
 
         step, call = self._engine.steps.predict(fn)
         self._run("predict", lambda batch: step(state, batch, np.uint32(self._seed)), [call], plans, done, unpad)
@@ -162,6 +172,7 @@ class Pass:
                 self.unreadable.add(loaded.unreadable)
                 self._engine.check_values(calls, loaded)
                 if number == 0:
+                    agree_on_examples(loaded.plan)
                     agree_on_batch(loaded.plan.indices, loaded.batch.data)
                 with waiting_for(what):
                     result = step(self._engine.place(loaded.batch))

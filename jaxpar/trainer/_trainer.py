@@ -22,7 +22,8 @@ from jaxpar.cluster._agreement import agree
 from jaxpar.cluster._join import require_joined
 from jaxpar.cluster._logs import log_to_console
 from jaxpar.data._feed import Feed, Limit
-from jaxpar.data._loader import Collate
+from jaxpar.data._loader import Collate, Workers
+from jaxpar.data._processes import Processes
 from jaxpar.data._samplers import Sampler
 from jaxpar.data._sources import as_source
 from jaxpar.metrics._totals import Totals
@@ -68,7 +69,8 @@ class Trainer:
         seed: Decides the order of the examples, their augmentation and the dropout.
         precision: The layers' compute type: "float32", "bfloat16", "float16" (with loss scaling) or "float64".
         accumulate: Into how many microbatches a step's batch is cut.
-        workers: Threads that load batches. By default none for arrays in memory, and one for other data.
+        workers: Threads that load batches, or `jaxpar.data.Processes(n)`. By default none for arrays in memory, and
+            one thread for other data.
         callbacks: See `jaxpar.Callback`.
         checkpoints: When to save and what to keep.
         ema: Keeps a moving average of the weights.
@@ -96,7 +98,7 @@ class Trainer:
         seed: int = 0,
         precision: str = "float32",
         accumulate: int = 1,
-        workers: int | None = None,
+        workers: Workers = None,
         callbacks: Iterable[Any] = (),
         checkpoints: Checkpoints | None = None,
         ema: Ema | None = None,
@@ -146,7 +148,8 @@ class Trainer:
             "tolerance": dataclasses.asdict(tolerance),
         }
         self._agree_with_other_hosts(settings, folder, weights)
-        settings["workers"], retired = workers, self._architecture.retired
+        settings["workers"] = repr(workers) if isinstance(workers, Processes) else workers
+        retired = self._architecture.retired
         self._saver = Saver(folder, checkpoints, settings, shapes, metadata, retired) if folder else NoFolder()
         if self._saver.has_checkpoint:
             self.restore("latest")
@@ -187,7 +190,7 @@ class Trainer:
         On SIGTERM or Ctrl-C, it finishes the step, saves, and exits the process with status 143 or 130.
 
         Args:
-            data: A dict of equally long arrays, or anything with `__len__` and `__getitem__`.
+            data: A dict of equally long arrays, anything with `__len__` and `__getitem__`, a mixture, or an iterable.
             val: Data, a dict of named data, or `fn(trainer) -> dict`. Scored at the intervals and at the end.
             sampler: `sampler(seed, epoch)` gives one array of indices per step. It overrides `shuffle` and `drop_last`.
             collate: Joins a list of examples into arrays of one of a few shapes; also used for `val`.
@@ -203,8 +206,8 @@ class Trainer:
         engine, limit = self._engine, Limit(epochs, steps)
         timetable = Timetable(log_every, val_every_steps, val_every_epochs)
         source = as_source(data)
-        schedule = engine.schedule(source, shuffle=shuffle, drop_last=drop_last, sampler=sampler)
-        feed = Feed(schedule, engine.loader(source, schedule, collate), limit, self.step)
+        schedule = engine.training_schedule(source, shuffle=shuffle, drop_last=drop_last, sampler=sampler)
+        feed = Feed(schedule, engine.loader(source, schedule, collate), limit, self.step, self._journal.position)
         validate = None
         if val is None:
             self._callbacks.warn_if_unvalidated()
@@ -365,11 +368,12 @@ class Trainer:
             return self._architecture.ordinary(weights)
 
 
-def _check_arguments(batch_size: int, accumulate: int, seed: int, workers: int | None) -> None:
+def _check_arguments(batch_size: int, accumulate: int, seed: int, workers: Workers) -> None:
     check_count("batch_size", batch_size)
     check_count("accumulate", accumulate)
     _check_seed(seed)
-    check_count("workers", workers, 0, optional=True)
+    if not isinstance(workers, Processes):
+        check_count("workers", workers, 0, optional=True)
     if accumulate > batch_size:
         raise InputError(f"accumulate={accumulate} can't cut a batch of {batch_size}. batch_size is the whole step's.")
 

@@ -32,7 +32,7 @@ def fit(data=DATA, loss=loss, **options):
         (lambda: fit([{"x": 1.0}, {"y": 1.0}]), r"example 1 has the fields \['y'\]"),
         (lambda: fit({"x": [[1, 2], [3]]}), "'x' have different shapes"),
         (lambda: fit({**DATA, "label": DATA["label"][:5]}), "label has 5, x has 20"),
-        (lambda: fit(iter(as_list(DATA))), "__len__ and __getitem__"),
+        (lambda: fit("data/train.csv"), "__len__ and __getitem__"),
         (lambda: fit((DATA["x"], DATA["label"])), "tuple of arrays"),
         (lambda: fit(make_data(3), drop_last=True), "drop_last leaves no step"),
         (lambda: fit(epochs=None), "epochs=, steps= or both"),

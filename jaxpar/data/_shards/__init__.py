@@ -1,0 +1,1 @@
+"""Files of records, read in place a block at a time."""

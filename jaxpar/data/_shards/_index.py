@@ -1,0 +1,155 @@
+"""Where the blocks of a set of files are. It is found once, kept in the cache, and mapped into memory."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import time
+import uuid
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxpar._errors import InputError
+from jaxpar._files._once import cache_folder
+from jaxpar.data._native import SourceError, survey, surveyed_once
+from jaxpar.data._shards._file import File
+from jaxpar.data._shards._format import Block, Contents, Format
+from jaxpar.data._workers import ordered_map
+
+_VERSION = 1
+_REQUESTS = 16
+_WORTH_KEEPING_SECONDS = 0.02
+_MOST_RUNS = 1 << 18  # Each epoch shuffles a table of them.
+
+
+class Index:
+    """
+    Attributes:
+        starts: The index of each block's first record, and last the number of records.
+        runs: Like `starts`, but with neighbours joined if there are very many blocks.
+        first_blocks: The number of each file's first block, and last the number of blocks.
+        checksums: Of each file, with its size and its blocks.
+        faults: By block.
+    """
+
+    def __init__(self, files: list[File], format: Format, *, together: bool) -> None:
+        name = f"shards/{_digest(format, ' '.join(f'{file.name} {file.size} {file.version}' for file in files))}"
+
+        def scan_all(together: bool) -> list[Any]:
+            in_order = functools.partial(ordered_map, workers=_REQUESTS if files[0].is_remote else 0)
+            return survey("Indexing files", functools.partial(_scan, format), files, in_order, together=together)
+
+        self._folder = surveyed_once(name, scan_all, functools.partial(_write, files, format), together=together)
+        self._open()
+
+    def _open(self) -> None:
+        try:
+            facts = json.loads((self._folder / "facts.json").read_text(encoding="utf-8"))
+            self._blocks, self.starts, self.runs, self.first_blocks, self.checksums = (
+                np.asarray(np.load(self._folder / f"{name}.npy", mmap_mode="r"))
+                for name in ("blocks", "starts", "runs", "first_blocks", "checksums")
+            )
+        except (OSError, ValueError, EOFError) as error:
+            raise SourceError(f"An index of shards is damaged ({error}). Delete {self._folder}.") from None
+        self.faults = {int(block): str(fault) for block, fault in facts["faults"].items()}
+        self.lists, self.size = frozenset(facts["lists"]), int(facts["size"])
+        self.most_bytes, self.most_records = int(facts["most_bytes"]), int(facts["most_records"])
+
+    def __getstate__(self) -> Path:
+        return self._folder
+
+    def __setstate__(self, folder: Path) -> None:
+        self._folder = folder
+        self._open()
+
+    def block(self, number: int) -> Block:
+        return Block(*self._blocks[number].tolist())
+
+    def file_of(self, block: int) -> int:
+        return int(self.first_blocks.searchsorted(block, side="right")) - 1
+
+
+def _digest(format: Format, text: str) -> str:
+    return hashlib.sha256(f"{_VERSION} {format} {text}".encode(errors="surrogateescape")).hexdigest()[:32]
+
+
+def _scan(format: Format, file: File) -> dict[str, Any]:
+    """A slow scan is kept on its own, so that neither a new file nor an interruption repeats it."""
+    kept, started = Path(f"{_scans_folder()}/{_digest(format, file.key)}.json"), time.monotonic()
+    try:
+        found = json.loads(kept.read_text(encoding="utf-8"))
+    except (OSError, ValueError):
+        try:
+            found = vars(format.scan(file) if file.size else Contents())
+        except SourceError:
+            raise
+        except InputError as error:
+            raise InputError(f"Can't read {file.name}: {error}.") from None
+        if file.is_remote or time.monotonic() - started > _WORTH_KEEPING_SECONDS:
+            with contextlib.suppress(OSError):
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                partial = kept.with_name(uuid.uuid4().hex)
+                partial.write_text(json.dumps(found), encoding="utf-8")
+                partial.replace(kept)
+    return found | {"blocks": np.array(found["blocks"], np.int64).reshape(-1, len(Block._fields))}
+
+
+def _scans_folder() -> Path:
+    return cache_folder() / "shards" / "scans"
+
+
+def _write(files: list[File], format: Format, scans: list[dict[str, Any]], folder: Path) -> None:
+    _check_columns(files, scans, format.columns)
+    blocks = np.concatenate([scan["blocks"] for scan in scans])
+    records, sizes = blocks[:, 0], blocks[:, 1]
+    starts, first_blocks = np.r_[0, np.cumsum(records)], np.cumsum([0, *(len(scan["blocks"]) for scan in scans)])
+    runs = np.r_[starts[: -1 : len(blocks) // _MOST_RUNS + 1], starts[-1]]
+    checksums = [
+        hashlib.sha256(f"{file.size} {scan['checksum']}".encode() + scan["blocks"].tobytes()).digest()[:8]
+        for file, scan in zip(files, scans, strict=True)
+    ]
+    arrays = {"blocks": blocks, "starts": starts, "runs": runs, "first_blocks": first_blocks}
+    for name, array in {**arrays, "checksums": np.frombuffer(b"".join(checksums), "<u8")}.items():
+        np.save(folder / f"{name}.npy", array)
+    facts = {
+        "faults": {
+            int(first) + int(block): fault
+            for first, scan in zip(first_blocks, scans, strict=False)
+            for block, fault in scan["faults"].items()
+        },
+        "lists": sorted({name for scan in scans for name in scan["lists"]}),
+        "size": int(sizes.sum()),
+        "most_bytes": int(sizes.max(initial=0)),
+        "most_records": int(records.max(initial=0)),
+    }
+    (folder / "facts.json").write_text(json.dumps(facts), encoding="utf-8")
+
+
+def _check_columns(files: list[File], scans: list[dict[str, Any]], chosen: tuple[str, ...] | None) -> None:
+    # One file of each kind is enough, and one without records has no say.
+    kinds = {
+        repr((scan["columns"], scan["optional"])): (file.name, scan["columns"], scan["optional"])
+        for file, scan in reversed(list(zip(files, scans, strict=True)))
+        if scan["columns"] and len(scan["blocks"])
+    }
+    sometimes = {column for *_, optional in kinds.values() for column in optional}
+    seen: dict[str, tuple[str, str]] = {}
+    for name, columns, _ in kinds.values():
+        for column, kind in columns.items():
+            first, first_kind = seen.setdefault(column, (name, kind))
+            if kind and first_kind and kind != first_kind and column in (chosen or columns):
+                raise InputError(
+                    f"The files' columns differ: {column!r} is {kind} in {name}, but {first_kind} in {first}. "
+                    "Write them with one type, or leave that column out of columns=."
+                )
+    for name, columns, _ in kinds.values():
+        for column in chosen or seen:
+            if column not in columns and column not in sometimes:
+                raise InputError(
+                    f"The files' columns differ: {seen[column][0]} has {column!r}, but {name} has only "
+                    f"{list(columns)}. Choose the ones that all have with columns=, or leave a file out."
+                    if column in seen
+                    else f"There is no column {column!r} in {name}, which has {list(columns)}."
+                )

@@ -1,0 +1,105 @@
+"""Parquet. A block is a row group, of which only the chosen columns are read."""
+
+import functools
+import io
+import re
+import zlib
+from collections.abc import Callable
+from typing import Any
+
+from jaxpar.data._native import SourceError
+from jaxpar.data._shards._extra import require
+from jaxpar.data._shards._file import File
+from jaxpar.data._shards._format import Block, Contents, Format, Records, sampled_checksum
+
+
+class Parquet(Format):
+    def scan(self, file: File) -> Contents:
+        contents = Contents()
+        try:
+            metadata, checksum = _footer(file)
+            contents.columns = {column.name: _kind(column.type) for column in metadata.schema.to_arrow_schema()}
+        except SourceError:
+            raise
+        except (ValueError, OSError) as error:
+            contents.add_fault(f"it is cut short, damaged or no Parquet file ({error})")
+            return contents
+        for number in range(metadata.num_row_groups):
+            group = metadata.row_group(number)
+            chunks = [group.column(column) for column in range(group.num_columns)]
+            chosen = [c for c in chunks if self.columns is None or c.path_in_schema.split(".")[0] in self.columns]
+            # Dictionaries make stored values far smaller than they are in memory.
+            size = sum(max(chunk.total_uncompressed_size, 4 * chunk.num_values) for chunk in chosen)
+            if group.num_rows:
+                contents.blocks.append(Block(group.num_rows, size, 0, 0, number))
+        contents.checksum = sampled_checksum(file, checksum)
+        return contents
+
+    def load(self, file: File, block: Block) -> Records:
+        reader = require("pyarrow.parquet", "Reading Parquet").ParquetFile(
+            _Ranges(file), metadata=_footer(file)[0], pre_buffer=False, page_checksum_verification=True
+        )
+        return _Rows(reader.read_row_group(block.mark, self.columns, use_threads=False))
+
+
+@functools.lru_cache(maxsize=256)
+def _footer(file: File) -> tuple[Any, int]:
+    """The metadata and its checksum. Left to itself, pyarrow would fetch the last 64 KiB, needed or not."""
+    parquet = require("pyarrow.parquet", "Reading Parquet")
+    tail = file.read(max(file.size - 8, 0), file.size)
+    start = file.size - 8 - int.from_bytes(tail[:4], "little")
+    if tail[4:] != b"PAR1" or start < 0:
+        raise ValueError(f"there is no footer at byte {file.size}")
+    footer = file.read(start, file.size - 8)
+    return parquet.read_metadata(require("pyarrow", "").BufferReader(b"PAR1" + footer + tail)), zlib.crc32(footer)
+
+
+def _kind(arrow_type: Any) -> str:
+    """The type without its width, in which writers differ. A column of nulls goes with any."""
+    text = re.sub(r"large_|fixed_size_|_view|\b(item|element): | not null|\[\d+\]", "", str(arrow_type))
+    text = re.sub(r"dictionary<values=(\w+).*?>", r"\1", text)
+    return "" if "null" in text else re.sub(r"\b(halffloat|double)\b", "float", re.sub(r"\bu?int\d+", "int", text))
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, file: File) -> None:
+        self._file, self._at = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._file.size)[whence]
+        return self._at
+
+    def read(self, size: int = -1) -> bytes:
+        data = self._file.read(self._at, self._file.size if size < 0 else min(self._at + size, self._file.size))
+        self._at += len(data)
+        return data
+
+
+class _Rows(Records):
+    """Values are those of pyarrow's `to_pylist`, but are made only for the rows that are read."""
+
+    def __init__(self, table: Any) -> None:
+        self._columns = [
+            (name, _reader(column)) for name, column in zip(table.column_names, table.columns, strict=True)
+        ]
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        return {name: read(number) for name, read in self._columns}
+
+
+def _reader(column: Any) -> Callable[[int], Any]:
+    kind = _kind(column.type)
+    if column.num_chunks == 1 and not column.null_count:
+        column = column.chunk(0)
+        if kind in ("int", "float"):
+            return column.to_numpy(zero_copy_only=False).item
+        if kind in ("list<int>", "list<float>") and hasattr(column, "offsets") and not column.values.null_count:
+            values, offsets = column.values.to_numpy(zero_copy_only=False), column.offsets.to_numpy()
+            return lambda row: values[offsets[row] : offsets[row + 1]].tolist()
+    return lambda row: column[row].as_py()

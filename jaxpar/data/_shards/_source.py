@@ -1,0 +1,205 @@
+"""The source that `shards` returns."""
+
+import bisect
+import dataclasses
+import hashlib
+import logging
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxpar import cluster
+from jaxpar._errors import InputError, check_choice, check_count, shorten
+from jaxpar.data._lanes import USUAL_LANES, Blocks
+from jaxpar.data._lru import Lru
+from jaxpar.data._native import MapInOrder, Native, SourceError
+from jaxpar.data._shards._array_record import ArrayRecord
+from jaxpar.data._shards._file import File
+from jaxpar.data._shards._format import Format, Records
+from jaxpar.data._shards._framed import JsonLines, TfRecord, WebDataset
+from jaxpar.data._shards._index import Index
+from jaxpar.data._shards._listing import find_files
+from jaxpar.data._shards._parquet import Parquet
+from jaxpar.data._shards._sliced import Sliced
+from jaxpar.data._shards._tokens import Npy, Raw
+from jaxpar.data._workers import ordered_map
+
+_log = logging.getLogger("jaxpar")
+
+_FORMATS: dict[str, type[Format]] = {
+    "parquet": Parquet,
+    "jsonl": JsonLines,
+    "tar": WebDataset,
+    "tfrecord": TfRecord,
+    "arrayrecord": ArrayRecord,
+    "npy": Npy,
+    "bin": Raw,
+}
+_WINDOW_BYTES = 1 << 28  # Of all lanes together.
+_OPEN_BYTES = 1 << 30  # Lanes are halved until a block for each fits in this.
+_MOST_LANES = 1 << 16
+_MOST_NAMED = 256
+_REQUESTS = 16
+_WASTE = 16  # Records loaded for each that is used, past which the order is taken to be a bad one.
+
+
+def shards(
+    files: Any,
+    *,
+    columns: Sequence[str] | None = None,
+    format: str | None = None,
+    length: int | None = None,
+    dtype: Any = None,
+    lanes: int | None = None,
+    window: int | None = None,
+) -> "Shards":
+    """A source over files that are read in place. `source[i]` is the i-th record in file order, as a dict.
+
+    `fit` shuffles it so that each file is read about once in an epoch, by all hosts together. A wrapper of your own
+    would hide that order from it, so transform records with `jaxpar.data.map`.
+
+    Args:
+        files: A path, a glob, a folder, an s3, gs or http(s) URL, or a list of those. `{000..127}` is a range.
+        columns: Keeps only these. Of Parquet, the others aren't read.
+        format: "parquet", "jsonl", "tar", "tfrecord", "arrayrecord", "npy" or "bin", if the names don't show it.
+        length: Cuts flat token arrays into records of this many tokens, and leaves out the rest of each file.
+            Without it, records have 1,024 tokens, and the last of a file may be shorter.
+        dtype: That of the tokens in a `.bin` file; uint16 by default.
+        lanes: How many places of the data are read at a time, a power of two. With fewer lanes than hosts, some hosts
+            read the same blocks. By default 64, or fewer if blocks are larger than 16 MiB.
+        window: How many records of a lane are shuffled together. By default all windows hold 256 MiB.
+    """
+    if format is not None:
+        check_choice("format", format, _FORMATS)
+    for name, count in {"length": length, "lanes": lanes, "window": window}.items():
+        check_count(name, count, optional=True)
+    if lanes and (lanes & (lanes - 1) or lanes > _MOST_LANES):
+        raise InputError(f"lanes must be a power of two, up to {_MOST_LANES}, not {lanes}.")
+    if columns is not None and (isinstance(columns, str) or not len(columns)):
+        raise InputError(f"columns must be a list of names, such as ['text'], not {columns!r}.")
+    found, format = find_files(files, format)
+    if (length and format not in ("npy", "bin")) or (dtype is not None and format != "bin"):
+        raise InputError(f"length is for .npy and .bin files, and dtype for .bin files, but these are {format} files.")
+    try:
+        dtype = None if dtype is None else np.dtype(dtype).str
+    except TypeError:
+        raise InputError(f"dtype must be a NumPy type, such as 'uint32', not {dtype!r}.") from None
+    reader = _FORMATS[format](None if columns is None else tuple(columns), length, dtype)
+    source = Shards(found, reader, lanes and int(lanes), window and int(window))
+    if cluster.world_size() == 1:  # Otherwise it waits for `prepare`, where the hosts can share the work.
+        len(source)
+    return source
+
+
+class Shards(Native):
+    def __init__(self, files: list[File], format: Format, lanes: int | None, window: int | None) -> None:
+        self._files, self._format, self._lanes, self._window = files, format, lanes, window
+        self._opened: Index | None = None
+        self._loaded: Lru[Records | str] = Lru(0)
+        self._unused, self._warned = 0, False
+
+    def prepare(self, map_in_order: MapInOrder) -> None:
+        if all(cluster.gather(self._opened is None)):
+            self._open(together=True)
+
+    @property
+    def _index(self) -> Index:
+        return self._opened or self._open(together=False)
+
+    def _open(self, *, together: bool) -> Index:
+        index = self._opened = Index(self._files, self._format, together=together)
+        self._format = dataclasses.replace(self._format, lists=index.lists)
+        self.make_room(0)
+        if index.faults:
+            faults = (f"{self._files[index.file_of(block)].name}: {fault}" for block, fault in index.faults.items())
+            _log.warning("Each of these counts as one unreadable example.\n%s", shorten(faults, separator="\n"))
+        return index
+
+    def __len__(self) -> int:
+        return int(self._index.starts[-1])
+
+    def __getitem__(self, index: Any) -> Any:
+        """A record; or for a slice, a source of those records that is read like this one."""
+        if isinstance(index, slice):
+            return Sliced(self, range(len(self))[index])
+        block, number = self._locate(index)
+        records = self._loaded.get(block, self._load)
+        self._unused = max(self._unused - _WASTE, 0)
+        try:
+            if isinstance(records, str):
+                raise ValueError(records)
+            record = records[number]
+            return record if self._format.columns is None else {name: record[name] for name in self._format.columns}
+        except (ValueError, KeyError) as error:
+            fault = f"it has no column {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"{self.describe(index)}: {fault}.") from None
+
+    def describe(self, index: int) -> str:
+        block, number = self._locate(index)
+        file = self._index.file_of(block)
+        records = self._loaded.get(block, self._load)
+        first = self._index.starts[block] - self._index.starts[self._index.first_blocks[file]]
+        place = None if isinstance(records, str) else records.place(number)
+        return f"{self._files[file].name}, {place or f'record {first + number}'}"
+
+    def _locate(self, index: int) -> tuple[int, int]:
+        starts, index = self._index.starts.data, operator.index(index)
+        if not -starts[-1] <= index < starts[-1]:
+            raise IndexError(f"There is no record {index}: the files hold {starts[-1]}.")
+        index %= starts[-1]
+        block = bisect.bisect_right(starts, index) - 1
+        return block, index - starts[block]
+
+    def _load(self, number: int) -> tuple[Records | str, int]:
+        """A block or its fault, and its cost in the cache."""
+        block, blocks = self._index.block(number), self.blocks()
+        cost = min(block.records, blocks.window)
+        self._unused += cost
+        if self._unused > _WASTE * self._loaded.capacity and not self._warned:
+            self._warned = True
+            _log.warning(
+                "Blocks of %s are read again and again. A sampler or a wrapper other than jaxpar.data.map hides the "
+                "files' layout from fit.",
+                self._files[0].name,
+            )
+        try:
+            file = self._files[self._index.file_of(number)]
+            return self._index.faults.get(number) or self._format.load(file, block), cost
+        except (SourceError, MemoryError):
+            raise
+        except Exception as error:  # Each library has its own. Kept, so that the block isn't read for each record.
+            return f"its block is damaged ({error})", cost
+
+    def blocks(self) -> Blocks:
+        index = self._index
+        lanes = self._lanes or 1 << (min(max(_OPEN_BYTES // (index.most_bytes or 1), 1), USUAL_LANES).bit_length() - 1)
+        window_bytes = max(_WINDOW_BYTES // lanes, index.most_bytes)
+        return Blocks(index.runs, lanes, self._window or max(window_bytes * len(self) // (index.size or 1), 1))
+
+    def make_room(self, examples: int) -> None:
+        """A lane needs its window and the blocks at both ends of it, and is given some slack for the next."""
+        blocks = self.blocks()
+        needed = 3 * blocks.window // 2 + 2 * min(self._index.most_records, blocks.window) + examples
+        self._loaded.capacity = max(self._loaded.capacity, blocks.lanes * needed)
+
+    def fetch(self, indices: np.ndarray) -> None:
+        """Downloads blocks side by side, since each request mostly waits."""
+        if self._files[0].is_remote:
+            blocks = np.unique(self._index.starts.searchsorted(indices, side="right") - 1).tolist()
+            if len(missing := [block for block in blocks if block not in self._loaded]) > 1:
+                threads = min(len(missing), _REQUESTS)
+                for _ in ordered_map(lambda block: self._loaded.get(block, self._load), missing, threads):
+                    pass
+
+    def files(self) -> dict[str, str]:
+        """Folders are left out of the names, so that the data may move."""
+        blocks, step = self.blocks(), -(-len(self._files) // _MOST_NAMED)
+        digests = {}
+        for first in range(0, len(self._files), step):
+            group = self._files[first : first + step]
+            names = dict.fromkeys(file.name.rpartition("/")[2] for file in (group[0], group[-1]))
+            checksums = self._index.checksums[first : first + step].tobytes()
+            digests[f"{' to '.join(names)} (file {first + 1})"] = hashlib.sha256(checksums).hexdigest()[:16]
+        return digests | {"lanes= and window=": f"{blocks.lanes} {blocks.window}"}
