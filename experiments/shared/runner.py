@@ -173,6 +173,7 @@ def _trainer(
     experiment: Experiment[Any], model: nnx.Module, optimizer: optax.GradientTransformation, **options: Any
 ) -> jaxpar.Trainer:
     settings = experiment.settings
+    workers = experiment.default_workers() if settings.workers is None else settings.workers
     return jaxpar.Trainer(
         model,
         optimizer,
@@ -182,7 +183,7 @@ def _trainer(
         strategy=settings.strategy,
         seed=settings.seed,
         precision=settings.precision,
-        workers=experiment.default_workers() if settings.workers is None else settings.workers,
+        workers=jaxpar.data.Processes(workers or 1) if settings.worker_processes else workers,
         tolerance=jaxpar.Tolerance(unreadable_examples=settings.skip_unreadable),
         **options,
         **experiment.trainer_options(),
@@ -192,6 +193,8 @@ def _trainer(
 def _run_length(settings: Settings, train: Any, fit_options: dict[str, Any]) -> RunLength:
     if fit_options.get("sampler") is not None:
         steps_per_epoch = len(fit_options["sampler"](settings.seed, 0))
+    elif not hasattr(train, "__len__"):  # A mixture has no epochs.
+        steps_per_epoch = settings.steps or 1
     else:
         examples = len(jax.tree.leaves(train)[0]) if isinstance(train, dict) else len(train)
         steps_per_epoch = (math.floor if fit_options.get("drop_last") else math.ceil)(examples / settings.batch_size)

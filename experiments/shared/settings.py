@@ -35,6 +35,7 @@ class Settings:
         "out",
         "devices",
         "workers",
+        "worker_processes",
         "checkpoint",
         "predictions",
         "profile",
@@ -66,6 +67,8 @@ class Settings:
     """The type that layers compute in. Weights stay at least float32."""
     workers: int | None = None
     """Threads that load examples; None chooses."""
+    worker_processes: bool = False
+    """Make the workers processes, for examples that are slow in Python itself."""
     skip_unreadable: int = 0
     """Leave out, and list, up to this many examples that can't be read."""
     log_every: int = 50
