@@ -1,5 +1,6 @@
 """The ImageNet recipe, put together."""
 
+import logging
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -8,13 +9,15 @@ import jax
 from flax import nnx
 
 import jaxpar
-from experiments.imagenet import files, pretrained, views
+from experiments.imagenet import files, pretrained, records, views
 from experiments.imagenet.settings import ImagenetSettings
 from experiments.shared.classification import write_class_predictions
 from experiments.shared.normalise import normalise
 from experiments.shared.resnet import ResNet, normal
 from experiments.shared.splits import Splits
 from experiments.shared.vision import VisionExperiment, classification_loss
+
+log = logging.getLogger("jaxpar.experiments")
 
 CROP_FRACTION = 0.875
 
@@ -32,12 +35,28 @@ class Classifier(nnx.Module):
 
 class Imagenet(VisionExperiment[ImagenetSettings]):
     @cached_property
+    def shards(self) -> records.Records | None:
+        found = records.find(str(self.settings.data), self.settings.val_data)
+        if not found and (self.settings.val_data or self.settings.classes):
+            raise jaxpar.InputError(f"--val-data and --classes are for shards, but {self.settings.data} holds none.")
+        return records.Records(found) if found else None
+
+    @property
+    def validates(self) -> bool:
+        return (self.shards or self.splits).validates
+
+    @cached_property
     def splits(self) -> Splits[files.ImageFiles]:
         folders = files.labelled_folders(self.root)
         readers = {split: partial(files.labelled, folder) for split, folder in folders.items()}
         return Splits(self.settings.data, readers, lambda split: files.Examples(split, self._folder_names(split)))
 
     def find_facts(self) -> dict[str, Any]:
+        if self.shards:
+            if not self.shards.validates:
+                log.warning("With no --val-data, nothing is validated, and the final metrics may be of training data.")
+            count = self.settings.classes or self.shards.count_classes()
+            return {"classes": [str(number) for number in range(count)], **self.backbone_facts()}
         train = self.splits["train"]
         if len(train.classes) < 2:
             raise jaxpar.InputError(f"{train.folder} has only the class {train.classes[0]!r}. Training needs two.")
@@ -48,7 +67,7 @@ class Imagenet(VisionExperiment[ImagenetSettings]):
         if not outputs:
             raise jaxpar.InputError(f"{weights} has no classifier head. Train one, and give that run as --out.")
         given = self.settings.class_index
-        index = Path(given).expanduser() if given else pretrained.find_index(self.root)
+        index = Path(given).expanduser() if given else None if self.shards else pretrained.find_index(self.root)
         if index:
             folders, names = pretrained.read_index(index, outputs)
         else:
@@ -71,14 +90,19 @@ class Imagenet(VisionExperiment[ImagenetSettings]):
             )
         return split.classes
 
+    def _examples(self, split: str) -> Any:
+        if self.shards:
+            return self.shards.labelled(split, len(self.facts["classes"]))
+        return self.splits.test(self.facts) if split == "test" else getattr(self.splits, split)()
+
     def train_data(self) -> Any:
-        return views.for_training(self.splits.train(), self.settings.image_size, self.settings.smallest_crop)
+        return views.for_training(self._examples("train"), self.settings.image_size, self.settings.smallest_crop)
 
     def val_data(self) -> Any:
-        return self._for_evaluation(self.splits.val()) if self.splits.validates else None
+        return self._for_evaluation(self._examples("val")) if self.validates else None
 
     def test_data(self) -> Any:
-        return self._for_evaluation(self.splits.test(self.facts))
+        return self._for_evaluation(self._examples("test"))
 
     def _for_evaluation(self, examples: Any) -> Any:
         fraction = self.settings.crop_fraction or self.facts.get("crop_fraction") or CROP_FRACTION
@@ -94,15 +118,19 @@ class Imagenet(VisionExperiment[ImagenetSettings]):
         return classification_loss(model(batch["image"]), batch["label"])
 
     def checkpoint_options(self) -> dict[str, Any]:
-        return {"best_by": "top1", "higher_is_better": True} if self.splits.validates else {}
+        return {"best_by": "top1", "higher_is_better": True} if self.validates else {}
 
     def predict(self, trainer: jaxpar.Trainer, folder: Path) -> dict[str, Any]:
-        images = files.unlabelled(self.root)
+        if self.shards:
+            examples, names = self.shards.unlabelled(), None
+        else:
+            images = files.unlabelled(self.root)
+            examples, names = files.Examples(images, classes=None), list(images.names)
         return write_class_predictions(
             trainer,
-            self._for_evaluation(files.Examples(images, classes=None)),
+            self._for_evaluation(examples),
             lambda model, batch: model(batch["image"]),
             self.facts["classes"],
             folder,
-            names=list(images.names),
+            names=names,
         )

@@ -11,10 +11,16 @@ from experiments.shared.vision_settings import Recipe, VisionSettings
 class ImagenetSettings(VisionSettings):
     RECIPE = Recipe(epochs=90, milestones=(30, 60, 80), warmup_epochs=5)
     DATA = "a folder or an archive with train/CLASS/IMAGE and val/CLASS/IMAGE, or just CLASS/IMAGE"
-    PATHS = ("data", "class_index")
+    PATHS = ("data", "val_data", "class_index")
+    PARTS_OF_DATA = ("val_data",)
 
     data: PathOrUrl = None
-    """Class folders, with or without train, val and test folders above them: a folder, an archive or a URL."""
+    """Class folders, with or without train, val and test folders above them: a folder, an archive or a URL.
+    Or shards, such as WebDataset's: a folder, a glob or an address in a bucket."""
+    val_data: PathOrUrl = None
+    """With shards: those to validate on. None takes the ones named val in --data's folder."""
+    classes: int | None = None
+    """With shards: the number of classes. None finds it in up to 20,000 examples, and is 1,000 for more."""
     batch_size: int = 256
     """Examples per step, over all devices."""
     epochs: int | None = 90
@@ -33,6 +39,7 @@ class ImagenetSettings(VisionSettings):
 
     def check(self) -> None:
         super().check()
+        self.require_positive("classes")
         self.require_sides(self.image_size)
         self.require_between(0.001, 1, "smallest_crop")
         self.require_between(0.1, 1, "crop_fraction")

@@ -1,4 +1,4 @@
-"""From a file to the uint8 square that the network sees."""
+"""From a file's path or content to the uint8 square that the network sees."""
 
 from functools import partial
 from typing import Any

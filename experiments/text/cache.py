@@ -14,6 +14,7 @@ import numpy as np
 import jaxpar
 from experiments.text import labels
 from experiments.text.columns import Columns
+from experiments.text.sharded import Shards, TableFile
 
 log = logging.getLogger("jaxpar.experiments")
 
@@ -32,14 +33,10 @@ class Tokenised:
         names: A digest of the texts and labels, the same however the file was saved.
     """
 
-    def __init__(self, file: Path, tokenizer: Any, columns: Callable[[], Columns], choices: object) -> None:
+    def __init__(self, file: TableFile, tokenizer: Any, columns: Callable[[], Columns], choices: object) -> None:
         """`choices` are JSON values that hold whatever decides the `columns`, besides the file."""
         self.file = file
-        try:
-            with file.open("rb") as stream:
-                contents = hashlib.file_digest(stream, "sha256").hexdigest()
-        except OSError as error:
-            raise jaxpar.InputError(f"Can't read {file}: {error.strerror}.") from None
+        contents = file.digest() if isinstance(file, Shards) else _digest(file)
         # Keys are sorted because the order in which a tokenizer lists its vocabulary may vary.
         inputs = json.dumps([FORMAT, contents, file.suffix, json.loads(tokenizer.to_str()), choices], sort_keys=True)
         name = f"tokens-{hashlib.sha256(inputs.encode()).hexdigest()[:24]}"
@@ -58,6 +55,14 @@ class Tokenised:
 
     def __len__(self) -> int:
         return len(self.rows)
+
+
+def _digest(file: Path) -> str:
+    try:
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+    except OSError as error:
+        raise jaxpar.InputError(f"Can't read {file}: {error.strerror}.") from None
 
 
 def _build(columns: Columns, tokenizer: Any, folder: Path) -> None:

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import NamedTuple
 
 import jaxpar
 from experiments.shared.tables import Row, Table, read_table
 from experiments.text import labels
+from experiments.text.sharded import Shards, TableFile
 
 log = logging.getLogger("jaxpar.experiments")
 
@@ -68,13 +68,15 @@ class Columns:
         return re.sub("[\ud800-\udfff]", "\ufffd", cell.strip()) if isinstance(cell, str) else json.dumps(cell)
 
 
-def open_table(file: Path, chosen: Chosen, *, lines_of_text: bool = False) -> Table:
+def open_table(file: TableFile, chosen: Chosen, *, lines_of_text: bool = False) -> Table:
+    if isinstance(file, Shards):
+        return file.table()
     names = [*TEXTS, *LABELS, *(name for pair in PAIRS for name in pair), *ROW_NUMBERS[1:]]
     names += [name for name in chosen if name and not name.isdecimal()]
     return read_table(file, names, lines_of_text=lines_of_text)
 
 
-def lacks_labels(file: Path, chosen: Chosen, training_file: Path) -> bool:
+def lacks_labels(file: TableFile, chosen: Chosen, training_file: TableFile) -> bool:
     """True for a file that is plainly for prediction only, like GLUE's test sets."""
     table = open_table(file, chosen)
     if table.header is None:
@@ -89,7 +91,7 @@ def lacks_labels(file: Path, chosen: Chosen, training_file: Path) -> bool:
     return training.table.find(table.header[label]) != training.label
 
 
-def labelled_columns(file: Path, chosen: Chosen) -> Columns:
+def labelled_columns(file: TableFile, chosen: Chosen) -> Columns:
     table = open_table(file, chosen)
     texts, label = _by_name(table, chosen, labelled=True) if table.header or any(chosen) else _by_content(table)
     if not texts or label is None or label in texts:
@@ -99,7 +101,7 @@ def labelled_columns(file: Path, chosen: Chosen) -> Columns:
     return Columns(table, texts, label)
 
 
-def unlabelled_columns(file: Path, chosen: Chosen, *, pairs: bool) -> Columns:
+def unlabelled_columns(file: TableFile, chosen: Chosen, *, pairs: bool) -> Columns:
     """For prediction, where a label column may be present or not."""
     table = open_table(file, chosen, lines_of_text=True)
     if table.header is None and table.width == 1 + pairs and not any(name and name.isdecimal() for name in chosen):

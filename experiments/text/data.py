@@ -2,25 +2,37 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 import jaxpar
-from experiments.shared.class_folders import SPLIT_NAMES, subfolders, visible_entries
+from experiments.shared.class_folders import subfolders, visible_entries
 from experiments.shared.config import holds_results
 from experiments.shared.settings import flag
+from experiments.shared.sharded import SPLIT_WORDS, is_pattern
 from experiments.shared.tables import TABLE_SUFFIXES
 from experiments.text import labels
 from experiments.text.cache import Tokenised
 from experiments.text.settings import TextSettings
+from experiments.text.sharded import TableFile, find_shards
 
 log = logging.getLogger("jaxpar.experiments")
 
-_SPLIT_WORDS = {**SPLIT_NAMES, "val": (*SPLIT_NAMES["val"], "dev")}
 _ROW_MULTIPLE = 4  # Not the device count, on which a step's examples must not depend.
+
+
+def find_tables(location: str, val: str | None) -> Mapping[str, TableFile]:
+    """By split. A folder's own tables go before any shards beside them."""
+    root = Path(location) if is_pattern(location) else jaxpar.cluster.fetch(location)
+    has_tables = root.is_dir() and any(re.match(r"[^\d]+\.(tsv|csv|jsonl)$", entry.name) for entry in root.iterdir())
+    if not has_tables and (shards := find_shards(location if is_pattern(location) else root, val)):
+        return shards
+    if val:
+        raise jaxpar.InputError(f"--val-data is for shards, but {location} holds none. Put a dev file in its folder.")
+    return find_files(root)
 
 
 def find_files(root: Path) -> dict[str, Path]:
@@ -29,7 +41,7 @@ def find_files(root: Path) -> dict[str, Path]:
         return {"train": root}
     tables = [entry for entry in visible_entries(root) if entry.suffix.lower() in TABLE_SUFFIXES and entry.is_file()]
     found: dict[str, Path] = {}
-    for split, words in _SPLIT_WORDS.items():
+    for split, words in SPLIT_WORDS.items():
         named = [file for file in tables if set(re.split(r"[^a-z]+", file.stem.lower())).intersection(words)]
         if named := [file for file in named if file not in found.values()]:
             found[split] = min(named, key=lambda file: len(file.stem))

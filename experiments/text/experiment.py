@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import logging
+from collections.abc import Mapping
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -24,8 +25,9 @@ from experiments.shared.transformer.blocks import BlockConfig
 from experiments.shared.transformer.tokenizer import load_tokenizer
 from experiments.text import columns, labels
 from experiments.text.cache import Tokenised
-from experiments.text.data import Examples, batching, find_files, require_same_batches
+from experiments.text.data import Examples, batching, find_tables, require_same_batches
 from experiments.text.settings import TextSettings
+from experiments.text.sharded import TableFile
 
 log = logging.getLogger("jaxpar.experiments")
 
@@ -63,8 +65,8 @@ class Text(Experiment[TextSettings]):
         return tokenizer
 
     @cached_property
-    def files(self) -> dict[str, Path]:
-        return find_files(jaxpar.cluster.fetch(str(self.settings.data)))
+    def files(self) -> Mapping[str, TableFile]:
+        return find_tables(str(self.settings.data), self.settings.val_data)
 
     @property
     def chosen(self) -> columns.Chosen:
@@ -79,7 +81,7 @@ class Text(Experiment[TextSettings]):
         readers = {split: partial(self._labelled, file) for split, file in files.items()}
         return Splits(self.settings.data, readers, self._examples)
 
-    def _labelled(self, file: Path) -> Tokenised:
+    def _labelled(self, file: TableFile) -> Tokenised:
         return Tokenised(file, self.tokenizer, partial(columns.labelled_columns, file, self.chosen), self.chosen)
 
     def _examples(self, tokenised: Tokenised) -> Examples:

@@ -5,7 +5,6 @@ import re
 import reprlib
 import unicodedata
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 
 import jaxpar
 
@@ -55,7 +54,7 @@ def listed(classes: Sequence[str]) -> str:
     return ", ".join(map(reprlib.repr, classes[:10])) + (f" and {len(classes) - 10} more" if len(classes) > 10 else "")
 
 
-def check_training_labels(first_lines: Mapping[str, int], counts: Sequence[int], file: Path) -> None:
+def check_training_labels(first_lines: Mapping[str, int], counts: Sequence[int], file: object) -> None:
     """Refuses labels that can't be classes, and warns of those that look like slips."""
     labels, examples = list(first_lines), sum(counts)
     if len(labels) < 2:

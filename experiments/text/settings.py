@@ -13,8 +13,14 @@ Column = Annotated[str | None, tyro.conf.arg(metavar="NAME|NUMBER")]
 
 @dataclass(frozen=True, kw_only=True)
 class TextSettings(Settings):
+    PATHS = ("data", "val_data")
+    PARTS_OF_DATA = ("val_data",)
+
     data: PathOrUrl = None
-    """A TSV, CSV or JSON Lines file, or a folder, an archive or a URL with such files named train, dev and test."""
+    """A TSV, CSV or JSON Lines file, or a folder, an archive or a URL with such files named train, dev and test.
+    Or shards, such as Parquet: a folder, a glob or an address in a bucket."""
+    val_data: PathOrUrl = None
+    """With shards: those to validate on. None takes the ones named val or dev in --data's folder."""
     batch_size: int = 256
     """The most examples in a step, over all devices. --token-budget usually allows fewer."""
     epochs: int | None = 3

@@ -1,0 +1,65 @@
+"""Shards as one table."""
+
+import hashlib
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jaxpar
+from experiments.shared.sharded import is_pattern, shard_splits
+from experiments.shared.tables import Row, Table
+
+_SUFFIXES = (".parquet", ".jsonl.gz", ".tfrecord", ".array_record")
+
+
+class Shards:
+    """The files of one split. A row's line is the number of its record, from 1."""
+
+    suffix = "shards"
+
+    def __init__(self, files: Any) -> None:
+        self._source: Any = jaxpar.data.shards(files)
+        self._name = str(files) if isinstance(files, str) else f"{files[0]}{' and the rest' * (len(files) > 1)}"
+
+    def __str__(self) -> str:
+        return self._name
+
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for row in self.table().rows():
+            digest.update(repr(row.cells).encode(errors="replace"))
+        return digest.hexdigest()
+
+    def table(self) -> Table:
+        if not len(self._source):
+            raise jaxpar.InputError(f"{self} is empty.")
+        # Hugging Face gives the label -1 to all examples of a set that has none.
+        ends = self._source[0], self._source[-1]
+        header = [name for name in ends[0] if not (name == "label" and all(end.get(name) == -1 for end in ends))]
+
+        def rows() -> Iterator[Row]:
+            for number, record in enumerate(self._source, 1):
+                yield Row([_cell(record.get(name)) for name in header], number, Path(self._name))
+
+        return Table(Path(self._name), header, len(header), rows)
+
+
+TableFile = Path | Shards
+
+
+def _cell(value: Any) -> Any:
+    value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def find_shards(location: str | Path, val: str | None) -> dict[str, Shards]:
+    """By split. JSON Lines files are shards if a glob names them, or if they differ only in their numbers."""
+    found = shard_splits(str(location), _SUFFIXES, val)
+    if not found and not is_pattern(str(location)) and Path(location).is_dir():
+        lines = shard_splits(str(location), (".jsonl",), val)
+        train = lines.get("train", [])
+        found = lines if len(train) > 1 and len({re.sub(r"\d+", "", str(file)) for file in train}) == 1 else {}
+    return {split: Shards(found[split]) for split in ("train", "val", "test") if split in found}

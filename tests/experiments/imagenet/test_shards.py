@@ -1,0 +1,56 @@
+import io
+import tarfile
+
+import numpy as np
+import pytest
+
+from experiments.imagenet.experiment import Imagenet
+from experiments.imagenet.settings import ImagenetSettings
+from tests.data.files import write_parquet
+from tests.experiments.cifar.files import write_folders
+from tests.experiments.shared.commands import refusal, run
+from tests.experiments.shared.resnets import TINY
+
+pytestmark = pytest.mark.usefixtures("shallow")
+
+
+@pytest.fixture
+def data(tmp_path):
+    """The same images as class folders, as tar shards and as Parquet."""
+    for kind in ("tar", "parquet"):
+        (tmp_path / kind).mkdir()
+    for split, count in (("train", 8), ("val", 2)):
+        write_folders(tmp_path / "folders" / split, {"blue": (0, 0, 128), "red": (255, 0, 0)}, count)
+        for label, folder in enumerate(sorted((tmp_path / "folders" / split).iterdir())):
+            images = [path.read_bytes() for path in sorted(folder.iterdir())]
+            rows = [{"image": {"bytes": image, "path": None}, "label": label} for image in images]
+            write_parquet(tmp_path / "parquet" / f"{split}-{label}.parquet", rows)
+            with tarfile.open(tmp_path / "tar" / f"{split}-{label}.tar", "w") as archive:
+                for number, image in enumerate(images):
+                    for ending, content in (("png", image), ("cls", b"%d" % label)):
+                        member = tarfile.TarInfo(f"{number}.{ending}")
+                        member.size = len(content)
+                        archive.addfile(member, io.BytesIO(content))
+    return tmp_path
+
+
+def test_shards_give_the_examples_of_class_folders(data):
+    def examples(kind):
+        experiment = Imagenet(ImagenetSettings(data=str(data / kind), image_size=8))
+        assert len(experiment.facts["classes"]) == 2
+        return [*experiment.train_data(), *experiment.val_data()]
+
+    for kind in ("tar", "parquet"):
+        np.testing.assert_equal(examples(kind), examples("folders"))
+
+
+@pytest.mark.slow
+def test_training_on_a_glob_with_processes_then_eval_and_predict(data, capsys):
+    out = ["--out", data / "run", "--devices", 1]
+    train = ["imagenet", "--data", data / "tar/train-*.tar", "--val-data", data / "tar/val-{0..1}.tar", *TINY]
+    train += ["--image-size", 16, "--batch-size", 8, "--epochs", 1]
+    trained = run(capsys, *train, *out, "--workers", 2, "--worker-processes")
+    assert trained["examples"] == 4
+    assert run(capsys, "imagenet", "eval", *out, "--data", data / "parquet") == pytest.approx(trained)
+    assert run(capsys, "imagenet", "predict", *out)["examples"] == 4
+    assert ".tar, byte" in refusal(capsys, *train, "--classes", 1)
