@@ -23,6 +23,7 @@ COLOURS = {"blue": (0, 0, 128), "red": (255, 0, 0)}
 SMALL = {
     "cifar": (lambda root: write_folders(root, COLOURS, 8), ["--depth", 8, "--width", 2, "--image-size", 8]),
     "imagenet": (lambda root: write_folders(root, COLOURS, 8), [*TINY, "--image-size", 40]),
+    "lm": (lambda root: write_tsv(root / "train.tsv", reviews(32)), ["--decoder", 1, 8, 2, "--length", 16]),
     "partseg": (write_dataset, ["--model", "pointnet", "--points", 16]),
     "regions": (lambda root: write_scenes(root, {"train": 8, "test": 1}), FLAGS),
     "reid": (lambda root: write_people(root, 5), [*TINY, "--image-size", 32, 16]),

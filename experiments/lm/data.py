@@ -1,0 +1,138 @@
+"""From files to rows of inputs and targets."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import jaxpar
+from experiments.shared.holdout import fingerprint
+from experiments.shared.sharded import shard_splits
+from experiments.shared.tables import read_table
+from experiments.shared.text_files import read_text
+
+_COLUMNS = ("tokens", "input_ids", "text", "content", "sentence", "document")
+_SHARDS = (".parquet", ".jsonl", ".jsonl.gz", ".json.gz", ".ndjson", ".npy", ".bin", ".tfrecord", ".array_record")
+_WHOLE = (".txt", ".tsv", ".csv")
+_MOST_HELD_OUT = 1000
+
+Encode = Callable[[str], Sequence[int]]
+
+
+class Corpus:
+    """The documents of each split, as dicts with one field: a text or its tokens."""
+
+    def __init__(self, location: str, column: str | None, val: str | None = None) -> None:
+        self._location, self._column = location, column
+        self._files = shard_splits(location, _SHARDS, val) or shard_splits(location, _WHOLE, val)
+        if not self._files:
+            raise jaxpar.InputError(f"{location} is not, and holds no, file ending in {', '.join(_SHARDS + _WHOLE)}.")
+
+    @cached_property
+    def all_training(self) -> Any:
+        if "train" not in self._files:
+            raise jaxpar.InputError(f"{self._location} has no train split, only {' and '.join(self._files)}.")
+        return self._open(self._files["train"])
+
+    @property
+    def _held_out(self) -> int:
+        """Data with no other split gives up its last documents."""
+        if list(self._files) != ["train"]:
+            return 0
+        if len(self.all_training) < 2:
+            raise jaxpar.InputError(f"{self._location} has too few documents to hold some out. Give --val-data.")
+        return min(-(-len(self.all_training) // 10), _MOST_HELD_OUT)
+
+    def train(self) -> Any:
+        return self.all_training[: -self._held_out] if self._held_out else self.all_training
+
+    def val(self) -> Any:
+        if self._held_out:
+            return self.all_training[-self._held_out :]
+        return self._open(self._files["val"]) if "val" in self._files else None
+
+    @property
+    def digest(self) -> str:
+        """Recognises the training documents, wherever they have been moved."""
+        documents = self.all_training
+        return fingerprint([str(len(documents)), *(repr(documents[index]) for index in (0, -1))])
+
+    def test(self, trained_on: str | None) -> Any:
+        """`trained_on` is the `digest` of a run's data."""
+        if trained_on and list(self._files) == ["train"] and trained_on == self.digest:
+            return self.val()
+        return self._open(next(self._files[split] for split in ("test", "val", "train") if split in self._files))
+
+    def _open(self, files: Any) -> Any:
+        names = files if isinstance(files, list) else [files]
+        if str(names[0]).lower().endswith(_WHOLE):
+            found: Any = [{"text": text} for name in names for text in self._texts(jaxpar.cluster.fetch(name))]
+        else:
+            found = jaxpar.data.shards(files)
+            found = jaxpar.data.shards(files, columns=[self._choose(list(found[0]), names[0])]) if len(found) else []
+        if not len(found):
+            raise jaxpar.InputError(f"{names[0]} holds no documents.")
+        return found
+
+    def _texts(self, file: Path) -> list[str]:
+        if file.suffix.lower() == ".txt":
+            return [line.strip() for line in read_text(file).split("\n") if line.strip()]
+        table = read_table(file, [*_COLUMNS, *filter(None, [self._column])])
+        if table.header is None and table.width > 1:
+            raise jaxpar.InputError(f"{file} has no column named text. Name the one to read as --text-column.")
+        column = table.header.index(self._choose(table.header, file)) if table.header else 0
+        return [row.cells[column] for row in table.rows()]
+
+    def _choose(self, columns: list[str], file: object) -> str:
+        by_name = {name.strip().lower(): name for name in columns}
+        for name in [self._column.lower()] if self._column else _COLUMNS:
+            if name in by_name:
+                return by_name[name]
+        if len(columns) == 1 and not self._column:
+            return columns[0]
+        raise jaxpar.InputError(f"{file} has the columns {', '.join(columns)}. Name the text's as --text-column.")
+
+
+def shifted(documents: Any, encode: Encode, end: int, vocabulary: int) -> Any:
+    """Each document's `targets`, and the `inputs` before them. Shifting before packing loses none at a row's edge."""
+    return jaxpar.data.map(documents, partial(_shift, encode, end, vocabulary))
+
+
+def _shift(encode: Encode, end: int, vocabulary: int, document: dict[str, Any], _: Any) -> dict[str, np.ndarray]:
+    [(column, content)] = document.items()
+    if isinstance(content, bytes):
+        content = content.decode()
+    if isinstance(content, str):
+        # JSON can spell half of an emoji, which no tokenizer accepts.
+        content = [end, *encode(re.sub("[\ud800-\udfff]", "\ufffd", content)), end]
+    tokens = np.asarray(content)
+    if tokens.ndim != 1 or (tokens.size and tokens.dtype.kind not in "iu"):
+        raise jaxpar.InputError(f"{column!r} holds neither a text nor tokens, but {content!r:.40}.")
+    if tokens.size and not 0 <= tokens.min() <= tokens.max() < vocabulary:
+        raise jaxpar.InputError(f"It has tokens from {tokens.min()} to {tokens.max()}, but the model has {vocabulary}.")
+    return {"inputs": tokens[:-1].astype(np.int32), "targets": tokens[1:].astype(np.int32)}
+
+
+def one_to_a_row(length: int, document: dict[str, np.ndarray], _: Any) -> dict[str, np.ndarray]:
+    """What `jaxpar.data.pack` would make of this document alone."""
+    if (count := len(document["inputs"])) > length:
+        raise jaxpar.InputError(f"It has {count} tokens, more than --length {length}. Raise that, or use --pack.")
+    row = document | {"segments": np.ones(count, np.int32), "positions": np.arange(count, dtype=np.int32)}
+    return {name: np.pad(values, (0, length - count)) for name, values in row.items()}
+
+
+class Numbered:
+    """Documents with their `number` on each token, by which a row's results find their way back."""
+
+    def __init__(self, documents: Any) -> None:
+        self._documents = documents
+
+    def __len__(self) -> int:
+        return len(self._documents)
+
+    def __getitem__(self, index: int) -> dict[str, np.ndarray]:
+        document = self._documents[index]
+        return document | {"number": np.full(len(document["inputs"]), index, np.int32)}
