@@ -1,5 +1,6 @@
 """Hands train steps to the devices. On a CPU, a *stretch* of short steps goes in one dispatch, to spare the host."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,7 @@ class Dispatcher:
         def train_steps(state: PyTree, stretch: "Batch", count: jax.Array) -> tuple[PyTree, PyTree]:
             return _take_steps(step, state, stretch, count)
 
-        self._stretch = compile_(train_steps)
+        self._stretch, self._is_short = compile_(train_steps), functools.lru_cache(maxsize=8)(is_short)
 
     def room(self, state: PyTree, batch: "Batch") -> int:
         """How many host batches like this one a dispatch takes at most."""
@@ -37,7 +38,7 @@ class Dispatcher:
         if not self._stretches or size > _SMALL_BATCH_BYTES:
             return 1
         program = self._step.trace(state, self._placement.place_rows(batch)).jaxpr
-        return _STRETCH_STEPS if is_short(program.jaxpr) else 1
+        return _STRETCH_STEPS if self._is_short(program.jaxpr) else 1
 
     def run(self, state: PyTree, batches: Sequence["Batch"], room: int) -> tuple[PyTree, PyTree]:
         """The state after these steps, and their metrics, which have a leading axis if `room` is above 1."""

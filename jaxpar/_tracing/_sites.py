@@ -5,12 +5,13 @@ A `Recorder` notes the sites of an abstract trace, and `KnownSites` answers for 
 
 import itertools
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxpar._tracing._flow import PREFIX, ROW_BY_ROW, STATISTIC, Fact, Flow, Trait
+from jaxpar._tracing._flow import PREFIX, ROW_BY_ROW, STATISTIC, UNEVEN, Fact, Flow, Trait
 from jaxpar._trees import PyTree
 from jaxpar.parallel._row_axis import Holds, RowAxis, Sites, through_vmaps
 
@@ -21,6 +22,7 @@ class Site:
     Attributes:
         is_result: Whether the user's function returned its array.
         parts: How many entries `mask_rows` had in scope for each row.
+        where: None if the trace doesn't tell.
         maps: The sizes of the `vmap`s that its array goes through, from the outermost.
     """
 
@@ -42,13 +44,13 @@ class Recorder(Sites):
     is_survey = True
 
     def __init__(self, rows: int, gathered_rows: int) -> None:
-        self._rows, self._gathered_rows = rows, gathered_rows
+        self.rows, self.gathered_rows = rows, gathered_rows
         self._sites: list[Site] = []
         self._norms = itertools.count()
         self.momenta: dict[str, float] = {}
 
     def find(self, x: jax.Array, what: str, count: int, *, is_result: bool = False) -> RowAxis:
-        site = Site(what, x.shape, is_result, count // self._rows or 1)
+        site = Site(what, x.shape, is_result, count // self.rows or 1)
         self._sites.append(site)
 
         def note(maps: tuple[int, ...]) -> None:
@@ -68,50 +70,75 @@ class Recorder(Sites):
     def row_by_row(self, results: PyTree) -> PyTree:
         return checkpoint_name(results, ROW_BY_ROW)
 
-    def resolved(self, flow: Flow) -> list[Site]:
+    def resolved(self, flow: Flow, gathered_flow: Callable[[], Flow]) -> list[Site]:
+        """The flows follow the local rows and the gathered ones."""
         for number, site in enumerate(self._sites):
-            site.fact, outside = flow.marked.get(f"{PREFIX}{number}", (Fact(), site.shape))
-            site.where = self._where(site, flow, outside)
+            marker = f"{PREFIX}{number}"
+            site.fact = flow.marked.get(marker, (Fact(),))[0]
+            where = self._where(site, marker, flow, gathered_flow)
+            site.where = where and replace(where, nested=marker in flow.nested, noisy=Trait.NOISE in site.fact.traits)
         return self._sites
 
-    def _where(self, site: Site, flow: Flow, outside: tuple[int, ...]) -> RowAxis | None:
+    def _where(self, site: Site, marker: str, flow: Flow, gathered_flow: Callable[[], Flow]) -> RowAxis | None:
+        traits = site.fact.traits
         for holds, sizes in ((Holds.LOCAL, site.shape), (Holds.MAPPED, site.maps)):
             if (axis := flow.axis_in(sizes)) is not None:
-                first = flow.axis_in(outside)
-                run = site.fact.run if first is not None and outside[first] == sizes[axis] else None
                 # A mask with several entries for each row is in the array's own order already.
-                repeats = sizes[axis] // (self._rows * run) if run and site.parts == 1 else 1
-                return RowAxis(holds, axis, repeats, len(site.maps))
-        for axis, size in enumerate(site.shape):
-            if size == self._gathered_rows:
-                return RowAxis(Holds.GATHERED, axis)
-        if any(size and size % self._gathered_rows == 0 for size in site.shape):
-            return None
-        return RowAxis(Holds.LOST if Trait.LOCAL in site.fact.traits else Holds.NONE)
+                run = _run_of(flow, marker, sizes[axis]) if site.parts == 1 else None
+                repeats = sizes[axis] // (self.rows * run) if run else 1
+                return None if run == UNEVEN else RowAxis(holds, axis, repeats, len(site.maps))
+        if Trait.LOCAL in traits:  # Cut at a fixed place, it may hold the rows of the batch size that it was made for.
+            return None if Trait.CUT in traits and not site.maps else RowAxis(Holds.LOST)
+        for axis, size in enumerate(site.shape if Trait.COMBINED in traits else ()):
+            if size and size % self.gathered_rows == 0:
+                entries = size // self.gathered_rows
+                run = _run_of(gathered_flow(), marker, size) or entries if entries > 1 else 1
+                return None if run == UNEVEN else RowAxis(Holds.GATHERED, axis, entries // run, entries=run)
+        return RowAxis(Holds.NONE)
+
+
+def _run_of(flow: Flow, marker: str, size: int) -> int | None:
+    fact, shape = flow.marked.get(marker, (Fact(), ()))
+    axis = flow.axis_in(shape)
+    return fact.run if axis is not None and shape[axis] == size else None
 
 
 class KnownSites(Sites):
-    """For one real trace. Sites are matched by name and shape, and by their order only where those are ambiguous."""
+    """For one real trace. Sites are matched by name and shape, and those alike in both by their order.
 
-    def __init__(self, sites: list[Site], primes: tuple[int, int]) -> None:
-        self._primes = primes
-        self._sites: dict[tuple[str, int], dict[tuple[int, ...], list[tuple[int, Site]]]] = {}
-        for number, site in enumerate(sites):
-            self._sites.setdefault((site.what, len(site.shape)), {}).setdefault(site.shape, []).append((number, site))
-        self._seen: Counter[tuple[str, tuple[int, ...]]] = Counter()
+    Attributes:
+        assumed: The sites that the survey couldn't answer for, apart from those with no name.
+    """
+
+    def __init__(self, sites: list[Site], rows: int, gathered_rows: tuple[int, int]) -> None:
+        """`rows` is the survey's count. `gathered_rows` has the survey's and the real one."""
+        self._sites, self._rows, self._gathered_rows = sites, rows, gathered_rows
+        self._by_shape: dict[tuple[str, int], dict[tuple[int, ...], list[Site]]] = {}
+        self._seen: Counter[tuple[str, int, tuple[int, ...]]] = Counter()
+        self.assumed: list[str] = []
 
     def find(self, x: jax.Array, what: str, count: int, *, is_result: bool = False) -> RowAxis | None:
-        by_shape = self._sites.get((what, x.ndim), {})
-        alike = sorted(each for shape, sites in by_shape.items() if self._fits(shape, x.shape) for each in sites)
-        where = alike[self._seen[what, x.shape] % len(alike)][1].where if alike else None
-        self._seen[what, x.shape] += 1
+        alike = self._alike(what, count).get(x.shape)
+        where = alike[self._seen[what, count, x.shape] % len(alike)].where if alike else None
+        self._seen[what, count, x.shape] += 1
         if where is None:
+            self.assumed += [f"{what}, of shape {x.shape},"] if what else []
             return super().find(x, what, count)
         return None if where.holds is Holds.LOCAL and x.shape[where.axis] % (count * where.repeats) else where
 
-    def _fits(self, traced: tuple[int, ...], real: tuple[int, ...]) -> bool:
-        return all(
-            size == other
-            or (size and any(size % prime == 0 and other % (size // prime) == 0 for prime in self._primes))
-            for size, other in zip(traced, real, strict=True)
-        )
+    def _alike(self, what: str, count: int) -> dict[tuple[int, ...], list[Site]]:
+        """The sites of this name, by the shape that they have when `count` rows are in scope."""
+        if (what, count) not in self._by_shape:
+            found = self._by_shape.setdefault((what, count), {})
+            for site in self._sites:
+                if site.what == what and count % site.parts == 0:
+                    shape = tuple(self._real_size(size, count // site.parts) for size in site.shape)
+                    found.setdefault(shape, []).append(site)
+        return self._by_shape[what, count]
+
+    def _real_size(self, size: int, rows: int) -> int:
+        factor = 1
+        for traced, real in ((self._rows, rows), self._gathered_rows):
+            while size and traced != real and size % traced == 0:
+                size, factor = size // traced, factor * real
+        return size * factor

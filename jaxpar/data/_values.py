@@ -57,10 +57,12 @@ def _changed(values: np.ndarray, result: np.ndarray, thorough: bool) -> np.ndarr
     if not thorough and not (size >= _EXACT_INTEGERS).any():
         return None
     error = np.abs(values - result)
-    large = (error >= 0.5) & (result.real.itemsize == 4 or np.isinf(size))
+    spread = np.abs(values - values[:1]).max(0)
+    # Whole numbers may be ids or seconds. Of others, only those count that are large for how little they differ.
+    large = (error >= 0.5) & ((values == np.round(values)) | (error > 1e-6 * spread) & (spread > 0))
+    large = large & (result.real.itemsize == 4) | np.isinf(size) & np.isfinite(values)
     if not thorough:
         return large
-    spread = np.abs(values - values[:1]).max(0)
     # Not rows that differ by rounding alone, nor the tail of a curve that fades to zero.
     blurred = (error > 0.01 * spread) & (spread > 1e-12 * size) & ((size > 1e-30) | ~size.any())
     return large | blurred

@@ -70,7 +70,8 @@ class Mean(Metric):
                 "The weights need the shape of the values, or of their leading axes."
             )
         weights = spread(weights, values.ndim)
-        return mean_tally(values, jnp.where(real_rows(values), weights, jnp.zeros_like(weights)))
+        real = real_rows(jnp.where(weights != 0, values, values))  # So that the survey sees the weights too.
+        return mean_tally(values, jnp.where(real, weights, jnp.zeros_like(weights)))
 
 
 def mean_tally(values: jax.Array, weights: jax.Array) -> Tally:

@@ -9,13 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import errors, nnx
-from jax.extend import core
 
 from jaxpar.parallel._row_axis import Holds, RowAxis
 from jaxpar.parallel._rows import Rows, current_rows
 
 _log = logging.getLogger("jaxpar")
-_NO_DROPOUT = {"deterministic": True}
 
 
 class Dropout(nnx.Dropout):
@@ -41,23 +39,20 @@ class Dropout(nnx.Dropout):
             return None
 
 
-def drop_by_row(layer: Any, inputs: jax.Array, rows: Rows, key: jax.Array | None, *, warn: bool = True) -> jax.Array:
+def drop_by_row(layer: Any, inputs: jax.Array, rows: Rows, key: jax.Array | None) -> jax.Array:
     """`layer` is an NNX or a Linen dropout. `key` tells this call from others, such as the turns of a scan."""
     assert rows.keys is not None
     inputs, count = jnp.asarray(inputs), len(rows.keys)
     salt = next(rows.draws) if key is None else jax.random.bits(key, dtype=jnp.uint32)
     shared = [axis % inputs.ndim for axis in layer.broadcast_dims]
     shape = [1 if axis in shared else size for axis, size in enumerate(inputs.shape)]
-    where = rows.sites.find(inputs, "Dropout's input", count)
+    site = _depending_on(salt, inputs)
+    where = rows.sites.find(site, "Dropout's input", count)
     if where is None:
-        where = RowAxis(Holds.NONE) if 0 in shared else rows.locate(inputs, "Dropout's input", count=count)
+        where = RowAxis(Holds.NONE) if 0 in shared else rows.locate(site, "Dropout's input", count=count)
     if where.holds is Holds.UNKNOWN:
-        return jnp.where(salt == 0, where.marked, where.marked) / (1 - layer.rate)
-    if key is None and warn and where.holds is not Holds.MAPPED and core.get_opaque_trace_state() != rows.trace:
-        _log.warning(
-            "A Dropout with no rngs is inside a scan, a remat or a jit, where each run of the block would "
-            "drop the same units. Build it with rngs, or call it with rngs=jax.random.fold_in(ctx.key, layer)."
-        )
+        return inputs / (1 - layer.rate)
+    salt = _same_on_all_devices(salt, rows, where, is_counted=key is None)
 
     def draw(key: jax.Array, shape: list[int]) -> jax.Array:
         return jax.random.bernoulli(jax.random.fold_in(key, salt), jnp.float32(1 - layer.rate), shape)
@@ -66,8 +61,25 @@ def drop_by_row(layer: Any, inputs: jax.Array, rows: Rows, key: jax.Array | None
         per_row = [shape.pop(where.axis) // count, *shape]
         keep = where.from_rows(jax.vmap(lambda key: draw(key, per_row))(rows.keys))
     else:
-        keep = draw(_one_key(inputs, rows, where), shape)
+        keep = draw(_one_key(site, rows, where), shape)
     return jnp.where(keep, inputs / (1 - layer.rate), 0)
+
+
+def _depending_on(salt: jax.Array | int, x: jax.Array) -> jax.Array:
+    """`x`, such that the survey sees the key with it. XLA drops this."""
+    return jnp.where(salt == 0, x, x)
+
+
+def _same_on_all_devices(salt: jax.Array | int, rows: Rows, where: RowAxis, *, is_counted: bool) -> jax.Array | int:
+    """Keys that a `vmap` has split by local row are left out: each row has a key of its own anyway."""
+    is_split = where.holds is Holds.MAPPED and where.noisy
+    if where.nested and (is_counted or is_split):
+        _log.warning(
+            "A Dropout inside a scan, a remat or a jit has no key of its own for each run of that block, so all would "
+            "drop the same units. Build it with rngs and use Flax's transforms, with no split of the keys by example; "
+            "or call it with rngs=jax.random.fold_in(ctx.key, number)."
+        )
+    return next(rows.draws) if is_split else salt
 
 
 def _one_key(x: jax.Array, rows: Rows, where: RowAxis) -> jax.Array:
@@ -98,11 +110,13 @@ class AttentionByRow:
             return self.attend(query, key, value, **options)
 
         count, salt = len(rows.keys), jax.random.bits(options.pop("dropout_rng"), dtype=jnp.uint32)
-        where = rows.locate(query, "MultiHeadAttention's input", count=count)
+        site = _depending_on(salt, query)
+        where = rows.locate(site, "MultiHeadAttention's input", count=count)
+        if where.holds is Holds.UNKNOWN:
+            return self.attend(query, key, value, **options | {"deterministic": True})
         if where.holds is not Holds.LOCAL or where.axis >= query.ndim - 3:
-            if where.holds is Holds.UNKNOWN:
-                return self.attend(jnp.where(salt == 0, where.marked, query), key, value, **options | _NO_DROPOUT)
-            own_key = jax.random.fold_in(_one_key(query, rows, where), salt)
+            own_salt = _same_on_all_devices(salt, rows, where, is_counted=False)
+            own_key = jax.random.fold_in(_one_key(site, rows, where), own_salt)
             return self.attend(query, key, value, dropout_rng=own_key, **options)
 
         options.pop("module", None)  # Attention weights can't be sown from inside the map.

@@ -114,4 +114,4 @@ def _dropout(
     assert rows is not None
     if rng is None and (layer.has_rng(layer.rng_collection) or layer.has_rng("params")):
         rng = layer.make_rng(layer.rng_collection)
-    return drop_by_row(layer, inputs, rows, rng, warn=False)
+    return drop_by_row(layer, inputs, rows, rng)

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-from jax.extend import core
 from jax.sharding import PartitionSpec
 
 from jaxpar._trees import PyTree
@@ -34,8 +33,7 @@ def per_device(fn: Callable[..., Any], *shared: Any) -> Callable[..., Any]:
         def on_one_device(whole: PyTree, own: PyTree) -> Any:
             (shared, count, key, momentum), (arrays, valid, keys) = whole, own
             scope = {"valid": valid, "count": count, "keys": keys, "key": key, "momentum": momentum}
-            axis, trace = Axis(split.spec[0]), core.get_opaque_trace_state()
-            with using(dataclasses.replace(rows, axis=axis, trace=trace, **scope)):
+            with using(dataclasses.replace(rows, axis=Axis(split.spec[0]), overflows=[], **scope)):
                 return fn(*shared, *arrays)
 
         return jax.shard_map(

@@ -1,6 +1,7 @@
 """How an array holds the batch's rows: on which axis, folded with what, or hidden by a `vmap`."""
 
 import enum
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,9 @@ class RowAxis:
         repeats: How often that axis runs through the rows: twice for two views joined end to end. Each time, a row
             may have several entries side by side, such as its frames.
         maps: How many `vmap`s the array goes through.
+        entries: For GATHERED, how many entries each row has side by side.
+        nested: Whether the array is in a block that is traced once and may run often.
+        noisy: Whether it depends on keys that were dealt out by local row.
         marked: For UNKNOWN, the array, which the caller goes on with.
     """
 
@@ -35,6 +39,9 @@ class RowAxis:
     axis: int = 0
     repeats: int = 1
     maps: int = 0
+    entries: int = 1
+    nested: bool = False
+    noisy: bool = False
     marked: Any = None
 
     def unfolded(self, x: jax.Array, count: int) -> jax.Array:
@@ -62,8 +69,10 @@ class RowAxis:
             grid = jnp.arange(maps[self.axis], dtype=jnp.int32).reshape(self.repeats, count, -1)
             rows = jnp.broadcast_to(jnp.arange(count, dtype=jnp.int32)[:, None], grid.shape)
             entries = grid // (count * grid.shape[2]) * grid.shape[2] + grid % grid.shape[2]
-            shape = [size if level == self.axis else 1 for level, size in enumerate(maps)]
-            return jnp.broadcast_to((entries * count + rows).reshape(shape), maps)
+            others = [1 if level == self.axis else size for level, size in enumerate(maps)]
+            along = [size if level == self.axis else 1 for level, size in enumerate(maps)]
+            instances = jnp.arange(math.prod(others), dtype=jnp.int32).reshape(others)
+            return instances * maps[self.axis] + (entries * count + rows).reshape(along)
 
         entry, row = jnp.divmod(through_vmaps(x, places), count)
         return row, entry

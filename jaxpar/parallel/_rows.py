@@ -9,7 +9,6 @@ from contextvars import ContextVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 from jax.typing import ArrayLike
 
 from jaxpar._errors import InputError
@@ -29,7 +28,7 @@ class Rows:
     momentum: jax.Array | None = None  # A negative one leaves each batch norm its own.
     sites: Sites = dataclasses.field(default_factory=Sites)
     draws: Iterator[int] = dataclasses.field(default_factory=itertools.count)
-    trace: object = dataclasses.field(default_factory=core.get_opaque_trace_state)
+    overflows: list[jax.Array] = dataclasses.field(default_factory=list)  # Whether each `ctx.sum` has wrapped.
 
     def locate(self, x: jax.Array, what: str, *, count: int | None = None, is_result: bool = False) -> RowAxis:
         """How `x` holds these rows. `what` names it in messages, and tells it from other sites."""
@@ -51,7 +50,8 @@ class Rows:
             valid = self.valid[where.mapped_row(x, count)[0]]
         elif where.holds is Holds.GATHERED:  # All devices have the same, so one of them counts it.
             shape[where.axis] = size = x.shape[where.axis]
-            valid = (jnp.arange(size) < self.count) & self.axis.is_first
+            row = jnp.arange(size) % (size // where.repeats) // where.entries
+            valid = (row < self.count) & self.axis.is_first
         else:
             valid = jnp.asarray(self.axis.is_first)
         return valid.reshape(shape)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
@@ -54,7 +55,7 @@ class Context(StepContext):
 
     def __init__(self, step: StepContext, rows: Rows, keys: jax.Array, gathered_rows: int) -> None:
         vars(self).update(vars(step))
-        self.valid, self.keys, self._rows = rows.valid, keys, rows
+        self.valid, self.keys, self._rows, self._trace = rows.valid, keys, rows, core.get_opaque_trace_state()
         # XLA drops all of this unless `gather` or `index` is used.
         all_valid = rows.axis.gather(rows.valid)
         self._real_first = jnp.argsort(~all_valid, stable=True)[:gathered_rows]
@@ -63,9 +64,20 @@ class Context(StepContext):
     def sum(self, x: PyTree) -> PyTree:
         """From `[local rows, ...]` to `[...]`: the sum over the real rows of all devices. Differentiable.
 
-        Floats are added in at least float32, and booleans are counted. With `accumulate`, it spans one microbatch.
+        Floats are added in at least float32, and booleans are counted. An integer sum that passes 32 bits is an error.
+        With `accumulate`, it spans one microbatch.
         """
-        return self._rows.axis.sum(jax.tree.map(lambda leaf: self._own_sum(jnp.asarray(leaf), "sum")[0], x))
+        leaves, structure = jax.tree.flatten(x)
+        leaves = [jnp.asarray(leaf) for leaf in leaves]
+        counts = {n: leaf.astype(float) for n, leaf in enumerate(leaves) if jnp.issubdtype(leaf.dtype, jnp.integer)}
+        sums, estimates = self._rows.axis.sum(
+            jax.tree.map(lambda leaf: self._own_sum(leaf, "sum")[0], (leaves, counts))
+        )
+        if core.get_opaque_trace_state() == self._trace:  # Nothing can leave a scan or a vmap.
+            self._rows.overflows.extend(
+                (jnp.abs(estimates[n] - sums[n]) > 2.0**30).any() for n in counts if sums[n].dtype.itemsize == 4
+            )
+        return jax.tree.unflatten(structure, sums)
 
     def mean(self, x: PyTree) -> PyTree:
         """Like `sum`, divided by the number of real rows."""

@@ -103,7 +103,7 @@ class _Watch:
         is_float = isinstance(x, jax.Array) and x.ndim and x.size and jnp.issubdtype(x.dtype, jnp.floating)
         if rows is None or not is_float or len(self.places) == _MOST_PLACES - 1:
             return x
-        where = rows.sites.find(x, "A watched array", count)
+        where = rows.sites.find(x, "", count)
         if where is None or where.holds is not Holds.LOCAL:
             return x
         by_row = where.by_row(x, count)

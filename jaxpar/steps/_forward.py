@@ -23,6 +23,7 @@ from jaxpar.parallel._rows import Rows, using
 from jaxpar.steps._context import Context, StepContext, UserFunction
 from jaxpar.steps._model import Architecture, Weights
 from jaxpar.steps._precision import Precision
+from jaxpar.steps._review import faults_of_sites
 from jaxpar.steps._state import TrainState, shown_scalars
 from jaxpar.steps._survey import Survey, shapes_for_survey, survey
 
@@ -61,10 +62,11 @@ class Forward:
     def __call__(self, call: Call, state: TrainState, batch: Batch, seed: Any = None) -> tuple[PyTree, Weights]:
         """Returns the function's result as `call` reads it, and the statistics as it left them."""
         mode = Mode(call.training, self.precision.compute_type, self.tuning.convolution)
-        scope = _Scope(
-            self.placement.axis, self.placement.whole, self.survey(call, state, batch).known_sites(), Context
-        )
+        survey = self.survey(call, state, batch)
+        sites = survey.known_sites()
+        scope = _Scope(self.placement.axis, self.placement.whole, sites, Context)
         result, after = self._run(call, mode, scope, state, batch, self.seed if seed is None else seed)
+        self.warn(faults_of_sites(survey, sites.assumed))
         return result, {name: jnp.asarray(after.get(name, old), old.dtype) for name, old in state.stats.items()}
 
     def survey(self, call: Call, state: TrainState, batch: Batch) -> Survey:
@@ -76,7 +78,7 @@ class Forward:
     def _surveys(self) -> Callable[..., Survey]:
         @functools.lru_cache(maxsize=64)
         def surveyed(call: Call, structure: Any, leaves: tuple[Any, ...]) -> Survey:
-            def traced(state: TrainState, batch: Batch, sites: Sites, context: type[Context]) -> tuple[PyTree, Weights]:
+            def traced(state: TrainState, batch: Batch, *, sites: Sites, context: Any) -> tuple[PyTree, Weights]:
                 mode = Mode(call.training, self.precision.compute_type, None)
                 return self._run(call, mode, _Scope(Axis(), lambda weights: weights, sites, context), state, batch, 0)
 

@@ -54,10 +54,12 @@ def read_for_evaluation(result: Any, rows: Rows) -> Totals:
 
 def _tallies(result: Any, rows: Rows) -> tuple[dict[str, Tally], dict[str, Tally]]:
     terms, metrics = terms_and_metrics(result)
-    return (
-        {name: _term(name, term, rows) for name, term in terms.items()},
-        {name: _metric(f"The metric {name!r}", metric, rows) for name, metric in metrics.items()},
-    )
+    of_terms = {name: _term(name, term, rows) for name, term in terms.items()}
+    tallies = {name: _metric(f"The metric {name!r}", metric, rows) for name, metric in metrics.items()}
+    if rows.overflows:
+        wrapped = jnp.stack(rows.overflows).sum() * rows.axis.is_first
+        tallies["ctx.sum"] = Tally((), tuple, {"integer sum(s) beyond 32 bits. Give it floats instead.": wrapped})
+    return of_terms, tallies
 
 
 def _term(name: str, term: Any, rows: Rows) -> Tally:

@@ -1,6 +1,6 @@
 """What a survey finds that would go wrong without a word. Each is a warning, since some set-ups get a right result."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from jaxpar._errors import shorten
 from jaxpar._tracing._flow import Trait, merged
@@ -13,8 +13,8 @@ def faults_of_results(survey: Survey, microbatches: int) -> Iterator[str]:
     if survey.failure:
         yield (
             f"The model or the loss fails with another number of rows ({survey.failure}), so jaxpar can't see which "
-            "axis is the batch, and assumes the leading one. Take the number of rows from the arrays: it changes with "
-            "padding and devices."
+            "axis is the batch. It assumes the leading one, and makes none of its other checks. Take the number of "
+            "rows from the arrays: it changes with padding and devices."
         )
     traits = merged([survey.results, *survey.written.values()]).traits
     if Trait.NOISE in traits:
@@ -26,8 +26,9 @@ def faults_of_results(survey: Survey, microbatches: int) -> Iterator[str]:
     mixed = [site.what for site in survey.sites if site.is_result and Trait.MIXED in site.fact.traits]
     if mixed:
         yield (
-            f"{mixed[0]} depends on a sum, a mean, a maximum or a sort along the batch axis. That axis holds padding, "
-            'and under "pmap" only one device\'s rows. Use ctx.sum, ctx.mean, or ctx.gather with ctx.valid.'
+            f"{mixed[0]} combines rows along the batch axis (by a mean, a sort, a shift, their number, or a broadcast "
+            'of [rows, 1] against [rows]). That axis holds padding, and under "pmap" only one device\'s rows. If you '
+            "mean to combine them, use ctx.sum, ctx.mean, or ctx.gather with ctx.valid."
         )
     if microbatches > 1 and Trait.COMBINED in survey.results.traits:
         yield (
@@ -42,7 +43,8 @@ def faults_of_state(
     """For a loss in training. `settled` has the weights that `after_step` writes."""
     stats = set(architecture.stats)
     own = [name for name in survey.written if name in stats and name not in survey.batch_statistics]
-    if parameters := [name for name in survey.written if name not in stats]:
+    # NNX's SpectralNorm and WeightNorm overwrite the weights of their `layer_instance` for one call, as they should.
+    if parameters := [name for name in survey.written if name not in stats and "layer_instance/" not in name]:
         yield (
             f"The loss writes to the parameter(s) {shorten(parameters)}, and that is dropped after each step. Write "
             "them in a function that you give as Trainer(after_step=...)."
@@ -67,4 +69,14 @@ def faults_of_state(
             f"The statistics {shorten(drifting)} belong to batch norms that are in eval mode and outside trainable, "
             "but fit puts the whole model in train mode, so they will change. To keep them, call "
             "jaxpar.nn.pin_eval(part); to let them change without this warning, call model.train()."
+        )
+
+
+def faults_of_sites(survey: Survey, assumed: Sequence[str]) -> Iterator[str]:
+    """For the real trace's sites that a survey which didn't fail couldn't answer for."""
+    if assumed and not survey.failure:
+        yield (
+            f"{assumed[0]} holds the rows in a way that jaxpar can't follow, so it assumes that each row's entries lie "
+            "side by side on the leading axis. Otherwise padding is counted. Take sizes from the arrays, not from "
+            "batch_size, and join only arrays with equally many entries for each row."
         )

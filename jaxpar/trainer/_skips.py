@@ -44,6 +44,9 @@ class Skips:
 
     def _explain(self, step: int, loaded: Loaded) -> str:
         fields, finding = self._faulty_fields(loaded), self._finding(step, loaded)
+        if finding and finding.place:  # The loss may well have dealt with a NaN in its data.
+            hit = set(loaded.plan.indices[finding.rows].tolist())
+            fields = {name: indices for name, indices in fields.items() if hit.intersection(indices)}
         parts = [
             f"{f'The field {name!r}' if name else 'The data'} holds a NaN or an infinity in {self._examples(indices)}."
             for name, indices in fields.items()

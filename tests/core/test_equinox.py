@@ -95,6 +95,19 @@ def test_a_state_that_is_not_returned_is_named(said):
     assert len(said) == 1 and "Return an Equinox State" in said[0]
 
 
+def test_another_stateful_layer_under_pmap(said):
+    def spectral(both, x):
+        return jax.vmap(both[0], (0, None), (0, None))(x, both[1])
+
+    keys = jax.random.split(jax.random.key(0))
+    both = eqx.nn.make_with_state(eqx.nn.SpectralNorm)(eqx.nn.Linear(3, 3, key=keys[0]), "weight", key=keys[1])
+    trainers = [make_trainer(both, loss=spectral, devices=count, strategy="pmap") for count in (1, 4)]
+    for trainer in trainers:
+        trainer.fit(DATA["image"][:, 0, 0, :3], epochs=1)
+    assert_close(*(arrays(trainer.model) for trainer in trainers))
+    assert not said and not np.array_equal(arrays(trainers[0].model[1]), arrays(both[1]))
+
+
 def test_check_takes_it():
     assert jaxpar.check(eqx.nn.make_with_state(Cnn)(0.3), loss, DATA, batch_size=6, devices=2).ok
 

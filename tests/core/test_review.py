@@ -36,6 +36,10 @@ def count_locally(model, x, ctx):
     model.counts[...] += (x > 0).sum(0)
 
 
+def count_rows(model, x, ctx):
+    model.counts[...] += len(x)
+
+
 def count_globally(model, x, ctx):
     model.counts[...] += ctx.sum(x > 0)
 
@@ -69,7 +73,13 @@ FAULTS = {
         {},
         ["ctx.keys"],
     ),
-    "a mean over the batch": (lambda m, x, ctx: x - x.mean(0), {}, ["'loss' depends on a sum", "ctx.mean"]),
+    "a mean over the batch": (lambda m, x, ctx: x - x.mean(0), {}, ["'loss' combines rows", "ctx.mean"]),
+    "a column against a vector": (lambda m, x, ctx: (x[:, :1] - x[:, 0])[:, :6], {}, ["combines rows"]),
+    "mixup with the reversed batch": (lambda m, x, ctx: x + x[::-1], {}, ["combines rows"]),
+    "negatives by a roll": (lambda m, x, ctx: x + jnp.roll(x, 1, 0), {}, ["combines rows"]),
+    "counts of the classes": (lambda m, x, ctx: x / jnp.bincount(x.argmax(1), length=6), {}, ["combines rows"]),
+    "the number of rows": (lambda m, x, ctx: x / len(x), {}, ["combines rows"]),
+    "a count of the rows": (count_rows, {}, ["counts", "ctx.sum"]),
     "rows attending to rows": (lambda m, x, ctx: nnx.softmax(x @ x.T) @ x, {}, ["along the batch axis"]),
 }
 
@@ -78,7 +88,7 @@ FAULTS = {
 @pytest.mark.parametrize("case", FAULTS)
 def test_a_fault_gets_one_warning_that_names_the_fix(case, strategy, said):
     extra, options, words = FAULTS[case]
-    traced(extra, devices=4, strategy=strategy, **options)
+    traced(extra, devices=2, strategy=strategy, **options)
     [warning] = said
     assert all(word in warning for word in words)
 
@@ -92,6 +102,10 @@ def test_a_fault_gets_one_warning_that_names_the_fix(case, strategy, said):
         (lambda m, x, ctx: x + jax.random.normal(ctx.key, (6,)), {}),
         (lambda m, x, ctx: ctx.gather(x)[jax.random.permutation(ctx.key, len(ctx.gather(x)))][ctx.index], {}),
         (lambda m, x, ctx: x - ctx.mean(x), {}),
+        (lambda m, x, ctx: jax.nn.one_hot(ctx.index, 16) @ ctx.gather(x), {}),
+        (lambda m, x, ctx: x * x[jnp.arange(len(x)), x.argmax(1), None], {}),
+        (lambda m, x, ctx: jax.lax.map(jnp.sin, x, batch_size=3), {}),
+        (lambda m, x, ctx: jax.grad(lambda x: m.dropout(x).sum())(x), {}),
         (lambda m, x, ctx: jax.lax.cond(jnp.any(x > 9), lambda: x.clip(max=9), lambda: x), {}),
         (lambda m, x, ctx: jax.grad(lambda x: m.hidden(x).sum())(x), {}),
         (lambda m, x, ctx: nnx.remat(lambda m, x: x + m.teacher[0])(m, x), {"precision": "bfloat16"}),
@@ -110,6 +124,15 @@ def test_fit_and_evaluate_say_each_thing_once_and_the_check_compiles_nothing(sai
     assert len(said) == 1 and caplog.text.count("Finished XLA compilation") <= 1
     trainer.fit(DATA, epochs=2, val=DATA)
     assert len(said) == 1
+
+
+def test_weights_that_count_the_batch_are_seen_and_spectral_norm_is_not_a_lost_write(said):
+    def loss(model, batch):
+        return jaxpar.Mean(model(batch["x"]), 1 / jax.nn.one_hot(batch["label"], 3).sum(0)[batch["label"]])
+
+    trainer = make_trainer(nnx.SpectralNorm(nnx.Linear(6, 3, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0)), loss=loss)
+    trainer.train_step.trace(trainer.state, next(trainer.batches(DATA)))
+    assert len(said) == 1 and "combines rows" in said[0]
 
 
 def test_statistics_that_a_plain_transform_loses(said):

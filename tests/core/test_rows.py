@@ -45,6 +45,8 @@ ARRANGEMENTS = {
     "folded": lambda run, m, x, ctx: run(m, x.reshape(-1, WIDTH)).reshape(x.shape),
     "folded time-major": lambda run, m, x, ctx: swap(run(m, swap(x).reshape(-1, WIDTH)).reshape(swap(x).shape)),
     "two views": lambda run, m, x, ctx: sum(jnp.split(run(m, jnp.concatenate([x, x * x])), 2)),
+    "joined with its input": lambda run, m, x, ctx: jnp.split(run(m, jnp.concatenate([x, run(m, x)])), 2)[1],
+    "gathered views": lambda run, m, x, ctx: run(m, jnp.concatenate(ctx.gather([x, x])))[ctx.index],
     "nnx.vmap": lambda run, m, x, ctx: nnx.vmap(run, in_axes=(None, 0), axis_name="rows")(m, x),
     "nnx.vmap over frames": lambda run, m, x, ctx: nnx.vmap(run, in_axes=(None, 0), axis_name="rows")(
         m, x.reshape(-1, WIDTH)
@@ -74,7 +76,9 @@ def trained(model, loss, data, **options):
     return weights(trainer.model), history
 
 
-@pytest.mark.parametrize("arrangement", [name for name in ARRANGEMENTS if name != "two views"])
+@pytest.mark.parametrize(
+    "arrangement", [name for name in ARRANGEMENTS if name not in ("two views", "joined with its input")]
+)
 def test_batch_norm_sees_the_real_rows_wherever_they_are(arrangement, said):
     x, model = sequences(5, 2), Block(dropout=0, axis_name="rows")
     ours, _ = trained(model, loss_of(arrangement), x, batch_size=8, devices=4, strategy="pmap")
@@ -100,7 +104,7 @@ def test_a_one_example_model_under_vmap_has_one_result_at_any_size(batch_size, s
     assert not said
 
 
-def one_result_or_a_message(arrangement, wrapper, batch_size, positions, attends, time_major_term):
+def assert_one_result(arrangement, wrapper, batch_size, positions, attends, time_major_term):
     def run(**options):
         loss, data = loss_of(arrangement, wrapper, time_major_term), sequences(batch_size + 3, positions or batch_size)
         return trained(Block(axis_name="rows", attends=attends), loss, data, batch_size=batch_size, **options)
@@ -108,6 +112,10 @@ def one_result_or_a_message(arrangement, wrapper, batch_size, positions, attends
     one = run()
     for strategy in ("sharded", "pmap"):
         assert_close(run(devices=4, strategy=strategy), one)
+
+
+def test_sites_of_one_layer_keep_their_own_layouts():
+    assert_one_result("joined with its input", "bare", 6, 1, attends=False, time_major_term=False)
 
 
 MODELS = {
@@ -123,7 +131,7 @@ MODELS = {
 @settings(max_examples=12)
 @given(arrangement=st.sampled_from(list(ARRANGEMENTS)), **MODELS)
 def test_drawn_models_have_one_result(**drawn):
-    one_result_or_a_message(**drawn)
+    assert_one_result(**drawn)
 
 
 @pytest.mark.exhaustive
@@ -131,7 +139,7 @@ def test_drawn_models_have_one_result(**drawn):
 @settings(max_examples=5)
 @given(**MODELS)
 def test_drawn_models_have_one_result_in_every_arrangement(arrangement, **drawn):
-    one_result_or_a_message(arrangement, **drawn)
+    assert_one_result(arrangement, **drawn)
 
 
 @pytest.mark.parametrize("arrangement", ["time-major", "two views", "jax.vmap with no key", "nnx.vmap over frames"])
@@ -156,6 +164,14 @@ def test_dropout_masks_differ_by_row_and_do_not_depend_on_devices(arrangement):
     np.testing.assert_array_equal(masks(devices=4, strategy="pmap"), one)
 
 
+def test_dropout_masks_differ_inside_a_row_under_a_second_vmap():
+    def loss(model, x):
+        return 0 * model.w * x, {"spread": jax.vmap(jax.vmap(model.drop))(x).std(1)}
+
+    model = nnx.Dict(w=nnx.Param(0.0), drop=nnx.Dropout(0.5, rngs=nnx.Rngs(0)))
+    assert make_trainer(model, loss=loss).fit(np.ones((16, 32, 4)), steps=1)[0]["spread"] > 0.9
+
+
 @pytest.mark.parametrize(("devices", "strategy"), [(1, "sharded"), (4, "pmap"), (3, "fsdp")])
 @pytest.mark.parametrize("fold", [False, True])
 def test_a_time_major_term_is_the_mean_of_the_real_rows(devices, strategy, fold):
@@ -171,14 +187,17 @@ def test_a_time_major_term_is_the_mean_of_the_real_rows(devices, strategy, fold)
 @pytest.mark.parametrize("strategy", ["sharded", "pmap"])
 def test_arrays_without_local_rows_count_once(strategy):
     def loss(params, x, ctx):
-        return {"weights": params["w"] ** 2, "gathered": ctx.gather(x)}, {"sum": jaxpar.metrics.Sum(ctx.gather(x))}
+        return {"weights": params["w"] ** 2, "gathered": jnp.concatenate(ctx.gather([x, 3 * x]))}, {
+            "sum": jaxpar.metrics.Sum(ctx.gather(x))
+        }
 
     w, x = np.arange(16.0), np.arange(5.0)
     scores = make_trainer({"w": w}, loss=loss, devices=4, strategy=strategy).evaluate(x)
-    assert (scores["weights"], scores["gathered"], scores["sum"]) == ((w**2).mean(), 2, 10)
+    assert (scores["weights"], scores["gathered"], scores["sum"]) == ((w**2).mean(), 4, 10)
 
 
-def test_linen_under_its_own_vmap(said):
+@pytest.mark.parametrize("splits", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_linen_under_its_own_vmap(splits, said):
     class One(linen.Module):
         @linen.compact
         def __call__(self, x):
@@ -186,7 +205,7 @@ def test_linen_under_its_own_vmap(said):
             return linen.Dropout(0.25, deterministic=False)(x)
 
     shared = {"params": None, "batch_stats": None}
-    module = linen.vmap(One, variable_axes=shared, split_rngs={"params": False, "dropout": False}, axis_name="rows")()
+    module = linen.vmap(One, variable_axes=shared, split_rngs={"params": False, "dropout": splits}, axis_name="rows")()
     x = sequences(11, 8)
     model = module.bind(module.init({"params": jax.random.key(0), "dropout": jax.random.key(0)}, x))
     results = []
@@ -222,3 +241,12 @@ def test_a_batch_size_written_into_the_model_goes_on_with_a_warning(said):
     trainer = make_trainer({"w": 1.0}, loss=lambda params, x: params["w"] * x.reshape(16, -1))
     assert trainer.fit(np.full((16, 2), 3.0), steps=1)[0]["loss"] == 3
     assert len(said) == 1 and "can't see which axis is the batch" in said[0]
+
+
+@pytest.mark.parametrize(
+    "term", [lambda x: jnp.concatenate([x, x])[:16], lambda x: jnp.concatenate([x[:, 0], x.ravel()])]
+)
+def test_rows_that_cannot_be_followed_go_on_with_a_warning(term, said):
+    trainer = make_trainer({"w": 1.0}, loss=lambda params, x: params["w"] * term(x))
+    assert trainer.evaluate(np.full((16, 2), 3.0))["loss"] == 3
+    assert len(said) == 1 and "in a way that jaxpar can't follow" in said[0]

@@ -84,6 +84,12 @@ def test_the_first_layer_is_named_in_either_direction(value, place, options, sai
     assert ("layers/2/kernel" in warning) == (value < 0)
 
 
+def test_a_nan_that_the_loss_replaces_does_not_take_the_blame(said):
+    data = {"x": np.r_[np.ones(5), -1, np.ones(2)], "y": np.r_[np.nan, np.ones(7)]}
+    make_trainer({"w": 1.0}, loss=lambda p, b: jnp.log(p["w"] * b["x"]) + jnp.nan_to_num(b["y"])).fit(data, steps=1)
+    assert "for example 5." in said[0] and "'y'" not in said[0]
+
+
 def test_a_label_outside_the_classes_shows_in_the_term(said):
     data = make_data(16)
     data["label"][5] = 9

@@ -50,6 +50,7 @@ def test_wide_ids_are_refused_only_if_the_step_reads_them(said):
         (1e-60 * np.arange(20), True),
         (np.random.default_rng(0).normal(size=20), False),
         (np.exp(-(np.arange(20.0) ** 2)), False),
+        (np.random.default_rng(0).uniform(1e6, 1e9, 20), False),
         (2.0**30 * np.arange(20), False),
     ],
 )
@@ -70,7 +71,7 @@ def test_a_field_of_any_type_arrives_or_is_named(dtype, seed, small, strategy, s
     if small and dtype.kind in "biufc":
         values = rng.integers(0, 100, 5).astype(dtype)
     elif dtype.kind in "bU" or dtype.itemsize > 8:
-        values = (rng.integers(0, 9, 5) * 10.0 ** rng.integers(0, 30)).astype(dtype)
+        values = (rng.integers(0, 9, 5) * 10.0 ** rng.integers(0, 18 if dtype.names else 30)).astype(dtype)
     else:
         values = np.frombuffer(rng.bytes(5 * dtype.itemsize), dtype)
     results = []
@@ -94,6 +95,14 @@ def test_a_field_of_any_type_arrives_or_is_named(dtype, seed, small, strategy, s
 
 def whole(params, batch):
     return batch
+
+
+@pytest.mark.parametrize("options", [{}, {"devices": 4, "strategy": "pmap"}])
+def test_an_integer_ctx_sum_that_wraps_is_an_error(options):
+    summing = trainer(lambda params, n, ctx: params["w"] * n * 0 + ctx.sum(n), **options)
+    assert summing.evaluate(np.full(16, 2**20, np.int32)) == {"loss": 2**24, "examples": 16}
+    with pytest.raises(jaxpar.InputError, match=r"'ctx\.sum' met 1 integer sum"):
+        summing.evaluate(np.full(16, 300_000_000, np.int32))
 
 
 def test_a_masked_array_is_named(said):
