@@ -9,7 +9,7 @@ from typing import Annotated, Literal, get_args
 import tyro
 
 from benchmarks.timing import run_apart
-from benchmarks.workload import PRECISION_VARIABLE
+from benchmarks.workload import HARDWARE_VARIABLE, PRECISION_VARIABLE
 
 Name = Literal[
     "mlp",
@@ -25,6 +25,7 @@ Name = Literal[
     "sst2",
     "generation",
     "scale",
+    "compiled",
     "profile",
 ]
 
@@ -41,6 +42,8 @@ class Options:
     """The compute type of all contenders in mlp, digits, resnet and distilbert."""
     matmul_precision: Literal["highest", "high"] = "highest"
     """On a GPU, for all contenders: highest is float32 and high is TF32."""
+    hardware: tuple[str, ...] = ("h100:8", "v5e:8")
+    """What the benchmark named compiled compiles for. It needs the extras plan and tpu, but not the hardware."""
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
     """Make the last line of standard output the ratios and rates, as JSON."""
 
@@ -50,6 +53,7 @@ def main(options: Options) -> int:
         print("error: --rounds must be at least 1.", file=sys.stderr)
         return 2
     os.environ[PRECISION_VARIABLE] = options.precision
+    os.environ[HARDWARE_VARIABLE] = " ".join(options.hardware)
     os.environ["JAX_DEFAULT_MATMUL_PRECISION"] = options.matmul_precision
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The peers need GPU memory too.
     results, status = {}, 0

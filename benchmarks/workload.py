@@ -12,6 +12,7 @@ from flax import nnx
 
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 PRECISION_VARIABLE = "BENCHMARKS_PRECISION"
+HARDWARE_VARIABLE = "BENCHMARKS_HARDWARE"
 
 Epoch = Callable[[bool], float]
 """Trains for one epoch, shuffled or not, and waits for it. Returns the epoch's mean loss."""

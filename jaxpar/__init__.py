@@ -11,6 +11,7 @@ from jaxpar._errors import InputError, NonFiniteError
 if TYPE_CHECKING:
     from jaxpar import cluster, data, metrics, nn, optim, parallel
     from jaxpar._check import CheckReport, check
+    from jaxpar._plan import Plan, plan
     from jaxpar.checkpoint import Checkpoints, load_predictions, load_weights, read_config
     from jaxpar.cluster import init
     from jaxpar.metrics import Mean
@@ -31,6 +32,7 @@ __all__ = [
     "Mean",
     "NonFiniteError",
     "Penalty",
+    "Plan",
     "Tolerance",
     "Trainer",
     "check",
@@ -43,12 +45,14 @@ __all__ = [
     "nn",
     "optim",
     "parallel",
+    "plan",
     "read_config",
 ]
 
 _PACKAGES = ("cluster", "data", "metrics", "nn", "optim", "parallel")
 _HOMES = {
     "_check": ("CheckReport", "check"),
+    "_plan": ("Plan", "plan"),
     "checkpoint": ("Checkpoints", "load_predictions", "load_weights", "read_config"),
     "cluster": ("init",),
     "metrics": ("Mean",),

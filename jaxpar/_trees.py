@@ -28,12 +28,12 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
     return leaves
 
 
-def matching(pattern: str, names: Iterable[str]) -> set[str]:
+def matching(pattern: str, names: Iterable[str], kind: str = "parameter") -> set[str]:
     """The names that a glob matches, whole or as a parent: `head` and `head/*` both match `head/kernel`."""
     names = list(names)
     found = {name for name in names if fnmatch.fnmatchcase(name, pattern) or fnmatch.fnmatchcase(name, f"{pattern}/*")}
     if not found:
-        raise InputError(f"The pattern {pattern!r} matches no parameter. Their names are {shorten(names, 8)}.")
+        raise InputError(f"The pattern {pattern!r} matches no {kind}. Their names are {shorten(names, 8)}.")
     return found
 
 

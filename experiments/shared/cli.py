@@ -1,4 +1,4 @@
-"""`python -m experiments NAME [train|eval|predict|check] [FLAGS]`.
+"""`python -m experiments NAME [train|eval|predict|check|plan] [FLAGS]`.
 
 A setting comes from the first of: a flag, the `--config` file, the saved run (for `eval` and `predict`), its default.
 JAX is imported only once the arguments are known to be good, so help and typing mistakes are answered at once.
@@ -27,6 +27,7 @@ COMMANDS = {
     "eval": "evaluate the run in --out, with its saved settings, or else --weights",
     "predict": "write the predictions of the run in --out, or else of --weights",
     "check": "test that one train step gives one result on one device and several, padded and not",
+    "plan": "compile the train step for --hardware, and tell whether it fits",
 }
 _SKIP_LIMIT_IN_PYTHON = "Trainer(tolerance=jaxpar.Tolerance(unreadable_examples=N))"
 
@@ -44,6 +45,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         if command == "check":
             return _show_check(runner.check(name, given), as_json=given.get("json", False))
+        if command == "plan":
+            return _show_plan(runner.plan(name, given), as_json=given.get("json", False))
         metrics = runner.run(name, command, given)
     except jaxpar.InputError as error:
         return _fail(f"error: {error}".replace(_SKIP_LIMIT_IN_PYTHON, "--skip-unreadable N"), 2)
@@ -62,6 +65,13 @@ def _show_check(report: "jaxpar.CheckReport", *, as_json: bool) -> int:
         if as_json:
             print(_as_json({name: getattr(report, name) for name in ("ok", "collectives", "memory_per_device")}))
     return 0 if report.ok else 1
+
+
+def _show_plan(plan: "jaxpar.Plan", *, as_json: bool) -> int:
+    print(plan, flush=True)
+    if as_json:
+        print(_as_json({name: getattr(plan, name) for name in ("fits", "collectives", "memory_per_device", "memory")}))
+    return 0
 
 
 def _parse_together(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]:
@@ -87,7 +97,11 @@ def parse(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]:
     given = _parse_flags(name, settings_type, flags)
     if given.get("config") is not None:
         given = read_config_file(Path(given["config"]).expanduser(), settings_type) | given
-    if command in ("train", "check"):
+    if command == "plan" and not given.get("hardware"):
+        raise jaxpar.InputError("plan needs --hardware, such as h100:8, a100:1024 or v5e:16.")
+    if command != "plan" and "hardware" in _named_fields(flags, settings_type):
+        raise jaxpar.InputError(f"--hardware is only for plan, as in `{PROGRAM} {name} plan`. A run uses --devices.")
+    if command in ("train", "check", "plan"):
         if given.get("steps") is not None:
             given.setdefault("epochs", None)
         for unused in ("checkpoint", "predictions"):

@@ -1,4 +1,4 @@
-"""`train`, `eval`, `predict` and `check`, for any experiment."""
+"""`train`, `eval`, `predict`, `check` and `plan`, for any experiment."""
 
 import dataclasses
 import json
@@ -24,7 +24,8 @@ log = logging.getLogger("jaxpar.experiments")
 
 MOST_EMULATED_DEVICES = 64  # Each costs threads, so a mistyped count would stall the machine.
 _DEVICES_TO_CHECK = 4
-_STEP_SETTINGS = ("batch_size", "devices", "strategy", "seed", "precision", "accumulate")
+_STEP_SETTINGS = ("batch_size", "strategy", "fsdp_group", "seed", "precision", "matmul_precision", "remat")
+_STEP_OPTIONS = ("sampler", "collate", "trainable", "scalars", "ema", "after_step")
 _XLA_COUNT_FLAG = "xla_force_host_platform_device_count"
 
 
@@ -56,21 +57,42 @@ def check(name: str, given: dict[str, Any]) -> jaxpar.CheckReport:
     """Checks the run's first batch as its last step would take it, since a loss may add terms as the run goes on."""
     settings = dataclasses.replace(catalog.settings_type(name)(**given), out=None)
     _start_jax(settings, settings.devices or _DEVICES_TO_CHECK)
-    experiment = _experiment_type(name)(settings)
-    experiment.facts = json.loads(json.dumps(experiment.facts))
-    train, fit_options = experiment.train_data(), experiment.fit_options()
-    length = _run_length(settings, train, fit_options)
-    optimizer = experiment.optimizer(length)
-    options = fit_options | experiment.trainer_options()
+    experiment, train, length, options = _before_training(name, settings)
     return jaxpar.check(
         experiment.initial_model(nnx.Rngs(settings.seed)),
         experiment.loss,
         train,
-        optimizer=optimizer,
+        optimizer=experiment.optimizer(length),
+        devices=settings.devices,
         step=length.steps - 1,
-        **{key: getattr(settings, key) for key in _STEP_SETTINGS},
-        **{key: options[key] for key in ("sampler", "collate", "trainable", "scalars") if key in options},
+        **options,
     )
+
+
+def plan(name: str, given: dict[str, Any]) -> jaxpar.Plan:
+    """Compiles the run's first step for `--hardware`."""
+    settings = dataclasses.replace(catalog.settings_type(name)(**given), out=None)
+    jaxpar.init(devices="cpu")
+    experiment, train, length, options = _before_training(name, settings)
+    return jaxpar.plan(
+        lambda: experiment.model(nnx.Rngs(settings.seed)),
+        experiment.optimizer(length),
+        experiment.loss,
+        train,
+        hardware=str(settings.hardware),
+        **options,
+    )
+
+
+def _before_training(name: str, settings: Settings) -> tuple[Experiment[Any], Any, RunLength, dict[str, Any]]:
+    """The experiment, its training data, the run's length, and the options that decide a step."""
+    experiment = _experiment_type(name)(settings)
+    experiment.facts = json.loads(json.dumps(experiment.facts))
+    train, fit_options = experiment.train_data(), experiment.fit_options()
+    own = fit_options | experiment.trainer_options()
+    options = {key: getattr(settings, key) for key in (*_STEP_SETTINGS, "accumulate")}
+    options |= {key: own[key] for key in _STEP_OPTIONS if key in own}
+    return experiment, train, _run_length(settings, train, fit_options), options
 
 
 def _experiment_type(name: str) -> type[Experiment[Any]]:
@@ -116,7 +138,7 @@ def _train(name: str, experiment: Experiment[Any], out: Path | None) -> dict[str
     fit_options = experiment.fit_options()
     trainer = _trainer(
         experiment,
-        experiment.initial_model(nnx.Rngs(settings.seed)),
+        lambda: experiment.initial_model(nnx.Rngs(settings.seed)),
         experiment.optimizer(_run_length(settings, train, fit_options)),
         out=out,
         accumulate=settings.accumulate,
@@ -170,7 +192,7 @@ def _from_run(
 
 
 def _trainer(
-    experiment: Experiment[Any], model: nnx.Module, optimizer: optax.GradientTransformation, **options: Any
+    experiment: Experiment[Any], model: Any, optimizer: optax.GradientTransformation, **options: Any
 ) -> jaxpar.Trainer:
     settings = experiment.settings
     workers = experiment.default_workers() if settings.workers is None else settings.workers
@@ -178,13 +200,10 @@ def _trainer(
         model,
         optimizer,
         experiment.loss,
-        batch_size=settings.batch_size,
         devices=settings.devices,
-        strategy=settings.strategy,
-        seed=settings.seed,
-        precision=settings.precision,
         workers=jaxpar.data.Processes(workers or 1) if settings.worker_processes else workers,
         tolerance=jaxpar.Tolerance(unreadable_examples=settings.skip_unreadable),
+        **{key: getattr(settings, key) for key in _STEP_SETTINGS},
         **options,
         **experiment.trainer_options(),
     )

@@ -34,6 +34,8 @@ class Settings:
     NOT_SAVED: ClassVar[tuple[str, ...]] = (
         "out",
         "devices",
+        "fsdp_group",
+        "hardware",
         "workers",
         "worker_processes",
         "checkpoint",
@@ -53,6 +55,10 @@ class Settings:
     """How many devices, over all processes; None uses all. With no accelerator, CPU devices are emulated."""
     strategy: Literal["sharded", "pmap", "fsdp"] = "sharded"
     """How work is split over the devices. The result is the same."""
+    fsdp_group: int | None = None
+    """For fsdp: split the weights within groups of this many devices, and replicate them across the groups."""
+    hardware: str | None = None
+    """For plan: what to compile for, such as h100:8, a100:1024 or v5e:16."""
     batch_size: int = 64
     """Examples per step, over all devices."""
     accumulate: int = 1
@@ -65,6 +71,10 @@ class Settings:
     """Decides the initial weights, the order of the examples and every random draw."""
     precision: Precision = "float32"
     """The type that layers compute in. Weights stay at least float32."""
+    matmul_precision: Literal["default", "high", "highest"] | None = None
+    """How many bits a GPU or a TPU keeps in products of float32. None leaves JAX's setting."""
+    remat: tuple[str, ...] = ()
+    """Recompute the activations of these modules instead of keeping them, such as 'blocks/*'."""
     workers: int | None = None
     """Threads that load examples; None chooses."""
     worker_processes: bool = False

@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,7 +20,9 @@ from jaxpar.data._loader import Collate
 from jaxpar.data._samplers import Sampler
 from jaxpar.data._schedules import schedule_for
 from jaxpar.data._sources import as_source
+from jaxpar.nn._remat import parts_named
 from jaxpar.parallel._placement import STRATEGIES
+from jaxpar.steps._build import is_builder
 from jaxpar.steps._context import as_hook
 from jaxpar.steps._phases import take_apart
 from jaxpar.steps._precision import Precision
@@ -38,7 +40,10 @@ def check(
     optimizer: optax.GradientTransformation | Mapping[str, optax.GradientTransformation] | None = None,
     devices: int | None = None,
     strategy: str = "sharded",
+    fsdp_group: int | None = None,
     precision: str = "float32",
+    matmul_precision: str | None = None,
+    remat: str | Sequence[str] | None = None,
     accumulate: int = 1,
     seed: int = 0,
     step: int = 0,
@@ -65,6 +70,7 @@ def check(
     check_count("devices", devices, 2, optional=True)
     check_choice("strategy", strategy, STRATEGIES)
     no_optimizer = dict.fromkeys(loss, optax.identity()) if isinstance(loss, Mapping) else optax.identity()
+    model = model() if is_builder(model) else model
     architecture, phases = take_apart(model, optimizer or no_optimizer, loss, trainable)
     source = as_source(data)
     schedule = schedule_for(source, int(batch_size), int(seed), shuffle=True, sampler=sampler)
@@ -84,7 +90,10 @@ def check(
             examples=jax.tree.map(lambda column: column[rows], load(source, plan, schedule.seed, collate)),
             rows=len(rows),
             strategy=strategy,
-            precision=Precision(precision).name,
+            fsdp_group=fsdp_group,
+            precision=Precision(precision, matmul_precision).name,
+            matmul_precision=matmul_precision,
+            remat=parts_named(remat, model, architecture.weights_of(model)),
             accumulate=int(accumulate),
             seed=schedule.seed,
             step=int(step),

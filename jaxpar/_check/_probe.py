@@ -63,7 +63,9 @@ class Probe:
         self._subject, self._phase, self._rows = subject, phase, rows
         # Only "pmap" shows a device its own rows alone, so it exposes all that the other strategies would.
         self._placement = Placement("pmap" if len(devices) > 1 else "sharded", devices, rows, 1)
-        self._forward, self._state = subject.start(self._placement, Precision(precision), optimizes=False)
+        self._forward, self._state = subject.start(
+            self._placement, Precision(precision, subject.matmul_precision), optimizes=False
+        )
         self._places: list[Any] = []
         self.program = (lowered := self.lower()).as_text()
         self._compiled = lowered.compile()
@@ -80,7 +82,7 @@ class Probe:
     def lower(self) -> Any:
         gradients = Gradients(self._forward, dataclasses.replace(self._phase, loss=self._tapped_loss))
         batch = self._batch(np.arange(self._rows))
-        with self._forward.precision.scope(), jax.default_matmul_precision("highest"):
+        with self._forward.precision.scope(), self._forward.precision.products():
             return jax.jit(lambda state, batch: gradients(state, batch)).lower(self._state, batch)
 
     def observe(self, real: np.ndarray, filling: np.ndarray | None = None) -> Observation:

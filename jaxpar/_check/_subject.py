@@ -36,7 +36,10 @@ class Subject:
     examples: PyTree
     rows: int
     strategy: str
+    fsdp_group: int | None
     precision: str
+    matmul_precision: str | None
+    remat: frozenset[str]
     accumulate: int
     seed: int
     step: int
@@ -50,7 +53,9 @@ class Subject:
                 self.weights, self.architecture, phases, placement, precision, ema=self.ema, scalars=self.scalars
             )
         state = replace(state, step=placement.replicate(np.int32(self.step)))
-        return Forward(self.architecture, placement, precision, self.seed), state
+        return Forward(
+            self.architecture, placement, precision, self.seed, self.remat if optimizes else frozenset()
+        ), state
 
     def batch(self, forward: Forward, rows: np.ndarray, valid: np.ndarray, layout: Layout) -> Batch:
         """Puts these of the examples into the slots. A row takes its random keys along."""

@@ -1,16 +1,21 @@
+import json
+import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import jax.numpy as jnp
 import numpy as np
-import safetensors
-import safetensors.numpy
 import tyro
 
 from jaxpar._errors import InputError
-from jaxpar.checkpoint._weights import read_weights
+from jaxpar.checkpoint._weights import find_weights
 
 FORMAT_VERSION = 1
+
+_TYPES = {"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
+_TYPES |= {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)}
 
 Flag = Annotated[bool, tyro.conf.FlagCreatePairsOff]
 
@@ -29,20 +34,36 @@ def export(run: Path, file: Path, /, checkpoint: str | None = None, ema: Flag = 
         raise InputError(f"{file} is a folder. Name the file, such as {file / 'model.safetensors'}.")
     if file.exists() and not overwrite:
         raise InputError(f"{file} exists. Name another file, or give --overwrite.")
-    step, weights = read_weights(run, checkpoint, ema=ema)
+    step, described, arrays = find_weights(run, checkpoint, ema=ema)
     metadata = {"producer": "jaxpar", "format_version": str(FORMAT_VERSION), "step": str(step), "ema": str(ema).lower()}
     partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
     try:
-        content = safetensors.numpy.save({name: np.array(w, order="C") for name, w in weights.items()}, metadata)
-        partial.write_bytes(content)
+        with partial.open("wb") as opened:
+            opened.write(_header(described, metadata))
+            for _, array in arrays:
+                opened.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         partial.replace(file)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"Can't write {file}: {getattr(error, 'strerror', error)}.") from None
+    except OSError as error:
+        raise InputError(f"Can't write {file}: {error.strerror}.") from None
     finally:
         if partial.exists():
             partial.unlink()
-    print(f"{file}: {len(weights)} arrays from step {step}")
+    print(f"{file}: {len(described)} arrays from step {step}")
     return 0
+
+
+def _header(described: Mapping[str, Mapping[str, Any]], metadata: dict[str, str]) -> bytes:
+    """The start of a safetensors file. The format's own library would need all arrays in memory together."""
+    entries: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, info in described.items():
+        if info["dtype"] not in _TYPES:
+            raise InputError(f"{name} is {info['dtype']}, which safetensors can't hold. Use jaxpar.load_weights.")
+        start, end = end, end + math.prod(info["shape"]) * jnp.dtype(info["dtype"]).itemsize
+        entries[name] = {"dtype": _TYPES[info["dtype"]], "shape": info["shape"], "data_offsets": [start, end]}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
 
 
 def main(arguments: list[str]) -> int:

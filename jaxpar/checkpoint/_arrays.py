@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -54,36 +54,37 @@ def _without_orbaxs_path_check() -> Iterator[None]:
         execution._check_directory_consistency = check
 
 
-def read(checkpoint: Path, wanted: Mapping[str, jax.Array]) -> dict[str, jax.Array]:
+def read(checkpoint: Path, wanted: Mapping[str, Any]) -> dict[str, jax.Array]:
     """Loads the named arrays with the types and shardings of those in `wanted`."""
     if any(x.dtype.name in _WIDE for x in wanted.values()):
         # Orbax makes its arrays in other threads, outside the trainer's float64 scope, which would narrow them.
-        on_host = read_alone(checkpoint, describe(wanted))
-        return {name: place(on_host[name].astype(x.dtype), x.sharding) for name, x in wanted.items()}
+        on_host = reader(checkpoint, describe(wanted))
+        return {name: place(on_host(name), x.sharding, x.dtype) for name, x in wanted.items()}
     stored = {name: x for name, x in wanted.items() if x.size}  # Orbax stores no empty array.
     abstract = {_key(name): jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding) for name, x in stored.items()}
     context = ocp.Context()
     context.pytree.loading.partial_load = True
     with context:
         loaded = ocp.load(checkpoint / _SUBFOLDER, abstract)
-    return {**wanted, **{name: loaded[_key(name)] for name in stored}}
+    return {
+        name: loaded[_key(name)] if x.size else place(np.empty(x.shape, x.dtype), x.sharding)
+        for name, x in wanted.items()
+    }
 
 
-def read_alone(checkpoint: Path, described: Mapping[str, Mapping[str, Any]]) -> dict[str, np.ndarray]:
-    """Loads arrays into this process's memory, without the other processes.
+def reader(checkpoint: Path, described: Mapping[str, Mapping[str, Any]]) -> Callable[[str], np.ndarray]:
+    """Loads one array at a time into this process's memory, without the other processes.
 
     It reads Orbax's files with TensorStore. Orbax names its barriers by counting loads and saves, so after a load on
     one host alone, the hosts would wait at different barriers in the next save.
     """
     folder = {"driver": "file", "path": f"{checkpoint / _SUBFOLDER / 'state'}/"}
     database = tensorstore.KvStore.open({"driver": "ocdbt", "base": folder}).result()
-    opening = {
-        name: tensorstore.open({"driver": "zarr3"}, kvstore=database / f"{_key(name)}/", read=True)
-        for name, info in described.items()
-        if all(info["shape"])
-    }
-    reading = {name: array.result().read() for name, array in opening.items()}
-    return {
-        name: reading[name].result() if name in reading else np.empty(info["shape"], jnp.dtype(info["dtype"]))
-        for name, info in described.items()
-    }
+
+    def read_one(name: str) -> np.ndarray:
+        if not all(described[name]["shape"]):
+            return np.empty(described[name]["shape"], jnp.dtype(described[name]["dtype"]))
+        array = tensorstore.open({"driver": "zarr3"}, kvstore=database / f"{_key(name)}/", read=True).result()
+        return array.read().result()
+
+    return read_one

@@ -1,8 +1,9 @@
 """Saving and restoring a train state. All hosts call every method; rank 0 alone decides and touches the catalog."""
 
 import dataclasses
+import functools
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -22,6 +23,9 @@ from jaxpar.cluster._group import on_first_rank
 from jaxpar.steps._state import TrainState
 
 WEIGHTS, EMA, OPTIMIZER = "weights/", "ema/", "opt_state/"
+
+Restore = Callable[[], tuple[TrainState, dict[str, Any]]]
+"""Loads a checkpoint. Returns the state and the `progress` saved with it."""
 
 
 def stored_arrays(state: TrainState) -> dict[str, jax.Array]:
@@ -49,10 +53,8 @@ class Store:
         self.wait()
         return on_first_rank(self._catalog.steps)
 
-    def restore(
-        self, which: str | int | None, like: TrainState, retired: Sequence[str] = ()
-    ) -> tuple[TrainState, dict[str, Any]]:
-        """Loads a checkpoint onto the devices of `like`. Returns the state and the `progress` saved with it."""
+    def find(self, which: str | int | None, like: TrainState, retired: Sequence[str] = ()) -> Restore:
+        """Checks a checkpoint against `like`. The result doesn't hold on to `like`, so only one state need exist."""
         self.wait()
         with doing("checking a checkpoint", patient=True):
             manifest = on_first_rank(lambda: self._catalog.choose(which))
@@ -65,11 +67,16 @@ class Store:
                     "Use another folder; jaxpar.load_weights can start a new run from this one's weights."
                 )
         # A scalar or loss scale that is new keeps its initial value, and a new average starts at the weights.
+        new = {name: array for name, array in arrays.items() if name not in saved and not name.startswith(EMA)}
+        return functools.partial(self._read, manifest, like.shapes(), new)
+
+    def _read(self, manifest: dict[str, Any], like: TrainState, new: dict[str, Any]) -> tuple[TrainState, Any]:
+        wanted = stored_arrays(like)
         with waiting_for("the restore of a checkpoint"):
             path = self._catalog.at(manifest["step"]).path
-            arrays |= _arrays.read(path, {name: array for name, array in arrays.items() if name in saved})
-        for name in arrays.keys() - saved.keys():
-            if name.startswith(EMA):
+            arrays = new | _arrays.read(path, {name: x for name, x in wanted.items() if name in manifest["arrays"]})
+        for name in wanted:
+            if name not in arrays:
                 arrays[name] = arrays[WEIGHTS + name.removeprefix(EMA)].copy()
 
         rest = dataclasses.replace(like, params={}, frozen={}, stats={})

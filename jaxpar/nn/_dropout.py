@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from flax import errors, nnx
 
+from jaxpar._backend._tuning import drawn_once
+from jaxpar.parallel._programs import Program, bare, equation_of, run_edited, with_equations
 from jaxpar.parallel._row_axis import Holds, RowAxis
 from jaxpar.parallel._rows import Rows, current_rows
 
@@ -62,7 +64,7 @@ def drop_by_row(layer: Any, inputs: jax.Array, rows: Rows, key: jax.Array | None
         keep = where.from_rows(jax.vmap(lambda key: draw(key, per_row))(rows.keys))
     else:
         keep = draw(_one_key(site, rows, where), shape)
-    return jnp.where(keep, inputs / (1 - layer.rate), 0)
+    return jnp.where(drawn_once(keep), inputs / (1 - layer.rate), 0)
 
 
 def _depending_on(salt: jax.Array | int, x: jax.Array) -> jax.Array:
@@ -131,6 +133,17 @@ class AttentionByRow:
             inputs = [row.pop(name) for name in ("query", "key", "value")]
             return self.attend(*inputs, dropout_rng=jax.random.fold_in(row_key, salt), **row, **options)
 
-        return where.from_rows(
-            jax.vmap(one_row)(rows.keys, {name: where.by_row(x, count) for name, x in arrays.items()})
-        )
+        by_row = rows.keys, {name: where.by_row(x, count) for name, x in arrays.items()}
+        return where.from_rows(run_edited(lambda inputs: jax.vmap(one_row)(*inputs), by_row, [_with_masks_drawn_once]))
+
+
+def _with_masks_drawn_once(program: Program) -> Program:
+    equations = []
+    for equation in bare(program).eqns:
+        if equation.params.get("name") == "_bernoulli":
+            drawn = core.Var(equation.outvars[0].aval)
+            held = equation_of(jax.jit(drawn_once), [drawn], equation).replace(outvars=equation.outvars)
+            equations += [equation.replace(outvars=[drawn]), held]
+        else:
+            equations.append(equation)
+    return with_equations(program, equations)

@@ -40,18 +40,22 @@ class Axis:
     def sum(self, partial_sums: PyTree) -> PyTree:
         return partial_sums if self.name is None else jax.lax.psum(partial_sums, self.name)
 
+    def max(self, partial_maxima: PyTree) -> PyTree:
+        return partial_maxima if self.name is None else jax.lax.pmax(partial_maxima, self.name)
+
     def gather(self, rows: jax.Array) -> jax.Array:
         """Every device's rows, in device order."""
         if self.name is not None:
             return jax.lax.all_gather(rows, self.name, tiled=True)
         if self.split is None:
             return rows
-        return jax.lax.with_sharding_constraint(rows, NamedSharding(self.split.mesh, PartitionSpec()))
+        # Unless the input is pinned too, XLA takes it to be whole, and every device then computes the whole batch.
+        return jax.lax.with_sharding_constraint(self.own(rows), NamedSharding(self.split.mesh, PartitionSpec()))
 
     def own(self, gathered: jax.Array) -> jax.Array:
         """The inverse of `gather`."""
         if self.name is None:
-            return gathered
+            return gathered if self.split is None else jax.lax.with_sharding_constraint(gathered, self.split)
         rows = len(gathered) // self.programs
         return jax.lax.dynamic_slice_in_dim(gathered, jax.lax.axis_index(self.name) * rows, rows)
 

@@ -1,36 +1,57 @@
 """The mesh, which rows and which slices of weights are where, and the three ways to run one function on them."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
-from jaxpar._errors import check_choice
+from jaxpar._errors import InputError, check_choice, check_count
 from jaxpar._trees import PyTree
 from jaxpar.parallel._batch import Batch
 from jaxpar.parallel._collectives import Axis
 from jaxpar.parallel._devices import choose_devices
+from jaxpar.parallel._gathering import Gathering
 from jaxpar.parallel._layout import Layout, Shares
+from jaxpar.parallel._programs import Program
+from jaxpar.parallel._slicing import LARGE, Slicing
 
 STRATEGIES = ("sharded", "pmap", "fsdp")
-_AXIS = "jaxpar_devices"
+_AXIS, _GROUPS = "jaxpar_devices", "jaxpar_groups"
 _ALIGNMENT = 64  # A CPU device takes over a buffer that is aligned so, and copies any other.
 
 
 class Placement:
     """Places arrays on the devices and runs functions over the split batch."""
 
-    def __init__(self, strategy: str, devices: int | Sequence[Any] | None, batch_size: int, microbatches: int) -> None:
+    def __init__(
+        self,
+        strategy: str,
+        devices: int | Sequence[Any] | None,
+        batch_size: int,
+        microbatches: int,
+        fsdp_group: int | None = None,
+    ) -> None:
         check_choice("strategy", strategy, STRATEGIES)
+        check_count("batch_size", batch_size)
+        check_count("accumulate", microbatches)
+        if microbatches > batch_size:
+            raise InputError(
+                f"accumulate={microbatches} can't cut a batch of {batch_size}. batch_size is the whole step's."
+            )
         self.strategy = strategy
         self.devices = choose_devices(devices)
         self.platform: str = self.devices[0].platform
-        self.layout = Layout(batch_size, microbatches, len(self.devices))
-        self.mesh = Mesh(np.array(self.devices), (_AXIS,))
+        self.layout = Layout(int(batch_size), int(microbatches), len(self.devices))
+        self.mesh = _mesh(self.devices, strategy, fsdp_group)
+        self.weight_parts: int = self.mesh.shape[_AXIS] if strategy == "fsdp" else 1
+        self.splits_weights = self.weight_parts > 1
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
-        self.by_rows = NamedSharding(self.mesh, PartitionSpec(_AXIS))
+        self.by_rows = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
         self.axis = Axis(name=_AXIS) if strategy == "pmap" else Axis(split=self.by_rows)
         self.shares = Shares(1 if strategy == "pmap" else len(self.devices))
         own = [place for place, device in enumerate(self.devices) if device.process_index == jax.process_index()]
@@ -38,8 +59,8 @@ class Placement:
         self._layouts = {batch_size: self.layout}
         self._replicate = jax.jit(lambda array: array, out_shardings=self.replicated)
 
-    def describe(self) -> str:
-        layout = self.layout
+    def describe(self, padded_rows: int | None = None) -> str:
+        layout = self._layout_for(padded_rows or self.layout.batch_size)
         padding = f", {layout.slots - layout.batch_size} of padding in all" if layout.slots > layout.batch_size else ""
         return (
             f"batches of {layout.batch_size} ({layout.microbatches} x {layout.device_share} rows per device{padding})"
@@ -47,23 +68,31 @@ class Placement:
 
     def host_slots(self, rows: int, padded_rows: int) -> tuple[Layout, np.ndarray, np.ndarray]:
         """For a step of `rows` real rows: its layout, the row in each of this host's slots, and whether that counts."""
-        if padded_rows not in self._layouts:
-            self._layouts[padded_rows] = Layout(padded_rows, self.layout.microbatches, len(self.devices))
-        layout = self._layouts[padded_rows]
+        layout = self._layout_for(padded_rows)
         return layout, *layout.fill(rows, layout.of_devices(self.host_devices))
 
-    def weight_sharding(self, shape: tuple[int, ...]) -> NamedSharding:
-        """Under "fsdp", splits the longest axis that divides by the device count. Otherwise replicates."""
-        count = len(self.devices)
-        axes = [axis for axis, size in enumerate(shape) if size and size % count == 0]
-        if self.strategy != "fsdp" or count == 1 or not axes:
-            return self.replicated
-        longest = max(axes, key=lambda axis: shape[axis])
-        return NamedSharding(self.mesh, PartitionSpec(*[None] * longest, _AXIS))
+    def _layout_for(self, padded_rows: int) -> Layout:
+        if padded_rows not in self._layouts:
+            self._layouts[padded_rows] = Layout(padded_rows, self.layout.microbatches, len(self.devices))
+        return self._layouts[padded_rows]
 
-    def whole(self, weights: PyTree) -> PyTree:
-        """In traced code, gathers split weights. Left to itself, XLA may gather the activations instead."""
-        return jax.lax.with_sharding_constraint(weights, self.replicated) if self.strategy == "fsdp" else weights
+    def batch_shapes(self, examples: PyTree, padded_rows: int) -> Batch:
+        """What `place_rows` would make of a step of such examples, without the values."""
+        layout = self._layout_for(padded_rows)
+
+        def of_all_slots(column: np.ndarray) -> jax.ShapeDtypeStruct:
+            dtype = jax.dtypes.canonicalize_dtype(column.dtype)
+            return jax.ShapeDtypeStruct((layout.slots, *column.shape[1:]), dtype, sharding=self.by_rows)
+
+        return jax.tree.map(of_all_slots, Batch(examples, np.zeros(1, np.int32), layout))
+
+    def slicing(self, weights: PyTree) -> Slicing:
+        """Where the arrays of a model with these weights lie."""
+        return Slicing.of(weights, self.mesh) if self.splits_weights else Slicing(self.mesh, math.inf)
+
+    def gathering(self, weights: PyTree, *, in_turn: bool) -> Callable[[Program], Program]:
+        """The edit that a program needs whose arguments are these split weights, or others of their shapes."""
+        return Gathering(self.slicing(weights), in_turn)
 
     def over_batch(self, fn: Callable[[PyTree, PyTree], PyTree], *, per_row: bool = False) -> Callable[..., PyTree]:
         """Runs `fn(shared, batch)`, whose result is the same on all devices or, if `per_row`, split like the batch."""
@@ -123,6 +152,11 @@ class Placement:
             array = self._replicate(array)
         return np.array(array if array.is_fully_addressable else array.addressable_data(0))
 
+    def to_this_host(self, array: jax.Array) -> jax.Array:
+        """Like `to_host`, as an array for use outside the steps. A large, split one stays split."""
+        own = [self.devices[place] for place in self.host_devices]
+        return spread_over(self.to_host(array), own[:1] if array.is_fully_replicated else own)
+
     def rows_to_host(self, per_slot: PyTree, layout: Layout, rows: int) -> PyTree:
         """NumPy copies of a step's `rows` real rows, in the batch's order."""
         held, real = layout.fill(rows)
@@ -141,9 +175,36 @@ class Placement:
         return held[slots], jax.tree.map(own, per_slot)
 
 
-def place(value: np.ndarray, sharding: jax.sharding.Sharding) -> jax.Array:
-    """Puts a value that every host holds onto the devices, in buffers of its own that a step may donate."""
-    return jax.make_array_from_callback(value.shape, sharding, lambda index: np.array(value[index]))
+def _mesh(devices: list[Any], strategy: str, group: int | None) -> Mesh:
+    """Devices are ordered by process, so a group of up to a host's size stays on that host's fast links."""
+    check_count("fsdp_group", group, optional=True)
+    if group is not None and strategy != "fsdp":
+        raise InputError(f'fsdp_group is for strategy="fsdp", not {strategy!r}. Leave it out, or change the strategy.')
+    if group is None or group >= len(devices):
+        return Mesh(np.array(devices), (_AXIS,))
+    if len(devices) % group:
+        raise InputError(
+            f"{len(devices)} devices can't be cut into groups of {group}. Give an fsdp_group that divides."
+        )
+    return Mesh(np.array(devices).reshape(-1, group), (_GROUPS, _AXIS))
+
+
+def place(value: Any, sharding: jax.sharding.Sharding, dtype: DTypeLike | None = None) -> jax.Array:
+    """Puts a value that all hosts have onto the devices slice by slice, in new buffers that a step may donate."""
+    if (
+        isinstance(value, jax.Array)
+        and len(sharding.device_set) > 1
+        and value.sharding.device_set == sharding.device_set
+    ):
+        return jax.device_put(jnp.array(value, dtype), sharding)
+    on_host = np.asarray(value)
+    return jax.make_array_from_callback(on_host.shape, sharding, lambda index: np.array(on_host[index], dtype))
+
+
+def spread_over(value: np.ndarray, devices: Sequence[Any]) -> jax.Array:
+    """Split over these devices of one host if it is large. Otherwise an ordinary array, which mixes with any other."""
+    slicing = Slicing(Mesh(np.array(devices), (_AXIS,)), LARGE)
+    return jnp.asarray(value) if slicing.axis(value.shape) is None else place(value, slicing.sharding(value.shape))
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from jaxpar import cluster
+from jaxpar._backend._flops import FlopMeter
 
 _log = logging.getLogger("jaxpar")
 _BAR_SECONDS = 0.1
@@ -21,7 +22,10 @@ class ProgressReport:
 
     _on_screen = False  # A validation inside `fit` leaves the terminal to the training's bar.
 
-    def __init__(self, label: str, done: int, total: int | None, *, quiet: bool) -> None:
+    def __init__(
+        self, label: str, done: int, total: int | None, *, quiet: bool, flops: FlopMeter | None = None
+    ) -> None:
+        self._flops, self._flops_before = flops, 0.0
         self._label, self.done, self.total, self._quiet = label, done, total, quiet
         self._began: tuple[float, int] | None = None
         self._examples = 0
@@ -48,7 +52,7 @@ class ProgressReport:
         self.done += steps
         now = time.monotonic()
         if self._began is None:
-            self._began = now, self.done
+            self._began, self._flops_before = (now, self.done), self._flops.done if self._flops else 0
         else:
             self._examples += examples
         if self._bar is not None and now - self._shown > _BAR_SECONDS:
@@ -78,6 +82,8 @@ class ProgressReport:
                 parts.append(f"lr {metrics['learning_rate']:.3g}")
         if self._began and (rate := self.examples_per_second()):
             parts.append(f"{rate:,.{0 if rate >= 100 else 1}f} examples/s")
+            if self._flops and (flops := self._flops.done - self._flops_before):
+                parts.append(self._flops.describe(flops / (time.monotonic() - self._began[0])))
             if self.total is not None:
                 per_step = (time.monotonic() - self._began[0]) / (self.done - self._began[1])
                 parts.append(f"{datetime.timedelta(seconds=round(per_step * max(self.total - self.done, 0)))} left")

@@ -12,7 +12,7 @@ from jaxpar.metrics._totals import Totals
 from jaxpar.optim._schedule_free import evaluation_inputs, evaluation_weights
 from jaxpar.parallel._batch import Batch
 from jaxpar.steps._context import with_context
-from jaxpar.steps._forward import Call
+from jaxpar.steps._forward import Call, Forward
 from jaxpar.steps._infer import EvalStep, PredictStep, read_outputs
 from jaxpar.steps._objective import read_for_evaluation
 from jaxpar.steps._phases import eval_losses
@@ -28,7 +28,7 @@ class Steps:
 
     def __init__(self, update: Update, state: TrainState, eval_loss: Any = None) -> None:
         self.update, self._forward = update, update.forward
-        placement, scoped = self._forward.placement, self._forward.precision.scoped
+        placement = self._forward.placement
         losses = {
             name: Call(loss, read_for_evaluation, training=False, phase=number)
             for number, (name, loss) in enumerate(eval_losses(update.phases, eval_loss).items())
@@ -37,7 +37,7 @@ class Steps:
         shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
 
         def donating(fn: Callable[..., Any]) -> Any:
-            return scoped(jax.jit(fn, donate_argnums=0, out_shardings=(shardings, placement.replicated)))
+            return _Step(fn, self._forward, donate_argnums=0, out_shardings=(shardings, placement.replicated))
 
         def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Totals]:
             return update(state, batch)
@@ -46,11 +46,11 @@ class Steps:
             return score(state, batch)
 
         self.train = donating(train_step)
-        self.score = scoped(jax.jit(eval_step, out_shardings=placement.replicated))
+        self.score = _Step(eval_step, self._forward, out_shardings=placement.replicated)
         self.dispatcher = Dispatcher(self.train, donating, placement, stretches=self._forward.tuning.stretches)
         self._free = free = evaluation_inputs(state.params, named_leaves(state.opt_state))
-        self._evaluation_weights = scoped(
-            jax.jit(lambda state: evaluation_weights(state.params, named_leaves(state.opt_state), free))
+        self._evaluation_weights = _Step(
+            lambda state: evaluation_weights(state.params, named_leaves(state.opt_state), free), self._forward
         )
         self._remembered = functools.lru_cache(maxsize=8)(self._compile_predict)
 
@@ -72,5 +72,32 @@ class Steps:
         def predict_step(state: TrainState, batch: Batch, seed: jax.Array) -> Any:
             return PredictStep(self._forward, call)(state, batch, seed)
 
-        sharding = self._forward.placement.by_rows
-        return self._forward.precision.scoped(jax.jit(predict_step, out_shardings=sharding)), call
+        return _Step(predict_step, self._forward, out_shardings=self._forward.placement.by_rows), call
+
+
+class _Step:
+    """`jax.jit(fn)` for a function of a `TrainState`, with the run's precision and the backend's compiler options."""
+
+    def __init__(self, fn: Callable[..., Any], forward: Forward, **options: Any) -> None:
+        @functools.wraps(fn)
+        def traced(*args: Any) -> Any:
+            with forward.precision.products():
+                return fn(*args)
+
+        self._scope = forward.precision.scope
+        self._alone = jax.jit(traced, compiler_options=forward.tuning.compiler_options or None, **options)
+        # JAX refuses compiler options inside another function that it traces.
+        self._nested = jax.jit(traced, **options) if forward.tuning.compiler_options else self._alone
+
+    def __call__(self, state: TrainState, *args: Any) -> Any:
+        is_nested = isinstance(state.step, jax.core.Tracer)
+        with self._scope():
+            return (self._nested if is_nested else self._alone)(state, *args)
+
+    def trace(self, *args: Any) -> Any:
+        with self._scope():
+            return self._alone.trace(*args)
+
+    def lower(self, *args: Any) -> Any:
+        with self._scope():
+            return self._alone.lower(*args)

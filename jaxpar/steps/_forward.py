@@ -15,9 +15,11 @@ from jaxpar._backend._tuning import Tuning, tuning_for
 from jaxpar._trees import PyTree
 from jaxpar.nn._adopt import Mode
 from jaxpar.nn._linen import adopt_linen
+from jaxpar.nn._remat import marking, recompute_marked
 from jaxpar.parallel._batch import Batch, layout_of, positions_of
 from jaxpar.parallel._collectives import Axis
 from jaxpar.parallel._placement import Placement
+from jaxpar.parallel._programs import Program, run_edited
 from jaxpar.parallel._row_axis import Sites
 from jaxpar.parallel._rows import Rows, using
 from jaxpar.steps._context import Context, StepContext, UserFunction
@@ -53,6 +55,7 @@ class Forward:
     placement: Placement
     precision: Precision
     seed: int
+    remat: frozenset[str] = frozenset()
     _told: set[str] = field(default_factory=set)
 
     @cached_property
@@ -61,13 +64,27 @@ class Forward:
 
     def __call__(self, call: Call, state: TrainState, batch: Batch, seed: Any = None) -> tuple[PyTree, Weights]:
         """Returns the function's result as `call` reads it, and the statistics as it left them."""
-        mode = Mode(call.training, self.precision.compute_type, self.tuning.convolution)
+        mode = self._mode(state, call.training, self.tuning.convolution)
         survey = self.survey(call, state, batch)
         sites = survey.known_sites()
-        scope = _Scope(self.placement.axis, self.placement.whole, sites, Context)
-        result, after = self._run(call, mode, scope, state, batch, self.seed if seed is None else seed)
+        scope = _Scope(self.placement.axis, self.remat if call.training else frozenset(), sites, Context)
+
+        def run(state: TrainState) -> tuple[PyTree, Weights]:
+            result, after = self._run(call, mode, scope, state, batch, self.seed if seed is None else seed)
+            return result, {name: jnp.asarray(after.get(name, old), old.dtype) for name, old in state.stats.items()}
+
+        edits: list[Callable[[Program], Program]] = [recompute_marked] if scope.remat else []
+        if self.placement.splits_weights:
+            edits.append(self.placement.gathering(state.weights, in_turn=self.tuning.gathers_in_turn))
+        results = _run_edited(run, state, edits) if edits else run(state)
         self.warn(faults_of_sites(survey, sites.assumed))
-        return result, {name: jnp.asarray(after.get(name, old), old.dtype) for name, old in state.stats.items()}
+        return results
+
+    def _mode(self, state: TrainState, training: bool, convolution: Callable[..., Any] | None = None) -> Mode:
+        dtype = self.precision.compute_type
+        if dtype is None and any(weight.dtype in (jnp.bfloat16, jnp.float16) for weight in state.frozen.values()):
+            dtype = jnp.float32  # Left alone, their layers would compute in the weights' own type.
+        return Mode(training, dtype, convolution)
 
     def survey(self, call: Call, state: TrainState, batch: Batch) -> Survey:
         """It is made once for each function and each shape of an example."""
@@ -79,8 +96,8 @@ class Forward:
         @functools.lru_cache(maxsize=64)
         def surveyed(call: Call, structure: Any, leaves: tuple[Any, ...]) -> Survey:
             def traced(state: TrainState, batch: Batch, *, sites: Sites, context: Any) -> tuple[PyTree, Weights]:
-                mode = Mode(call.training, self.precision.compute_type, None)
-                return self._run(call, mode, _Scope(Axis(), lambda weights: weights, sites, context), state, batch, 0)
+                mode = self._mode(state, call.training)
+                return self._run(call, mode, _Scope(Axis(), frozenset(), sites, context), state, batch, 0)
 
             return survey(traced, *jax.tree.unflatten(structure, leaves))
 
@@ -100,24 +117,24 @@ class Forward:
         per_row = jax.vmap(jax.random.fold_in, in_axes=(None, 0))
         axis, valid, positions = scope.axis, batch.valid, positions_of(batch)
 
-        model = self.architecture.for_step(scope.whole(state.weights), mode, stream_key)
+        model = self.architecture.for_step(state.weights, mode, stream_key)
         momentum = state.scalars["batch_norm_momentum"]
         rows = Rows(valid, axis.sum(valid.sum()), axis, per_row(layer_key, positions), layer_key, momentum, scope.sites)
-        step = self._step_context(state, mode, scope.whole, seed)
+        step = self._step_context(state, mode, seed)
         ctx = scope.context(step, rows, per_row(user_key, positions), layout_of(batch).microbatch_size)
-        with using(rows), adopt_linen(mode, model), self.precision.explaining():
+        with using(rows), adopt_linen(mode, model), marking(model, scope.remat), self.precision.explaining():
             result = call.fn(model, batch.data, ctx)
         result, after = self.architecture.weights_left(model, result)
         return call.read(result, rows), after
 
     def step_context(self, state: TrainState) -> StepContext:
-        return self._step_context(state, Mode(True, self.precision.compute_type, None), self.placement.whole, self.seed)
+        return self._step_context(state, self._mode(state, True), self.seed)
 
-    def _step_context(self, state: TrainState, mode: Mode, whole: Callable[..., Weights], seed: Any) -> StepContext:
+    def _step_context(self, state: TrainState, mode: Mode, seed: Any) -> StepContext:
         shared_key, *_, stream_key = _keys(seed, state, mode.training, 0)
 
         def averaged() -> Any:
-            weights = whole(jax.lax.stop_gradient(state.averaged().weights))
+            weights = jax.lax.stop_gradient(state.averaged().weights)
             return self.architecture.for_step(weights, dataclasses.replace(mode, training=False), stream_key)
 
         return StepContext(shared_key, state.step, mode.training, shown_scalars(state.scalars), averaged)
@@ -134,9 +151,23 @@ class _Scope:
     """All that differs between the real trace and the survey's."""
 
     axis: Axis
-    whole: Callable[[Weights], Weights]
+    remat: frozenset[str]
     sites: Sites
     context: type[Context]
+
+
+def _run_edited(fn: Callable[[TrainState], PyTree], state: TrainState, edits: list[Callable[..., Program]]) -> PyTree:
+    """`fn(state)`, as a program whose arguments are the weights and averages that may be split."""
+
+    def of_weights(arguments: list[Weights]) -> PyTree:
+        weights, averages = arguments
+        return fn(dataclasses.replace(state.with_weights(weights), ema=state.ema and state.ema | averages))
+
+    small = state.small_stats
+    arguments = [
+        {name: x for name, x in part.items() if name not in small} for part in (state.weights, state.ema or {})
+    ]
+    return run_edited(of_weights, arguments, edits)
 
 
 def _keys(seed: Any, state: TrainState, training: bool, phase: int) -> jax.Array:

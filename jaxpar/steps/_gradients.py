@@ -5,6 +5,7 @@ up to the loss, so their gradients are summed, never averaged, and a device that
 """
 
 import dataclasses
+import itertools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,8 @@ from jaxpar._trees import PyTree
 from jaxpar.metrics._totals import Totals
 from jaxpar.parallel._batch import Batch, layout_of
 from jaxpar.parallel._collectives import ratio
+from jaxpar.parallel._programs import used_only_as
+from jaxpar.steps import _fp8 as fp8
 from jaxpar.steps._forward import Call, Forward
 from jaxpar.steps._model import Weights
 from jaxpar.steps._objective import read_for_training
@@ -41,10 +44,10 @@ class Gradients:
     def __call__(self, state: TrainState, batch: Batch) -> tuple[Sums, Weights]:
         """The whole batch's loss, gradients and metrics, and the statistics that it leaves."""
         sums, stats = self.forward.placement.over_batch(self._of_all_devices)(state, batch)
+        gradients = {name: gradient.astype(state.params[name].dtype) for name, gradient in sums.gradients.items()}
         if state.loss_scale is not None:
-            factor = state.loss_scale.factor
-            sums = sums._replace(gradients={name: gradient / factor for name, gradient in sums.gradients.items()})
-        return sums, stats
+            gradients = {name: gradient / state.loss_scale.factor for name, gradient in gradients.items()}
+        return sums._replace(gradients=gradients), stats
 
     def _of_all_devices(self, state: TrainState, batch: Batch) -> tuple[Sums, Weights]:
         placement = self.forward.placement
@@ -52,7 +55,19 @@ class Gradients:
             sums, stats = self._microbatch(state, batch, None)
         else:
             sums, stats = self._accumulate(state, batch)
-        return placement.axis.sum(sums), stats
+        return placement.axis.sum(self._in_sum_types(sums, state, batch)), stats
+
+    def _in_sum_types(self, sums: Sums, state: TrainState, batch: Batch) -> Sums:
+        """Has "pmap" do what XLA does otherwise: a gradient crosses devices in the type that its layer computes in."""
+        dtype, layout = self.forward.precision.compute_type, layout_of(batch)
+        if self.forward.placement.axis.programs == 1 or dtype not in (jnp.bfloat16, jnp.float16):
+            return sums
+        first = jax.tree.map(lambda slots: layout.split(slots)[0], batch)
+        names = list(sums.gradients)
+        program = jax.make_jaxpr(lambda own: self._terms(state.with_weights(dict(zip(names, own, strict=True))), first))
+        is_cast = used_only_as(program([state.weights[name] for name in names]), dtype)
+        narrow = {name: sums.gradients[name].astype(dtype) for name in itertools.compress(names, is_cast)}
+        return sums._replace(gradients=sums.gradients | narrow)
 
     def _accumulate(self, state: TrainState, batch: Batch) -> tuple[Sums, Weights]:
         axis = self.forward.placement.axis
@@ -71,7 +86,11 @@ class Gradients:
 
         def add_unless_empty(carry: tuple[Sums, Weights], microbatch: Batch) -> tuple[tuple[Sums, Weights], None]:
             has_rows = axis.sum(microbatch.valid.sum()) > 0
-            return jax.lax.cond(has_rows, add, lambda carry, _: carry, carry, microbatch), None
+            if self.forward.tuning.choose is jax.lax.cond:
+                return jax.lax.cond(has_rows, add, lambda carry, _: carry, carry, microbatch), None
+            # With the sums in no branch, XLA adds them up across devices once, after the loop. Padding adds nothing.
+            sums, stats = add(carry, microbatch)
+            return (sums, self.forward.tuning.choose(has_rows, lambda: stats, lambda: carry[1])), None
 
         nothing = Sums(
             jnp.zeros((), float),
@@ -81,14 +100,16 @@ class Gradients:
         return jax.lax.scan(add_unless_empty, (nothing, state.stats), jax.tree.map(layout_of(batch).split, batch))[0]
 
     def _microbatch(self, state: TrainState, batch: Batch, weights: dict[str, Any] | None) -> tuple[Sums, Weights]:
-        def scaled_share(learning: Weights) -> tuple[jax.Array, PyTree]:
-            sums, totals, stats = self._terms(dataclasses.replace(state, params=state.params | learning), batch)
+        def scaled_share(learning: Weights, scales: Weights) -> tuple[jax.Array, PyTree]:
+            sums, totals, stats = self._terms(state.with_weights(learning | scales), batch)
             whole = weights or self.forward.placement.axis.sum({name: weight for name, (_, weight) in sums.items()})
             share = jnp.stack([ratio(total, whole[name]) for name, (total, _) in sums.items()]).sum()
             return share if state.loss_scale is None else share * state.loss_scale.factor, (share, totals, stats)
 
         learning = self.phase.learners.among(state.params)
-        gradients, (share, totals, stats) = jax.grad(scaled_share, has_aux=True)(learning)
+        scales = fp8.scales_among(state.stats)
+        (gradients, measured), (share, totals, stats) = jax.grad(scaled_share, (0, 1), has_aux=True)(learning, scales)
+        stats |= fp8.updated(scales, measured, self.forward.placement.axis)
         # For a complex weight, JAX's gradient is the conjugate of the direction that optax expects.
         return Sums(share, {name: gradient.conj() for name, gradient in gradients.items()}, totals), stats
 

@@ -102,7 +102,7 @@ def architecture_of(model: Any, filters: Sequence[Any] = (None,)) -> Architectur
     if not any(_is_weight(leaf) for leaf in jax.tree.leaves(model)):
         raise InputError(
             "The model must be an nnx.Module, a bound Linen module or a pytree of arrays (such as an Equinox module), "
-            f"not a {type(model).__name__}."
+            f"or a function that makes one, like lambda: Net(nnx.Rngs(0)), not a {type(model).__name__}."
         )
     is_equinox = any(map(is_module, jax.tree.leaves(model, is_leaf=is_module)))
     return (_EquinoxTree if is_equinox else _PlainTree)(model, filters)

@@ -1,7 +1,7 @@
 """Compute types, and the dynamic loss scale that float16 needs."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -11,7 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxpar._errors import InputError, check_choice
+from jaxpar._backend._hardware import float32_products
+from jaxpar._errors import check_choice
 
 # float32 leaves the layers alone: with float32 weights they compute in float32 anyway.
 _COMPUTE_TYPES = {"float32": None, "bfloat16": jnp.bfloat16, "float16": jnp.float16, "float64": jnp.float64}
@@ -34,10 +35,28 @@ class LossScale(NamedTuple):
 
 @dataclass(frozen=True)
 class Precision:
+    """
+    Attributes:
+        matmul: JAX's precision for products and convolutions of float32. None leaves JAX's own setting.
+    """
+
     name: str
+    matmul: str | None = None
 
     def __post_init__(self) -> None:
         check_choice("precision", self.name, _COMPUTE_TYPES)
+        if self.matmul is not None:
+            check_choice("matmul_precision", self.matmul, ("default", "high", "highest"))
+
+    def describe(self, platform: str) -> str:
+        if self.name != "float32":
+            return self.name
+        inputs = float32_products(platform, self.matmul or jax.config.values["jax_default_matmul_precision"])
+        return self.name if inputs is None else f"float32 with products in {inputs}"
+
+    def products(self) -> AbstractContextManager[Any]:
+        """Steps are traced inside it."""
+        return contextlib.nullcontext() if self.matmul is None else jax.default_matmul_precision(self.matmul)
 
     @property
     def compute_type(self) -> DTypeLike | None:
@@ -46,18 +65,12 @@ class Precision:
     def first_loss_scale(self) -> LossScale | None:
         return LossScale(np.float32(2**15), np.int32(0)) if self.name == "float16" else None
 
-    def master(self, weight: Any, name: str) -> np.ndarray:
-        """A weight as the state keeps it: on the host for now, and at least float32 if it is a float."""
-        if isinstance(weight, jax.ShapeDtypeStruct):
-            raise InputError("The model's weights have shapes but no values. Build it outside nnx.eval_shape.")
-        array = np.asarray(weight)
-        dtype = array.dtype
-        if jnp.issubdtype(dtype, jnp.floating):
-            dtype = jnp.promote_types(dtype, np.float64 if self.name == "float64" else np.float32)
-        master = array.astype(jax.dtypes.canonicalize_dtype(dtype), copy=False)
-        if master is not array and dtype.kind in "iu" and (master != array).any():
-            raise InputError(f'The model\'s {name!r} holds integers beyond 32 bits. Use precision="float64" for them.')
-        return master
+    def stored_type(self, weight: Any, *, frozen: bool = False) -> np.dtype:
+        """Floats are kept in at least float32, where small updates aren't rounded away. Frozen ones get none."""
+        dtype = weight.dtype if hasattr(weight, "dtype") else np.asarray(weight).dtype
+        if jnp.issubdtype(dtype, jnp.floating) and (self.name == "float64" or not frozen):
+            dtype = np.float64 if self.name == "float64" or dtype == np.float64 else np.float32
+        return jax.dtypes.canonicalize_dtype(dtype)
 
     def scope(self) -> AbstractContextManager[Any]:
         """float64 is switched on only around jaxpar's own work, so the rest of the program keeps its types."""
@@ -74,25 +87,3 @@ class Precision:
                     "the batch. Cast the input, or the loop's carry, to the type that it meets."
                 )
             raise
-
-    def scoped(self, jitted: Any) -> Any:
-        return _Float64Step(jitted) if self.name == "float64" else jitted
-
-
-@dataclass(frozen=True)
-class _Float64Step:
-    jitted: Any
-
-    def __call__(self, *args: Any) -> Any:
-        return self._call(self.jitted, args)
-
-    def lower(self, *args: Any) -> Any:
-        return self._call(self.jitted.lower, args)
-
-    def trace(self, *args: Any) -> Any:
-        return self._call(self.jitted.trace, args)
-
-    @staticmethod
-    def _call(fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
-        with jax.enable_x64(True):
-            return fn(*args)

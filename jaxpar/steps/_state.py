@@ -1,6 +1,7 @@
 """Everything that a step reads and writes."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import numpy as np
 
 from jaxpar._errors import InputError
 from jaxpar.parallel._placement import Placement, place
+from jaxpar.parallel._slicing import LARGE
 from jaxpar.steps._model import Architecture, Weights
 from jaxpar.steps._phases import Phase, first_optimizer_state
 from jaxpar.steps._precision import LossScale, Precision
@@ -79,11 +81,20 @@ class TrainState:
     def weights(self) -> Weights:
         return self.params | self.frozen | self.stats
 
+    @property
+    def small_stats(self) -> set[str]:
+        """They are never split, since each step writes them whole and each host may read them alone."""
+        return {name for name, stat in self.stats.items() if stat.size < LARGE}
+
     def averaged(self) -> "TrainState":
         """The same state with the moving averages in place of the weights."""
         if self.ema is None:
             raise InputError("This trainer keeps no average of its weights. Make it with ema=jaxpar.Ema(decay).")
         return self.with_weights(self.ema)
+
+    def shapes(self) -> "TrainState":
+        """The same state without its values."""
+        return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), self)
 
     def with_weights(self, weights: Weights) -> "TrainState":
         """The same state with these weights in place of those of the same names."""
@@ -92,6 +103,44 @@ class TrainState:
             for part in (self.params, self.frozen, self.stats)
         )
         return dataclasses.replace(self, params=params, frozen=frozen, stats=stats)
+
+
+def state_shapes(
+    weights: Weights,
+    architecture: Architecture,
+    phases: tuple[Phase, ...],
+    placement: Placement,
+    precision: Precision,
+    *,
+    ema: Ema | None,
+    scalars: Mapping[str, float],
+) -> TrainState:
+    """The shape, type and sharding of each array, exactly as a step returns it. Any other would compile it again."""
+
+    def stored(weight: Any, *, frozen: bool = False) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(np.shape(weight), precision.stored_type(weight, frozen=frozen))
+
+    params, stats = (
+        {name: stored(weights[name]) for name in part} for part in (architecture.params, architecture.stats)
+    )
+    floats = {name: stat for name, stat in stats.items() if jnp.issubdtype(stat.dtype, jnp.floating)}
+    state = TrainState(
+        step=stored(np.int32(0)),
+        skipped=stored(np.int32(0)),
+        params=params,
+        frozen={name: stored(weights[name], frozen=True) for name in architecture.frozen},
+        stats=stats,
+        opt_state=jax.eval_shape(functools.partial(_optimizer_state, phases), params),
+        ema=None if ema is None else params | floats,
+        loss_scale=jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), precision.first_loss_scale()),
+        scalars={name: stored(0.0) for name in {**_BUILT_IN_SCALARS, **scalars}},
+    )
+    slicing = placement.slicing(weights)
+    slicing.warn_of_uneven(weights)
+    state = jax.tree.map(lambda x: x.update(sharding=slicing.sharding(x.shape)), state)
+    whole = {name: stats[name].update(sharding=placement.replicated) for name in state.small_stats}
+    averages = state.ema and {name: whole.get(name, mean) for name, mean in state.ema.items()}
+    return dataclasses.replace(state.with_weights(whole), ema=averages)
 
 
 def initial_state(
@@ -103,32 +152,48 @@ def initial_state(
     *,
     ema: Ema | None,
     scalars: Mapping[str, float],
+    owned: bool = False,
 ) -> TrainState:
-    """Places the state exactly as a step returns it, since any difference would cost a second compilation."""
+    """`owned` says that nobody else has the arrays in `weights`, so those that lie right needn't be copied."""
+    if any(isinstance(weight, jax.ShapeDtypeStruct) for weight in weights.values()):
+        raise InputError(
+            "The model's weights have shapes but no values. Build it outside nnx.eval_shape, or pass its function."
+        )
+    for name, weight in weights.items():
+        _require_narrow_integers(name, weight)
+    scalars = {name: stored_scalar(name, float(value)) for name, value in {**_BUILT_IN_SCALARS, **scalars}.items()}
+    shapes = state_shapes(weights, architecture, phases, placement, precision, ema=ema, scalars=scalars)
 
-    def placed(names: list[str], *, split: bool = True) -> Weights:
-        masters = {name: precision.master(weights[name], name) for name in names}
-        return {
-            name: place(master, placement.weight_sharding(master.shape) if split else placement.replicated)
-            for name, master in masters.items()
-        }
+    def placed(value: Any, like: jax.ShapeDtypeStruct, reuse: bool = False) -> jax.Array:
+        if reuse and isinstance(value, jax.Array) and (value.sharding, value.dtype) == (like.sharding, like.dtype):
+            return value
+        return place(value, like.sharding, like.dtype)
 
-    def init_optimizer(params: Weights) -> Any:
-        # Weakly typed leaves would turn strong in the first step. Copies keep it from sharing the parameters' buffers.
-        return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), first_optimizer_state(phases, params))
+    def all_placed(values: Mapping[str, Any], like: Weights, reuse: bool = False) -> Weights:
+        return {name: placed(values[name], each, reuse) for name, each in like.items()}
 
-    params, stats = placed(architecture.params), placed(architecture.stats, split=False)
-    shardings = jax.tree.map(lambda x: placement.weight_sharding(x.shape), jax.eval_shape(init_optimizer, params))
-    float_stats = [name for name, stat in stats.items() if jnp.issubdtype(stat.dtype, jnp.floating)]
-    scalars = {name: stored_scalar(name, value) for name, value in {**_BUILT_IN_SCALARS, **scalars}.items()}
+    params = all_placed(weights, shapes.params, owned)
+    shardings = jax.tree.map(lambda x: x.sharding, shapes.opt_state)
     return TrainState(
-        step=placement.replicate(np.int32(0)),
-        skipped=placement.replicate(np.int32(0)),
+        step=placed(0, shapes.step),
+        skipped=placed(0, shapes.skipped),
         params=params,
-        frozen=placed(architecture.frozen),
-        stats=stats,
-        opt_state=jax.jit(init_optimizer, out_shardings=shardings)(params),
-        ema=None if ema is None else placed(architecture.params) | placed(float_stats, split=False),
-        loss_scale=jax.tree.map(placement.replicate, precision.first_loss_scale()),
-        scalars={name: placement.replicate(precision.master(float(value), name)) for name, value in scalars.items()},
+        frozen=all_placed(weights, shapes.frozen, owned),
+        stats=all_placed(weights, shapes.stats, owned),
+        opt_state=jax.jit(functools.partial(_optimizer_state, phases), out_shardings=shardings)(params),
+        ema=shapes.ema and all_placed(weights, shapes.ema),
+        loss_scale=jax.tree.map(placed, precision.first_loss_scale(), shapes.loss_scale),
+        scalars=all_placed(scalars, shapes.scalars),
     )
+
+
+def _require_narrow_integers(name: str, weight: Any) -> None:
+    if isinstance(weight, int | np.ndarray | np.integer) and (array := np.asarray(weight)).dtype.kind in "iu":
+        narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+        if narrow != array.dtype and (array.astype(narrow) != array).any():
+            raise InputError(f'The model\'s {name!r} holds integers beyond 32 bits. Use precision="float64" for them.')
+
+
+def _optimizer_state(phases: tuple[Phase, ...], params: Weights) -> Any:
+    # Weakly typed leaves would turn strong in the first step. Copies keep it from sharing the parameters' buffers.
+    return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), first_optimizer_state(phases, params))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -19,6 +20,8 @@ from jaxpar.steps._model import Weights
 from jaxpar.steps._phases import Phase
 from jaxpar.steps._review import faults_of_results, faults_of_state
 from jaxpar.steps._state import Ema, TrainState
+
+_log = logging.getLogger("jaxpar")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +80,13 @@ class Update:
         new = architecture.weights_after(model, self.after_step(model, self.forward.step_context(state)))
         if changed := [name for name in old if name not in new or jnp.shape(new[name]) != old[name].shape]:
             raise InputError(f"after_step removed {shorten(changed)}, or changed its shape. It may only change values.")
-        return {name: jnp.asarray(new[name], weight.dtype) for name, weight in old.items() if new[name] is not weight}
+        written = {name: jnp.asarray(new[name], own.dtype) for name, own in old.items() if new[name] is not own}
+        if narrow := [name for name, weight in written.items() if weight.dtype in (jnp.bfloat16, jnp.float16)]:
+            _log.warning(
+                "after_step writes %s, which has 16 bits, so small changes are rounded away. Build it in float32.",
+                shorten(narrow, 3),
+            )
+        return written
 
     def _averaged(self, state: TrainState) -> TrainState:
         if state.ema is None or self.ema is None:

@@ -70,7 +70,12 @@ class Fit:
         self._watch.charge(SAVING)
         self._say(
             "Training on %d %s device(s), %s, %s: %s in %s.",
-            *(len(placement.devices), placement.platform, placement.strategy, self.engine.precision.name),
+            *(
+                len(placement.devices),
+                placement.platform,
+                placement.strategy,
+                self.engine.precision.describe(placement.platform),
+            ),
             *(self.feed.describe(), placement.describe()),
         )
         return True
@@ -79,7 +84,9 @@ class Fit:
         first = self.engine.step
         with contextlib.ExitStack() as stack:
             batches = stack.enter_context(contextlib.closing(self.feed.batches()))
-            report = ProgressReport("train", first, self.feed.last_step, quiet=self.engine.quiet)
+            report = ProgressReport(
+                "train", first, self.feed.last_step, quiet=self.engine.quiet, flops=self._queue.flops
+            )
             stack.enter_context(report)
             skips = Skips(self.engine, self.feed)
             stack.enter_context(self.journal.recording(first, self.timetable.log_every, report, self.saver.log, skips))

@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 import jax
 
 from jaxpar._activity import waiting_for
+from jaxpar._backend._flops import FlopMeter
 from jaxpar.data._loader import Loaded
 from jaxpar.metrics._totals import Totals
 from jaxpar.report._time import COMPILING, STEPPING, WAITING, Stopwatch
@@ -63,6 +64,7 @@ class TrainQueue:
         self._compiled: set[Any] = set()
         self._variance: VarianceWatch | None = None
         self.latest: Totals | None = None
+        self.flops = FlopMeter(engine.placement.devices)
 
     def add(self, loaded: Loaded) -> None:
         # Loading costs nothing while the devices are still busy.
@@ -94,6 +96,8 @@ class TrainQueue:
         with waiting_for("a train step"), self._engine.precision.scope():
             state, self.latest = self._dispatcher.run(state, [each.batch for each in held], self._room[self._form])
         self._engine.advance(state, len(held))
+        step, place = self._engine.steps.train, self._engine.place
+        self.flops.add(self._form, len(held), lambda: step.trace(state, place(held[0].batch)).jaxpr)
         if self._form not in self._compiled:
             self._compiled.add(self._form)
             self._watch.charge(COMPILING)

@@ -11,7 +11,7 @@ from jaxpar.checkpoint._direction import is_higher_better
 from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._policy import Checkpoints, Score
 from jaxpar.checkpoint._run_folder import check_same_run, write_config, writing
-from jaxpar.checkpoint._store import Store
+from jaxpar.checkpoint._store import Restore, Store
 from jaxpar.cluster._group import on_first_rank
 from jaxpar.cluster._logs import log_to_file
 from jaxpar.report._records import find_metric
@@ -26,7 +26,7 @@ class NoFolder:
     folder: Location | None = None
     has_checkpoint = False
 
-    def restore(self, which: str | int, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
+    def find(self, which: str | int, like: TrainState) -> Restore:
         raise InputError("This trainer has no run folder to restore from. Make it with out=.")
 
     def claimed(self, fit_settings: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
@@ -70,10 +70,10 @@ class Saver(NoFolder):
         self.has_checkpoint = self._newest is not None
         self._saved_at = time.monotonic()
 
-    def restore(self, which: str | int, like: TrainState) -> tuple[TrainState, dict[str, Any]]:
-        restored = self._store.restore(which, like, self._retired)
+    def find(self, which: str | int, like: TrainState) -> Restore:
+        restore = self._store.find(which, like, self._retired)
         self._newest = max(self._store.steps())
-        return restored
+        return restore
 
     @contextlib.contextmanager
     def claimed(self, fit_settings: Mapping[str, Any]) -> Iterator[None]:

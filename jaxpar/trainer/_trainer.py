@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -27,10 +26,12 @@ from jaxpar.data._processes import Processes
 from jaxpar.data._samplers import Sampler
 from jaxpar.data._sources import as_source
 from jaxpar.metrics._totals import Totals
+from jaxpar.nn._remat import parts_named
 from jaxpar.parallel._batch import Batch
 from jaxpar.parallel._placement import Placement
 from jaxpar.report._callbacks import Callbacks, Hooks
 from jaxpar.report._profile import Profile
+from jaxpar.steps._build import built, is_builder
 from jaxpar.steps._compiled import Steps
 from jaxpar.steps._context import as_hook
 from jaxpar.steps._forward import Forward
@@ -57,7 +58,8 @@ class Trainer:
 
     Args:
         model: An `nnx.Module`, a Linen `module.bind(variables)`, an Equinox module or `(module, state)`, or a
-            pytree of parameters. It is copied; read the trained one from `.model`.
+            pytree of parameters. It is copied; read the trained one from `.model`. Or a function of no arguments
+            that makes one, which "fsdp" runs in slices.
         optimizer: An optax transformation. It is passed `value=loss`.
         loss: `loss(model, batch[, ctx])`, returning `terms` or `(terms, metrics)` with one value per example.
             For several networks, make it, `optimizer` and `trainable` dicts with the same keys: a step then runs these
@@ -66,8 +68,12 @@ class Trainer:
         out: The run folder. If it holds a run, the trainer starts from its latest checkpoint. None writes nothing.
         devices: A count or a list; by default all.
         strategy: "sharded", "pmap" or "fsdp".
+        fsdp_group: Splits weights within groups of this many devices, and replicates them across the groups.
         seed: Decides the order of the examples, their augmentation and the dropout.
         precision: The layers' compute type: "float32", "bfloat16", "float16" (with loss scaling) or "float64".
+        matmul_precision: "default", "high" or "highest", for products of float32. A GPU or a TPU keeps all their
+            bits only at "highest". None leaves JAX's setting.
+        remat: Globs over module names, such as "blocks/*". Their activations are recomputed instead of kept.
         accumulate: Into how many microbatches a step's batch is cut.
         workers: Threads that load batches, or `jaxpar.data.Processes(n)`. By default none for arrays in memory, and
             one thread for other data.
@@ -95,8 +101,11 @@ class Trainer:
         out: PathLike | None = None,
         devices: int | Sequence[Any] | None = None,
         strategy: str = "sharded",
+        fsdp_group: int | None = None,
         seed: int = 0,
         precision: str = "float32",
+        matmul_precision: str | None = None,
+        remat: str | Sequence[str] | None = None,
         accumulate: int = 1,
         workers: Workers = None,
         callbacks: Iterable[Any] = (),
@@ -112,24 +121,30 @@ class Trainer:
     ) -> None:
         require_joined()
         log_to_console()
-        _check_arguments(batch_size, accumulate, seed, workers)
+        _check_arguments(seed, workers)
         checkpoints = _option("checkpoints", checkpoints, Checkpoints) or Checkpoints()
         tolerance = _option("tolerance", tolerance, Tolerance) or Tolerance()
         self._ema = _option("ema", ema, Ema)
         strict_json(metadata)
         self._callbacks = Callbacks(callbacks)
         self._hooks: Hooks | None = None
-        self._architecture, phases = take_apart(model, optimizer, loss, trainable)
         self._unreadable: dict[int, str] = {}
-        placement, numbers = Placement(strategy, devices, int(batch_size), int(accumulate)), Precision(precision)
+        placement = Placement(strategy, devices, batch_size, accumulate, fsdp_group)
+        numbers = Precision(precision, matmul_precision)
         folder = None if out is None else Location.of(out)
 
+        model, origin = built(model, placement) if is_builder(model) else (model, None)
+        self._architecture, phases = take_apart(model, optimizer, loss, trainable)
         weights = self._architecture.weights_of(model)
+        forward = Forward(self._architecture, placement, numbers, int(seed), parts_named(remat, model, weights))
         with numbers.scope():
             state = initial_state(
-                weights, self._architecture, phases, placement, numbers, ema=ema, scalars=scalars or {}
+                *(weights, self._architecture, phases, placement, numbers),
+                ema=ema,
+                scalars=scalars or {},
+                owned=origin is not None,
             )
-        update = Update(Forward(self._architecture, placement, numbers, int(seed)), phases, ema, as_hook(after_step))
+        update = Update(forward, phases, ema, as_hook(after_step))
         self._engine = Engine(Steps(update, state, eval_loss), state, tolerance, workers, quiet)
         self._journal = Journal(tolerance, quiet=quiet)
 
@@ -138,7 +153,10 @@ class Trainer:
             "batch_size": batch_size,
             "seed": seed,
             "strategy": strategy,
+            "fsdp_group": fsdp_group,
             "precision": precision,
+            "matmul_precision": matmul_precision,
+            "remat": remat,
             "accumulate": accumulate,
             "devices": len(placement.devices),
             "device_kind": placement.devices[0].device_kind,
@@ -147,7 +165,8 @@ class Trainer:
             "checkpoints": dataclasses.asdict(checkpoints),
             "tolerance": dataclasses.asdict(tolerance),
         }
-        self._agree_with_other_hosts(settings, folder, weights)
+        self._agree_with_other_hosts(settings, folder, origin or weights)
+        del model, weights, state  # A restore lets go of the first state before it reads the next.
         settings["workers"] = repr(workers) if isinstance(workers, Processes) else workers
         retired = self._architecture.retired
         self._saver = Saver(folder, checkpoints, settings, shapes, metadata, retired) if folder else NoFolder()
@@ -259,7 +278,9 @@ class Trainer:
     def restore(self, checkpoint: str | int = "latest") -> None:
         """Goes back to "latest", "best" or a step: weights, optimizer, history and callbacks alike."""
         with self._engine.precision.scope():
-            self.state, progress = self._saver.restore(checkpoint, self.state)
+            read = self._saver.find(checkpoint, self.state)
+            self.state = self.state.shapes()  # Frees the devices' memory for the next.
+            self.state, progress = read()
         self.set_scalar("batch_norm_momentum", self.scalars["batch_norm_momentum"])  # Released versions stored NaN.
         self._journal.load(progress)
         self._callbacks.load_state(progress["callbacks"])
@@ -364,18 +385,14 @@ class Trainer:
 
     def _model_of(self, state: TrainState) -> Any:
         with self._engine.precision.scope():
-            weights = jax.tree.map(lambda weight: jnp.asarray(self._engine.placement.to_host(weight)), state.weights)
+            weights = jax.tree.map(self._engine.placement.to_this_host, state.weights)
             return self._architecture.ordinary(weights)
 
 
-def _check_arguments(batch_size: int, accumulate: int, seed: int, workers: Workers) -> None:
-    check_count("batch_size", batch_size)
-    check_count("accumulate", accumulate)
+def _check_arguments(seed: int, workers: Workers) -> None:
     _check_seed(seed)
     if not isinstance(workers, Processes):
         check_count("workers", workers, 0, optional=True)
-    if accumulate > batch_size:
-        raise InputError(f"accumulate={accumulate} can't cut a batch of {batch_size}. batch_size is the whole step's.")
 
 
 def _check_seed(seed: int) -> None:

@@ -1,0 +1,81 @@
+"""What jaxpar knows of GPUs and TPUs, from their makers' data sheets."""
+
+import os
+from dataclasses import dataclass
+
+_GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Chip:
+    """One accelerator.
+
+    Attributes:
+        kind: JAX's `device_kind` for it.
+        memory: In bytes.
+        peak: Dense bfloat16 FLOP/s.
+    """
+
+    kind: str
+    memory: int
+    peak: float
+
+    @property
+    def available(self) -> int:
+        """What JAX may use of the memory."""
+        return self.memory
+
+
+@dataclass(frozen=True)
+class Gpu(Chip):
+    """The further attributes are what XLA's compiler would ask the driver."""
+
+    capability: int
+    cores: int
+    gigahertz: float
+    bandwidth: float
+    cache_mib: int
+
+    @property
+    def available(self) -> int:
+        names = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
+        return int(self.memory * float(next(filter(None, map(os.environ.get, names)), 0.75)))
+
+
+@dataclass(frozen=True)
+class Tpu(Chip):
+    """`slices` are the shapes that can be rented, by their number of chips."""
+
+    slices: dict[int, str]
+
+
+_FLAT = {1: "1x1", 4: "2x2", 8: "2x4", 16: "4x4", 32: "4x8", 64: "8x8", 128: "8x16", 256: "16x16"}
+_CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4x4x8", 256: "4x8x8", 512: "8x8x8"}
+_CUBIC |= {1024: "8x8x16", 2048: "8x16x16"}
+
+CHIPS: dict[str, Chip] = {
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", 85_100_000_000, 312e12, 8, 108, 1.41, 2.039e12, 40),
+    "a100-40gb": Gpu("NVIDIA A100-SXM4-40GB", 42_300_000_000, 312e12, 8, 108, 1.41, 1.555e12, 40),
+    "h100": Gpu("NVIDIA H100 80GB HBM3", 84_900_000_000, 989e12, 9, 132, 1.98, 3.352e12, 50),
+    "h200": Gpu("NVIDIA H200", 150_000_000_000, 989e12, 9, 132, 1.98, 4.8e12, 50),
+    "b200": Gpu("NVIDIA B200", 191_500_000_000, 2250e12, 10, 148, 1.965, 7.672e12, 126),
+    "v5e": Tpu("TPU v5 lite", 16 * _GIB, 197e12, _FLAT),
+    "v5p": Tpu("TPU v5", 95 * _GIB, 459e12, _CUBIC),
+    "v6e": Tpu("TPU v6 lite", 32 * _GIB, 918e12, _FLAT),
+}
+
+
+def peak_of(device_kind: str) -> float | None:
+    """The bfloat16 FLOP/s of a device, if it is known."""
+    return next((chip.peak for chip in CHIPS.values() if chip.kind == device_kind), None)
+
+
+def float32_products(platform: str, matmul_precision: str | None) -> str | None:
+    """What a product of float32 arrays rounds its inputs to, if anything. Its sums are float32 in any case."""
+    if platform == "cpu" or matmul_precision in ("highest", "float32"):
+        return None
+    if matmul_precision not in (None, "default", "bfloat16", "high", "tensorfloat32"):
+        return matmul_precision  # One of JAX's named algorithms.
+    if platform == "tpu":
+        return "three passes of bfloat16" if matmul_precision in ("high", "tensorfloat32") else "bfloat16"
+    return "TF32 where the GPU has it"

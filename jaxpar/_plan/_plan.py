@@ -1,0 +1,106 @@
+"""The public function."""
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import optax
+
+from jaxpar._backend._absent import Hardware, absent_devices
+from jaxpar._backend._compiled import collectives_in, cycles_in, memory_of
+from jaxpar._backend._flops import flops_of
+from jaxpar._check._loads import load
+from jaxpar._errors import InputError, check_count
+from jaxpar._plan._report import Plan
+from jaxpar._trees import PyTree
+from jaxpar.data._loader import Collate
+from jaxpar.data._samplers import Sampler
+from jaxpar.data._schedules import schedule_for
+from jaxpar.data._sources import as_source
+from jaxpar.nn._remat import parts_named
+from jaxpar.parallel._placement import Placement
+from jaxpar.steps._build import shapes_of
+from jaxpar.steps._compiled import Steps
+from jaxpar.steps._context import as_hook
+from jaxpar.steps._forward import Forward
+from jaxpar.steps._phases import take_apart
+from jaxpar.steps._precision import Precision
+from jaxpar.steps._state import Ema, state_shapes
+from jaxpar.steps._update import Update
+
+
+def plan(
+    model: Any,
+    optimizer: optax.GradientTransformation | Mapping[str, optax.GradientTransformation],
+    loss: Callable[..., Any] | Mapping[str, Callable[..., Any]],
+    data: Any,
+    *,
+    batch_size: int,
+    hardware: str,
+    strategy: str = "sharded",
+    fsdp_group: int | None = None,
+    precision: str = "float32",
+    matmul_precision: str | None = None,
+    accumulate: int = 1,
+    remat: str | Sequence[str] | None = None,
+    seed: int = 0,
+    ema: Ema | None = None,
+    trainable: Any = None,
+    after_step: Callable[..., Any] | None = None,
+    scalars: Mapping[str, float] | None = None,
+    sampler: Sampler | None = None,
+    collate: Collate | None = None,
+) -> Plan:
+    """Compiles the train step with XLA's real compiler for hardware that needn't be here. Nothing is run.
+
+    The other arguments are those of `Trainer` and `fit`. Give the model as a function, and no weight is made.
+
+    Args:
+        data: Only its first example is read. With `collate`, the first batch is, since that decides the shapes.
+        hardware: A chip and a count, such as "h100:8", "a100:1024" or "v5e:16".
+    """
+    check_count("seed", seed, 0)
+    target = Hardware.parse(hardware)
+    placement = Placement(strategy, absent_devices(target), batch_size, accumulate, fsdp_group)
+    numbers = Precision(precision, matmul_precision)
+    rows, examples = _first_rows(as_source(data), batch_size, seed, sampler, collate)
+    model = shapes_of(model)
+    architecture, phases = take_apart(model, optimizer, loss, trainable)
+    if not architecture.params:
+        raise InputError("The model has no parameter to train. Check the model, and the trainable filter.")
+    weights = architecture.weights_of(model)
+    with numbers.scope():
+        state = state_shapes(weights, architecture, phases, placement, numbers, ema=ema, scalars=scalars or {})
+        batch = placement.batch_shapes(examples, rows)
+        forward = Forward(architecture, placement, numbers, seed, parts_named(remat, model, weights))
+        traced = Steps(Update(forward, phases, ema, as_hook(after_step)), state).train.trace(state, batch)
+        compiled = traced.lower().compile()
+
+    text, total = compiled.as_text(), memory_of(compiled)
+    parts = {"weights": (state.params, state.stats), "frozen weights": state.frozen, "optimizer": state.opt_state}
+    memory = {name: _bytes_on_a_device(part) for name, part in (parts | {"average": state.ema, "batch": batch}).items()}
+    return Plan(
+        hardware=str(target),
+        memory=memory | {"temporaries": max(total - sum(memory.values()), 0)},
+        available=target.chip.available,
+        traffic=tuple(collectives_in(text, target.count)),
+        flops=flops_of(traced.jaxpr),
+        cycles=cycles_in(text) or None,
+        _setting=f"{placement.strategy}, {numbers.describe(placement.platform)}, {placement.describe(rows)}",
+        _peak=target.chip.peak * target.count,
+    )
+
+
+def _first_rows(source: Any, batch_size: int, seed: int, sampler: Any, collate: Collate | None) -> tuple[int, PyTree]:
+    """The rows of the first step, padding included, and some of them."""
+    plans = schedule_for(source, batch_size, seed, shuffle=False, sampler=sampler).plans(0, until_epoch=1)
+    if (first := next(plans, None)) is None:
+        raise InputError("The data gives no batch. Check the data, and the sampler.")
+    some = first if collate else dataclasses.replace(first, indices=first.indices[:1], positions=first.positions[:1])
+    return first.padded_rows, load(source, some, seed, collate)
+
+
+def _bytes_on_a_device(tree: PyTree) -> int:
+    return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in jax.tree.leaves(tree))

@@ -1,0 +1,129 @@
+"""A model that is given as a function. Traced, its shapes cost nothing, and each device can make its own slices."""
+
+import inspect
+import logging
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import linen, nnx
+
+from jaxpar._errors import InputError
+from jaxpar._trees import PyTree, fingerprint
+from jaxpar.parallel._placement import Placement, place
+from jaxpar.parallel._programs import bare
+
+_log = logging.getLogger("jaxpar")
+
+
+def is_builder(model: Any) -> bool:
+    """A model can be called too, but it holds arrays."""
+    is_module = isinstance(model, nnx.Module | linen.Module | type)
+    return callable(model) and not is_module and not any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(model))
+
+
+def shapes_of(model: Any) -> Any:
+    """For a function, its model, with shapes in place of the weights if it can be traced. For a model, that."""
+    if not is_builder(model):
+        return model
+    try:
+        return _Blueprint(model).shapes()
+    except jax.errors.JAXTypeError:
+        return model()
+
+
+def built(build: Callable[[], Any], placement: Placement) -> tuple[Any, str | None]:
+    """The model. If it was built into slices, which no host can compare, also a digest of what it was built from."""
+    if not placement.splits_weights:
+        return _called(build), None
+    try:
+        blueprint = _Blueprint(build)
+    except jax.errors.JAXTypeError as error:
+        _log.info(
+            "The model is built whole on one device before it is split, since its function can't run under jax.jit "
+            "(%s). If it is too large for that, draw its weights with JAX alone.",
+            str(error).splitlines()[0],
+        )
+        return build(), None
+    return blueprint.built(placement)
+
+
+def _called(build: Callable[[], Any]) -> Any:
+    try:
+        inspect.signature(build).bind()
+    except TypeError as error:
+        raise InputError(
+            f"The model is a function, so it must take no arguments, like lambda: Net(nnx.Rngs(0)). But: {error}."
+        ) from None
+    return build()
+
+
+def _opened(model: Any) -> tuple[PyTree, Callable[[PyTree], Any]]:
+    """A model's arrays, and how to make the model from others like them."""
+    if isinstance(model, nnx.Module):
+        graph, state = nnx.split(model)
+        return state, lambda state: nnx.merge(graph, state)
+    if isinstance(model, linen.Module) and model.scope is not None:
+        module, variables = model.unbind()
+        return variables, module.bind
+    return model, lambda tree: tree
+
+
+class _Blueprint:
+    def __init__(self, build: Callable[[], Any]) -> None:
+        def computed() -> list[jax.Array]:
+            arrays, self._close = _opened(_called(build))
+            leaves, self._structure = jax.tree.flatten(arrays)
+            self._given = {at: leaf for at, leaf in enumerate(leaves) if not isinstance(leaf, jax.core.Tracer)}
+            return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+
+        self._program, self._shapes = jax.make_jaxpr(computed, return_shape=True)()
+
+    def shapes(self) -> Any:
+        return self._model(self._shapes)
+
+    def built(self, placement: Placement) -> tuple[Any, str]:
+        """What the function read from files goes to the devices slice by slice, and is no part of the program."""
+        slicing, program = placement.slicing([self._shapes, self._given]), self._program
+
+        def placed(constant: Any) -> Any:
+            if jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):
+                return jax.random.wrap_key_data(
+                    placed(jax.random.key_data(constant)), impl=jax.random.key_impl(constant)
+                )
+            return place(constant, slicing.sharding(constant.shape))
+
+        def run(constants: list[jax.Array]) -> list[jax.Array]:
+            return jax.core.eval_jaxpr(bare(program), constants)
+
+        constants = [placed(constant) for constant in program.consts]
+        shardings = [slicing.sharding(shape.shape) for shape in self._shapes]
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Some donated buffers were not usable")
+            lowered = jax.jit(run, donate_argnums=0, out_shardings=shardings).lower(constants)
+        digest = fingerprint(
+            [lowered.as_text(), *map(_bits, program.consts), self._given] if jax.process_count() > 1 else []
+        )
+        arrays = lowered.compile()(constants)
+        return self._model([_on_this_host(array) if array.is_fully_replicated else array for array in arrays]), digest
+
+    def _model(self, computed: Sequence[Any]) -> Any:
+        rest = iter(computed)
+        leaves = [
+            self._given[at] if at in self._given else next(rest) for at in range(len(self._given) + len(computed))
+        ]
+        return self._close(jax.tree.unflatten(self._structure, leaves))
+
+
+def _bits(array: Any) -> Any:
+    return jax.random.key_data(array) if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else array
+
+
+def _on_this_host(array: jax.Array) -> jax.Array:
+    """An ordinary array, such as the function itself would have made."""
+    copy = jnp.asarray(np.asarray(_bits(array.addressable_data(0))))
+    is_key = jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return jax.random.wrap_key_data(copy, impl=jax.random.key_impl(array)) if is_key else copy
