@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import errors, nnx
+from jax.extend import core
 
 from jaxpar._backend._tuning import drawn_once
 from jaxpar.parallel._programs import Program, bare, equation_of, run_edited, with_equations
