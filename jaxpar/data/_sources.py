@@ -119,7 +119,10 @@ def map(source: Any, fn: Transform) -> Any:
 
 
 def as_source(data: Any, *, may_be_empty: bool = False) -> Any:
-    if isinstance(data, Native):  # Its length may have to wait for `prepare`.
+    base = data
+    while isinstance(base, Mapped):
+        base = base.source
+    if isinstance(base, Native):  # Its length may have to wait for `prepare`.
         return data
     if isinstance(data, Mapping) or is_array(data):
         data = Arrays(data)

@@ -8,6 +8,7 @@ import numpy as np
 from jaxpar._errors import InputError
 from jaxpar.cluster._group import on_first_rank
 from jaxpar.data._collate import is_field
+from jaxpar.data._mix import Mixture
 from jaxpar.data._sources import as_source, is_array
 
 Scores = Mapping[str, float]
@@ -28,6 +29,8 @@ def validator(val: Any, ask: Callable[[Any], Any], evaluate: Callable[[Any], Sco
         return custom
     named = {f"val/{name}": data for name, data in val.items()} if _holds_data_sets(val) else {"val": val}
     sources = {prefix: as_source(data) for prefix, data in named.items()}
+    if any(isinstance(source, Mixture) for source in sources.values()):
+        raise InputError("A mixture has no end, so it can't be val. Pass a dict of its sources.")
     return lambda: {
         key: value for prefix, source in sources.items() for key, value in _prefixed(prefix, evaluate(source)).items()
     }

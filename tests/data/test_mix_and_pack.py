@@ -51,6 +51,7 @@ def test_shares_are_exact_and_each_source_repeats_on_its_own(tmp_path):
         (lambda a: trainer().fit(mix([a], [1]), epochs=1), "Pass steps="),
         (lambda a: trainer().evaluate(mix([a], [1])), "one by one"),
         (lambda a: trainer().fit(mix([a], [1]), steps=1, sampler=lambda *_: [[0]]), "sampler needs"),
+        (lambda a: trainer().fit(a, steps=1, val=mix([a], [1])), "can't be val"),
         (lambda a: len(pack(a, 8)), "needs the field 'tokens'"),
         (lambda a: len(pack([{"tokens": "text"}], 8)), "Tokenise it first"),
         (lambda a: len(pack(jaxpar.data.map(a, lambda x, _: 1 / 0), 8)), "ZeroDivisionError"),

@@ -27,7 +27,7 @@ class File(NamedTuple):
     @property
     def name(self) -> str:
         """For messages, so without a URL's query, which may hold a signature."""
-        return self.path.partition("?")[0] if self.path.startswith("http") else self.path
+        return self.path.partition("?")[0] if "?" in self.path and self.path.startswith("http") else self.path
 
     @property
     def key(self) -> str:

@@ -1,12 +1,13 @@
 """From what a user names to files of one format."""
 
 import fnmatch
+import functools
 import glob
 import logging
 import os
 import re
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -47,16 +48,24 @@ def find_files(names: Any, format: str | None) -> tuple[list[File], str]:
     files = [file for found in ordered_map(lambda name: _files(name, format), names, threads) for file in found]
     if format:
         return files, format
-    examples = {_format_of(file): file.name for file in files}
+    examples = {_format_of(file): file for file in files}
     if None in examples:
-        raise InputError(f"The name {examples[None]} shows no format. Pass format=, one of {', '.join(_SUFFIXES)}.")
+        raise InputError(
+            f"The name {examples[None].name} shows no format. Pass format=, one of {', '.join(_SUFFIXES)}."
+        )
     if len(examples) > 1:
-        raise InputError(f"The files differ in format: {shorten(examples.values())}. Choose one kind with a glob.")
+        listed = shorten(file.name for file in examples.values())
+        raise InputError(f"The files differ in format: {listed}. Choose one kind with a glob.")
     return files, str(next(iter(examples)))
 
 
 def _format_of(file: File) -> str | None:
-    match = _FORMAT.search(file.name.rpartition("/")[2])
+    return _format_by_ending(file.name.rpartition("/")[2].partition(".")[2])
+
+
+@functools.lru_cache(maxsize=1024)
+def _format_by_ending(ending: str) -> str | None:
+    match = _FORMAT.search(f".{ending}")
     return match.lastgroup if match else None
 
 
@@ -84,11 +93,16 @@ def _files(name: str, format: str | None) -> list[File]:
 
 
 def _on_disk(name: str) -> tuple[list[File], bool]:
-    path = Path(name.removeprefix("file://")).expanduser()
-    is_folder, full = path.is_dir(), str(path.absolute())
-    pattern = glob.escape(full) + "/**" if is_folder else str(Path(glob.escape(str(Path.cwd())), path))
+    # With a list of 100,000 names, `Path` would take seconds.
+    path = os.path.expanduser(name.removeprefix("file://"))  # noqa: PTH111
+    full = os.path.abspath(path)  # noqa: PTH100
+    is_file = os.path.isfile(full)  # noqa: PTH113
+    is_folder = not is_file and Path(full).is_dir()
+    paths: Iterable[str] = _below(full) if is_folder else [full]
+    if not (is_file or is_folder):
+        paths = glob.iglob(str(Path(glob.escape(str(Path.cwd())), path)), recursive=True)  # noqa: PTH207
     found = []
-    for each in [full] if path.is_file() else glob.iglob(pattern, recursive=True):  # noqa: PTH207
+    for each in paths:
         try:
             facts = os.stat(each)  # noqa: PTH116
         except OSError as error:
@@ -96,6 +110,12 @@ def _on_disk(name: str) -> tuple[list[File], bool]:
         if stat.S_ISREG(facts.st_mode):
             found.append(File(each, facts.st_size, str(facts.st_mtime_ns)))
     return found, is_folder
+
+
+def _below(folder: str) -> Iterator[str]:
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith((".", "_"))]
+        yield from (f"{parent}/{name}" for name in names if not name.startswith("."))
 
 
 def _in_bucket(name: str) -> tuple[list[File], bool]:
@@ -112,13 +132,15 @@ def _in_bucket(name: str) -> tuple[list[File], bool]:
 def _data_among(folder: str, files: list[File], format: str | None) -> list[File]:
     """Leaves out a folder's notes and markers, such as `README.md`, `dataset_info.json` and `_SUCCESS`."""
     files = [file for file in files if not file.path.rpartition("/")[2].startswith((".", "_"))]
-    known = [file for file in files if _format_of(file) and format in (None, _format_of(file))]
+    known = [file for file in files if (found := _format_of(file)) and format in (None, found)]
     data = [file for file in known if not file.path.endswith(".json")] or known or (files if format else [])
-    if left_out := set(files) - set(data):
+    if len(data) < len(files):
+        left_out = set(files) - set(data)
         _log.info(
             "%d file(s) in %s are left out: %s.", len(left_out), folder, shorten(sorted(f.path for f in left_out))
         )
-    below = (file.path.rpartition(folder.rstrip("/").rpartition("/")[2] + "/")[2] for file in data)
-    if len({word for path in below for word in re.findall(r"\b(train|test|val)", path)}) > 1:
+    top = folder.rstrip("/").rpartition("/")[2] + "/"
+    below = " ".join(file.path.rpartition(top)[2] for file in data)
+    if sum(bool(re.search(rf"[ /]{word}", f" {below}")) for word in ("train", "test", "val")) > 1:
         _log.warning("%s seems to hold several splits, and all are read as one. Choose one with a glob.", folder)
     return data
