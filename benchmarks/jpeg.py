@@ -20,17 +20,22 @@ FILES, CLASSES, BATCH_SIZE = 1536, 4, 64
 SIZES = ((500, 375), (500, 333), (375, 500), (500, 375))  # ImageNet's commonest.
 
 
-def write_photos(root: Path) -> None:
+def photos() -> list[bytes]:
     """Parts of scikit-learn's two photographs, at a quality that gives about ImageNet's 110 kB a file."""
     rng = np.random.default_rng(0)
-    photos = [Image.fromarray(pixels) for pixels in load_sample_images().images]
+    originals = [Image.fromarray(pixels) for pixels in load_sample_images().images]
     contents = []
-    for photo in photos:
+    for photo in originals:
         for size in SIZES * 4:
             left, top = rng.integers(60, size=2).tolist()
             content = io.BytesIO()
             photo.resize(size, box=(left, top, left + 580, top + 367)).save(content, "JPEG", quality=96, subsampling=0)
             contents.append(content.getvalue())
+    return contents
+
+
+def write_photos(root: Path) -> None:
+    contents = photos()
     for number in range(FILES):
         folder = root / f"class{number % CLASSES}"
         folder.mkdir(parents=True, exist_ok=True)

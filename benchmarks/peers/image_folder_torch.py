@@ -24,6 +24,14 @@ def _crop_box(width: int, height: int) -> tuple[int, int, int, int]:
     return left, top, left + across, top + down
 
 
+def training_view(stored: Image.Image, size: int) -> torch.Tensor:
+    image = stored if stored.mode == "RGB" else stored.convert("RGB")
+    image = image.crop(_crop_box(*image.size)).resize((size, size), Image.Resampling.BILINEAR)
+    if random.random() < 0.5:
+        image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    return torch.from_numpy(np.array(image))
+
+
 class ImageFolder(torch.utils.data.Dataset):
     def __init__(self, root: Path, size: int) -> None:
         self.size = size
@@ -36,11 +44,7 @@ class ImageFolder(torch.utils.data.Dataset):
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
         path, label = self.examples[index]
         with Image.open(path) as stored:
-            image = stored if stored.mode == "RGB" else stored.convert("RGB")
-            image = image.crop(_crop_box(*image.size)).resize((self.size, self.size), Image.Resampling.BILINEAR)
-        if random.random() < 0.5:
-            image = image.transpose(Image.Transpose.FLIP_LEFT_RIGHT)
-        return torch.from_numpy(np.array(image)), label
+            return training_view(stored, self.size), label
 
 
 def loader(root: Path, size: int, batch_size: int, workers: int) -> torch.utils.data.DataLoader:
