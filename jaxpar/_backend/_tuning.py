@@ -34,6 +34,7 @@ class Tuning:
         stretches: Whether short steps run many to a dispatch.
         gathers_in_turn: Whether a split weight is gathered only once it is needed. Others' compilers overlap that
             with computation, within the memory they have; a CPU's would gather all weights first.
+        kernels_first: Whether a convolution's kernel gradient must come before its input gradient.
         compiler_options: For XLA, for every step.
     """
 
@@ -41,6 +42,7 @@ class Tuning:
     choose: Choose = _by_select
     stretches: bool = False
     gathers_in_turn: bool = False
+    kernels_first: bool = False
     compiler_options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -48,7 +50,10 @@ def tuning_for(placement: "Placement") -> Tuning:
     if not is_tuned() or placement.platform not in ("cpu", "gpu"):
         return Tuning()
     if placement.platform == "gpu":
-        return Tuning(compiler_options=_advised_for_gpus() | _combining(placement.weight_parts))
+        return Tuning(
+            kernels_first=not placement.splits_weights,
+            compiler_options=_advised_for_gpus() | _combining(placement.weight_parts),
+        )
     # jax 0.10 removes the barriers that keep gathers in turn before it orders a CPU's work.
     keeps_barriers = placement.splits_weights and jax.__version_info__ < (0, 11) and not _has_flag("disable_hlo_passes")
     return Tuning(

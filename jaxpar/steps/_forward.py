@@ -18,6 +18,7 @@ from jaxpar.nn._linen import adopt_linen
 from jaxpar.nn._remat import marking, recompute_marked
 from jaxpar.parallel._batch import Batch, layout_of, positions_of
 from jaxpar.parallel._collectives import Axis
+from jaxpar.parallel._ordering import kernel_gradients_first
 from jaxpar.parallel._placement import Placement
 from jaxpar.parallel._programs import Program, run_edited
 from jaxpar.parallel._row_axis import Sites
@@ -74,6 +75,8 @@ class Forward:
             return result, {name: jnp.asarray(after.get(name, old), old.dtype) for name, old in state.stats.items()}
 
         edits: list[Callable[[Program], Program]] = [recompute_marked] if scope.remat else []
+        if self.tuning.kernels_first and call.training:
+            edits.append(functools.partial(kernel_gradients_first, self.placement.axis.split))
         if self.placement.splits_weights:
             edits.append(self.placement.gathering(state.weights, in_turn=self.tuning.gathers_in_turn))
         results = _run_edited(run, state, edits) if edits else run(state)
