@@ -22,6 +22,8 @@ Name = Literal[
     "checkpoint",
     "start",
     "jpeg",
+    "loading",
+    "shards",
     "sst2",
     "generation",
     "scale",
