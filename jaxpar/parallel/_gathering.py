@@ -140,4 +140,5 @@ class Gathering:
 
 
 def _is_no_gather(primitive: core.Primitive, *_: Any, **__: Any) -> bool:
-    return primitive.name not in ("sharding_constraint", "optimization_barrier")
+    """The gather of a frozen weight isn't differentiated, so it stays one call."""
+    return primitive.name not in ("sharding_constraint", "optimization_barrier", "custom_vjp_call")

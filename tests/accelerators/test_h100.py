@@ -116,6 +116,16 @@ def test_groups_gather_on_their_host_and_only_their_slices_cross_hosts():
     assert found.memory["weights"] == pytest.approx(4 * KERNELS / 8, rel=0.02)
 
 
+def test_a_frozen_base_is_gathered_again_for_the_backward_pass():
+    def build():
+        return nnx.Sequential(nnx.Linear(1024, 1024, rngs=nnx.Rngs(0)), models.scanned(1024, 32))
+
+    options = {"batch_size": 8, "hardware": "h100:8", "strategy": "fsdp", "trainable": "layers/0"}
+    found = jaxpar.plan(build, optax.adam(1e-3), models.loss, models.rows(1, 1024), **options)
+
+    assert found.memory_per_device < 0.4 * 8 * found.memory["frozen weights"]
+
+
 def test_on_1024_gpus_the_gradients_of_a_list_do_not_wait_for_each_other():
     job = dataclasses.replace(
         large_models.LARGE, build=lambda: models.listed(4096, 4), data={"input": np.ones((1, 8, 4096), "f")}
