@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxpar._tracing._flow import PREFIX, ROW_BY_ROW, STATISTIC, UNEVEN, Fact, Flow, Trait
+from jaxpar._tracing._facts import UNEVEN, Fact, Trait
+from jaxpar._tracing._flow import PREFIX, ROW_BY_ROW, STATISTIC, Flow
 from jaxpar._trees import PyTree
 from jaxpar.parallel._row_axis import Holds, RowAxis, Sites, through_vmaps
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from jaxpar._errors import shorten
-from jaxpar._tracing._flow import Trait, merged
+from jaxpar._tracing._facts import Trait, merged
 from jaxpar.steps._model import Architecture
 from jaxpar.steps._survey import Survey
 
@@ -29,6 +29,12 @@ def faults_of_results(survey: Survey, microbatches: int) -> Iterator[str]:
             f"{mixed[0]} combines rows along the batch axis (by a mean, a sort, a shift, their number, or a broadcast "
             'of [rows, 1] against [rows]). That axis holds padding, and under "pmap" only one device\'s rows. If you '
             "mean to combine them, use ctx.sum, ctx.mean, or ctx.gather with ctx.valid."
+        )
+    if Trait.PLACE in survey.results.traits and Trait.NOISE not in traits and not mixed:
+        yield (
+            "A result depends on where a row sits among the local ones, which changes with devices and microbatches: "
+            "on arange(len(x)), or on a NumPy array such as np.random's, which is also the same in every step. Use "
+            "ctx.index for a row's place, and ctx.keys for its random numbers."
         )
     if microbatches > 1 and Trait.COMBINED in survey.results.traits:
         yield (

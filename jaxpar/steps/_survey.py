@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxpar._tracing._flow import COMBINED, STATISTIC, Fact, Flow, Trait, merged
+from jaxpar._tracing._facts import Fact, Trait, merged
+from jaxpar._tracing._flow import COMBINED, STATISTIC, Flow
 from jaxpar._tracing._sites import KnownSites, Recorder, Site
 from jaxpar._trees import PyTree, named_leaves
 from jaxpar.parallel._batch import Batch, layout_of

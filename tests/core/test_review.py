@@ -79,12 +79,17 @@ FAULTS = {
     "negatives by a roll": (lambda m, x, ctx: x + jnp.roll(x, 1, 0), {}, ["combines rows"]),
     "counts of the classes": (lambda m, x, ctx: x / jnp.bincount(x.argmax(1), length=6), {}, ["combines rows"]),
     "the number of rows": (lambda m, x, ctx: x / len(x), {}, ["combines rows"]),
+    "the first row": (lambda m, x, ctx: x - x[0], {}, ["combines rows"]),
+    "the largest row": (lambda m, x, ctx: x / jax.lax.top_k(x[:, 0], 1)[0], {}, ["combines rows"]),
+    "a scan over rows": (lambda m, x, ctx: jax.lax.scan(lambda c, r: (c + r, c), jnp.zeros(6), x)[1], {}, ["combines"]),
+    "the first rows": (lambda m, x, ctx: x * (jnp.arange(len(x)) < 3)[:, None], {}, ["ctx.index"]),
+    "noise from NumPy": (lambda m, x, ctx: x + np.random.default_rng(0).random(x.shape), {}, ["ctx.keys"]),
     "a count of the rows": (count_rows, {}, ["counts", "ctx.sum"]),
     "rows attending to rows": (lambda m, x, ctx: nnx.softmax(x @ x.T) @ x, {}, ["along the batch axis"]),
 }
 
 
-@pytest.mark.parametrize("strategy", ["sharded", "pmap", "fsdp"])
+@pytest.mark.parametrize("strategy", ["pmap", *(pytest.param(s, marks=pytest.mark.slow) for s in ("sharded", "fsdp"))])
 @pytest.mark.parametrize("case", FAULTS)
 def test_a_fault_gets_one_warning_that_names_the_fix(case, strategy, said):
     extra, options, words = FAULTS[case]
@@ -102,6 +107,8 @@ def test_a_fault_gets_one_warning_that_names_the_fix(case, strategy, said):
         (lambda m, x, ctx: x + jax.random.normal(ctx.key, (6,)), {}),
         (lambda m, x, ctx: ctx.gather(x)[jax.random.permutation(ctx.key, len(ctx.gather(x)))][ctx.index], {}),
         (lambda m, x, ctx: x - ctx.mean(x), {}),
+        (lambda m, x, ctx: jnp.asarray(x).at[np.arange(len(x)), x.argmax(1)].set(np.ones(len(x))), {}),
+        (lambda m, x, ctx: jnp.take_along_axis(x, x.argsort(1), 1) + jax.vmap(jnp.roll)(x, x.argmax(1)), {}),
         (lambda m, x, ctx: jax.nn.one_hot(ctx.index, 16) @ ctx.gather(x), {}),
         (lambda m, x, ctx: x * x[jnp.arange(len(x)), x.argmax(1), None], {}),
         (lambda m, x, ctx: jax.lax.map(jnp.sin, x, batch_size=3), {}),
