@@ -12,7 +12,7 @@ import numpy as np
 from jaxpar._errors import InputError
 from jaxpar.data._lanes import USUAL_LANES, LaneOrder, hashed, scattered, sides
 from jaxpar.data._native import MapInOrder, Unsized, native
-from jaxpar.data._sources import as_source
+from jaxpar.data._sources import as_source, read
 
 _BITS = 38  # Of a share. What is left of 63 bounds the draws that are computed at once.
 _AHEAD = 1 << 13
@@ -61,6 +61,10 @@ class Mixture(Unsized):
     def shares(self) -> np.ndarray:
         weights = self._weigh()
         return weights / math.fsum(weights)
+
+    def __iter__(self) -> Iterator[Any]:
+        """The examples as `fit` draws them with seed 0 and batches of one."""
+        return (read(self, int(index), (0, 0, draw)) for draw, (index,) in enumerate(self.steps(1, 0, 0)))
 
     def each(self, wrap: Callable[[Any], Any]) -> "Mixture":
         return Mixture([wrap(source) for source in self.sources], lambda: self.shares)

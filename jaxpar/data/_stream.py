@@ -19,6 +19,12 @@ class Stream(Unsized):
     def __init__(self, iterable: Iterable[Any], wraps: tuple[Callable[[Any], Any], ...] = ()) -> None:
         self.iterable, self._wraps = iterable, wraps
 
+    def __iter__(self) -> Iterator[Any]:
+        """The examples as evaluation with seed 0 sees them."""
+        from jaxpar.data._sources import read  # That module makes streams.
+
+        return (read(self.holding({n: example}), n, (0, 0, n)) for n, example in enumerate(self.iterable))
+
     def each(self, wrap: Callable[[Any], Any]) -> "Stream":
         return Stream(self.iterable, (*self._wraps, wrap))
 

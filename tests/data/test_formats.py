@@ -92,9 +92,14 @@ def test_json_lines_as_people_save_them(tmp_path):
     for index, fault in ((2, "line 4: it isn't valid JSON"), (3, "line 5: it holds a list"), (4, "line 6: .* UTF-8")):
         with pytest.raises(InputError, match=fault):
             source[index]
-    for content, cause in ((json.dumps([{"a": 1}]).encode(), "JSON Lines"), ('{"a": 1}'.encode("utf-16"), "UTF-8")):
+    others = {
+        "JSON Lines": json.dumps([{"a": 1}]).encode(),
+        "UTF-8": "{}".encode("utf-16"),
+        "gzip": gzip.compress(b"{}"),
+    }
+    for cause, content in others.items():
         path.write_bytes(content)
-        with pytest.raises(InputError, match=f"a.jsonl: it isn't {cause}"):
+        with pytest.raises(InputError, match=f"a.jsonl: it is.* {cause}"):
             shards(path)
 
 
@@ -179,6 +184,8 @@ def test_files_whose_columns_differ(tmp_path):
         ("*.tar", {}, r"No file matches \S+\*.tar"),
         ("gone.jsonl", {}, "No file matches"),
         ("", {}, "differ in format"),
+        ("c.bin.gz", {}, "Unpack it first"),
+        ("d.jsonl.zst", {}, "Unpack it first"),
         ("notes", {}, "Pass format="),
         ("a.jsonl", {"lanes": 6}, "power of two"),
         ("a.jsonl", {"length": 6}, "length is for"),
@@ -187,7 +194,7 @@ def test_files_whose_columns_differ(tmp_path):
     ],
 )
 def test_bad_arguments(name, options, message, tmp_path):
-    for each in ("a.jsonl", "b.npy", "notes"):
+    for each in ("a.jsonl", "b.npy", "c.bin.gz", "d.jsonl.zst", "notes"):
         (tmp_path / each).write_text("{}")
     with pytest.raises(InputError, match=message):
         shards(tmp_path / name, **options)

@@ -37,6 +37,9 @@ def test_shares_are_exact_and_each_source_repeats_on_its_own(tmp_path):
         for end in (3, 17, 100):
             counts = Counter(steps[:end][steps[:end] // 1000 == source].tolist())
             assert max(counts.values()) - (min(counts.values()) if len(counts) == size else 0) <= 1
+    assert [each["id"] for each in itertools.islice(mixture, 9)] == np.ravel(
+        first_steps(mixture, 9, batch_size=1)
+    ).tolist()
     assert set(steps[0]) != set(steps[35]) and steps[:2].tolist() != first_steps(mixture, 2, batch_size=100, seed=1)
 
 
@@ -69,7 +72,7 @@ def test_misuse(use, message):
 def test_packing_loses_no_token_and_cuts_only_what_is_too_long(lengths, length, streamed):
     ends = np.cumsum([1, *lengths]).tolist()
     documents = [{"tokens": list(range(start, stop))} for start, stop in itertools.pairwise(ends)]
-    rows = list(pack(iter(documents), length).iterable if streamed else pack(documents, length))
+    rows = list(pack(iter(documents) if streamed else documents, length))
     expected = [tuple(d["tokens"][n : n + length]) for d in documents for n in range(0, len(d["tokens"]), length)]
     assert sorted(pieces_of(rows)) == expected
     assert all(array.shape == (length,) and array.dtype == np.int32 for row in rows for array in row.values())

@@ -88,7 +88,11 @@ class Framed(Format):
 
 def _unpacked(file: File, scanner: Scanner) -> Any:
     stream = io.BufferedReader(scanner, 1 << 16)
-    return gzip.GzipFile(fileobj=stream) if file.name.lower().endswith(_GZIP) else stream
+    if file.name.lower().endswith(_GZIP):
+        return gzip.GzipFile(fileobj=stream)
+    if stream.peek(3).startswith(b"\x1f\x8b\x08"):
+        raise InputError("it is in gzip. End its name with .gz")
+    return stream
 
 
 class _Frames(Records):
@@ -210,8 +214,6 @@ class TfRecord(Framed):
         at, crc = block.start if block else 0, require("google_crc32c", "Reading TFRecord").value
         while header := stream.read(12):
             if len(header) == 12 and _masked(crc(header[:8])) != header[8:]:
-                if not at and header.startswith(b"\x1f\x8b"):
-                    raise InputError("it is in gzip. End its name with .gz")
                 yield Frame(at, at, fault="a record's length is damaged")
                 lost = at
                 while _masked(crc(header[:8])) != header[8:]:

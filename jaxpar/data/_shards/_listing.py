@@ -28,9 +28,11 @@ _SUFFIXES = {
     "bin": "bin",
 }
 _FORMAT = re.compile(
-    rf"\.(?:{'|'.join(f'(?P<{name}>{ends})' for name, ends in _SUFFIXES.items())})(?:-\d+(?:-of-\d+)?)?(?:\.gz)?$",
+    rf"\.(?:{'|'.join(f'(?P<{name}>{ends})' for name, ends in _SUFFIXES.items())})"
+    r"(?:-\d+(?:-of-\d+)?)?(?:\.(?:gz|zst|bz2|xz|lz4))?$",
     re.IGNORECASE,
 )
+_COMPRESSED = (".zst", ".bz2", ".xz", ".lz4")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _MOST_FILES = 10_000_000
 _REQUESTS = 16
@@ -46,8 +48,14 @@ def find_files(names: Any, format: str | None) -> tuple[list[File], str]:
     names = [each for name in names for each in _expanded(os.fspath(name))]
     threads = _REQUESTS if len(names) > 1 and "://" in names[0] else 0
     files = [file for found in ordered_map(lambda name: _files(name, format), names, threads) for file in found]
-    if format:
-        return files, format
+    format = format or _common_format(files)
+    unreadable = _COMPRESSED if format in ("jsonl", "tar", "tfrecord") else (*_COMPRESSED, ".gz")
+    if packed := next((file for file in files if file.name.endswith(unreadable)), None):
+        raise InputError(f"{packed.name} is compressed in a way that can't be read in place. Unpack it first.")
+    return files, format
+
+
+def _common_format(files: list[File]) -> str:
     examples = {_format_of(file): file for file in files}
     if None in examples:
         raise InputError(
@@ -56,7 +64,7 @@ def find_files(names: Any, format: str | None) -> tuple[list[File], str]:
     if len(examples) > 1:
         listed = shorten(file.name for file in examples.values())
         raise InputError(f"The files differ in format: {listed}. Choose one kind with a glob.")
-    return files, str(next(iter(examples)))
+    return str(next(iter(examples)))
 
 
 def _format_of(file: File) -> str | None:
