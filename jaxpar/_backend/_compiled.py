@@ -10,6 +10,7 @@ from typing import Any
 _HEADER = re.compile(r"(ENTRY )?%([\w.-]+) \(.*\{$")
 _CALLED = re.compile(r"\b(?:calls|to_apply|body|true_computation|false_computation)=(%[\w.-]+)|computations=\{(.*?)\}")
 _COLLECTIVE = re.compile(r" = (.*?) (all-reduce|all-gather|reduce-scatter|all-to-all|collective-permute)(-start)?\(")
+_INTEGER = r"(%[\w.-]+) = [su]32\[\]\S* constant\((\d+)\)"
 _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 
 
@@ -108,9 +109,19 @@ def _turns(line: str, computations: dict[str, list[str]]) -> int:
     """Of a loop. One whose length depends on the data counts once."""
     if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', line):
         return int(known[1])
-    if loop := re.search(r"condition=%([\w.-]+)", line):
-        condition = "\n".join(computations[loop[1]])
-        limits = re.findall(r"s32\[\]\S* constant\((\d+)\)", condition)
-        if len(limits) == 1 and "direction=LT" in condition:
-            return int(limits[0])
+    if not (loop := re.search(r"condition=%([\w.-]+), body=%([\w.-]+)", line)):
+        return 1
+    condition, body = ("\n".join(computations[name]) for name in loop.groups())
+    limits, counter = re.findall(_INTEGER, condition), re.search(r"get-tuple-element\(.*\), index=(\d+)", condition)
+    if len(limits) != 1 or not counter or "direction=LT" not in condition:
+        return 1
+    return -(-int(limits[0][1]) // _stride(body, int(counter[1])))
+
+
+def _stride(body: str, counter: int) -> int:
+    """What a turn adds to its counter. A TPU's loops that overlap a product with its gather take two steps at once."""
+    if root := re.search(r"ROOT .* tuple\((.*?)\)", body):
+        result = re.findall(r"%[\w.-]+", root[1])[counter]
+        if added := re.search(re.escape(result) + r" = \S+ add\(\S+, (%[\w.-]+)\)", body):
+            return int(dict(re.findall(_INTEGER, body)).get(added[1], 1)) or 1
     return 1

@@ -73,10 +73,14 @@ TPU = """
 %body (x: (s32[])) -> (s32[]) {
   %a = bf16[64,8] fusion(%x), calls=%first, backend_config={"window_config":{"estimated_cycles":"100"}}
   %b = bf16[64,8] fusion(%x), calls=%second, backend_config={"window_config":{"estimated_cycles":"10"}}
+  %two = u32[]{:T(128)} constant(2)
+  %next = u32[]{:T(128)} add(%turn, %two)
+  ROOT %out = (bf16[64,8], u32[]) tuple(%b, %next)
 }
 
 %test (x: (s32[])) -> pred[] {
-  %limit = s32[]{:T(128)} constant(12)
+  %limit = u32[]{:T(128)} constant(24)
+  %turn = u32[]{:T(128)} get-tuple-element(%x), index=1
   ROOT %less = pred[]{:T(512)} compare(%turn, %limit), direction=LT
 }
 
