@@ -17,3 +17,9 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
         libc.mallopt(_M_ARENA_MAX, 1)  # A thread's own arena would still map each block above 64 MB anew.
+
+
+def release_freed_memory() -> None:
+    """After work that is rare and large, such as a save. A step's buffers seldom fit the holes that it leaves."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

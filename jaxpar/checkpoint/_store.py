@@ -12,6 +12,7 @@ import numpy as np
 
 from jaxpar import cluster
 from jaxpar._activity import doing, waiting_for
+from jaxpar._backend._heap import release_freed_memory
 from jaxpar._errors import InputError, shorten
 from jaxpar._files._writing import jsonable
 from jaxpar._trees import named_leaves, shape_differences
@@ -72,9 +73,11 @@ class Store:
 
     def _read(self, manifest: dict[str, Any], like: TrainState, new: dict[str, Any]) -> tuple[TrainState, Any]:
         wanted = stored_arrays(like)
+        release_freed_memory()
         with waiting_for("the restore of a checkpoint"):
             path = self._catalog.at(manifest["step"]).path
             arrays = new | _arrays.read(path, {name: x for name, x in wanted.items() if name in manifest["arrays"]})
+        release_freed_memory()
         for name in wanted:
             if name not in arrays:
                 arrays[name] = arrays[WEIGHTS + name.removeprefix(EMA)].copy()
@@ -109,6 +112,7 @@ class Store:
         def finish() -> None:
             try:
                 writing.result()
+                release_freed_memory()
                 if cluster.rank() == 0:
                     self._catalog.commit(step, score, content)
                     self._catalog.prune(self._policy)

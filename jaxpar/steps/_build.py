@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
 
+from jaxpar._backend._heap import release_freed_memory
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, fingerprint
 from jaxpar.parallel._placement import Placement, place
@@ -107,7 +108,8 @@ class _Blueprint:
         digest = fingerprint(
             [lowered.as_text(), *map(_bits, program.consts), self._given] if jax.process_count() > 1 else []
         )
-        arrays = lowered.compile()(constants)
+        arrays = jax.block_until_ready(lowered.compile()(constants))
+        release_freed_memory()
         return self._model([_on_this_host(array) if array.is_fully_replicated else array for array in arrays]), digest
 
     def _model(self, computed: Sequence[Any]) -> Any:
