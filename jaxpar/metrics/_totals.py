@@ -93,12 +93,13 @@ class Totals(Mapping[str, float]):
 
     @cached_property
     def _vectors(self) -> tuple[np.ndarray, np.ndarray]:
-        counts = np.asarray(self._counts).astype(np.int64)
+        counts = np.asarray(self._counts).astype(np.int64, copy=False)
         if self._estimates is not None:
+            counts = counts.copy()
             places = np.concatenate([np.arange(start, start + size) for start, size in self._index.estimated])
             turns = np.round((np.asarray(self._estimates, np.float64) - counts[..., places]) / 2**32)
             counts[..., places] += turns.astype(np.int64) << 32
-        return np.asarray(self._floats).astype(np.float64), counts
+        return np.asarray(self._floats).astype(np.float64, copy=False), counts
 
     @cached_property
     def _values(self) -> dict[str, float]:

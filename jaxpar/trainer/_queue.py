@@ -101,6 +101,7 @@ class TrainQueue:
         if self._form not in self._compiled:
             self._compiled.add(self._form)
             self._watch.charge(COMPILING)
+        if self._engine.step == len(held):  # A run's first dispatch.
             self._look_at_statistics()
         self._running.add(held, self.latest)
         self._watch.charge(STEPPING)
