@@ -34,8 +34,8 @@ class Dispatcher:
 
     def room(self, state: PyTree, batch: "Batch") -> int:
         """How many host batches like this one a dispatch takes at most."""
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(batch)) // len(self._placement.devices)
-        if not self._stretches or size > _SMALL_BATCH_BYTES:
+        size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(batch))
+        if not self._stretches or size > _SMALL_BATCH_BYTES * len(self._placement.devices):
             return 1
         program = self._step.trace(state, self._placement.place_rows(batch)).jaxpr
         return _STRETCH_STEPS if self._is_short(program.jaxpr) else 1

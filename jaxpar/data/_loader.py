@@ -120,7 +120,10 @@ class Loader:
         assert self._arrays is not None
         count, plan = numbered
         layout, rows, valid = self._slots(plan)
-        data, changes = narrowed(self._arrays.rows(plan.indices[rows]), wide=self._wide, thorough=not count)
+        data = self._arrays.rows(plan.indices[rows])
+        if self._workers:  # The array may be a memory map, which the workers are there to read.
+            data = jax.tree.map(np.asarray, data)
+        data, changes = narrowed(data, wide=self._wide, thorough=not count)
         return Loaded(plan, Batch(data, mark(plan.positions[rows], valid), layout), {}, changes)
 
     def _read(self, plans: Iterable[Plan]) -> Generator[Loaded, None, None]:

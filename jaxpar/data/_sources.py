@@ -14,6 +14,7 @@ from jaxpar.data._collate import as_arrays, is_field, warn_if_masked
 from jaxpar.data._lanes import Blocks
 from jaxpar.data._native import MapInOrder, Native, Unsized, native
 from jaxpar.data._stream import Stream
+from jaxpar.parallel._batch import Selection
 
 Transform = Callable[[Any, np.random.Generator], Any]
 
@@ -44,17 +45,12 @@ class Arrays:
     def rows(self, indices: np.ndarray) -> PyTree:
         """These examples as one batch of numbers."""
         if self.is_in_memory:
-            return jax.tree.map(lambda column: _take(column, indices), self._numbers)
+            return jax.tree.map(lambda column: Selection(column, indices), self._numbers)
         return as_arrays(jax.tree.map(lambda column: _read_rows(column, indices), self.columns))
 
     @functools.cached_property
     def _numbers(self) -> PyTree:
         return as_arrays(self.columns)
-
-
-def _take(column: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    # `take` is the quicker, but would first copy all of a column that isn't contiguous.
-    return column.take(indices, axis=0) if column.flags.c_contiguous else column[indices]
 
 
 def _read_rows(column: Any, indices: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """JAX computes in 32 bits unless told otherwise. Wider fields are narrowed here, where a loss of values can be seen."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
@@ -29,11 +30,12 @@ def narrowed(data: PyTree, *, wide: bool, thorough: bool) -> tuple[PyTree, list[
     """
     changes: list[Change] = []
 
-    def narrow(path: jax.tree_util.KeyPath, values: np.ndarray) -> np.ndarray:
+    def narrow(path: jax.tree_util.KeyPath, values: Any) -> Any:
         kind = values.dtype.kind
         size = (8 if wide else 4) * (2 if kind == "c" else 1)
-        if values.itemsize <= size:
-            return values if values.dtype.isnative else values.astype(values.dtype.newbyteorder("="))
+        if values.dtype.itemsize <= size:
+            return values if values.dtype.isnative else np.asarray(values, values.dtype.newbyteorder("="))
+        values = np.asarray(values)
         with np.errstate(all="ignore"):
             result = values.astype(f"{kind}{size}")
             changed = _changed(values, result, thorough) if values.size else None
@@ -44,7 +46,7 @@ def narrowed(data: PyTree, *, wide: bool, thorough: bool) -> tuple[PyTree, list[
             changes.append(Change(name, text, is_fatal=kind in "iu"))
         return result
 
-    if all(leaf.itemsize <= 4 and leaf.dtype.isnative for leaf in jax.tree.leaves(data)):
+    if all(leaf.dtype.itemsize <= 4 and leaf.dtype.isnative for leaf in jax.tree.leaves(data)):
         return data, changes
     return jax.tree.map_with_path(narrow, data), changes
 

@@ -33,6 +33,29 @@ class Batch:
         return self.data[name]
 
 
+class Selection:
+    """Some rows of an array in memory, as a field of a host's batch. Placement copies them once, to where they go."""
+
+    def __init__(self, column: np.ndarray, indices: np.ndarray) -> None:
+        self._column, self._indices = column, indices
+        self.shape, self.dtype = (len(indices), *column.shape[1:]), column.dtype
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, slots: slice) -> np.ndarray:
+        return self._column[self._indices[slots]]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
+        return np.asarray(self[:], dtype)
+
+    def copy_to(self, target: np.ndarray, slots: slice) -> None:
+        if self._column.flags.c_contiguous:
+            self._column.take(self._indices[slots], axis=0, out=target, mode="clip")
+        else:  # `take` would first copy the whole column.
+            target[...] = self[slots]
+
+
 def mark(positions: np.ndarray, valid: np.ndarray) -> np.ndarray:
     positions = (positions & 0x7FFFFFFF).astype(np.int32)
     return np.where(valid, positions, ~positions)

@@ -12,7 +12,7 @@ from jax.typing import DTypeLike
 
 from jaxpar._errors import InputError, check_choice, check_count
 from jaxpar._trees import PyTree
-from jaxpar.parallel._batch import Batch
+from jaxpar.parallel._batch import Batch, Selection
 from jaxpar.parallel._collectives import Axis
 from jaxpar.parallel._devices import choose_devices
 from jaxpar.parallel._gathering import Gathering
@@ -123,12 +123,15 @@ class Placement:
         """Like `place_rows`, for several batches along a new leading axis of `length`, whose rest is left unset."""
         sharding = NamedSharding(self.mesh, PartitionSpec(None, *self.by_rows.spec))
 
-        def place_one(*steps: np.ndarray) -> jax.Array:
+        def place_one(*steps: Any) -> jax.Array:
             def stacked(index: Any) -> np.ndarray:
                 own = self._on_host(index[1], steps[0])
-                buffer = _aligned((length, *steps[0][own].shape), steps[0].dtype)
-                for number, slots in enumerate(steps):
-                    buffer[number] = slots[own]
+                buffer = _aligned((length, own.stop - own.start, *steps[0].shape[1:]), steps[0].dtype)
+                for target, slots in zip(buffer, steps, strict=False):
+                    if isinstance(slots, Selection):
+                        slots.copy_to(target, own)
+                    else:
+                        target[...] = slots[own]
                 return buffer
 
             return jax.make_array_from_callback((length, *self._global_shape(steps[0])), sharding, stacked)
