@@ -60,6 +60,5 @@ def run(rounds: int) -> list[Figures]:
                 Figures("6.4 billion weights, compiled for h100:8", at_scale(LARGE, hardware)),
                 Figures("6.4 billion weights, compiled for h100:1024", at_scale(LARGE, "h100:1024")),
                 Figures("The same in groups of 8", at_scale(LARGE, "h100:1024", fsdp_group=8)),
-                Figures("ResNet-50, compiled for h100:1024", at_scale(COMPARED["ResNet-50"], "h100:1024")),
             ]
     return results
