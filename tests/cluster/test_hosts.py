@@ -96,8 +96,9 @@ def test_rank_0_has_the_console_and_every_rank_a_log(together):
 def test_a_killed_prediction_resumes_on_another_topology(tmp_path, batch_size, before, after):
     with jobs.start("predict", tmp_path, *before, batch_size=batch_size, die_at=16_355) as job:
         assert job.finish() != 0
-    finished = np.count_nonzero(np.load(tmp_path / "predictions" / "status.npy"))
-    assert 0 < finished <= 16_355
+    marked = np.load(tmp_path / "predictions" / "status.npy") > 0
+    assert 0 < marked.sum() <= 16_355
+    finished = int(marked.argmin())  # Each host marks its own rows, and a step that is half marked is taken again.
     ranks = jobs.run("predict", tmp_path, *after, batch_size=batch_size)
 
     model = Net()
