@@ -17,8 +17,7 @@ from jaxpar.data import _collate
 from jaxpar.data._native import SourceError, Unsized, native
 from jaxpar.data._processes import Processes
 from jaxpar.data._samplers import Plan
-from jaxpar.data._sources import Arrays, name_of_example, read, why_unreadable
-from jaxpar.data._stream import Stream
+from jaxpar.data._sources import Arrays, Stream, name_of_example, read, why_unreadable
 from jaxpar.data._values import Change, narrowed
 from jaxpar.data._workers import let_reads_end, ordered_map
 from jaxpar.parallel._batch import Batch, mark

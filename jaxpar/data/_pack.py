@@ -20,12 +20,12 @@ import numpy as np
 
 from jaxpar import cluster
 from jaxpar._errors import InputError, check_count
+from jaxpar.data._cursor import Cursor
 from jaxpar.data._lanes import USUAL_LANES, Blocks
 from jaxpar.data._lru import Lru
 from jaxpar.data._mix import Mixture
 from jaxpar.data._native import MapInOrder, Native, SourceError, native, survey, surveyed_once
-from jaxpar.data._sources import as_source, draws_randomly, read, where_is
-from jaxpar.data._stream import Cursor, Stream
+from jaxpar.data._sources import Stream, as_source, draws_randomly, read, where_is
 
 _log = logging.getLogger("jaxpar")
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from jaxpar._errors import InputError
 from jaxpar.data._collate import is_field
+from jaxpar.data._cursor import Cursor
 from jaxpar.data._mix import Mixture
 from jaxpar.data._native import Unsized, native
 from jaxpar.data._samplers import Plan, Sampler, Schedule, SizedSchedule
-from jaxpar.data._stream import Cursor, Stream
+from jaxpar.data._sources import Stream
 
 _log = logging.getLogger("jaxpar")
 

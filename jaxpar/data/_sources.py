@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Iterator, Mapping, Set
 from typing import Any
 
 import jax
@@ -13,7 +13,6 @@ from jaxpar._trees import PyTree, fingerprint, is_on_disk, name_of, named_leaves
 from jaxpar.data._collate import as_arrays, is_field, warn_if_masked
 from jaxpar.data._lanes import Blocks
 from jaxpar.data._native import MapInOrder, Native, Unsized, native
-from jaxpar.data._stream import Stream
 from jaxpar.parallel._batch import Selection
 
 Transform = Callable[[Any, np.random.Generator], Any]
@@ -107,6 +106,33 @@ class Mapped(Native):
 
     def files(self) -> dict[str, str]:
         return native(self.source).files()
+
+
+class Stream(Unsized):
+    """An iterable. Every host goes through all its examples and keeps its own rows, so it too gives one result.
+
+    `wraps` are the maps that follow it. They run later than it does, and on this host's rows alone.
+    """
+
+    def __init__(self, iterable: Iterable[Any], wraps: tuple[Callable[[Any], Any], ...] = ()) -> None:
+        self.iterable, self._wraps = iterable, wraps
+
+    def __iter__(self) -> Iterator[Any]:
+        """The examples as evaluation with seed 0 sees them."""
+        return (read(self.holding({n: example}), n, (0, 0, n)) for n, example in enumerate(self.iterable))
+
+    def each(self, wrap: Callable[[Any], Any]) -> "Stream":
+        return Stream(self.iterable, (*self._wraps, wrap))
+
+    def holding(self, examples: dict[int, Any]) -> "Stream":
+        """A source of just these examples, by their place in the epoch."""
+        return Stream(examples, self._wraps)
+
+    def locate(self, index: int) -> tuple[Any, int]:
+        source = self.iterable
+        for wrap in self._wraps:
+            source = wrap(source)
+        return source, index
 
 
 def map(source: Any, fn: Transform) -> Any:

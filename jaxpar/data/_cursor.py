@@ -1,42 +1,15 @@
-"""Iterables. Every host goes through all their examples and keeps its own rows, so they too give one result."""
+"""A place in an iterable, and how to come back to it."""
 
 import contextlib
 import copy
 import itertools
 import json
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from jaxpar._activity import doing
 from jaxpar._files._writing import jsonable
-from jaxpar.data._native import Unsized
-
-
-class Stream(Unsized):
-    """`wraps` are the maps that follow the iterable. They run later than it does, and on this host's rows alone."""
-
-    def __init__(self, iterable: Iterable[Any], wraps: tuple[Callable[[Any], Any], ...] = ()) -> None:
-        self.iterable, self._wraps = iterable, wraps
-
-    def __iter__(self) -> Iterator[Any]:
-        """The examples as evaluation with seed 0 sees them."""
-        from jaxpar.data._sources import read  # That module makes streams.
-
-        return (read(self.holding({n: example}), n, (0, 0, n)) for n, example in enumerate(self.iterable))
-
-    def each(self, wrap: Callable[[Any], Any]) -> "Stream":
-        return Stream(self.iterable, (*self._wraps, wrap))
-
-    def holding(self, examples: dict[int, Any]) -> "Stream":
-        """A source of just these examples, by their place in the epoch."""
-        return Stream(examples, self._wraps)
-
-    def locate(self, index: int) -> tuple[Any, int]:
-        source = self.iterable
-        for wrap in self._wraps:
-            source = wrap(source)
-        return source, index
 
 
 class Cursor:
