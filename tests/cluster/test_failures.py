@@ -43,7 +43,7 @@ def test_sigkill_in_mid_epoch_then_a_rerun(tmp_path, undisturbed):
 )
 def test_a_signal_to_one_process_saves_all_at_one_step(tmp_path, undisturbed, number, target):
     with jobs.start("train", tmp_path, flags=["--max-restarts", "1"], pause=0.02, every_epochs=None) as job:
-        job.wait_until((tmp_path / "epoch-1").exists)
+        job.wait_until(lambda: "step 8/21" in job.output)  # A signal at the end of step 7 may still make its vote.
         (job.process if target is None else job.rank(target)).send_signal(number)
         assert job.finish() == 128 + number, job.output
         assert "Traceback" not in job.output
