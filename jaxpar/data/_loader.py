@@ -122,7 +122,7 @@ class Loader:
         data = self._arrays.rows(plan.indices[rows])
         if self._workers:  # The array may be a memory map, which the workers are there to read.
             data = jax.tree.map(np.asarray, data)
-        data, changes = narrowed(data, wide=self._wide, thorough=not count)
+        data, changes = (data, []) if self._arrays.fits else narrowed(data, wide=self._wide, thorough=not count)
         return Loaded(plan, Batch(data, mark(plan.positions[rows], valid), layout), {}, changes)
 
     def _read(self, plans: Iterable[Plan]) -> Generator[Loaded, None, None]:

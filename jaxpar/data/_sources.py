@@ -13,6 +13,7 @@ from jaxpar._trees import PyTree, fingerprint, is_on_disk, name_of, named_leaves
 from jaxpar.data._collate import as_arrays, is_field, warn_if_masked
 from jaxpar.data._lanes import Blocks
 from jaxpar.data._native import MapInOrder, Native, Unsized, native
+from jaxpar.data._values import fits_in_32_bits
 from jaxpar.parallel._batch import Selection
 
 Transform = Callable[[Any, np.random.Generator], Any]
@@ -46,6 +47,11 @@ class Arrays:
         if self.is_in_memory:
             return jax.tree.map(lambda column: Selection(column, indices), self._numbers)
         return as_arrays(jax.tree.map(lambda column: _read_rows(column, indices), self.columns))
+
+    @functools.cached_property
+    def fits(self) -> bool:
+        """Whether all its types are known to go to the devices as they are."""
+        return self.is_in_memory and fits_in_32_bits(self._numbers)
 
     @functools.cached_property
     def _numbers(self) -> PyTree:

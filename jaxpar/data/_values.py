@@ -21,6 +21,10 @@ class Change:
     is_fatal: bool
 
 
+def fits_in_32_bits(data: PyTree) -> bool:
+    return all(leaf.dtype.itemsize <= 4 and leaf.dtype.isnative for leaf in jax.tree.leaves(data))
+
+
 def narrowed(data: PyTree, *, wide: bool, thorough: bool) -> tuple[PyTree, list[Change]]:
     """The arrays in types that the devices hold.
 
@@ -46,7 +50,7 @@ def narrowed(data: PyTree, *, wide: bool, thorough: bool) -> tuple[PyTree, list[
             changes.append(Change(name, text, is_fatal=kind in "iu"))
         return result
 
-    if all(leaf.dtype.itemsize <= 4 and leaf.dtype.isnative for leaf in jax.tree.leaves(data)):
+    if fits_in_32_bits(data):
         return data, changes
     return jax.tree.map_with_path(narrow, data), changes
 

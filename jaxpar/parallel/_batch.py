@@ -1,5 +1,6 @@
 """A padded batch, as the steps take it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -49,16 +50,24 @@ class Selection:
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         return np.asarray(self[:], dtype)
 
-    def copy_to(self, target: np.ndarray, slots: slice) -> None:
-        if self._column.flags.c_contiguous:
-            self._column.take(self._indices[slots], axis=0, out=target, mode="clip")
-        else:  # `take` would first copy the whole column.
-            target[...] = self[slots]
+    @staticmethod
+    def stack_into(target: np.ndarray, steps: Sequence[Any], slots: slice) -> None:
+        """Fills `target` with these `slots` of each step's field, in one copy if all select from the same array."""
+        column = getattr(steps[0], "_column", None)
+        # `take` would first copy all of a column that isn't contiguous.
+        if (
+            column is not None
+            and column.flags.c_contiguous
+            and all(getattr(x, "_column", None) is column for x in steps)
+        ):
+            column.take(np.array([each._indices for each in steps])[:, slots], axis=0, out=target, mode="clip")
+        else:
+            np.stack([each[slots] for each in steps], out=target)
 
 
 def mark(positions: np.ndarray, valid: np.ndarray) -> np.ndarray:
     positions = (positions & 0x7FFFFFFF).astype(np.int32)
-    return np.where(valid, positions, ~positions)
+    return np.invert(positions, out=positions, where=~valid)
 
 
 def layout_of(batch: Batch) -> Layout:

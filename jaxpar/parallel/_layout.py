@@ -52,8 +52,6 @@ class Layout:
         Padding copies the last real row of its microbatch, so it can't cause a NaN that the real rows don't.
         """
         row, inside = (array[slots] for array in self._full)
-        if rows == self.batch_size and self.batch_size % self.microbatches == 0:  # Most steps, so it should be quick.
-            return row, inside
         return np.minimum(row, rows - 1), inside & (row < rows)
 
     def split(self, slots: jax.Array) -> jax.Array:

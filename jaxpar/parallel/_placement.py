@@ -1,5 +1,6 @@
 """The mesh, which rows and which slices of weights are where, and the three ways to run one function on them."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -68,8 +69,7 @@ class Placement:
 
     def host_slots(self, rows: int, padded_rows: int) -> tuple[Layout, np.ndarray, np.ndarray]:
         """For a step of `rows` real rows: its layout, the row in each of this host's slots, and whether that counts."""
-        layout = self._layout_for(padded_rows)
-        return layout, *layout.fill(rows, layout.of_devices(self.host_devices))
+        return _slots_of(self._layout_for(padded_rows), rows, self.host_devices)
 
     def _layout_for(self, padded_rows: int) -> Layout:
         if padded_rows not in self._layouts:
@@ -127,11 +127,7 @@ class Placement:
             def stacked(index: Any) -> np.ndarray:
                 own = self._on_host(index[1], steps[0])
                 buffer = _aligned((length, own.stop - own.start, *steps[0].shape[1:]), steps[0].dtype)
-                for target, slots in zip(buffer, steps, strict=False):
-                    if isinstance(slots, Selection):
-                        slots.copy_to(target, own)
-                    else:
-                        target[...] = slots[own]
+                Selection.stack_into(buffer[: len(steps)], steps, own)
                 return buffer
 
             return jax.make_array_from_callback((length, *self._global_shape(steps[0])), sharding, stacked)
@@ -176,6 +172,11 @@ class Placement:
             return np.concatenate([shard.data for shard in shards])[slots]
 
         return held[slots], jax.tree.map(own, per_slot)
+
+
+@functools.lru_cache(maxsize=16)  # Most steps are like the last.
+def _slots_of(layout: Layout, rows: int, devices: range) -> tuple[Layout, np.ndarray, np.ndarray]:
+    return layout, *layout.fill(rows, layout.of_devices(devices))
 
 
 def _mesh(devices: list[Any], strategy: str, group: int | None) -> Mesh:

@@ -35,12 +35,13 @@ class InFlight(Generic[Work]):
 
     def add(self, work: Work, result: Any) -> None:
         self._queue.append((work, result))
+        self._newest = jax.tree.leaves(result)[0]
         self.drain(keep=_RUN_AHEAD)
 
     @property
     def is_idle(self) -> bool:
         """Whether the devices have finished all that they were given."""
-        return not self._queue or jax.tree.leaves(self._queue[-1][1])[0].is_ready()
+        return not self._queue or self._newest.is_ready()
 
     def drain(self, keep: int = 0) -> None:
         while len(self._queue) > keep:

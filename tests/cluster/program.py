@@ -70,17 +70,13 @@ def train(folder, strategy="sharded", pause=0.0, devices=None, out="run", crash_
                 (folder / "crashed").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
 
-    class Steps:
-        def on_epoch(self, trainer, logs):
-            (folder / f"epoch-{trainer.epoch}").touch()
-
     trainer = make_trainer(
         optimizer=MOMENTUM,
         devices=devices,
         strategy=strategy,
         out=folder / out,
         checkpoints=jaxpar.Checkpoints(**policy),
-        callbacks=[Steps(), Marker()] if crash_once_at else [Steps()],
+        callbacks=[Marker()] if crash_once_at else [],
         quiet=False,
     )
     started_at = trainer.step
