@@ -45,17 +45,18 @@ class Arrays:
     def rows(self, indices: np.ndarray) -> PyTree:
         """These examples as one batch of numbers."""
         if self.is_in_memory:
-            return jax.tree.map(lambda column: Selection(column, indices), self._numbers)
+            columns, structure = self._flat
+            return jax.tree.unflatten(structure, [Selection(column, indices) for column in columns])
         return as_arrays(jax.tree.map(lambda column: _read_rows(column, indices), self.columns))
 
     @functools.cached_property
     def fits(self) -> bool:
         """Whether all its types are known to go to the devices as they are."""
-        return self.is_in_memory and fits_in_32_bits(self._numbers)
+        return self.is_in_memory and fits_in_32_bits(self._flat[0])
 
     @functools.cached_property
-    def _numbers(self) -> PyTree:
-        return as_arrays(self.columns)
+    def _flat(self) -> tuple[list[np.ndarray], Any]:
+        return jax.tree.flatten(as_arrays(self.columns))
 
 
 def _read_rows(column: Any, indices: np.ndarray) -> np.ndarray:

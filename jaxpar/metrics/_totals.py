@@ -74,7 +74,7 @@ class Totals(Mapping[str, float]):
         if self._index is not other._index and self._index != other._index:
             raise InputError("These steps give metrics of different names or shapes, so they can't be added.")
         (floats, counts), (more_floats, more_counts) = self._vectors, other._vectors
-        return Totals(self._index, floats + more_floats, counts + more_counts)
+        return _on_host(self._index, floats + more_floats, counts + more_counts)
 
     def __radd__(self, other: object) -> "Totals":
         return self if other is None or other == 0 else NotImplemented
@@ -121,6 +121,13 @@ class Totals(Mapping[str, float]):
         if self._index.training:
             values["skipped"] = float(counts[_SKIPPED])
         return values
+
+
+def _on_host(index: _Index, floats: np.ndarray, counts: np.ndarray, norms: Any = None) -> Totals:
+    """From vectors that are in 64 bits already. The journal makes three of these for each step."""
+    totals = Totals(index, floats, counts, None, norms)
+    totals._vectors = floats, counts
+    return totals
 
 
 def _named_numbers(name: str, result: Any) -> Iterator[tuple[str, float]]:
@@ -210,7 +217,7 @@ def unless_skipped(totals: Totals, applied: jax.Array, norms: jax.Array) -> Tota
 def by_step(totals: Totals) -> list[Totals]:
     """The metrics of each step of one dispatch."""
     steps = map(np.atleast_2d, (*totals._vectors, np.asarray(totals._norms)))
-    return [Totals(totals._index, floats, counts, None, norms) for floats, counts, norms in zip(*steps, strict=True)]
+    return [_on_host(totals._index, floats, counts, norms) for floats, counts, norms in zip(*steps, strict=True)]
 
 
 def gradient_norms(step: Totals) -> dict[str, float]:
@@ -224,6 +231,8 @@ def skipped_steps(totals: Totals) -> int:
 
 
 def check_faults(totals: Totals) -> None:
+    if not totals._index.faults:
+        return
     for (name, text), count in zip(totals._index.faults, totals._vectors[1][_FAULTS:], strict=False):
         if count:
             raise InputError(f"The metric {name!r} met {count} {text}")

@@ -73,7 +73,7 @@ class TrainQueue:
         if loaded.changes:
             self._engine.check_values(self._engine.steps.update.calls, loaded)
         leaves, structure = jax.tree.flatten(loaded.batch)
-        form = structure, *((leaf.shape, leaf.dtype) for leaf in leaves)
+        form = structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
         if form != self._form:
             self.flush()
             if form not in self._room:
