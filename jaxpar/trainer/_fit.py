@@ -117,8 +117,8 @@ class Fit:
         # Hosts must stop and save at the same step, whichever of them has the reason.
         save = self.saver.is_due(step, finished_epoch, score)
         if stop or save or record or watched or self._ballot.is_due(step):
-            wishes = {"stop": self.hooks.stop_asked or self._signals.received, "save": self.saver.minutes_are_up()}
-            votes = self._ballot.count(step, **wishes)
+            is_asked = self.hooks.stop_asked or self._signals.received
+            votes = self._ballot.count(step, stop=is_asked, save=self.saver.minutes_are_up())
             self.journal.unreadable.share()
             stop, save = stop or bool(votes["stop"]), save or bool(votes["save"])
         if stop or save:

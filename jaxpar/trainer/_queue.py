@@ -68,8 +68,6 @@ class TrainQueue:
         self.flops = FlopMeter(engine.placement.devices)
 
     def add(self, loaded: Loaded) -> None:
-        # Loading costs nothing while the devices are still busy.
-        self._watch.charge(WAITING if self._running.is_idle else STEPPING)
         if loaded.changes:
             self._engine.check_values(self._engine.steps.update.calls, loaded)
         leaves, structure = jax.tree.flatten(loaded.batch)
@@ -77,6 +75,7 @@ class TrainQueue:
         if form != self._form:
             self.flush()
             if form not in self._room:
+                self._watch.charge(WAITING)
                 with waiting_for("a train step"), self._engine.precision.scope():
                     self._variance = self._variance or VarianceWatch(self._engine, loaded)
                     self._room[form] = self._dispatcher.room(self._engine.state, loaded.batch)
@@ -94,6 +93,8 @@ class TrainQueue:
         if not held:
             return
         state: TrainState = self._engine.state
+        # Loading costs nothing while the devices are still busy.
+        self._watch.charge(WAITING if self._running.is_idle else STEPPING)
         with waiting_for("a train step"), self._engine.precision.scope():
             state, self.latest = self._dispatcher.run(state, [each.batch for each in held], self._room[self._form])
         self._engine.advance(state, len(held))
