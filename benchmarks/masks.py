@@ -18,7 +18,9 @@ def run(rounds: int) -> list[Comparison]:
     (batch,) = trainer.batches(work.data)
 
     class AllValid(jaxpar.data.Batch):
-        valid = np.ones(work.batch_size, bool)  # type: ignore[assignment]  # A constant, which XLA folds.
+        @property
+        def valid(self) -> Any:
+            return np.ones(len(self._marks), bool)  # A constant, which XLA folds.
 
     def unmasked(state: Any, batch: jaxpar.data.Batch) -> Any:
         fields = {field.name: getattr(batch, field.name) for field in dataclasses.fields(batch)}

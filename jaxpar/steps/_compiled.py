@@ -94,6 +94,10 @@ class _Step:
         with self._scope():
             return (self._nested if is_nested else self._alone)(state, *args)
 
+    def __getattr__(self, name: str) -> Any:
+        """Users get this as `train_step`, which has all that a jitted function has, such as `eval_shape`."""
+        return getattr(object.__getattribute__(self, "_alone"), name)
+
     def trace(self, *args: Any) -> Any:
         with self._scope():
             return self._alone.trace(*args)

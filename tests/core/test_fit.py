@@ -96,6 +96,13 @@ def test_which_steps_count_as_short(fn, short):
     assert is_short(jax.make_jaxpr(fn)(np.ones((100, 100), np.float32)).jaxpr) == short
 
 
+def test_the_train_step_has_what_a_jitted_function_has():
+    trainer = make_trainer()
+    step, arguments = trainer.train_step, (trainer.state, next(trainer.batches(DATA)))
+    for state, _ in (step.eval_shape(*arguments), jax.eval_shape(step.__wrapped__, *arguments)):
+        assert state.params["head/kernel"].shape == (8, 3)
+
+
 def test_the_state_is_donated():
     trainer = make_trainer()
     before = trainer.state
