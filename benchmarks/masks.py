@@ -17,6 +17,7 @@ def run(rounds: int) -> list[Comparison]:
     trainer = training.trainer_for(work, devices)
     (batch,) = trainer.batches(work.data)
 
+    @jax.tree_util.register_dataclass
     class AllValid(jaxpar.data.Batch):
         @property
         def valid(self) -> Any:
