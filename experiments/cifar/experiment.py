@@ -18,7 +18,8 @@ from experiments.cifar.data import Examples
 from experiments.cifar.losses import soft_cross_entropy, tree_cross_entropy
 from experiments.cifar.readers import Split, Splits, find_splits
 from experiments.cifar.resnet import ResNet
-from experiments.cifar.settings import CifarSettings
+from experiments.cifar.settings import BUILT_IN_TREES, CifarSettings
+from experiments.cifar.tree_files import read_tree
 from experiments.cifar.trees import Tree, tree_nodes
 from experiments.shared.classification import write_class_predictions
 from experiments.shared.experiment import Experiment, RunLength
@@ -53,6 +54,8 @@ class Cifar(Experiment[CifarSettings]):
         facts: dict[str, Any] = {"classes": list(split.classes)}
         if self.settings.tree == "superclasses":
             facts["superclasses"] = split.superclasses()
+        elif self.settings.tree not in (None, *BUILT_IN_TREES):
+            facts["tree nodes"] = read_tree(str(self.settings.tree), split.classes)
         if list(self.splits) == ["train"]:
             if not self.train_and_val_rows[1]:
                 raise jaxpar.InputError(f"{split.origin} has no test or val split. Give a --val-fraction above 0.")
@@ -99,6 +102,10 @@ class Cifar(Experiment[CifarSettings]):
 
         if settings.tree is None:
             return network(classes)
+        if "tree nodes" in self.facts:
+            return Tree(self.facts["tree nodes"], network)
+        if settings.tree not in BUILT_IN_TREES:
+            raise jaxpar.InputError("This run wasn't trained with a tree from a file. Leave --tree out.")
         return Tree(tree_nodes(settings.tree, classes, self.facts.get("superclasses")), network)
 
     def loss(self, model: Any, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:

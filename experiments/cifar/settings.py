@@ -1,9 +1,13 @@
 import math
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+import tyro
 
 import jaxpar
 from experiments.shared.settings import PathOrUrl, Precision, Settings
+
+BUILT_IN_TREES = ("cifar10", "tens", "superclasses")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,8 +27,8 @@ class CifarSettings(Settings):
     """Channels, in a ResNet those of the first stage. None is 16 for a ResNet and 256 for a ConvMixer."""
     depth: int | None = None
     """A ResNet's layers (8, 14, 20, ...) or a ConvMixer's blocks. None is 20 and 8."""
-    tree: Literal["cifar10", "tens", "superclasses"] | None = None
-    """Classify with a tree of networks: CIFAR-10's eight nodes, groups of ten classes, or CIFAR-100's superclasses."""
+    tree: Annotated[str | None, tyro.conf.arg(metavar="{cifar10,tens,superclasses,FILE}")] = None
+    """A tree of networks: CIFAR-10's eight nodes, groups of ten classes, CIFAR-100's superclasses, or a JSON file's."""
     image_size: int = 32
     """The side of the square that images are scaled to."""
 

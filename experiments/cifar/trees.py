@@ -51,7 +51,7 @@ class Tree(nnx.Module):
 
     def __init__(self, nodes: Sequence[Node], network: Callable[[int], nnx.Module]) -> None:
         self.networks = nnx.List([network(len(node)) for node in nodes])
-        self.branches = tuple(branch for node in nodes for branch in node)
+        self.branches = tuple(tuple(branch) for node in nodes for branch in node)
 
     def __call__(self, images: jax.Array) -> jax.Array:
         outputs = jnp.concatenate([network(images) for network in self.networks], axis=-1)

@@ -103,6 +103,22 @@ def test_a_superclass_tree_learns_and_is_rebuilt_from_the_run(tmp_path, capsys):
     assert run(capsys, "cifar", "eval", "--out", tmp_path / "run", "--devices", 1) == metrics
 
 
+@pytest.mark.slow
+def test_a_run_keeps_the_tree_of_its_file(tmp_path, capsys):
+    write_folders(tmp_path / "data", COLOURS, 10)
+    tree, out = tmp_path / "tree.json", tmp_path / "run"
+    command = ["cifar", "--data", tmp_path / "data", "--out", out, "--tree", tree, "--steps", 1, *TINY]
+    tree.write_text('{"cold": ["bleu foncé", "緑"], "warm": ["red"]}', encoding="utf-8")
+
+    metrics = run(capsys, *command)
+
+    assert jaxpar.read_config(out)["metadata"]["facts"]["tree nodes"] == [[[0, 2], [1]], [[0], [2]]]
+    tree.write_text("[0, [1, 2]]")
+    assert "tree nodes" in refusal(capsys, *command)
+    tree.unlink()
+    assert run(capsys, "cifar", "eval", "--out", out, "--devices", 1, "--checkpoint", "latest") == metrics
+
+
 @pytest.mark.parametrize(
     ("folders", "message"),
     [
