@@ -4,6 +4,7 @@ Allowing NumPy's own classes would not be enough: `ndarray` with an object dtype
 pickle only ever meets inert stand-ins, and arrays of numbers are built from those afterwards.
 """
 
+import gzip
 import pickle
 from pathlib import Path
 from typing import Any
@@ -16,14 +17,14 @@ import jaxpar
 def read_pickle(path: Path) -> Any:
     """The value in a pickle from Python 2 or 3. Python 2's strings arrive as `str`, decoded as Latin-1."""
     try:
-        with path.open("rb") as file:
+        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as file:
             return _with_arrays(_Unpickler(file, encoding="latin1").load())
     except _Forbidden as error:
         raise jaxpar.InputError(
             f"{path} was refused: it asks for {error}, and data may hold only plain values and numeric arrays."
         ) from None
     except OSError as error:
-        raise jaxpar.InputError(f"Can't read {path}: {error.strerror}.") from None
+        raise jaxpar.InputError(f"Can't read {path}: {error.strerror or error}.") from None
     except Exception as error:  # A damaged pickle can raise nearly anything.
         raise jaxpar.InputError(f"{path} is damaged or not a pickle ({error}). Download it again.") from None
 
@@ -80,6 +81,9 @@ class _Unpickler(pickle.Unpickler):
             "numpy.core.multiarray._reconstruct": _Array,
             "numpy.core.multiarray.scalar": _Scalar,
             "numpy.core.numeric._frombuffer": _BufferArray,
+            "collections.defaultdict": lambda *_: {},
+            "builtins.float": float,
+            "__builtin__.float": float,
             # How Python 3 writes bytes in the old protocols.
             "_codecs.encode": lambda text, _: text.encode("latin1"),
             "__builtin__.bytes": lambda: b"",
