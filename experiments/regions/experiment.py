@@ -15,6 +15,7 @@ from flax import nnx
 
 import jaxpar
 from experiments.regions.data.examples import Examples, Images, nudged, require_labels
+from experiments.regions.data.requests import DrawnBoxes, picked_places, with_boxes
 from experiments.regions.data.splits import Split, region_names, split_readers
 from experiments.regions.detector.model import DetectorConfig
 from experiments.regions.inference import Describe, described
@@ -25,12 +26,14 @@ from experiments.regions.loss import report_loss
 from experiments.regions.model import ReportModel
 from experiments.regions.page import write_pages
 from experiments.regions.results import Results
-from experiments.regions.settings import RegionsSettings
+from experiments.regions.scoring.original import OriginalScores
+from experiments.regions.scoring.text import TextMetrics
+from experiments.regions.settings import REQUESTS, RegionsSettings
 from experiments.regions.stages import Plateau, Stages
-from experiments.regions.text_metrics import TextMetrics
 from experiments.shared.experiment import Experiment, RunLength
 from experiments.shared.resnet import ResNet
 from experiments.shared.resnet_weights import ResNetWeights
+from experiments.shared.settings import flag
 from experiments.shared.splits import Splits
 from experiments.shared.transformer.gpt2 import Gpt2, Gpt2Config
 from experiments.shared.transformer.tokenizer import load_tokenizer
@@ -102,11 +105,14 @@ class Regions(Experiment[RegionsSettings]):
     def val_data(self) -> Examples | None:
         return self._examples(self.splits.val()) if self.splits.validates else None
 
-    def test_data(self) -> tuple[Split, TextMetrics]:
+    def test_data(self) -> tuple[Split, TextMetrics, OriginalScores]:
+        for name in REQUESTS:
+            if getattr(self.settings, name):
+                raise jaxpar.InputError(f"{flag(name)} is only for predict. Metrics are of the model's own choice.")
         split = self._split(self.splits.test(self.facts))
         require_labels(split, self.facts["regions"])
         _ = self.similarity  # A fault in it shouldn't wait for the end of training.
-        return split, TextMetrics()
+        return split, TextMetrics(), OriginalScores(self.settings.cider_frequencies, with_meteor=self.settings.meteor)
 
     def default_workers(self) -> int:
         return min(os.cpu_count() or 1, MOST_WORKERS)
@@ -134,12 +140,14 @@ class Regions(Experiment[RegionsSettings]):
             options["trainable"] = lambda path, _: path[:2] != ("writer", "gpt2")
         return options
 
-    def evaluate(self, trainer: jaxpar.Trainer, data: tuple[Split, TextMetrics]) -> dict[str, float]:
-        settings, (split, text_metrics) = self.settings, data
+    def evaluate(self, trainer: jaxpar.Trainer, data: tuple[Split, TextMetrics, OriginalScores]) -> dict[str, float]:
+        settings, (split, text_metrics, original) = self.settings, data
         beside_run = settings.out and f"{Path(settings.out).expanduser().resolve()}-predictions"
         folder = settings.predictions or beside_run
         with self._results(trainer, split, Path(folder).expanduser() if folder else None) as results:
-            metrics = results.metrics(text_metrics)
+            metrics = results.metrics(text_metrics, original)
+            if settings.predictions and jaxpar.cluster.rank() == 0:
+                results.write_for_chexbert(Path(settings.predictions).expanduser() / "chexbert")
         if settings.skip_unreadable:
             metrics["unreadable"] = float(len(results.skipped))
         return metrics | {"synthetic": float(results.synthetic)}
@@ -148,9 +156,15 @@ class Regions(Experiment[RegionsSettings]):
         if self.settings.shuffle_features:
             raise jaxpar.InputError("--shuffle-features would write about the wrong images. It is only for eval.")
         split = Splits(self.root, split_readers(self.root, or_images=True), lambda split: split).last
+        if self.settings.boxes:
+            split = with_boxes(split, self.settings.boxes)
         with self._results(trainer, split, folder) as results:
             if jaxpar.cluster.rank() == 0:
                 results.write(folder / "reports.jsonl")
+                results.write_for_chexbert(folder / "chexbert")
+            if missed := sum(len(results.missed(index)) for index in results.readable):
+                cause = "regions weren't detected" if self.settings.regions else "boxes have no area inside their image"
+                log.warning('%d of the requested %s. reports.jsonl lists them under "missed".', missed, cause)
             write_pages(folder, split, results.entry, results.synthetic)
         return {"examples": len(split), "skipped": len(results.skipped), "synthetic": results.synthetic}
 
@@ -158,16 +172,24 @@ class Regions(Experiment[RegionsSettings]):
     def _results(self, trainer: jaxpar.Trainer, split: Split, folder: Path | None) -> Iterator[Results]:
         settings, vocabulary, similarity = self.settings, self.vocabulary, self.similarity
         search = Search(vocabulary.end_token, settings.beams, settings.max_tokens, settings.slots)
-        describe = Describe(search, settings.shuffle_features)
+        names, images, drawn = self.facts["regions"], self._images(split), None
+        picked = picked_places(settings.regions, names)
+        describe = Describe(search, settings.shuffle_features, picked)
         # All that changes a result, and nothing else: a pass may continue on other devices, with other batches.
         shuffling = settings.shuffle_features and (settings.batch_size, settings.accumulate)
-        recipe = self._detector, settings.beams, settings.max_tokens, settings.precision, settings.seed, shuffling
+        recipe = [self._detector, settings.beams, settings.max_tokens, settings.precision, settings.seed, shuffling]
+        if picked:
+            recipe.append(picked)
+        if settings.boxes or settings.boxes_from_data:
+            images = DrawnBoxes(images, names)
+            drawn = [list(regions) for regions in images.drawn]
+            recipe.append([[region.box for region in regions.values()] for regions in images.drawn])
         synthetic = self.facts["synthetic"] or split.synthetic
         if synthetic:
             log.info("The data is synthetic, so these results say nothing about real reports.")
-        with described(trainer, self._images(split), describe, folder, recipe) as (arrays, skipped):
-            names, size = self.facts["regions"], settings.image_size
-            yield Results(split, arrays, frozenset(skipped), names, size, vocabulary, similarity, synthetic)
+        with described(trainer, images, describe, folder, tuple(recipe)) as (arrays, skipped):
+            size, unreadable = settings.image_size, frozenset(skipped)
+            yield Results(split, arrays, unreadable, names, size, vocabulary, similarity, synthetic, picked, drawn)
 
     @property
     def _detector(self) -> DetectorConfig:

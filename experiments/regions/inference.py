@@ -24,14 +24,26 @@ log = logging.getLogger("jaxpar.experiments")
 
 @dataclass(frozen=True)
 class Describe:
-    """The predict function: detection, selection and search in one compiled step."""
+    """The predict function: detection, selection and search in one compiled step.
+
+    A batch that has boxes of its own needs no detection, and all of them are described.
+
+    Attributes:
+        picked: The places of the regions to describe, instead of the selected ones.
+    """
 
     search: Search
     shuffle_features: bool = False
+    picked: tuple[int, ...] = ()
 
     def __call__(self, model: ReportModel, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> dict[str, jax.Array]:
-        found = model.detector.detect(standardised(batch["image"]))
+        images, drawn = standardised(batch["image"]), "boxes" in batch
+        found = model.detector.at(images, batch["boxes"], batch["present"]) if drawn else model.detector.detect(images)
         said, features = findings(found, model.classify(found)), found.features
+        if drawn:
+            said["selected"] = found.detected
+        elif self.picked:
+            said["selected"] = found.detected & np.isin(np.arange(found.detected.shape[1]), self.picked)
         if self.shuffle_features:
             features = ctx.gather(features)[(ctx.index + 1) % jnp.maximum(ctx.gather(ctx.valid).sum(), 1)]
         tokens, lengths = model.writer.write(features, said["selected"] & ctx.valid[:, None], self.search)

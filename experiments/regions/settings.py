@@ -10,11 +10,13 @@ from experiments.shared.settings import PathOrUrl, Settings, flag
 
 NameOrPath = Annotated[str | None, tyro.conf.arg(metavar="NAME|PATH")]
 _MODELS = ("weights", "backbone_weights", "similarity_weights")
+REQUESTS = ("regions", "boxes", "boxes_from_data")
 
 
 @dataclass(frozen=True, kw_only=True)
 class RegionsSettings(Settings):
-    NOT_SAVED = (*Settings.NOT_SAVED, "shuffle_features")
+    PATHS = (*Settings.PATHS, "cider_frequencies")
+    NOT_SAVED = (*Settings.NOT_SAVED, "shuffle_features", *REQUESTS)
 
     data: PathOrUrl = None
     """A folder, archive or URL with train, valid and test tables, or one table. predict also takes images."""
@@ -75,6 +77,17 @@ class RegionsSettings(Settings):
     """A BERT by which reports also lose near repeats (BERTScore above 0.9). None drops exact repeats only."""
     shuffle_features: bool = False
     """For eval, a control: the decoder gets each region's feature from the next image of the microbatch."""
+    cider_frequencies: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
+    """For original/cider: the original's .bin.gz, or a table of reports. None weighs all n-grams alike."""
+    meteor: bool = True
+    """Score with METEOR too, if Java and the meteor extra are installed."""
+
+    regions: tuple[str, ...] = ()
+    """For predict: describe these regions, instead of those that the model selects."""
+    boxes: Annotated[tuple[float, ...], tyro.conf.arg(metavar="X1 Y1 X2 Y2 ...")] = ()
+    """For predict: describe these boxes, in each image's own pixels, instead of detected regions."""
+    boxes_from_data: bool = False
+    """For predict: describe the boxes that the table in --data gives each image."""
 
     def __post_init__(self) -> None:
         for name in _MODELS:  # Not among PATHS, since a hub name must stay as it is.
@@ -100,5 +113,12 @@ class RegionsSettings(Settings):
             if not values or not all(0 < value < math.inf for value in values):
                 given = " ".join(map(str, values)) or "none"
                 raise jaxpar.InputError(f"{flag(name)} needs values greater than 0, not {given}.")
+        if len(asked := [flag(name) for name in REQUESTS if getattr(self, name)]) > 1:
+            raise jaxpar.InputError(f"{asked[0]} and {asked[1]} each say what to describe. Give one of them.")
+        for start in range(0, len(self.boxes), 4):
+            box = self.boxes[start : start + 4]
+            if len(box) < 4 or not (math.isfinite(sum(box)) and box[0] < box[2] and box[1] < box[3]):
+                given = " ".join(f"{value:g}" for value in box)
+                raise jaxpar.InputError(f"A box of --boxes is X1 Y1 X2 Y2, with X1 < X2 and Y1 < Y2, not {given}.")
         if self.decoder[1] % self.decoder[2]:
             raise jaxpar.InputError(f"--decoder: {self.decoder[2]} heads can't share a width of {self.decoder[1]}.")

@@ -101,6 +101,10 @@ class Detector(nnx.Module):
         features = self.backbone(images)[-1]
         return self._detect(features, *self.proposer.propose(*self.proposer(features), self.config.test_proposals))
 
+    def at(self, images: jax.Array, boxes: jax.Array, present: jax.Array) -> Detections:
+        """Takes the given boxes, `[batch, any number, 4]`, as if they had been detected."""
+        return self._detections(self.backbone(images)[-1], boxes, boxes, present)
+
     def learn(
         self, images: jax.Array, truth: Truth, keys: jax.Array, training: bool
     ) -> tuple[Detections, dict[str, jaxpar.Mean]]:
@@ -150,6 +154,10 @@ class Detector(nnx.Module):
         chosen = take(proposals, winners)
         own_offsets = jnp.take_along_axis(offsets, winners[:, None, :, None], 1)[:, 0]
         boxes = geometry.decode(own_offsets / jnp.asarray(_OFFSET_SCALE), chosen).clip(0, self.config.image_size)
+        return self._detections(features, chosen, boxes, detected)
+
+    def _detections(self, features: jax.Array, chosen: jax.Array, boxes: jax.Array, detected: jax.Array) -> Detections:
+        """A region's feature is pooled from its `chosen` proposal, not from the box that is refined from that."""
         pooled = geometry.roi_align(features, chosen / self.config.stride, self.config.roi_size, averaged=True)
         kept = detected[..., None]
         return Detections(jnp.where(kept, boxes, 0), jnp.where(kept, self.feature(pooled[:, :, 0]), 0), detected)

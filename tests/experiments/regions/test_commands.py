@@ -1,5 +1,6 @@
 """A tiny model's three stages, then `eval` and `predict`, on scenes that include 0, 3, 5, 6 and 9 boxes."""
 
+import csv
 import json
 import re
 import shutil
@@ -84,7 +85,7 @@ def test_a_stopped_prediction_continues_on_other_devices_with_the_same_reports(t
     assert [entry["image"] for entry in resumed] == [f"images/synthetic-test-{n:05d}.png" for n in range(SCENES)]
     assert [entry["report"] for entry in resumed] == [entry["report"] for entry in whole]
     assert any(entry["report"] for entry in whole)
-    assert sorted(path.name for path in (tmp_path / "parts").iterdir()) == ["index.html", "pictures", "reports.jsonl"]
+    assert {path.stem for path in (tmp_path / "parts").iterdir()} == {"chexbert", "index", "pictures", "reports"}
 
 
 def test_bare_images_keep_their_rows_and_the_page_escapes_text(trained, data, tmp_path, capsys, monkeypatch):
@@ -101,6 +102,54 @@ def test_bare_images_keep_their_rows_and_the_page_escapes_text(trained, data, tm
     assert "<script" not in page and "a &lt;script&gt;é.png" in page and page.count("<rect") == len(good["regions"])
     assert "Not for clinical use" in page and "synthetic" in page
     assert [(tmp_path / "out" / name).is_file() for name in re.findall('<image href="(.*?)"', page)] == [True]
+
+
+def chexbert_rows(file):
+    with file.open(encoding="utf-8") as lines:
+        return [row["Report Impression"] for row in csv.DictReader(lines)]
+
+
+@pytest.mark.slow
+def test_picked_regions_get_the_sentences_that_selection_would_give_them(trained, tmp_path, capsys):
+    usual = predicted(capsys, trained, tmp_path / "usual", "--devices", 1)
+    name = next(region["name"] for entry in usual for region in entry["regions"] if region["selected"])
+    asked = sorted({name, "A1", "B2", "C4"})
+
+    picked = predicted(capsys, trained, tmp_path / "picked", "--devices", 1, "--regions", *asked)
+
+    for before, after in zip(usual, picked, strict=True):
+        said = {region["name"]: region["sentence"] for region in after["regions"] if region["selected"]}
+        assert list(said) == [region["name"] for region in before["regions"] if region["name"] in asked]
+        assert sorted([*said, *after.get("missed", [])]) == asked
+        assert all(said[r["name"]] == r["sentence"] for r in before["regions"] if r["selected"] and r["name"] in asked)
+    assert chexbert_rows(tmp_path / "usual/chexbert/generated.csv") == [entry["report"] or " " for entry in usual]
+    references = chexbert_rows(tmp_path / "usual/chexbert/references.csv")
+    assert len(references) == SCENES and " " in references and any(text.endswith(".") for text in references)
+
+
+def test_drawn_boxes_are_described_under_any_name_and_in_any_number(trained, data, tmp_path, capsys):
+    image, inside, outside = str(data / "images/synthetic-test-00001.png"), [10, 20, 40, 50], [100, 0, 120, 9]
+    drawn = [{"mine": inside, "off": outside}, {}, {"A1": inside}]
+    rows = [{"image": image, "regions": [{"name": name, "box": box} for name, box in row.items()]} for row in drawn]
+    (tmp_path / "boxes.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    flags = ["--devices", 1, "--data", tmp_path / "boxes.jsonl", "--boxes-from-data"]
+
+    two, none, one = predicted(capsys, trained, tmp_path / "a", *flags)
+    [direct] = predicted(capsys, trained, tmp_path / "b", "--devices", 1, "--data", image, "--boxes", *outside, *inside)
+
+    [region] = two["regions"]
+    assert (region["name"], region["box"], region["selected"]) == ("mine", inside, True) and region["sentence"]
+    assert one["regions"] == [region | {"name": "A1"}] and direct["regions"] == [region | {"name": "box 2"}]
+    assert (two["missed"], direct["missed"], none["regions"]) == (["off"], ["box 1"], [])
+    assert [file.name for file in (tmp_path / "a/chexbert").iterdir()] == ["generated.csv"]
+
+
+def test_requests_that_cannot_be_met_are_refused(trained, data, tmp_path, capsys):
+    predict = ["regions", "predict", "--out", trained, "--predictions", tmp_path]
+
+    assert "no region 'A9'" in refusal(capsys, *predict, "--regions", "A9")
+    assert "has none" in refusal(capsys, *predict, "--boxes-from-data", "--data", data / "images")
+    assert "only for predict" in refusal(capsys, "regions", "eval", "--out", trained, "--regions", "A1")
 
 
 @pytest.mark.slow
@@ -120,6 +169,9 @@ def test_two_processes_give_the_same_metrics(trained, capsys):
         ([], "experiments.regions.generate"),
         (["--data", "x", "--beams", 0], "--beams must be greater than 0"),
         (["--data", "x", "--decoder", 1, 10, 3], "3 heads"),
+        (["--data", "x", "--boxes", 1, 2, 3, 4, 5], "not 5."),
+        (["--data", "x", "--boxes", 9, 2, 3, 4], "X1 < X2"),
+        (["--data", "x", "--boxes", 1, 2, 3, 4, "--regions", "a"], "Give one of them"),
         (["--data", "x", "--anchor-ratios", 1, 0], "--anchor-ratios"),
     ],
 )

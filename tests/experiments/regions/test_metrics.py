@@ -7,7 +7,7 @@ from sklearn.metrics import precision_recall_fscore_support
 
 from experiments.regions import region_metrics
 from experiments.regions.reports import join_report
-from experiments.regions.text_metrics import TextMetrics, cider
+from experiments.regions.scoring.text import TextMetrics, cider
 
 
 def scores(found, truth, names=()):

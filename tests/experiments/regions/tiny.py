@@ -11,7 +11,7 @@ from experiments.shared.transformer.gpt2 import Gpt2
 FLAGS = shlex.split(
     "--arch resnet18 --width 2 --stride 8 --image-size 32 --anchor-sizes 7 --anchor-ratios 1 1.5 "
     "--proposals 24 24 --proposal-samples 16 --roi-size 2 --feature-width 8 --decoder 1 8 2 "
-    "--max-tokens 10 --slots 3 --batch-size 8 --accumulate 1 --learning-rate 0.03"
+    "--max-tokens 10 --slots 3 --batch-size 8 --accumulate 1 --learning-rate 0.03 --no-meteor"
 )
 
 

@@ -1,0 +1,1 @@
+"""Scores of the generated text: on lower-cased tokens, and as the original computes them."""
