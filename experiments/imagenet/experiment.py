@@ -69,7 +69,7 @@ class Imagenet(VisionExperiment[ImagenetSettings]):
         given = self.settings.class_index
         index = Path(given).expanduser() if given else None if self.shards else pretrained.find_index(self.root)
         if index:
-            folders, names = pretrained.read_index(index, outputs)
+            folders, names = pretrained.read_index(index, outputs, self.settings.encoding)
         else:
             folders, names = None, pretrained.output_names(weights, outputs)
         crop_fraction = pretrained.crop_fraction(weights)

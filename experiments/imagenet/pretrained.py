@@ -30,13 +30,13 @@ def find_index(data: Path) -> Path | None:
     return next(filter(Path.is_file, (data / INDEX_NAME, data.absolute().parent / INDEX_NAME)), None)
 
 
-def read_index(file: Path, outputs: int) -> tuple[list[str], list[str]]:
+def read_index(file: Path, outputs: int, encoding: str | None = None) -> tuple[list[str], list[str]]:
     """The folder name and the readable name of each output.
 
     The file is JSON like `{"0": ["n01440764", "tench"], ...}`, or has a line per output: a folder name, or a WordNet
     id followed by words.
     """
-    text = read_text(file)
+    text = read_text(file, encoding)
     if text.lstrip().startswith(("{", "[")):
         try:
             stored = json.loads(text)

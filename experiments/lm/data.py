@@ -16,7 +16,7 @@ from experiments.shared.text_files import read_text
 
 _COLUMNS = ("tokens", "input_ids", "text", "content", "sentence", "document")
 _SHARDS = (".parquet", ".jsonl", ".jsonl.gz", ".json.gz", ".ndjson", ".npy", ".bin", ".tfrecord", ".array_record")
-_WHOLE = (".txt", ".tsv", ".csv")
+_WHOLE = (".txt", ".tsv", ".csv", ".json")
 _MOST_HELD_OUT = 1000
 
 Encode = Callable[[str], Sequence[int]]
@@ -25,9 +25,11 @@ Encode = Callable[[str], Sequence[int]]
 class Corpus:
     """The documents of each split, as dicts with one field: a text or its tokens."""
 
-    def __init__(self, location: str, column: str | None, val: str | None = None) -> None:
-        self._location, self._column = location, column
-        self._files = shard_splits(location, _SHARDS, val) or shard_splits(location, _WHOLE, val)
+    def __init__(self, location: str, column: str | None, val: str | None = None, encoding: str | None = None) -> None:
+        self._location, self._column, self._encoding = location, column, encoding
+        # Beside other files, one in JSON is rather their description.
+        found = (shard_splits(location, suffixes, val) for suffixes in (_SHARDS, _WHOLE[:-1], _WHOLE))
+        self._files = next(filter(None, found), {})
         if not self._files:
             raise jaxpar.InputError(f"{location} is not, and holds no, file ending in {', '.join(_SHARDS + _WHOLE)}.")
 
@@ -79,8 +81,8 @@ class Corpus:
 
     def _texts(self, file: Path) -> list[str]:
         if file.suffix.lower() == ".txt":
-            return [line.strip() for line in read_text(file).split("\n") if line.strip()]
-        table = read_table(file, [*_COLUMNS, *filter(None, [self._column])])
+            return [line.strip() for line in read_text(file, self._encoding).split("\n") if line.strip()]
+        table = read_table(file, [*_COLUMNS, *filter(None, [self._column])], self._encoding)
         if table.header is None and table.width > 1:
             raise jaxpar.InputError(f"{file} has no column named text. Name the one to read as --text-column.")
         column = table.header.index(self._choose(table.header, file)) if table.header else 0
@@ -91,8 +93,8 @@ class Corpus:
         for name in [self._column.lower()] if self._column else _COLUMNS:
             if name in by_name:
                 return by_name[name]
-        if len(columns) == 1 and not self._column:
-            return columns[0]
+        if len(named := list(filter(None, columns))) == 1 and not self._column:
+            return named[0]
         raise jaxpar.InputError(f"{file} has the columns {', '.join(columns)}. Name the text's as --text-column.")
 
 

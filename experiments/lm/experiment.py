@@ -34,7 +34,8 @@ class Lm(Experiment[LmSettings]):
 
     @cached_property
     def corpus(self) -> data.Corpus:
-        return data.Corpus(str(self.settings.data), self.settings.text_column, self.settings.val_data)
+        settings = self.settings
+        return data.Corpus(str(settings.data), settings.text_column, settings.val_data, settings.encoding)
 
     def pretrained_facts(self) -> dict[str, Any]:
         return {"decoder": dataclasses.asdict(Gpt2Config.read(str(self.settings.weights)))}
@@ -73,7 +74,10 @@ class Lm(Experiment[LmSettings]):
 
     def train_data(self) -> Any:
         settings = self.settings
-        further = [data.Corpus(location, settings.text_column).all_training for location in settings.mix]
+        further = [
+            data.Corpus(location, settings.text_column, None, settings.encoding).all_training
+            for location in settings.mix
+        ]
         sources = [self._rows(self._shifted(documents)) for documents in (self.corpus.train(), *further)]
         return jaxpar.data.mix(sources, settings.shares or [1] * len(sources)) if further else sources[0]
 

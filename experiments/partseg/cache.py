@@ -1,7 +1,5 @@
 """Shapes parsed once into a memory-mapped cache, which is rebuilt when one of their files changes."""
 
-import hashlib
-import json
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,10 +10,9 @@ import numpy as np
 import jaxpar
 from experiments.partseg.layout import ShapeFile
 from experiments.partseg.point_files import normalised
+from experiments.shared.caches import cached
 
 log = logging.getLogger("jaxpar.experiments")
-
-FORMAT = 1
 
 
 @dataclass(frozen=True)
@@ -32,20 +29,12 @@ def load_shapes(files: Sequence[ShapeFile], *, normals: bool, skip_unreadable: i
     """The shapes of `files`, less up to `skip_unreadable` faulty ones, which are logged."""
     if not files:
         return []
-    stamps = [
-        (str(path.absolute()), (status := path.stat()).st_size, status.st_mtime_ns)
-        for file in files
-        for path in dict.fromkeys((file.points, file.labels))
-    ]
-    fingerprint = hashlib.sha256(json.dumps([FORMAT, normals, skip_unreadable, stamps]).encode()).hexdigest()[:24]
-    folder = jaxpar.cluster.build_once(
-        f"partseg-{fingerprint}", lambda target: _parse(files, target, normals, skip_unreadable)
-    )
-
+    inputs = normals, skip_unreadable, [(file.points, file.labels, file.encoding) for file in files]
+    folder, index = cached("partseg", inputs, lambda target: _parse(files, target, normals, skip_unreadable))
     points = np.asarray(np.memmap(folder / "points.float32", np.float32, "r")).reshape(-1, 6 if normals else 3)
     labels = np.asarray(np.memmap(folder / "labels.int32", np.int32, "r"))
     shapes = []
-    for file, entry in zip(files, json.loads((folder / "index.json").read_text()), strict=True):
+    for file, entry in zip(files, index, strict=True):
         if "error" in entry:
             log.warning(f"Left out: {entry['error']}")
         else:
@@ -54,7 +43,7 @@ def load_shapes(files: Sequence[ShapeFile], *, normals: bool, skip_unreadable: i
     return shapes
 
 
-def _parse(files: Sequence[ShapeFile], folder: Path, normals: bool, skip_unreadable: int) -> None:
+def _parse(files: Sequence[ShapeFile], folder: Path, normals: bool, skip_unreadable: int) -> object:
     log.info(f"Reading {len(files):,} shapes into the cache.")
     index: list[dict[str, object]] = []
     rows = skipped = 0
@@ -62,7 +51,7 @@ def _parse(files: Sequence[ShapeFile], folder: Path, normals: bool, skip_unreada
         for file in files:
             try:
                 point_table, label_table = file.read()
-                points, labels = point_table.points(normals), label_table.labels()
+                points, labels = point_table.points(normals), label_table.labels(alone=label_table is not point_table)
             except jaxpar.InputError as error:
                 skipped += 1
                 if skipped > skip_unreadable or skipped == len(files):
@@ -73,4 +62,4 @@ def _parse(files: Sequence[ShapeFile], folder: Path, normals: bool, skip_unreada
             all_labels.write(labels.tobytes())
             index.append({"rows": [rows, rows + len(labels)], "labels": np.unique(labels).tolist()})
             rows += len(labels)
-    (folder / "index.json").write_text(json.dumps(index))
+    return index

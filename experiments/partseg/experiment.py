@@ -56,7 +56,7 @@ class MomentumDecay(jaxpar.Callback):
 class Partseg(Experiment[PartsegSettings]):
     @cached_property
     def layout(self) -> Layout:
-        return Layout(jaxpar.cluster.fetch(str(self.settings.data)))
+        return Layout(jaxpar.cluster.fetch(str(self.settings.data)), self.settings.encoding)
 
     @cached_property
     def parts(self) -> Parts:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import jaxpar
-from experiments.partseg.point_files import Table, read_table
+from experiments.partseg.point_files import Points
 from experiments.shared.class_folders import below_top_folders
 from experiments.shared.text_files import read_text
 
@@ -22,18 +22,17 @@ class ShapeFile:
     points: Path
     labels: Path
     """The `.seg` file, or `points` again for the `.txt` kind."""
+    encoding: str | None = None
 
-    def read(self) -> tuple[Table, Table]:
-        """The table of points and the table whose last column is the labels."""
-        if self.labels == self.points:
-            table = read_table(self.points, (4, 7))
-            return table, table
-        points, labels = read_table(self.points, (3, 6)), read_table(self.labels, (1,))
-        shorter, longer = sorted((points, labels), key=lambda table: len(table.lines))
-        if len(shorter.lines) != len(longer.lines):
+    def read(self) -> tuple[Points, Points]:
+        """The file of points and that of their labels."""
+        points = Points(self.points, self.encoding)
+        labels = points if self.labels == self.points else Points(self.labels, self.encoding)
+        shorter, longer = sorted((points, labels), key=lambda file: len(file.values))
+        if len(shorter.values) != len(longer.values):
             raise jaxpar.InputError(
-                f"{longer.place(len(shorter.lines))} has no partner in {shorter.path}: "
-                f"there are {len(points.lines)} points and {len(labels.lines)} labels."
+                f"{longer.place(len(shorter.values))} has no partner in {shorter.path}: "
+                f"there are {len(points.values)} points and {len(labels.values)} labels."
             )
         return points, labels
 
@@ -55,15 +54,15 @@ class Layout:
         folders: Each category's folder by its name, in the table's order.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, encoding: str | None = None) -> None:
         root = find_root(folder)
         if root is None:
             raise jaxpar.InputError(
                 f"{folder} has no {CATEGORY_TABLE}. Give --data the folder that holds it, "
                 "with train_test_split/ and a folder for each category."
             )
-        self.root = root
-        self.folders = _read_categories(root)
+        self.root, self._encoding = root, encoding
+        self.folders = _read_categories(root, encoding)
 
     def list_path(self, split: str) -> Path:
         return self.root / "train_test_split" / f"shuffled_{split}_file_list.json"
@@ -74,7 +73,7 @@ class Layout:
         if split == "val" and not path.exists():
             return []
         shapes, other_categories = [], 0
-        for place, entry in _read_list(path):
+        for place, entry in _read_list(path, self._encoding):
             *parents, token = entry.strip().replace("\\", "/").split("/")
             folder = parents[-1] if parents else ""
             if folder and folder not in self.folders.values() and _files(self.root / folder, token):
@@ -93,7 +92,9 @@ class Layout:
         """Looks in the listed folder or, if the entry names none of the table's, in them all."""
         candidates = {name: own for name, own in self.folders.items() if own == folder} or self.folders
         found = [
-            ShapeFile(name, *files) for name, own in candidates.items() if (files := _files(self.root / own, token))
+            ShapeFile(name, *files, self._encoding)
+            for name, own in candidates.items()
+            if (files := _files(self.root / own, token))
         ]
         if not found:
             where = self.root / (folder if folder in self.folders.values() else "*")
@@ -119,10 +120,10 @@ def _files(folder: Path, token: str) -> tuple[Path, Path] | None:
     return None
 
 
-def _read_categories(root: Path) -> dict[str, str]:
+def _read_categories(root: Path, encoding: str | None) -> dict[str, str]:
     path = root / CATEGORY_TABLE
     folders: dict[str, str] = {}
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(read_text(path, encoding).split("\n"), 1):
         line = line.replace('"', " ").strip().strip(",;").strip()
         if not line or line.startswith("#"):
             continue
@@ -142,9 +143,9 @@ def _read_categories(root: Path) -> dict[str, str]:
     return folders
 
 
-def _read_list(path: Path) -> list[tuple[str, str]]:
+def _read_list(path: Path, encoding: str | None) -> list[tuple[str, str]]:
     """Each entry of a JSON list of strings, after its place in the file."""
-    text = read_text(path)
+    text = read_text(path, encoding)
     try:
         entries = json.loads((text.strip() and text) or "[]")
     except json.JSONDecodeError as error:

@@ -1,42 +1,66 @@
-"""Files of numbers with one point per line. Every fault is reported with its file and line."""
+"""Files of numbers with one point per line: which columns hold what. Every fault is reported with its file and line."""
 
+import contextlib
+import logging
 import re
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 import jaxpar
+from experiments.shared.delimited import SPACE, Delimited
 from experiments.shared.text_files import read_text
 
-COLUMNS = {1: "label", 3: "x y z", 4: "x y z label", 6: "x y z nx ny nz", 7: "x y z nx ny nz label"}
+log = logging.getLogger("jaxpar.experiments")
+
 XYZ, NORMALS = ["x", "y", "z"], ["nx", "ny", "nz"]
-LABEL_NAMES = {"label", "labels", "part", "part_id", "seg", "segment", "class", "classification"}
+_LABEL = re.compile(r"labels?|part(_id)?|seg(ment)?|class(ification)?")
+_MEASURED = re.compile(r"|n?[xyz]|[rgb]f?|red|green|blue|a|alpha|i|intensity|reflect\w+|id|index|\w*time\w*")
+_SPELLINGS = {  # Of a header's names. CloudCompare's may hold spaces.
+    r"^[/# ]+|\s*(\[.*?\]|\(.*?\))": "",
+    r"\bnormal[_ ]?([xyz])\b": r"n\1",
+    r"scalar field( #\d+)?": "scalar_field",
+}
+_MOST_PARTS = 50  # Of one shape. More distinct values are rather a measurement.
 
 
-@dataclass(frozen=True)
-class Table:
-    path: Path
-    values: np.ndarray
-    """`[rows, columns]` of finite float64."""
-    lines: np.ndarray
-    """Each row's line in the file, from 1."""
+class Points:
+    """A file's `values`, `[rows, columns]` of finite float64. Titles above the first row and `# ` comments are skipped.
+
+    Under a header that names x, y and z, the columns may be in any order. Else those come first, and the label last.
+    """
+
+    def __init__(self, path: Path, encoding: str | None = None) -> None:
+        self.path = path
+        lines, self._count_lines = _header_and_rows(read_text(path, encoding))
+        self._sheet = Delimited(path, lines, _known, spaces=True, telling=_without_decimal_commas)
+        header = self._sheet.names or []
+        self.values = self._numbers(header)
+        if header[:1] == [""]:  # The row numbers of pandas or R.
+            header, self.values = header[1:], self.values[:, 1:]
+        self._names = header if _known(header) and header != XYZ else []
 
     def place(self, row: int) -> str:
-        return f"{self.path}, line {self.lines[row]}"
+        return f"{self.path}, line {next(islice(self._sheet.rows(), row, None)).line}"
 
     def points(self, normals: bool) -> np.ndarray:
-        if normals and self.values.shape[1] < 6:
-            raise jaxpar.InputError(
-                f"{self.place(0)} has no normals, which a run with --normals needs: {COLUMNS[6]}. "
-                "Add them, or train without --normals."
-            )
-        return self.values[:, : 6 if normals else 3]
+        """`[rows, 3]`, or with `normals` `[rows, 6]`."""
+        values, names = self.values, self._names
+        if values.shape[1] < 3:
+            raise self._unclear("but a point is `x y z`")
+        if not names and len(values) > 2 and (np.diff(values[:, 0]) == 1).all() and _fractions(values[:, 1:4]) == 3:
+            raise self._unclear("of which the first only counts the rows")
+        if not names and values.shape[1] > 7 and not _fractions(values[:, :2]) and _fractions(values[:, 2:5]) == 3:
+            raise self._unclear("of which the first two seem to be a scan's row and column")
+        xyz = values[:, [names.index(name) for name in XYZ] if names else slice(3)]
+        return np.hstack([xyz, self._normals()]) if normals else xyz
 
-    def labels(self) -> np.ndarray:
-        """The last column, as whole numbers."""
-        column = self.values[:, -1]
+    def labels(self, *, alone: bool = False) -> np.ndarray:
+        """Whole numbers. `alone` is for a file of labels without points."""
+        if alone and self.values.shape[1] != 1:
+            raise jaxpar.InputError(f"{self.place(0)}: {self.values.shape[1]} columns, but a label is one number.")
+        column = self.values[:, 0 if alone else self._label_column()]
         bad = np.flatnonzero((column != np.round(column)) | (np.abs(column) >= 2**31))
         if bad.size:
             raise jaxpar.InputError(
@@ -44,117 +68,151 @@ class Table:
             )
         return column.astype(np.int32)
 
+    def _normals(self) -> np.ndarray:
+        if set(NORMALS) <= set(self._names):
+            return self.values[:, [self._names.index(name) for name in NORMALS]]
+        triples = [self.values[:, start : start + 3] for start in range(3, self.values.shape[1] - 2)]
+        if not triples:
+            raise self._unclear("and no normals, which a run with --normals needs")
+        for triple in [] if self._names else triples:
+            # Directions that were never scaled still point both ways, which colours don't.
+            if _are_unit(triple) or (self.values.shape[1] < 8 and (triple < 0).any(0).all()):
+                return triple
+        raise self._unclear("and no normals for --normals: those after z aren't unit vectors named nx ny nz")
 
-def read_table(path: Path, widths: Collection[int]) -> Table:
-    """Reads rows that all have the same one of `widths`, the keys of `COLUMNS`.
+    def _label_column(self) -> int:
+        if self._names:
+            places = [place for place, name in enumerate(self._names) if _LABEL.fullmatch(name)][:1]
+            places = places or [place for place, name in enumerate(self._names) if not _MEASURED.fullmatch(name)]
+            if len(places) != 1:
+                raise self._unclear("and none is clearly the label")
+            return places[0]
+        width, last = self.values.shape[1], self.values[:, -3:]
+        many = len(np.unique(last[:, -1])) > _MOST_PARTS
+        if width < 4 or width in (6, 9) or (self._count_lines and width in (4, 7)):
+            raise self._unclear("and no label" + " (the PTS format has none)" * bool(self._count_lines))
+        if width == 7 and _are_bytes(last) and last[:, :2].max() > 1 and (many or not _are_bytes(self.values[:, 3])):
+            raise self._unclear("which seem to be a scanner's `x y z intensity r g b`, with no label")
+        if many:
+            log.warning("The last column of %s has over %d values. Is it really the label?", self.path, _MOST_PARTS)
+        return width - 1
 
-    Spaces, tabs, commas or semicolons part the cells. Blank lines, `# ` comments and titles above the first row are
-    passed over. Under a header that names x, y and z, the columns may be in any order and include other numbers.
-    """
-    lines = _spaced_lines(read_text(path))
-    # A comment needs its space, or a row that starts with a spreadsheet's #N/A would vanish.
-    numbers = [number for number, line in enumerate(lines, 1) if line.lstrip()[:2].rstrip() not in ("", "#")]
-    header: list[str] = []
-    while numbers and _is_heading(lines[numbers[0] - 1].split()):
-        names = _names(lines[numbers.pop(0) - 1])
-        header = names if set(XYZ) <= set(names) else header
-    layouts = {width: COLUMNS[width] for width in widths}
-    if not numbers:
-        raise jaxpar.InputError(f"{path} holds no points. Each line should be {_describe(layouts)}.")
-
-    rows = [lines[number - 1] for number in numbers]
-    for names in map(_names, lines[: numbers[0] - 1]):  # NumPy writes a header as a comment.
-        if not header and set(XYZ) <= set(names) and len(names) == len(rows[0].split()):
-            header = names
-    if header in ([], XYZ):
-        return Table(path, _values(rows, layouts, path, numbers), np.array(numbers))
-    values = _values(rows, {len(header): " ".join(header)}, path, numbers)
-    columns = _named_columns(header, widths)
-    if len(columns) not in widths:
-        raise jaxpar.InputError(
-            f"{path}, line {numbers[0]}: the columns are {' '.join(header)}, but must include {_describe(layouts)}."
+    def _unclear(self, fault: str) -> jaxpar.InputError:
+        found = f"the columns are {' '.join(self._names)}" if self._names else f"{self.values.shape[1]} columns"
+        return jaxpar.InputError(
+            f"{self.place(0)}: {found}, {fault}. Add or remove columns, or name them in a header: "
+            "x, y, z, nx, ny, nz and label are read, and others are ignored."
         )
-    return Table(path, values[:, columns], np.array(numbers))
+
+    def _numbers(self, names: list[str]) -> np.ndarray:
+        sheet, named = self._sheet, len(names)
+        if not any(sheet.rows()):
+            raise jaxpar.InputError(f"{self.path} holds no points. Each line should start with `x y z`.")
+        mark = None if sheet.separator == SPACE else sheet.separator
+        with contextlib.suppress(ValueError):  # The quick way, for a file of plain numbers.
+            values = np.loadtxt(sheet.lines[sheet.start :], delimiter=mark, comments=None, ndmin=2)
+            if values.shape[1] == (named or values.shape[1]) and np.isfinite(values).all():
+                return values
+        rows = list(sheet.rows())
+        # Spaces may part some cells and tabs or commas others, but a named column may hold words.
+        texts = [_plain_cells(row.cells, "_" if len(row.cells) == named or mark == ";" else " ") for row in rows]
+        width = named or int(np.bincount([len(" ".join(cells).rstrip().split(" ")) for cells in texts]).argmax())
+        for row, cells in zip(rows, texts, strict=True):
+            if len(cells) < width or any(cells[width:]):
+                others = f"the header has {width}" if named else f"the other lines have {width}"
+                raise jaxpar.InputError(f"{self.path}, line {row.line}: {len(cells)} columns, but {others}.")
+        values = np.array([[_number(cell) for cell in cells[:width]] for cells in texts])
+        filled = [place for place in range(width) if named or any(cells[place] for cells in texts)]
+        # Under a header, columns that aren't read may hold anything.
+        read = [
+            place for place in filled if not named or re.fullmatch(rf"n?[xyz]|V?\d+|{_LABEL.pattern}", names[place])
+        ]
+        for row, place in np.argwhere(~np.isfinite(values[:, read]))[:1]:
+            raise jaxpar.InputError(
+                f"{self.place(row)}: column {read[place] + 1} is {texts[row][read[place]][:40]!r}, "
+                "not a finite number. Mend or remove the line."
+            )
+        return values[:, filled]
 
 
-def _names(line: str) -> list[str]:
-    return re.sub(r"\bnormal_?([xyz])\b", r"n\1", line.lower().lstrip("/# ")).split()
+def _header_and_rows(text: str) -> tuple[list[str], int]:
+    """The lines, with titles and comments blanked and the header in one spelling; and how many only held a count."""
+    if '"' in text:  # A spreadsheet held the whole line in one cell.
+        text = re.sub(r'(?m)^"([^"\n]*)"$', r"\1", text)
+    lines = text.replace("\N{MINUS SIGN}", "-").split("\n")
+    header, headings, counts = None, 0, 0
+    for headings, line in enumerate(lines):
+        cells = _words(line)
+        if re.fullmatch(r"\s*\d+\s*", line) and headings + 1 < len(lines) and len(_words(lines[headings + 1])) > 2:
+            counts += 1
+        elif not _is_heading(cells):
+            break
+        for pattern, plain in _SPELLINGS.items():
+            line = re.sub(pattern, plain, line.lower())
+        names = _words(line)
+        is_remark = cells[:1] == ["#"] and len(names) != len(_words(_without_decimal_commas(_first_row(lines))))
+        if not is_remark and (_known(names) or (re.match(r'("")?[,;\t]\S|"v1"\s', line) and not header)):
+            header = headings, line if _known(names) else lines[headings]
+        lines[headings] = ""
+    if "#" in text:  # A comment needs its space, or a row that starts with a spreadsheet's #N/A would vanish.
+        lines = ["" if line.lstrip()[:2].rstrip() == "#" else line for line in lines]
+    if header:
+        lines[header[0]] = header[1]
+    return lines, counts
 
 
-def _values(rows: list[str], layouts: Mapping[int, str], path: Path, numbers: list[int]) -> np.ndarray:
-    try:
-        values = np.loadtxt(rows, comments=None, ndmin=2)
-    except ValueError:
-        values = None
-    if values is None or values.shape[1] not in layouts or not np.isfinite(values).all():
-        row, fault = _first_fault(rows, layouts)
-        raise jaxpar.InputError(f"{path}, line {numbers[row]}: {fault}")
-    return values
+def _first_row(lines: list[str]) -> str:
+    return next((line for line in lines if not _is_heading(_words(line))), "")
 
 
-def _named_columns(header: list[str], widths: Collection[int]) -> list[int]:
-    """Where x, y and z are, then any normals, then the label if there is one and `widths` has room for it."""
-    names = XYZ + (NORMALS if set(NORMALS) <= set(header) else [])
-    if len(names) + 1 in widths:
-        names += [name for name in header if name in LABEL_NAMES][:1]
-    return [header.index(name) for name in names]
+def _words(line: str) -> list[str]:
+    return re.findall(r'[^\s,;|"]+', line)
 
 
-def _spaced_lines(text: str) -> list[str]:
-    """The lines, with spaces between their cells and with decimal points."""
-    text = text.replace(";", " ").replace("\N{MINUS SIGN}", "-")
-    if "," not in text:
-        return text.replace('"', " ").split("\n")
-    return [_without_commas(line.strip()) for line in text.split("\n")]
-
-
-def _without_commas(line: str) -> str:
-    """A comma belongs to a number only inside quotes, or if something else parts the line's cells."""
-    if line.count('"') == 2 and line[0] == line[-1] == '"':  # A spreadsheet held the whole line in one cell.
-        line = line[1:-1]
-    cells = line.replace('"', " ").split()
-    if len(cells) >= 3 and not any("," in (cell[0], cell[-1]) for cell in cells):
-        line = " ".join(cells)
-    elif '"' in line:
-        line = re.sub(r'"([^"]*)"|,', lambda match: f" {match[1] or ''} ", line)
-    else:
-        return line.replace(",", " ")
-    line = re.sub(r"(?<![\d.,])\d{1,3}(\.\d{3})+,", lambda match: match[0].replace(".", ""), line)
-    # Beside a decimal point, 1,250 could mean either. It stays, and is reported as no number.
-    return line if "." in line else line.replace(",", ".")
-
-
-def _number(cell: str) -> float | None:
-    try:
-        return float(cell) if cell.isascii() and "_" not in cell else None
-    except ValueError:
-        return None
+def _known(names: list[str]) -> int:
+    return 3 * (set(XYZ) <= set(names))
 
 
 def _is_heading(cells: list[str]) -> bool:
     """Mostly words. A first row with one mistyped cell must be reported, not passed over."""
-    if re.fullmatch(r"#?N/?A|null|#[A-Z/0]+[!?]", cells[0], re.IGNORECASE):
-        return False
-    return _number(cells[0]) is None and 2 * sum(_number(cell) is None for cell in cells) >= len(cells)
+    if not cells or cells[0] == "#":
+        return True
+    words = np.isnan([_number(cell) for cell in cells])
+    missing = re.fullmatch(r"#?N/?A|null|nan|#[A-Z/0]+[!?]", cells[0], re.IGNORECASE)
+    return bool(words[0] and 2 * words.sum() >= len(cells) and not missing)
 
 
-def _first_fault(rows: list[str], layouts: Mapping[int, str]) -> tuple[int, str]:
-    split = [row.split() for row in rows]
-    usual = int(np.bincount([len(cells) for cells in split]).argmax())
-    for row, cells in enumerate(split):
-        if len(cells) != usual and usual in layouts:
-            return row, f"{len(cells)} columns, but the other lines have {usual} ({layouts[usual]})."
-        if len(cells) not in layouts:
-            return row, f"{len(cells)} columns, but each line should be {_describe(layouts)}."
-        for column, cell in enumerate(cells, 1):
-            value = _number(cell)
-            if value is None or not np.isfinite(value):
-                return row, f"column {column} is {cell[:40]!r}, not a finite number. Mend or remove the line."
-    return 0, f"can't be read as {_describe(layouts)}."
+def _without_decimal_commas(line: str) -> str:
+    """A comma belongs to a number only if something else parts the line's cells."""
+    return re.sub(r"(?<=\d),(?=\d)", ".", line) if "," in line and re.search(r"\d[\s;]+\S*\d[\s;]+\S", line) else line
 
 
-def _describe(layouts: Mapping[int, str]) -> str:
-    return " or ".join(f"`{layout}`" for layout in layouts.values())
+def _plain_cells(cells: list[str], space: str) -> list[str]:
+    """With decimal points, and with `space` for the spaces inside a cell."""
+    line = " ".join(space.join(cell.split()) for cell in cells)
+    line = re.sub(r"(?<![\d.,])\d{1,3}(\.\d{3})+,", lambda match: match[0].replace(".", ""), line)
+    # Beside a decimal point, 1,250 could mean either. It stays, and is reported as no number.
+    return (line if "." in line else line.replace(",", ".")).split(" ")
+
+
+def _number(cell: str) -> float:
+    """NaN for anything else."""
+    try:
+        return float(cell) if cell.isascii() and "_" not in cell else np.nan
+    except ValueError:
+        return np.nan
+
+
+def _fractions(columns: np.ndarray) -> int:
+    return int((columns % 1).any(0).sum())
+
+
+def _are_bytes(values: np.ndarray) -> bool:
+    return bool((values == values.clip(0, 255).round()).all())
+
+
+def _are_unit(vectors: np.ndarray) -> bool:
+    return bool(np.mean(np.abs(np.linalg.norm(vectors, axis=1) - 1) < 0.02) >= 0.5)
 
 
 def normalised(points: np.ndarray) -> np.ndarray:

@@ -17,12 +17,12 @@ import jaxpar
 from experiments.partseg import export
 from experiments.partseg.layout import CATEGORY_TABLE, Layout, find_root
 from experiments.partseg.parts import Parts
-from experiments.partseg.point_files import normalised, read_table
+from experiments.partseg.point_files import Points, normalised
 from experiments.partseg.settings import PartsegSettings
 
 log = logging.getLogger("jaxpar.experiments")
 
-SUFFIXES = (".txt", ".pts", ".xyz", ".csv", ".tsv")
+SUFFIXES = (".txt", ".pts", ".xyz", ".asc", ".csv", ".tsv")
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def read_clouds(data: Path, parts: Parts, settings: PartsegSettings) -> list[Clo
     files: dict[Path, str | None]
     if find_root(data):
         log.info(f"{data} is a data set, so its test shapes are labelled.")
-        files = {shape.points: shape.category for shape in Layout(data).shapes("test")}
+        files = {shape.points: shape.category for shape in Layout(data, settings.encoding).shapes("test")}
     else:
         files = dict.fromkeys(_point_files(data) if data.is_dir() else [data])
 
@@ -48,7 +48,7 @@ def read_clouds(data: Path, parts: Parts, settings: PartsegSettings) -> list[Clo
     for path, listed in files.items():
         category = _category(settings.category or listed, path, parts)
         try:
-            points = read_table(path, (3, 4, 6, 7)).points(settings.normals)
+            points = Points(path, settings.encoding).points(settings.normals)
         except jaxpar.InputError as error:
             skipped += 1
             if skipped > settings.skip_unreadable or skipped == len(files):

@@ -51,7 +51,7 @@ class Regions(Experiment[RegionsSettings]):
 
     @cached_property
     def splits(self) -> Splits[Split]:
-        return Splits(self.root, split_readers(self.root), lambda split: split)
+        return Splits(self.root, split_readers(self.root, self.settings.encoding), lambda split: split)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -155,7 +155,8 @@ class Regions(Experiment[RegionsSettings]):
     def predict(self, trainer: jaxpar.Trainer, folder: Path) -> dict[str, Any]:
         if self.settings.shuffle_features:
             raise jaxpar.InputError("--shuffle-features would write about the wrong images. It is only for eval.")
-        split = Splits(self.root, split_readers(self.root, or_images=True), lambda split: split).last
+        readers = split_readers(self.root, self.settings.encoding, or_images=True)
+        split = Splits(self.root, readers, lambda split: split).last
         if self.settings.boxes:
             split = with_boxes(split, self.settings.boxes)
         with self._results(trainer, split, folder) as results:

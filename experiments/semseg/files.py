@@ -9,8 +9,9 @@ import jaxpar
 from experiments.semseg.settings import SemsegSettings
 from experiments.shared.class_folders import list_images
 from experiments.shared.class_lists import find_class_list
+from experiments.shared.delimited import Row
 from experiments.shared.images import SUFFIXES
-from experiments.shared.list_files import Line, read_list
+from experiments.shared.list_files import read_list
 from experiments.shared.list_layout import choose_base, find_lists, locate, relative_names, require_present
 from experiments.shared.splits import Splits
 
@@ -44,7 +45,7 @@ class Layout:
     def __init__(self, data: Path, settings: SemsegSettings) -> None:
         self._data, self._settings = data, settings
         self._root, self._lists = find_lists(data, settings)
-        self._lines = cache(_read_lines)
+        self._lines = cache(partial(_read_lines, encoding=settings.encoding))
 
     def class_list(self) -> Path | None:
         folders = [self._root, *(file.parent for file in self._lists.values() if file.is_file())]
@@ -100,14 +101,14 @@ class Layout:
             raise jaxpar.InputError(f"{self._data} holds no images and no list.")
         return images, relative_names(images, real)
 
-    def _located(self, lines: list[Line], column: int) -> list[Path]:
+    def _located(self, lines: list[Row], column: int) -> list[Path]:
         beside = lines[0].file.absolute().parent
         base = choose_base(lines, (self._root, beside, beside.parent))
         return [locate(line.cells[column], base) for line in lines]
 
 
-def _read_lines(file: Path) -> list[Line]:
-    lines = read_list(file, _COLUMNS, SUFFIXES)
+def _read_lines(file: Path, encoding: str | None) -> list[Row]:
+    lines = read_list(file, _COLUMNS, SUFFIXES, encoding)
     for line in lines:
         if len(line.cells) > 2:
             raise jaxpar.InputError(
@@ -117,5 +118,5 @@ def _read_lines(file: Path) -> list[Line]:
     return lines
 
 
-def _has_mask(line: Line) -> bool:
+def _has_mask(line: Row) -> bool:
     return any(line.cells[1:])

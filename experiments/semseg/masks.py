@@ -9,9 +9,9 @@ from PIL import ImageOps
 
 import jaxpar
 from experiments.semseg.settings import MASK_VALUES, MOST_CLASSES, SemsegSettings
+from experiments.shared.caches import scan
 from experiments.shared.class_lists import read_class_list
 from experiments.shared.images import open_image
-from experiments.shared.scans import scan
 
 log = logging.getLogger("jaxpar.experiments")
 
@@ -75,7 +75,7 @@ def find_classes(masks: Sequence[Path], class_list: Path | None, settings: Semse
     replacements, values = settings.replacements(), values_in(masks)
     present = {replacements.get(value, value): path for value, path in values.items()}
     has_ignored = present.pop(settings.ignore_label, None) is not None
-    names = read_class_list(class_list) if class_list else {}
+    names = read_class_list(class_list, set(map(str, present)), settings.encoding) if class_list else {}
     if settings.classes:
         labels: Sequence[int] = range(settings.classes)
     elif names:

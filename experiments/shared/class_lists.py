@@ -1,12 +1,12 @@
 """Files that name a data set's classes, one on each line."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
 
 import jaxpar
 from experiments.shared.class_folders import canonical, visible_entries
-from experiments.shared.list_files import numbered_lines, unquoted
+from experiments.shared.text_files import read_lines, unquoted
 
 _NUMBER = r'"?(?P<label>\d+)(?:\.0*)?"?'
 _NUMBERED = (
@@ -28,18 +28,21 @@ def find_class_list(folders: Iterable[Path], names: Sequence[str]) -> Path | Non
     return None
 
 
-def read_class_list(file: Path) -> dict[int, str]:
+def read_class_list(file: Path, used: Set[str] = frozenset(), encoding: str | None = None) -> dict[int, str]:
     """Each class's name by its label, in the file's order.
 
     The lines are all `1 Archery` or `Archery,1`, perhaps under a header; all names, numbered from 0; or all labels.
+
+    Args:
+        used: The labels or names that the data has. They tell `road 7` from `Boeing 737`.
     """
     # labelme starts its list with the ignored label, -1.
-    texts = {number: text for number, text in numbered_lines(file).items() if text.strip() != "__ignore__"}
+    texts = {n: text for n, text in enumerate(read_lines(file, encoding), 1) if text.strip() not in ("", "__ignore__")}
     if not texts:
         raise jaxpar.InputError(f"{file} names no class. Put one on each line, or remove the file.")
     classes: dict[int, str] = {}
     seen = set()
-    for number, (label, name) in _entries(texts, file).items():
+    for number, (label, name) in _entries(texts, file, used).items():
         if label in classes or canonical(name) in seen:
             raise jaxpar.InputError(f"The class in line {number} of {file} repeats an earlier label or name.")
         classes[label] = name
@@ -53,25 +56,39 @@ def plain_label(cell: str) -> str:
     return str(int(whole[1])) if whole else canonical(cell)
 
 
-def _entries(texts: dict[int, str], file: Path) -> dict[int, tuple[int, str]]:
+def _entries(texts: dict[int, str], file: Path, used: Set[str]) -> dict[int, tuple[int, str]]:
     """The label and the name, by line number."""
     if all(map(_COLOUR.match, texts.values())):
         raise jaxpar.InputError(
             f"The class in line {min(texts)} of {file} starts with a colour. Give its label instead."
         )
+    if re.match(r'("")?,[^,]+,[^,]', texts[min(texts)]):  # The row numbers of pandas or R, before the labels.
+        texts = {number: text.partition(",")[2] for number, text in texts.items()}
     if len(texts) > 1 and _HEADING.fullmatch(unquoted(texts[min(texts)])):
         texts = dict(list(texts.items())[1:])
-    for pattern in (*_NUMBERED, _NUMBER_AFTER_SPACE):
-        found = {number: match for number, text in texts.items() if (match := pattern.fullmatch(text))}
-        # In `class 1`, `class 2`, the numbers are part of the names.
-        if pattern is _NUMBER_AFTER_SPACE and len({match["name"] for match in found.values()}) < len(texts):
-            continue
-        if 2 * len(found) > len(texts):
-            for number in texts:
-                if number not in found and number > min(found):
-                    raise jaxpar.InputError(f"Unlike the others, line {number} of {file} lacks a number or a name.")
-            return {number: (int(match["label"]), unquoted(match["name"])) for number, match in found.items()}
     names = {number: unquoted(text.rstrip(" \t,;")) for number, text in texts.items()}
+    whole = {number: (place, name) for place, (number, name) in enumerate(names.items())}
+
+    def fit(entries: dict[int, tuple[int, str]]) -> int:
+        return len(used & {canonical(str(part)) for entry in entries.values() for part in entry})
+
+    for pattern in (*_NUMBERED, _NUMBER_AFTER_SPACE):
+        matches = {number: pattern.fullmatch(text) for number, text in texts.items()}
+        found = {number: (int(match["label"]), unquoted(match["name"])) for number, match in matches.items() if match}
+        if 2 * len(found) <= len(texts):
+            continue
+        # With only a space beside it, a number may be part of the name, as in `Boeing 737`, `class 1` or `10 m dive`.
+        if pattern is _NUMBER_AFTER_SPACE:
+            labels, stems = zip(*found.values(), strict=True)
+            counts_up = min(labels) <= 1 and sorted(labels)[-2:][0] < len(labels)  # But for one, such as 255.
+            if len(set(stems)) < len(texts) or fit(found) + counts_up <= fit(whole):
+                continue
+        elif fit(found) < fit(whole) == len(used) and all(re.match(r"\d+ +\w", name) for name in names.values()):
+            continue
+        for number in texts:
+            if number not in found and number > min(found):
+                raise jaxpar.InputError(f"Unlike the others, line {number} of {file} lacks a number or a name.")
+        return found
     if all(plain_label(name).isdecimal() for name in names.values()):
         return {number: (int(plain_label(name)), plain_label(name)) for number, name in names.items()}
-    return {number: (place, name) for place, (number, name) in enumerate(names.items())}
+    return whole

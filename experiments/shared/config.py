@@ -4,18 +4,32 @@ import dataclasses
 import difflib
 import json
 import re
+import reprlib
 import tomllib
 import types
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
+
+import yaml
 
 import jaxpar
 from experiments.shared.settings import Settings
 from experiments.shared.text_files import read_text
 
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text", type(None): "null"}
+
+
+class _Yaml(yaml.SafeLoader):
+    """Refuses a key that is given twice, and reads `1e-3` as a number, as YAML 1.2 does."""
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        _without_repeats([(str(key.value), None) for key, _ in node.value])
+        return {str(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+_Yaml.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
@@ -25,13 +39,19 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def read_config_file(path: Path, settings_type: type[Settings]) -> dict[str, Any]:
-    """The settings in a TOML or JSON file, checked against the fields of `settings_type`."""
+    """The settings in a TOML, YAML or JSON file, checked against the fields of `settings_type`."""
     text = read_text(path)
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+    kind = "YAML" if path.suffix.lower() in (".yaml", ".yml") else "JSON" if is_json else "TOML"
+    parsers: dict[str, Callable[[str], Any]] = {
+        "YAML": lambda text: yaml.load(text, _Yaml) or {},
+        "JSON": lambda text: json.loads(text, object_pairs_hook=_without_repeats),
+        "TOML": tomllib.loads,
+    }
     try:
-        values = json.loads(text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(text)
-    except ValueError as error:
-        raise jaxpar.InputError(f"{path} is not valid {'JSON' if is_json else 'TOML'}: {error}.") from None
+        values = parsers[kind](text)
+    except (ValueError, RecursionError, yaml.YAMLError) as error:
+        raise jaxpar.InputError(f"{path} is not valid {kind}: {' '.join(str(error).split())}.") from None
     if not isinstance(values, dict):
         raise jaxpar.InputError(f'{path} must hold names and values, such as {{"batch_size": 64}}.')
     if "config" in values:
@@ -54,7 +74,8 @@ def typed_values(values: Mapping[str, Any], settings_type: type[Settings], *, or
             # A step number is the one value that people write both as a number and as text.
             typed[name] = _convert(str(value) if name == "checkpoint" and value is not None else value, hints[name])
         except TypeError:
-            raise jaxpar.InputError(f"In {origin}, {key} must be {_describe(hints[name])}, not {value!r}.") from None
+            fault = f"{key} must be {_describe(hints[name])}, not {reprlib.repr(value)}"
+            raise jaxpar.InputError(f"In {origin}, {fault}.") from None
     return typed
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jaxpar
 from experiments.shared.class_folders import SPLIT_NAMES, below_top_folders, subfolders
-from experiments.shared.list_files import Line
+from experiments.shared.delimited import Row
 from experiments.shared.vision_settings import ListSettings
 
 log = logging.getLogger("jaxpar.experiments")
@@ -66,22 +66,22 @@ def _lists_in(folder: Path) -> dict[str, list[Path]]:
     return found
 
 
-def choose_base(lines: Sequence[Line], bases: Iterable[Path]) -> Path:
+def choose_base(lines: Sequence[Row], bases: Iterable[Path]) -> Path:
     """The folder that a list's paths start from: the first of those that hold the most of some sample lines."""
     sample = lines[:: max(len(lines) // _LINES_TO_TRY, 1)]
     return max(dict.fromkeys(bases), key=lambda base: sum(exists(locate(line.cells[0], base)) for line in sample))
 
 
-def locate(listed: str, base: Path) -> Path:
+def locate(listed: str, base: Path, *, or_by_name: bool = False) -> Path:
     """Where a listed path is; if nowhere, where it was first looked for.
 
     A path from another machine, like `/SegNet/CamVid/train/a.png`, loses leading folders until it is found.
+    Unless `or_by_name`, the last one stays, since it may be all that tells an image from its mask.
     """
     listed = listed.replace("\\", "/")
     parts, tails = listed.split("/"), [listed]
     if re.match(r"/|[a-zA-Z]:/", listed):
-        # The last folder stays, if there is one: it may be all that tells an image from its mask.
-        tails += ["/".join(parts[start:]) for start in range(1, max(len(parts) - 1, 2))]
+        tails += ["/".join(parts[start:]) for start in range(1, max(len(parts) - 1 + or_by_name, 2))]
     elif len(parts) > 1 and parts[0] == base.name:
         tails.append("/".join(parts[1:]))
     for tail in tails:
@@ -95,7 +95,7 @@ def exists(path: Path) -> bool:
     return os.path.exists(path)  # noqa: PTH110 - Path.exists raises for a name that is too long
 
 
-def require_present(paths: Iterable[tuple[Path, Line]], limit: int) -> None:
+def require_present(paths: Iterable[tuple[Path, Row]], limit: int) -> None:
     """Reports missing files at the start, unless the skip limit covers their lines."""
     missing = {str(line): path for path, line in paths if not exists(path)}
     if len(missing) > limit:

@@ -184,7 +184,8 @@ def _from_run(
     saved, settings_type = _saved_metadata(name, out), catalog.settings_type(name)
     inherited = typed_values(saved["settings"], settings_type, origin=f"the run in {out}")
     if saved_values(settings_type(**inherited | given))["data"] != inherited["data"]:
-        inherited = {name: value for name, value in inherited.items() if name not in settings_type.PARTS_OF_DATA}
+        own = (*settings_type.PARTS_OF_DATA, "encoding")
+        inherited = {name: value for name, value in inherited.items() if name not in own}
     settings = settings_type(**inherited | given)
     settings.check()
     experiment = experiment_type(settings, saved["facts"])

@@ -49,6 +49,8 @@ class Settings:
 
     data: PathOrUrl = None
     """The data: a file, a folder, an archive or a URL."""
+    encoding: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
+    """That of the data's tables and lists, such as cp1250 or gbk; None detects it."""
     out: Folder = None
     """The run folder. Training resumes from it; without one, nothing is saved."""
     devices: int | None = None
@@ -104,7 +106,7 @@ class Settings:
     cloud_tpu: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
     """Find the other hosts of a TPU slice by asking the cloud's metadata server. Run the command on each."""
     config: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
-    """A TOML or JSON file of these settings. Flags win over it."""
+    """A TOML, YAML or JSON file of these settings. Flags win over it."""
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
     """Print the final metrics as one line of JSON, the last on standard output."""
 
@@ -121,6 +123,10 @@ class Settings:
             raise jaxpar.InputError("The run has no length. Give --epochs or --steps.")
         if self.checkpoint not in (None, "best", "latest") and not str(self.checkpoint).isdecimal():
             raise jaxpar.InputError(f"--checkpoint must be best, latest or a step number, not {self.checkpoint!r}.")
+        try:
+            "a".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise jaxpar.InputError(f"--encoding {self.encoding!r} is unknown. Give one like cp1252 or gbk.") from None
         for name in (*self.PATHS, "out", "predictions"):
             if getattr(self, name) == "":
                 raise jaxpar.InputError(f"{flag(name)} is empty. Give a path, or leave the flag out.")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable
 from itertools import islice
@@ -12,14 +13,16 @@ from typing import Any
 import numpy as np
 
 import jaxpar
+from experiments.shared.caches import cached
+from experiments.shared.delimited import Row
 from experiments.text import labels
 from experiments.text.columns import Columns
 from experiments.text.sharded import Shards, TableFile
 
 log = logging.getLogger("jaxpar.experiments")
 
-FORMAT = 1
 _ROWS_AT_ONCE = 4096
+_TOTALS = re.compile(r"((grand )?totals?|sum|count|average|mean|summe|gesamt\w*|合计|总计)?:?", re.IGNORECASE)
 _ROW = np.dtype([("start", "<i8"), ("length", "<i4"), ("first_length", "<i4"), ("label", "<i4")])
 
 
@@ -37,12 +40,9 @@ class Tokenised:
         """`choices` are JSON values that hold whatever decides the `columns`, besides the file."""
         self.file = file
         contents = file.digest() if isinstance(file, Shards) else _digest(file)
-        # Keys are sorted because the order in which a tokenizer lists its vocabulary may vary.
-        inputs = json.dumps([FORMAT, contents, file.suffix, json.loads(tokenizer.to_str()), choices], sort_keys=True)
-        name = f"tokens-{hashlib.sha256(inputs.encode()).hexdigest()[:24]}"
-        folder = jaxpar.cluster.build_once(name, lambda target: _build(columns(), tokenizer, target))
+        inputs = contents, file.suffix, json.loads(tokenizer.to_str()), choices
+        folder, index = cached("tokens", inputs, lambda target: _build(columns(), tokenizer, target))
         try:
-            index = json.loads((folder / "index.json").read_text(encoding="utf-8"))
             self.ids = np.asarray(np.memmap(folder / "ids.int32", "<i4", "r", shape=index["tokens"]))
             self.rows = np.asarray(np.memmap(folder / "rows.records", _ROW, "r", shape=index["rows"]))
         except (OSError, ValueError) as error:
@@ -65,7 +65,7 @@ def _digest(file: Path) -> str:
         raise jaxpar.InputError(f"Can't read {file}: {error.strerror}.") from None
 
 
-def _build(columns: Columns, tokenizer: Any, folder: Path) -> None:
+def _build(columns: Columns, tokenizer: Any, folder: Path) -> object:
     log.info("Tokenising %s into the cache.", columns)
     numbers: dict[str | None, int] = {}
     first_lines: dict[str, int] = {}
@@ -91,8 +91,19 @@ def _build(columns: Columns, tokenizer: Any, folder: Path) -> None:
         raise jaxpar.InputError(f"{columns.table.file} has a header but no example.")
     if columns.table.header is None:
         _refuse_unknown_header(columns.table.file, first_lines, counts)
+    if label is not None and labels.is_number(label) and counts[label] == 1 and len(counts) > 2:
+        _refuse_totals(row, texts, label, counts)
     index = {"rows": rows, "tokens": tokens, "cut": cut, "labels": first_lines, "pairs": len(columns.texts) == 2}
-    (folder / "index.json").write_text(json.dumps(index | {"digest": digest.hexdigest()}), encoding="utf-8")
+    return index | {"digest": digest.hexdigest()}
+
+
+def _refuse_totals(row: Row, texts: list[str], label: str, counts: Counter[str]) -> None:
+    """For a last row whose label is a number that no other has."""
+    numbers = {float(other): count for other, count in counts.items() if other != label and labels.is_number(other)}
+    total = sum(number * count for number, count in numbers.items())
+    is_sum = float(label) == total > 2 * max(numbers, default=0) + 1
+    if is_sum or (all(map(_TOTALS.fullmatch, texts)) and (any(texts) or float(label) > max(numbers, default=0) + 1)):
+        raise jaxpar.InputError(f"The label {label!r} in {row} seems to be a total, not a class. Remove that row.")
 
 
 def _refuse_unknown_header(file: Path, first_lines: dict[str, int], counts: Counter[str]) -> None:

@@ -9,7 +9,8 @@ from itertools import islice
 from typing import NamedTuple
 
 import jaxpar
-from experiments.shared.tables import Row, Table, read_table
+from experiments.shared.delimited import Row
+from experiments.shared.tables import Table, read_table
 from experiments.text import labels
 from experiments.text.sharded import Shards, TableFile
 
@@ -32,11 +33,16 @@ ROW_NUMBERS = ("", "id", "idx", "index")
 
 
 class Chosen(NamedTuple):
-    """The columns that the user named, each by its name or its number from 1."""
+    """The columns that the user named, each by its name or its number from 1, and the file's encoding."""
 
     text: str | None = None
     pair: str | None = None
     label: str | None = None
+    encoding: str | None = None
+
+    @property
+    def columns(self) -> dict[str, str | None]:
+        return {"text": self.text, "pair": self.pair, "label": self.label}
 
 
 @dataclass(frozen=True)
@@ -68,12 +74,12 @@ class Columns:
         return re.sub("[\ud800-\udfff]", "\ufffd", cell.strip()) if isinstance(cell, str) else json.dumps(cell)
 
 
-def open_table(file: TableFile, chosen: Chosen, *, lines_of_text: bool = False) -> Table:
+def open_table(file: TableFile, chosen: Chosen, *, prose: bool = False) -> Table:
     if isinstance(file, Shards):
         return file.table()
     names = [*TEXTS, *LABELS, *(name for pair in PAIRS for name in pair), *ROW_NUMBERS[1:]]
-    names += [name for name in chosen if name and not name.isdecimal()]
-    return read_table(file, names, lines_of_text=lines_of_text)
+    names += [name for name in chosen.columns.values() if name and not name.isdecimal()]
+    return read_table(file, names, chosen.encoding, prose=prose)
 
 
 def lacks_labels(file: TableFile, chosen: Chosen, training_file: TableFile) -> bool:
@@ -93,7 +99,9 @@ def lacks_labels(file: TableFile, chosen: Chosen, training_file: TableFile) -> b
 
 def labelled_columns(file: TableFile, chosen: Chosen) -> Columns:
     table = open_table(file, chosen)
-    texts, label = _by_name(table, chosen, labelled=True) if table.header or any(chosen) else _by_content(table)
+    texts, label = _by_name(table, chosen, labelled=True)
+    if not texts and label is None and not any(chosen.columns.values()):
+        texts, label = _by_content(table)
     if not texts or label is None or label in texts:
         raise _unclear(table, "label" if texts else "text")
     if table.header and not chosen.label and table.find(*LABELS) != label:
@@ -103,14 +111,17 @@ def labelled_columns(file: TableFile, chosen: Chosen) -> Columns:
 
 def unlabelled_columns(file: TableFile, chosen: Chosen, *, pairs: bool) -> Columns:
     """For prediction, where a label column may be present or not."""
-    table = open_table(file, chosen, lines_of_text=True)
-    if table.header is None and table.width == 1 + pairs and not any(name and name.isdecimal() for name in chosen):
+    table = open_table(file, chosen, prose=True)
+    if (
+        table.header is None
+        and table.width == 1 + pairs
+        and not any(name and name.isdecimal() for name in chosen.columns.values())
+    ):
         return Columns(table, list(range(table.width)), None)
     if table.width == 1:
         return Columns(table, [0], None)
-    if table.header or chosen.text:
-        texts, _ = _by_name(table, chosen._replace(label=None), labelled=False)
-    else:
+    texts, label = _by_name(table, chosen._replace(label=None), labelled=False)
+    if not texts and (label is None or not table.header):
         texts, label = _by_content(table)
         if label is not None and any(len(cell.split()) > 3 for cell in _sample(table)[label]):
             texts = []  # No label, but a second text, or the rest of one that holds a comma.
@@ -120,9 +131,7 @@ def unlabelled_columns(file: TableFile, chosen: Chosen, *, pairs: bool) -> Colum
 
 
 def _by_name(table: Table, chosen: Chosen, *, labelled: bool) -> tuple[list[int], int | None]:
-    text, pair, label = (
-        None if name is None else _column(table, name, role) for role, name in chosen._asdict().items()
-    )
+    text, pair, label = (None if name is None else _column(table, name, role) for role, name in chosen.columns.items())
     if label is None and (label := table.find(*LABELS)) in (text, pair):
         label = None
     if text is None and pair is None:
@@ -152,24 +161,30 @@ def _column(table: Table, name: str, role: str) -> int:
 
 def _sample(table: Table) -> list[tuple[str, ...]]:
     """The first cells of each column."""
-    return list(zip(*(row.cells for row in islice(table.rows(), 1000)), strict=True))
+    return list(zip(*(map(str, row.cells) for row in islice(table.rows(), 1000)), strict=True)) or [()] * table.width
 
 
 def _by_content(table: Table) -> tuple[list[int], int | None]:
-    """With no header: one or two texts, then the label, unless the first column is clearly more like a label."""
-    if table.width not in (2, 3):
-        return [0] if table.width == 1 else [], None
+    """With no known name: one or two texts, then the label, unless the first column is clearly more like a label."""
+    places = [
+        place for place in range(table.width) if not table.header or table.header[place].lower() not in ROW_NUMBERS
+    ]
+    # Under real names, a third column is more likely a title or a date than the second text of a pair.
+    is_named = table.header and not re.fullmatch(r"V?\d", table.header[-1])
+    if len(places) != 2 and (len(places) != 3 or is_named):
+        return places if len(places) == 1 else [], None
     cells = _sample(table)
+    first, last = places[0], places[-1]
     numbers = [all(map(labels.is_number, column)) for column in cells]
     distinct = [len(set(column)) for column in cells]
-    if numbers[0] != numbers[-1]:
-        label_first = numbers[0] and distinct[0] <= distinct[-1]
+    if numbers[first] != numbers[last]:
+        label_first = numbers[first] and distinct[first] <= distinct[last]
     else:
-        label_first = distinct[0] < distinct[-1] and len("".join(cells[0])) < len("".join(cells[-1]))
-    texts = list(range(1, table.width) if label_first else range(table.width - 1))
+        label_first = distinct[first] < distinct[last] and len("".join(cells[first])) < len("".join(cells[last]))
+    texts = places[1:] if label_first else places[:-1]
     if any(numbers[column] for column in texts):
         return [], None
-    return texts, 0 if label_first else table.width - 1
+    return texts, first if label_first else last
 
 
 def _unclear(table: Table, role: str) -> jaxpar.InputError:

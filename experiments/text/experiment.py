@@ -70,7 +70,8 @@ class Text(Experiment[TextSettings]):
 
     @property
     def chosen(self) -> columns.Chosen:
-        return columns.Chosen(self.settings.text_column, self.settings.pair_column, self.settings.label_column)
+        settings = self.settings
+        return columns.Chosen(settings.text_column, settings.pair_column, settings.label_column, settings.encoding)
 
     @cached_property
     def splits(self) -> Splits[Tokenised]:

@@ -17,7 +17,7 @@ class TextSettings(Settings):
     PARTS_OF_DATA = ("val_data",)
 
     data: PathOrUrl = None
-    """A TSV, CSV or JSON Lines file, or a folder, an archive or a URL with such files named train, dev and test.
+    """A TSV, CSV, JSON or Parquet file, or a folder, an archive or a URL with such files named train, dev and test.
     Or shards, such as Parquet: a folder, a glob or an address in a bucket."""
     val_data: PathOrUrl = None
     """With shards: those to validate on. None takes the ones named val or dev in --data's folder."""
@@ -59,7 +59,7 @@ class TextSettings(Settings):
     def check(self) -> None:
         super().check()
         if self.data is None:
-            raise jaxpar.InputError("Give --data: a TSV, CSV or JSON Lines file, or a folder with train and dev files.")
+            raise jaxpar.InputError("Give --data: a TSV, CSV, JSON or Parquet file, or a folder with train and dev.")
         if not self.weights:
             raise jaxpar.InputError(
                 "Give --weights: the folder or hub name of a BERT or DistilBERT, such as "

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 import jaxpar
+from experiments.shared.delimited import Row
 from experiments.shared.sharded import is_pattern, shard_splits
-from experiments.shared.tables import Row, Table
+from experiments.shared.tables import Table
 
 _SUFFIXES = (".parquet", ".jsonl.gz", ".tfrecord", ".array_record")
 

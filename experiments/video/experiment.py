@@ -33,7 +33,7 @@ class Video(VisionExperiment[VideoSettings]):
         return dict(zip(self.facts["labels"], self.facts["classes"], strict=True))
 
     def find_facts(self) -> dict[str, Any]:
-        classes = labels.find_classes(self.splits["train"], self.layout.class_list())
+        classes = labels.find_classes(self.splits["train"], self.layout.class_list(), self.settings.encoding)
         if len(classes) < 2:
             raise jaxpar.InputError(
                 f"{self.settings.data} has only the class {next(iter(classes.values()))!r}, and training needs two. "

@@ -10,7 +10,8 @@ import jaxpar
 from experiments.shared import images
 from experiments.shared.class_folders import split_folders, visible_entries
 from experiments.shared.class_lists import find_class_list, plain_label
-from experiments.shared.list_files import Line, read_list
+from experiments.shared.delimited import Row
+from experiments.shared.list_files import read_list
 from experiments.shared.list_layout import (
     choose_base,
     exists,
@@ -40,7 +41,7 @@ class Entry:
     clip: Clip
     label: str | None
     folder: str
-    origin: Line | Path
+    origin: Row | Path
 
 
 class Clips:
@@ -59,7 +60,7 @@ class Clips:
 
 class Layout:
     def __init__(self, data: Path, settings: VideoSettings) -> None:
-        self._data, self._skip_limit = data, settings.skip_unreadable
+        self._data, self._skip_limit, self._encoding = data, settings.skip_unreadable, settings.encoding
         self._root, self._lists = find_lists(data, settings)
 
     def class_list(self) -> Path | None:
@@ -86,7 +87,8 @@ class Layout:
     def _listed(self, split: str) -> Clips:
         file = self._lists[split]
         bases = self._bases(file, split_named_by(file.name) or split)
-        lines = read_list(file, _COLUMNS, decode.SUFFIXES | PICKLE_SUFFIXES, partial(_cut_after_path, bases=bases))
+        suffixes = decode.SUFFIXES | PICKLE_SUFFIXES
+        lines = read_list(file, _COLUMNS, suffixes, self._encoding, partial(_cut_after_path, bases=bases))
         base = choose_base(lines, bases)
         paths = [locate(line.cells[0], base) for line in lines]
         require_present(zip(paths, lines, strict=True), self._skip_limit)
@@ -120,7 +122,7 @@ def _cut_after_path(text: str, bases: list[Path]) -> list[str]:
     return [text[:end], text[end:]]
 
 
-def _entry(path: Path, line: Line) -> Entry:
+def _entry(path: Path, line: Row) -> Entry:
     """A line is `PATH`, `PATH LABEL` or `PATH FRAMES LABEL`."""
     rest = line.cells[1:]
     if len(rest) == 1 and (counted := re.fullmatch(r"(\d+)\s+(\d+(?:\.0*)?|\D.*)", rest[0])):

@@ -11,7 +11,8 @@ from typing import Any
 
 import jaxpar
 from experiments.shared.class_folders import canonical
-from experiments.shared.tables import Row, read_table
+from experiments.shared.delimited import Row
+from experiments.shared.tables import read_table
 
 _SIDE = ("lung", "upper lung zone", "mid lung zone", "lower lung zone", "hilar structures", "apical zone")
 CHEST_REGIONS = (
@@ -72,8 +73,8 @@ class Record:
         return [regions.get(name, Region()) for name in names]
 
 
-def read_records(file: Path) -> Iterator[Record]:
-    table = read_table(file, [name for names in _COLUMNS.values() for name in names])
+def read_records(file: Path, encoding: str | None = None) -> Iterator[Record]:
+    table = read_table(file, [name for names in _COLUMNS.values() for name in names], encoding)
     places = {key: place for key, names in _COLUMNS.items() if (place := table.find(*names)) is not None}
     if "image" not in places:
         raise jaxpar.InputError(

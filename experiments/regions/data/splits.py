@@ -10,6 +10,7 @@ import jaxpar
 from experiments.regions.data.records import CHEST_REGIONS, Record, read_records
 from experiments.shared.class_folders import SPLIT_NAMES, below_top_folders, canonical, image_names, visible_entries
 from experiments.shared.images import SUFFIXES
+from experiments.shared.list_layout import locate
 from experiments.shared.tables import JSON_SUFFIXES
 from experiments.shared.text_files import read_text
 
@@ -22,6 +23,7 @@ class Split:
 
     records: list[Record]
     folder: Path
+    encoding: str | None = None
 
     def __len__(self) -> int:
         return len(self.records)
@@ -39,23 +41,18 @@ class Split:
 
     def path(self, index: int) -> Path:
         """The original's tables hold absolute paths of another machine. Those are found by their longest ending."""
-        written = Path(self.records[index].image.replace("\\", "/"))
-        path = self.folder / written
-        if path.exists() or not re.match(r"/|[A-Za-z]:/", written.as_posix()):
-            return path
-        endings = (self.folder.joinpath(*written.parts[start:]) for start in range(1, len(written.parts)))
-        return next((ending for ending in endings if ending.exists()), path)
+        return locate(self.records[index].image, self.folder, or_by_name=True)
 
 
-def split_readers(root: Path, *, or_images: bool = False) -> dict[str, "partial[Split]"]:
+def split_readers(root: Path, encoding: str | None = None, *, or_images: bool = False) -> dict[str, "partial[Split]"]:
     """By "train", "val" and "test". A lone table, or with `or_images` a folder of images, is all "train"."""
     if root.is_file():
         if or_images and root.suffix.lower() in SUFFIXES:
             return {"train": partial(Split, [Record(root.name)], root.parent)}
-        return {"train": partial(_read, [root])}
+        return {"train": partial(_read, [root], encoding)}
     tables = _tables(below_top_folders(root, _tables))
     if tables:
-        return {split: partial(_read, files) for split, files in tables.items()}
+        return {split: partial(_read, files, encoding) for split, files in tables.items()}
     if or_images and (names := image_names(root)):
         return {"train": partial(Split, [Record(name) for name in names], root)}
     raise jaxpar.InputError(
@@ -67,7 +64,9 @@ def region_names(train: Split) -> list[str]:
     """Those of `regions.txt`; else the 29 of the chest, if they fit; else the training data's, as they first occur."""
     listed = train.folder / NAMES_FILE
     if listed.is_file():
-        names = [canonical(" ".join(line.split())) for line in read_text(listed).split("\n") if line.strip()]
+        names = [
+            canonical(" ".join(line.split())) for line in read_text(listed, train.encoding).split("\n") if line.strip()
+        ]
         if not names or len(set(names)) < len(names):
             raise jaxpar.InputError(f"{listed} must name each region once, one on each line.")
         return names
@@ -85,15 +84,15 @@ def _tables(folder: Path) -> dict[str, list[Path]]:
     for file in visible_entries(folder):
         named = re.fullmatch(r"([a-z]+)(?:[-_](\d+))?", file.stem.lower())
         split = named and next((split for split, names in SPLIT_NAMES.items() if named[1] in names), None)
-        if named and split and file.suffix.lower() in (".csv", ".tsv", *JSON_SUFFIXES):
+        if named and split and file.suffix.lower() in (".csv", ".tsv", ".parquet", *JSON_SUFFIXES):
             other = found.setdefault(split, {}).setdefault(int(named[2] or -1), file)
             if other != file:
                 raise jaxpar.InputError(f"{other} and {file} both look like the {split} split. Keep one.")
     return {split: [parts[number] for number in sorted(parts)] for split, parts in found.items()}
 
 
-def _read(files: Sequence[Path]) -> Split:
-    records = [record for file in files for record in read_records(file)]
+def _read(files: Sequence[Path], encoding: str | None) -> Split:
+    records = [record for file in files for record in read_records(file, encoding)]
     if not records:
         raise jaxpar.InputError(f"{files[0]} has a header but no rows.")
-    return Split(records, files[0].parent)
+    return Split(records, files[0].parent, encoding)

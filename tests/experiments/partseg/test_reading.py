@@ -7,7 +7,7 @@ import pytest
 import jaxpar
 from experiments.partseg import layout
 from experiments.partseg.experiment import Partseg
-from experiments.partseg.point_files import normalised, read_table
+from experiments.partseg.point_files import Points, normalised
 from experiments.partseg.settings import PartsegSettings
 from tests.experiments.partseg.datasets import list_path, replace_line, write_dataset
 
@@ -17,6 +17,11 @@ TWO = (("Steel beam", "0042", (7, 3)), ("Träger", "mein Ordner", (3, 1)))
 
 def experiment(root, **settings):
     return Partseg(PartsegSettings(data=str(root), **settings))
+
+
+def read(path, normals=False):
+    file = Points(path)
+    return np.column_stack([file.points(normals), file.labels()]).tolist()
 
 
 def refusal(*pieces):
@@ -44,12 +49,25 @@ def refusal(*pieces):
         ("# x y z in metres, then the part\n" + CLEAN).encode(),
         b"Part,Z,Y,X\n3,2,-1.25,0.5\n4,7.5,0,1e-3\n",
         b"x y z intensity label\n0.5 -1.25 2 80 3\n1e-3 0 7.5 90 4\n",
+        b",x,y,z,label\n0,0.5,-1.25,2,3\n1,0.001,0,7.5,4\n",
+        b",0,1,2,3\n0,0.5,-1.25,2,3\n1,0.001,0,7.5,4\n",
+        b"0,1,2,3\n0.5,-1.25,2,3\n0.001,0,7.5,4\n",
+        b",x,y,z,name,label\n0,0.5,-1.25,2,left leg,3\n1,0.001,0,7.5,,4\n",
+        b'"","x","y","z","label"\n"1",0.5,-1.25,2,3\n"2",0.001,0,7.5,4\n',
+        b'"";"V1";"V2";"V3";"V4"\n"1";0,5;-1,25;2;3\n"2";0,001;0;7,5;4\n',
+        b'"x" "y" "z" "label"\n"1" 0.5 -1.25 2 3\n"2" 0.001 0 7.5 4\n',
+        b'"V1" "V2" "V3" "V4"\n"1" 0.5 -1.25 2 3\n"2" 0.001 0 7.5 4\n',
+        b"0.5 -1.25 2 80 3\n1e-3 0 7.5 90 4\n",
+        b"//X Y Z R G B Scalar field\n0.5 -1.25 2 255 0 0 3.000000\n1e-3 0 7.5 9 9 9 4.000000\n",
+        b"//X Y Z Intensity Scalar_field Nx Ny Nz\n2\n0.5 -1.25 2 nan 3 0 0 1\n1e-3 0 7.5 9 4 0 1 0\n",
+        b"Id;X [m];Y [m];Z [m];Class\r\n7;0,5;-1,25;2;3\r\n9;0,001;0;7,5;4\r\n",
+        b",0.5,-1.25,2,3\n,1e-3,0,7.5,4\n",
     ],
 )
 def test_files_as_people_save_them(tmp_path, raw):
     (tmp_path / "a.txt").write_bytes(raw)
 
-    table = read_table(tmp_path / "a.txt", (4, 7))
+    table = Points(tmp_path / "a.txt")
 
     assert table.points(normals=False).tolist() == [[0.5, -1.25, 2], [0.001, 0, 7.5]]
     assert table.labels().tolist() == [3, 4]
@@ -58,19 +76,45 @@ def test_files_as_people_save_them(tmp_path, raw):
 def test_colours_are_not_taken_for_normals(tmp_path):
     (tmp_path / "a.txt").write_text("x y z r g b label\n1 2 3 255 0 0 4\n")
 
-    assert read_table(tmp_path / "a.txt", (4, 7)).values.tolist() == [[1, 2, 3, 4]]
+    assert read(tmp_path / "a.txt") == [[1, 2, 3, 4]]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        ",x,y,z\n0,0.1,0.2,0.3\n",
+        ",0,1,2\n0,0.1,0.2,0.3\n",
+        "1\n0.1 0.2 0.3 -1200 90 80 70\n",
+        "0.1 0.2 0.3 0.7 90 80 70 1\n",
+    ],
+)
+def test_points_without_labels(tmp_path, text):
+    (tmp_path / "a.txt").write_text(text)
+
+    assert Points(tmp_path / "a.txt").points(normals=False).tolist() == [[0.1, 0.2, 0.3]]
+
+
+@pytest.mark.parametrize("header", ["", "x y z r g b label\n"])
+@pytest.mark.parametrize("colour", ["255 128 0", "0.9 0.8 0.7"])
+def test_normals_must_be_unit_vectors(tmp_path, header, colour):
+    (tmp_path / "a.txt").write_text(f"{header}1 2 3 {colour} 4\n")
+    with refusal("a.txt", "aren't unit vectors"):
+        read(tmp_path / "a.txt", normals=True)
+
+    (tmp_path / "a.txt").write_text(f"1 2 3 {colour} 0.6 0 0.8 4\n")
+    assert read(tmp_path / "a.txt", normals=True) == [[1, 2, 3, 0.6, 0, 0.8, 4]]
 
 
 def test_points_between_thousands_do_not_turn_four_columns_into_seven(tmp_path):
     (tmp_path / "a.txt").write_text("1.304,5;0,25;-2,5;3\n")
 
-    assert read_table(tmp_path / "a.txt", (4, 7)).values.tolist() == [[1304.5, 0.25, -2.5, 3]]
+    assert read(tmp_path / "a.txt") == [[1304.5, 0.25, -2.5, 3]]
 
 
 def test_commas_between_whole_numbers_part_cells(tmp_path):
     (tmp_path / "a.txt").write_text("1,2,3,4\n5,6,7,8\n")
 
-    assert read_table(tmp_path / "a.txt", (4,)).values.tolist() == [[1, 2, 3, 4], [5, 6, 7, 8]]
+    assert read(tmp_path / "a.txt") == [[1, 2, 3, 4], [5, 6, 7, 8]]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +124,7 @@ def test_commas_between_whole_numbers_part_cells(tmp_path):
         (CLEAN + "0 0 1e999 1\n", "line 3: column 3"),
         (CLEAN + "0 0 1\n", "line 3: 3 columns, but the other lines have 4"),
         ("0 0 1\n" + CLEAN, "line 1: 3 columns"),
-        ("0,,0,1\n" + CLEAN, "line 1: 3 columns"),
+        ("0,,0,1\n1,2,3,4\n", "line 1: column 2 is ''"),
         ("0 0 0 0 0 1\n" * 2, "line 1: 6 columns"),
         ("O.5 0 0 1\n" + CLEAN, "line 1: column 1 is 'O.5'"),
         (CLEAN + "#N/A 0 0 1\n", "line 3: column 1 is '#N/A'"),
@@ -89,8 +133,13 @@ def test_commas_between_whole_numbers_part_cells(tmp_path):
         ("#N/A #N/A #N/A 1\n" + CLEAN, "line 1: column 1 is '#N/A'"),
         ("x y z intensity\n" + CLEAN, "line 2: the columns are x y z intensity"),
         ("id x y z\n" + CLEAN, "line 2: the columns are id x y z"),
-        ("label x y z\n" + CLEAN + "1 2 3\n", "line 4: 3 columns, but the other lines have 4 (label x y z)"),
+        ("label x y z\n" + CLEAN + "1 2 3\n", "line 4: 3 columns, but the header has 4"),
         ("1,250\t0.5\t2\t3\n", "line 1: column 1 is '1,250'"),
+        ("2\n0 0 0 -1200\n1 1 1 -900\n", "line 2: 4 columns, and no label (the PTS format has none)"),
+        ("0 0 0 -1200 90 80 70\n1 1 1 -900 91 81 71\n", "`x y z intensity r g b`, with no label"),
+        ("0,0.1,0.2,0.3\n1,0.4,0.5,0.6\n2,0.7,0.8,0.9\n", "the first only counts the rows"),
+        ("0 0 1.5 2.5 3.5 90 80 70\n0 1 1.6 2.6 3.6 90 80 70\n", "a scan's row and column"),
+        ("x y z zone kind\n0 0 0 1 2\n", "none is clearly the label"),
         ("\n\n", "holds no points"),
     ],
 )
@@ -98,7 +147,7 @@ def test_faults_are_named_with_file_and_line(tmp_path, text, message):
     (tmp_path / "a.txt").write_text(text)
 
     with refusal(tmp_path / "a.txt", message):
-        read_table(tmp_path / "a.txt", (4, 7)).labels()
+        read(tmp_path / "a.txt")
 
 
 def test_normalising_keeps_detail_far_from_the_origin():
@@ -151,7 +200,7 @@ def test_files_are_parsed_once_and_again_after_a_change(tmp_path, monkeypatch):
     root = write_dataset(tmp_path)
     experiment(root)
     reads = []
-    monkeypatch.setattr(layout, "read_table", lambda *args: reads.append(args) or read_table(*args))
+    monkeypatch.setattr(layout, "Points", lambda *args: reads.append(args) or Points(*args))
 
     experiment(root)
     assert not reads

@@ -43,6 +43,7 @@ def test_steps_alone_replace_the_default_epochs():
         ("a.toml", "batch_size = 8\r\nseed = 3\r\nlearning_rate = 1.0\r\n".encode("utf-16")),
         ("a.json", '{"batch_size": 8.0, "seed": 3, "learning_rate": 1}'.encode("utf-8-sig")),
         ("a.txt", b' {"batch_size": 8, "seed": 3, "learning_rate": 1}'),
+        ("a.yaml", b"# Mine\r\nbatch-size: 8\r\nseed: 5\r\nlearning_rate: 1e0\r\n"),
     ],
 )
 def test_flags_win_over_the_config_file_even_at_their_default(tmp_path, name, content):
@@ -76,6 +77,17 @@ def test_a_bad_config_file_is_explained(tmp_path, capsys, content, message):
 
 
 @pytest.mark.parametrize(
+    ("content", "message"),
+    [("seed: 1\nseed: 2", "seed twice"), ("seed: [", "not valid YAML"), ("seed: !!python/name:os.getcwd", "not valid")],
+)
+def test_a_bad_yaml_file_is_explained(tmp_path, capsys, content, message):
+    (tmp_path / "a.yml").write_text(content)
+
+    assert cli.main(["digits", "--config", str(tmp_path / "a.yml")]) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("digts", "Did you mean digits?"),
@@ -86,6 +98,7 @@ def test_a_bad_config_file_is_explained(tmp_path, capsys, content, message):
         ("digits --batch-size 0", "--batch-size must be greater than 0"),
         ("digits --batch-size many", "--batch-size"),
         ("digits --learning-rate nan", "--learning-rate must be greater than 0"),
+        ("digits --encoding klingon", "'klingon' is unknown"),
         ("digits --strategy ddp", "pmap"),
         ("digits --checkpoint best", "not for training"),
         ("digits --config missing.toml", "missing.toml: No such file"),

@@ -40,6 +40,9 @@ SAME_AS_CLEAN = {
     "header": "image mask\n" + joined(" "),
     "header in capitals and another order": "Mask Path;IMAGE_FILE\n" + joined(";", [row[::-1] for row in ROWS]),
     "further columns": "id\tmask\timage\n" + joined("\t", [[n, *row[::-1]] for n, row in enumerate(ROWS)]),
+    "pandas": ",image,mask\n" + joined(",", [[n, *row] for n, row in enumerate(ROWS)], '"{}"'),
+    "pandas without names": ",0,1\n" + joined(",", [[n, *row] for n, row in enumerate(ROWS)], '"{}"'),
+    "r": '"image" "mask"\n' + joined(" ", [[n, *row] for n, row in enumerate(ROWS)], '"{}"'),
     "title": "Exported 2024\n\nimage;mask\n" + joined(";"),
     "title that starts like a header": "Image list for training\n" + joined(";"),
     "comment": "# split 1\n" + joined(" "),
@@ -64,7 +67,6 @@ def test_an_open_quote_stays_in_its_line(tmp_path):
         ("image,mask\n", "lists nothing"),
         ("image,truth\na.jpg,a.png\n", "line 1 .* unknown column 'truth'.*Rename it to mask"),
         ("image,mask\na.jpg,a.png\n,b.png\n", "no path in line 3"),
-        ("a.jpg a.png\né.jpg é.png\n".encode("latin1"), "Line 2 .* not UTF-8"),
     ],
 )
 def test_a_faulty_list_is_refused(tmp_path, content, message):
@@ -118,6 +120,10 @@ def test_names_never_lead_out_of_a_folder():
         ("Classes:\nsky\nroad\n", {0: "sky", 1: "road"}),
         ("sky 1\nside road 2\n", {1: "sky", 2: "side road"}),
         ("class 1\nclass 2\n", {0: "class 1", 1: "class 2"}),
+        ("Boeing 737\nAirbus 320\nCessna 172\n", {0: "Boeing 737", 1: "Airbus 320", 2: "Cessna 172"}),
+        ("Boeing 737\nAirbus 320\nConcorde\n", {0: "Boeing 737", 1: "Airbus 320", 2: "Concorde"}),
+        ("sky 0\nroad 1\nvoid 255\n", {0: "sky", 1: "road", 255: "void"}),
+        (",id,name\n0,4,sky\n1,7,road\n", {4: "sky", 7: "road"}),
         ("1) sky\n2) road\n", {1: "sky", 2: "road"}),
         ("1,sky,checked\n2,road,\n", {1: "sky", 2: "road"}),
         ("0\n12\n2.0\n", {0: "0", 12: "12", 2: "2"}),
@@ -126,6 +132,20 @@ def test_names_never_lead_out_of_a_folder():
 def test_class_lists(tmp_path, text, classes):
     (tmp_path / "labels.txt").write_text(text)
     assert list(read_class_list(tmp_path / "labels.txt").items()) == list(classes.items())
+
+
+@pytest.mark.parametrize(
+    ("text", "used", "classes"),
+    [
+        ("road 7\nwall 12\n", {"7", "12"}, {7: "road", 12: "wall"}),
+        ("road 7\nwall 12\n", {"road", "wall"}, {7: "road", 12: "wall"}),
+        ("Formula 1\nApollo 2\n", {"Formula 1", "Apollo 2"}, {0: "Formula 1", 1: "Apollo 2"}),
+        ("10 m dive\n100 m sprint\n", {"0", "1"}, {0: "10 m dive", 1: "100 m sprint"}),
+    ],
+)
+def test_the_data_tells_a_label_from_part_of_a_name(tmp_path, text, used, classes):
+    (tmp_path / "labels.txt").write_text(text)
+    assert read_class_list(tmp_path / "labels.txt", used) == classes
 
 
 @pytest.mark.parametrize("text", ["a\nb\na\n", "1 a\n2 b\n1 c\n", "1 a\n2 b\nc\n", "\n\n64 128 64 Animal\n"])

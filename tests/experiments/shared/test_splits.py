@@ -1,7 +1,7 @@
 import pytest
 
 import jaxpar
-from experiments.shared.scans import scan
+from experiments.shared.caches import scan
 from experiments.shared.splits import Splits
 
 

@@ -1,6 +1,8 @@
 import csv
 import json
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -52,6 +54,64 @@ def test_a_table_reads_the_same_however_it_was_saved(tmp_path, contents):
     assert cells(read(tmp_path, contents)) == ROWS
 
 
+@pytest.mark.parametrize("indent", [None, 2])
+@pytest.mark.parametrize("by_column", [False, True])
+def test_whole_json_documents(tmp_path, indent, by_column):
+    records = [{"text": text, "label": label} for text, label in ROWS]
+    columns = {name: {str(row): record[name] for row, record in enumerate(records)} for name in records[0]}
+    assert cells(read(tmp_path, json.dumps(columns if by_column else records, indent=indent), "a.json")) == ROWS
+
+
+def test_parquet(tmp_path):
+    pq.write_table(
+        pa.Table.from_pylist([{"Text": text, "label": label} for text, label in ROWS]), tmp_path / "a.parquet"
+    )
+    assert cells(read_table(tmp_path / "a.parquet", ["text"])) == ROWS
+    with pytest.raises(jaxpar.InputError, match="as Parquet"):
+        read(tmp_path, CLEAN, "a.parquet")
+
+
+@pytest.mark.parametrize(
+    ("encoding", "texts"),
+    [
+        ("cp1252", ["un café très réussi", "“dull” \u2013 5 €"]),
+        ("gbk", ["这部电影很好看", "太差了"]),
+        ("utf-8", ["BMW", "😀 Ã©"]),
+    ],
+)
+def test_the_encoding_is_detected_and_a_guess_is_shown(tmp_path, caplog, encoding, texts):
+    rows = [[text, "1"] for text in texts]
+    assert cells(read(tmp_path, "".join(f"{text},1\r\n" for text in texts).encode(encoding), "a.csv")) == rows
+    assert ("give --encoding" in caplog.text) == (encoding != "utf-8")
+
+
+def test_a_given_encoding_overrules(tmp_path):
+    contents = "text,label\nświetny żart,1\n".encode("cp1250")
+    assert cells(read(tmp_path, contents, encoding="cp1250")) == [["świetny żart", "1"]]
+    with pytest.raises(jaxpar.InputError, match="not utf-8 text"):
+        read(tmp_path, contents, encoding="utf-8")
+
+
+@pytest.mark.parametrize("label_first", [False, True])
+@pytest.mark.parametrize(
+    "text", ["a\tb", "a\nb", "a\tb c\nd", "a\nb c\td", 'a "b"\n\nc', "a, b", "x" * 200_000], ids=len
+)
+def test_quoted_cells_between_tabs(tmp_path, text, label_first):
+    rows = [row[:: -1 if label_first else 1] for row in (["text", "label"], ["fine", "1"], [text, "0"], ["ok", "1"])]
+    with (tmp_path / "a.tsv").open("w", newline="") as file:
+        csv.writer(file, delimiter="\t").writerows(rows)
+    assert cells(read_table(tmp_path / "a.tsv", ["text", "label"])) == rows[1:]
+
+
+def test_quotes_as_r_escapes_them(tmp_path):
+    assert cells(read(tmp_path, '"text" "label"\n"1" "a \\"b\\" c" 1\n')) == [["1", 'a "b" c', "1"]]
+
+
+@pytest.mark.timeout(20)
+def test_quotes_that_never_close_take_linear_time(tmp_path):
+    assert len(cells(read(tmp_path, "text,label\n" + 'x","y\n' * 20_000))) == 20_000
+
+
 def test_columns_are_found_in_any_order_and_case(tmp_path):
     table = read(tmp_path, "Row ID;LABEL;Text\n1;0;bad\n")
     assert [table.find("sentence", "text"), table.find("label"), table.find("row_id"), table.find("x")] == [
@@ -93,7 +153,7 @@ def test_an_example_whose_text_is_a_column_name_is_no_header(tmp_path):
 
 
 def test_lines_of_text_keep_their_commas(tmp_path):
-    assert cells(read(tmp_path, "good, fun\nbad, dull\n", "a.txt", lines_of_text=True)) == [
+    assert cells(read(tmp_path, "good, fun\nbad, dull\n", "a.txt", prose=True)) == [
         ["good, fun"],
         ["bad, dull"],
     ]
@@ -109,8 +169,9 @@ def test_lines_of_text_keep_their_commas(tmp_path):
         ('{"text": "good"}\n{"text": bad}\n', "line 2 .* not valid JSON"),
         ('{"text": "good"}\n[1]\n', "line 2 .* not a JSON object"),
         (" \n", "is empty"),
-        ("text\tlabel\ncafé\t1\n".encode("cp1252"), "Line 2 .* not UTF-8"),
-        ("text\tlabel\n".encode("utf-16-le"), "not UTF-8"),
+        ('[\n{"text": "good"},\n{"text": bad}]', "line 3 .* not valid JSON"),
+        ('[{"text": "good"}, "bad"]', "record 2 .* not a JSON object"),
+        (b"PK\x03\x04\x14\0\x06\0\x08\0\xa5\xff", "not plain text. Save or export it as text"),
     ],
 )
 def test_refusals(tmp_path, contents, message):
@@ -126,4 +187,4 @@ def test_two_columns_of_one_name_are_refused(tmp_path):
 @pytest.mark.parametrize("second", ["Text", "price, label, text"])
 def test_a_later_line_of_text_is_no_header(tmp_path, second):
     lines = ["good, but long", second, "slow, dull, long"]
-    assert cells(read(tmp_path, "\n".join(lines), "a.txt", lines_of_text=True)) == [[line] for line in lines]
+    assert cells(read(tmp_path, "\n".join(lines), "a.txt", prose=True)) == [[line] for line in lines]

@@ -43,6 +43,13 @@ def words(example):
         ("1\tgood film\n0\tNA\n1\t", {}, SINGLE),
         ("Label;idx;Sentence\n1.0;0;good film\n0,0;1;NA\n1.00e+00;2;", {}, SINGLE),
         (",body,label\n0,good film,1\n1,NA,0\n2,,1", {}, SINGLE),
+        ("body,stars\ngood film,1\nNA,0\n,1", {}, SINGLE),
+        ("My export\n,Stars (1-5),Body\n0,1,good film\n1,0,NA\n2,1,", {}, SINGLE),
+        (",0,1\n0,good film,1\n1,NA,0\n2,,1", {}, SINGLE),
+        ("0,1\ngood film,1\nNA,0\n,1", {}, SINGLE),
+        ('"text" "label"\n"1" "good film" 1\n"2" "NA" 0\n"3" "" 1', {}, SINGLE),
+        ('"text"\t"label"\n"1"\t"good film"\t1\n"2"\t"NA"\t0\n"3"\t""\t1', {}, SINGLE),
+        ('"";"V1";"V2"\n"1";"good film";1\n"2";"NA";0\n"3";"";1', {}, SINGLE),
         ("review,liked\ngood film,1\nNA,0\n,1", {}, SINGLE),
         ("a,b,c\nx,1,good film\nx,0,NA\nx,1,", {"text": "C", "label": "b"}, SINGLE),
         ("7,good film,1\n8,NA,0\n9,,1", {"text": "2", "label": "3"}, SINGLE),
@@ -85,7 +92,11 @@ def test_prediction_needs_no_labels(tmp_path, contents, name):
         ("text,stars,year\ngood,5,1999\nbad,1,2001", {}, "holds the label.*'stars', 'year'.*--label-column"),
         ("good\nbad", {}, "holds the label: it has 1 column"),
         ("text,label\ngood,1\nbad,0", {"label_column": "y"}, "--label-column is y"),
-        ("foo,bar\ngood,1\nbad,0", {}, "Only line 1 .* 'bar'. If that line is a header"),
+        ("text,label\n" + "good,1\nbad,0\n" * 3 + "Total,3", {}, "'3' in line 8 .* a total, not a class"),
+        ("text,label\n" + "good,5\nbad,1\n" * 3 + ",18", {}, "'18' in line 8 .* a total"),
+        ("text,label\n" + "good,5\nbad,1\n" * 3 + "6 reviews,18", {}, "a total"),
+        ("text,label\n" + "good,yes\nbad,no\n" * 3 + "Total:,6", {}, "a total"),
+        ("body,title,stars\ngood,a,1\nbad,b,0", {}, "holds the text.*'body', 'title', 'stars'"),
         ("foo,bar\n" + "good,yes\nbad,no\n" * 3, {}, "If that line is a header"),
         ("text,label\ngood,1\nbad, \nfine,0", {}, "label in line 3 .* is empty"),
         ('{"text":"good","label":1}\n{"text":"bad"}', {}, '"label" is missing or null in line 2'),
@@ -139,7 +150,7 @@ def test_a_pair_is_marked_and_its_longer_text_is_cut_first(tmp_path, weights):
 
 def test_the_cache_is_built_once_and_notices_a_changed_file_or_tokenizer(tmp_path, weights, monkeypatch):
     builds, build = [], cache._build
-    monkeypatch.setattr(cache, "_build", lambda *arguments: builds.append(build(*arguments)))
+    monkeypatch.setattr(cache, "_build", lambda *arguments: builds.append(1) or build(*arguments))
     data = write_tsv(tmp_path / "a.tsv", [("Good film", 1), ("bad", 0)])
 
     def first_example(**settings):
@@ -172,6 +183,12 @@ def test_labels_that_look_like_slips_are_pointed_out(tmp_path, weights, caplog):
     experiment(write_tsv(tmp_path / "all.tsv", [*reviews(4), ("good", "Positive")]), weights)
     assert "differ only in letter case" in caplog.text
     assert "only one example has the label 'Positive' (see line 6)" in caplog.text
+
+
+def test_the_encoding_flag_is_obeyed_and_keys_the_cache(tmp_path, weights):
+    (tmp_path / "a.csv").write_bytes("text,label\ngood,żart\nbad,nuda\n".encode("cp1250"))
+    assert experiment(tmp_path / "a.csv", weights, encoding="cp1252").facts["classes"] == ["nuda", "¿art"]
+    assert experiment(tmp_path / "a.csv", weights, encoding="cp1250").facts["classes"] == ["nuda", "żart"]
 
 
 def test_a_lone_file_has_a_tenth_held_out(tmp_path, weights):
