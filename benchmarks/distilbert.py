@@ -3,23 +3,19 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
 from benchmarks import training
 from benchmarks.timing import Comparison
 from benchmarks.workload import DISTILBERT, Workload
-from experiments.shared.transformer.bert_weights import BertWeights
-from experiments.shared.transformer.tokenizer import load_tokenizer
+from jaxpar.models import load, load_tokenizer
 
 STEPS, BATCH_SIZE, LENGTH = 2, 16, 32
 _WORDS = (("dull", "bad", "slow", "empty"), ("fine", "good", "warm", "clever"))
 
 
 def _logits(model: Any, ids: jax.Array) -> jax.Array:
-    lengths = jnp.full(len(ids), LENGTH)
-    return model(ids, lengths, lengths)
+    return model(ids)
 
 
 def workload() -> Workload:
@@ -27,7 +23,7 @@ def workload() -> Workload:
     # Half of the labels are wrong, so the loss is large and depends on the weights.
     moods, labels = (np.arange(STEPS * BATCH_SIZE, dtype=np.int32) // period % 2 for period in (1, 2))
     ids = [tokenizer.encode(" ".join(rng.choice(_WORDS[mood], LENGTH - 2))).ids for mood in moods]
-    model = BertWeights(DISTILBERT).classifier(None, nnx.Rngs(0))
+    model = load(DISTILBERT)
     data = {"x": np.array(ids, np.int32), "label": labels}
     return Workload("distilbert", model, data, BATCH_SIZE, loss_tolerance=0.1, learning_rate=2e-5, apply=_logits)
 

@@ -12,8 +12,7 @@ import numpy as np
 import jaxpar
 from benchmarks.timing import Comparison, interleave
 from experiments.regions.language.search import Search, Sentences, Starts
-from experiments.shared.transformer.gpt2 import Gpt2
-from experiments.shared.transformer.tokenizer import load_tokenizer
+from jaxpar.models import Gpt2, load, load_tokenizer
 
 WEIGHTS = "distilbert/distilgpt2"
 BEAMS, MAX_TOKENS, SLOTS = 4, 60, 16
@@ -67,7 +66,7 @@ def run(rounds: int) -> list[Comparison]:
         return timed
 
     with jax.default_device(jax.devices("cpu")[0]):  # The peer runs on the CPU too.
-        ours = generator(Gpt2.pretrained(WEIGHTS), Search(full_stop, BEAMS, MAX_TOKENS, SLOTS))
+        ours = generator(load(WEIGHTS), Search(full_stop, BEAMS, MAX_TOKENS, SLOTS))
         runs = {
             "jaxpar": contender("jaxpar", lambda: ours(prompts)),
             "transformers": contender("transformers", lambda: theirs(prompts, PEER_BATCH_SIZE)),

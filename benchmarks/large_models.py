@@ -10,7 +10,7 @@ import numpy as np
 import optax
 from flax import nnx
 
-from experiments.shared.resnet import ResNet
+from jaxpar.models import ResNet
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jaxpar._errors import InputError, NonFiniteError
 
 if TYPE_CHECKING:
-    from jaxpar import cluster, data, metrics, nn, optim, parallel
+    from jaxpar import cluster, data, metrics, models, nn, optim, parallel
     from jaxpar._check import CheckReport, check
     from jaxpar._plan import Plan, plan
     from jaxpar.checkpoint import Checkpoints, load_predictions, load_weights, read_config
@@ -42,6 +42,7 @@ __all__ = [
     "load_predictions",
     "load_weights",
     "metrics",
+    "models",
     "nn",
     "optim",
     "parallel",
@@ -49,7 +50,7 @@ __all__ = [
     "read_config",
 ]
 
-_PACKAGES = ("cluster", "data", "metrics", "nn", "optim", "parallel")
+_PACKAGES = ("cluster", "data", "metrics", "models", "nn", "optim", "parallel")
 _HOMES = {
     "_check": ("CheckReport", "check"),
     "_plan": ("Plan", "plan"),

@@ -54,6 +54,7 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_api_page_has_every_public_name():
     text = PAGES["api.md"].read_text()
     packages = [jaxpar, jaxpar.cluster, jaxpar.data, jaxpar.metrics, jaxpar.nn, jaxpar.optim, jaxpar.parallel]
+    packages.append(jaxpar.models)
     names = [name for package in packages for name in package.__all__]
     names += [name for name in vars(jaxpar.Trainer) if not name.startswith("_")]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []

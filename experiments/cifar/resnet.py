@@ -5,9 +5,9 @@ import functools
 import jax
 from flax import nnx
 
-from experiments.shared import resnet
+import jaxpar
 
-ConvNorm = functools.partial(resnet.ConvNorm, init=nnx.initializers.he_normal())
+ConvNorm = functools.partial(jaxpar.models.ConvNorm, init=nnx.initializers.he_normal())
 
 
 class Block(nnx.Module):

@@ -12,6 +12,8 @@ BUILT_IN_TREES = ("cifar10", "tens", "superclasses")
 
 @dataclass(frozen=True, kw_only=True)
 class CifarSettings(Settings):
+    MODEL = ("arch", "width", "depth", "tree")
+
     data: PathOrUrl = None
     """CIFAR-10 or -100 as distributed, class folders or IDX files (a folder, an archive or a URL), or tfds:NAME."""
     epochs: int | None = 300

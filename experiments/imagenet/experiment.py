@@ -3,7 +3,7 @@
 import logging
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 from flax import nnx
@@ -12,10 +12,13 @@ import jaxpar
 from experiments.imagenet import files, pretrained, records, views
 from experiments.imagenet.settings import ImagenetSettings
 from experiments.shared.classification import write_class_predictions
+from experiments.shared.export import Export
+from experiments.shared.layers import normal
 from experiments.shared.normalise import normalise
-from experiments.shared.resnet import ResNet, normal
+from experiments.shared.resnet_weights import ResNetWeights
 from experiments.shared.splits import Splits
 from experiments.shared.vision import VisionExperiment, classification_loss
+from experiments.shared.weights import Weights
 
 log = logging.getLogger("jaxpar.experiments")
 
@@ -25,7 +28,7 @@ CROP_FRACTION = 0.875
 class Classifier(nnx.Module):
     """Maps uint8 images, `[batch, height, width, 3]`, to logits."""
 
-    def __init__(self, backbone: ResNet, classes: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, backbone: jaxpar.models.ResNet, classes: int, rngs: nnx.Rngs) -> None:
         self.backbone = backbone
         self.head = nnx.Linear(backbone.channels[-1], classes, kernel_init=normal(0.01), rngs=rngs)
 
@@ -34,6 +37,14 @@ class Classifier(nnx.Module):
 
 
 class Imagenet(VisionExperiment[ImagenetSettings]):
+    FORMER_FACTS: ClassVar[dict[str, Any]] = {"layout": None}
+
+    @classmethod
+    def settings_in(cls, weights: Weights, *, training: bool) -> dict[str, Any]:
+        if training or weights.has_our_names:
+            return {}
+        return {"image_size": ResNetWeights(weights).model.preprocessing.size}
+
     @cached_property
     def shards(self) -> records.Records | None:
         found = records.find(str(self.settings.data), self.settings.val_data)
@@ -63,7 +74,8 @@ class Imagenet(VisionExperiment[ImagenetSettings]):
         return {"classes": train.classes, **self.splits.facts(), **self.backbone_facts()}
 
     def pretrained_facts(self) -> dict[str, Any]:
-        weights, outputs = str(self.settings.weights), self.pretrained.classes
+        weights = self.weights
+        outputs = 0 if weights is None or weights.has_our_names else self.pretrained.classes
         if not outputs:
             raise jaxpar.InputError(f"{weights} has no classifier head. Train one, and give that run as --out.")
         given = self.settings.class_index
@@ -71,9 +83,15 @@ class Imagenet(VisionExperiment[ImagenetSettings]):
         if index:
             folders, names = pretrained.read_index(index, outputs, self.settings.encoding)
         else:
-            folders, names = None, pretrained.output_names(weights, outputs)
-        crop_fraction = pretrained.crop_fraction(weights)
+            folders, names = None, list(self.pretrained.model.classes)
+        crop_fraction = self.pretrained.model.preprocessing.crop_fraction
         return {"classes": names, "folders": folders, "crop_fraction": crop_fraction, **self.backbone_facts()}
+
+    def backbone_facts(self) -> dict[str, Any]:
+        """With the layout that the weights came in, which an export gets too."""
+        weights = self.weights
+        layout = weights and (weights.facts.get("layout") if weights.has_our_names else self.pretrained.layout)
+        return super().backbone_facts() | {"layout": layout}
 
     def _folder_names(self, split: files.ImageFiles) -> list[str]:
         """The folder that belongs to each output."""
@@ -105,14 +123,29 @@ class Imagenet(VisionExperiment[ImagenetSettings]):
         return self._for_evaluation(self._examples("test"))
 
     def _for_evaluation(self, examples: Any) -> Any:
-        fraction = self.settings.crop_fraction or self.facts.get("crop_fraction") or CROP_FRACTION
-        return views.for_evaluation(examples, self.settings.image_size, fraction)
+        return views.for_evaluation(examples, self.settings.image_size, self._crop_fraction)
+
+    @property
+    def _crop_fraction(self) -> float:
+        return self.settings.crop_fraction or self.facts.get("crop_fraction") or CROP_FRACTION
 
     def model(self, rngs: nnx.Rngs) -> Classifier:
         return Classifier(self.backbone(rngs), len(self.facts["classes"]), rngs)
 
     def pretrained_head(self, model: Classifier) -> nnx.Linear | None:
         return model.head if self.pretrained.classes == len(self.facts["classes"]) else None
+
+    def export(self, model: Classifier, to: Export) -> None:
+        whole = jaxpar.models.ResNetClassifier(model.backbone, self.facts["classes"], nnx.Rngs(0))
+        whole.head = model.head
+        if to.is_file:
+            return to.write(jaxpar.models.to_torch(whole), "torchvision")
+        whole.preprocessing = whole.preprocessing._replace(
+            size=self.settings.image_size, crop_fraction=self._crop_fraction
+        )
+        came_from_transformers = self.facts["layout"] == "transformers"
+        layout = self.settings.layout or ("transformers" if came_from_transformers else None)
+        jaxpar.models.save(whole, to.folder, layout=layout)
 
     def loss(self, model: Classifier, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
         return classification_loss(model(batch["image"]), batch["label"])

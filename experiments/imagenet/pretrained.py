@@ -1,4 +1,4 @@
-"""What a pretrained classifier's outputs mean, and how it wants its images cropped."""
+"""What a pretrained classifier's outputs mean."""
 
 import json
 import re
@@ -6,24 +6,10 @@ from collections import Counter
 from pathlib import Path
 
 import jaxpar
-from experiments.shared.hub import model_config
 from experiments.shared.text_files import read_text
 
 INDEX_NAME = "imagenet_class_index.json"
 _FILLING = ' \t\xa0,;:|"'  # What spreadsheets and people put around cells.
-
-
-def output_names(weights: str, outputs: int) -> list[str]:
-    """The names in the model's `config.json`, else the outputs' numbers."""
-    names = model_config(weights).get("id2label") or {}
-    return [str(names.get(str(output), output)) for output in range(outputs)]
-
-
-def crop_fraction(weights: str) -> float | None:
-    config = model_config(weights)
-    if "pretrained_cfg" in config:  # timm
-        return config["pretrained_cfg"].get("crop_pct")
-    return model_config(weights, "preprocessor_config.json").get("crop_pct") if config else None
 
 
 def find_index(data: Path) -> Path | None:

@@ -1,5 +1,5 @@
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, Literal
 
 import tyro
 
@@ -29,13 +29,15 @@ class ImagenetSettings(VisionSettings):
     """The rate after the warm-up. None is 0.1 x batch size / 256 for sgd, and 0.001 for the Adams."""
 
     image_size: int = 224
-    """The side of the square that the network sees."""
+    """The side of the square that the network sees. For eval and predict with no run, that of --weights."""
     smallest_crop: float = 0.08
     """The least share of an image's area that a training crop covers. Small images want 0.5 or more."""
     crop_fraction: float | None = None
     """The share of the short side that evaluation keeps. None is 0.875, or with no run, that of --weights."""
     class_index: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
     """With --weights and no run: the folder name of each output. None looks for imagenet_class_index.json."""
+    layout: Literal["timm", "transformers"] | None = None
+    """For export: which library loads the folder. None is that of the run's --weights, else timm at a width of 64."""
 
     def check(self) -> None:
         super().check()

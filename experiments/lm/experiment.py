@@ -1,6 +1,7 @@
 """Training and scoring a language model."""
 
 import dataclasses
+import tempfile
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -13,19 +14,20 @@ from flax import nnx
 import jaxpar
 from experiments.lm import data
 from experiments.lm.settings import LmSettings
+from experiments.lm.tokenizers import BYTES, write_tokenizer
 from experiments.shared.experiment import Experiment, RunLength
+from experiments.shared.export import Export
 from experiments.shared.text_files import write_csv
-from experiments.shared.transformer.gpt2 import Gpt2, Gpt2Config
-from experiments.shared.transformer.tokenizer import load_tokenizer
+from experiments.shared.weights import Weights
+from jaxpar.models import Gpt2, Gpt2Config, load_tokenizer
 
 USUAL_LENGTH = 256
-BYTES = 256  # With no tokenizer, each is a token, and the next number ends a document.
 
 
 class Lm(Experiment[LmSettings]):
     @cached_property
     def tokenizer(self) -> Any:
-        name = self.settings.tokenizer or self.settings.weights
+        name = self.settings.tokenizer or self.origin
         return name and load_tokenizer(name)
 
     @cached_property
@@ -38,13 +40,14 @@ class Lm(Experiment[LmSettings]):
         return data.Corpus(str(settings.data), settings.text_column, settings.val_data, settings.encoding)
 
     def pretrained_facts(self) -> dict[str, Any]:
-        return {"decoder": dataclasses.asdict(Gpt2Config.read(str(self.settings.weights)))}
+        weights = self.weights
+        if weights and weights.experiment == "lm":
+            return {"decoder": weights.facts["decoder"]}
+        is_pretrained = weights and not weights.has_our_names
+        return {"decoder": dataclasses.asdict(Gpt2Config.read(str(weights)) if is_pretrained else self._new_config())}
 
     def find_facts(self) -> dict[str, Any]:
-        model = (
-            self.pretrained_facts() if self.settings.weights else {"decoder": dataclasses.asdict(self._new_config())}
-        )
-        return model | {"documents": self.corpus.digest}
+        return self.pretrained_facts() | {"documents": self.corpus.digest} | self.origin_facts()
 
     def _new_config(self) -> Gpt2Config:
         layers, width, heads = self.settings.decoder
@@ -92,18 +95,25 @@ class Lm(Experiment[LmSettings]):
         return self._rows(self._test_documents())
 
     def model(self, rngs: nnx.Rngs) -> Gpt2:
-        return self._adapted(Gpt2(self.config, rngs), rngs)
+        return _adapted(Gpt2(self.config, rngs), self.settings.lora, rngs)
 
-    def initial_model(self, rngs: nnx.Rngs) -> Gpt2:
-        weights = self.settings.weights
-        return self._adapted(Gpt2.pretrained(weights), rngs) if weights else self.model(rngs)
+    def pretrained_model(self, weights: Weights, rngs: nnx.Rngs) -> Gpt2:
+        return _adapted(jaxpar.models.load(weights.location), self.settings.lora, rngs)
 
-    def _adapted(self, model: Gpt2, rngs: nnx.Rngs) -> Gpt2:
-        width, rank = self.config.width, self.settings.lora
-        for block in model.blocks if rank else ():
-            for name in ("query", "value"):
-                setattr(block, name, nnx.LoRA(width, rank or 0, width, base_module=getattr(block, name), rngs=rngs))
-        return model
+    def warm_started(self, weights: Weights, rngs: nnx.Rngs) -> Gpt2:
+        """The earlier run's LoRA, if it had one, is merged into its weights."""
+        rank = len(weights.tensors.get("blocks/0/query/lora_b", ()))
+        earlier = weights.fill(nnx.eval_shape(lambda: _adapted(Gpt2(self.config, nnx.Rngs(0)), rank, nnx.Rngs(0))))
+        model = nnx.eval_shape(lambda: Gpt2(self.config, nnx.Rngs(0)))
+        jaxpar.models.from_torch(model, jaxpar.models.to_torch(earlier))
+        return _adapted(model, self.settings.lora, rngs)
+
+    def export(self, model: Gpt2, to: Export) -> None:
+        if self.origin and not self.settings.tokenizer:
+            return jaxpar.models.save(model, to.folder, tokenizer=self.origin)
+        with tempfile.TemporaryDirectory() as folder:
+            write_tokenizer(self.tokenizer, self.config, Path(folder))
+            jaxpar.models.save(model, to.folder, tokenizer=folder)
 
     def trainer_options(self) -> dict[str, Any]:
         return {"trainable": ["*/lora_a", "*/lora_b"]} if self.settings.lora else {}
@@ -141,6 +151,14 @@ class Lm(Experiment[LmSettings]):
             )
             write_csv(folder / "predictions.csv", ("document", "tokens", "loss", "perplexity"), rows)
         return {"documents": len(documents)}
+
+
+def _adapted(model: Gpt2, rank: int | None, rngs: nnx.Rngs) -> Gpt2:
+    width = model.config.width
+    for block in model.blocks if rank else ():
+        for name in ("query", "value"):
+            setattr(block, name, nnx.LoRA(width, rank or 0, width, base_module=getattr(block, name), rngs=rngs))
+    return model
 
 
 def _surprise(model: Gpt2, batch: dict[str, jax.Array]) -> jax.Array:

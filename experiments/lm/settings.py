@@ -15,6 +15,7 @@ ModelName = Annotated[str | None, tyro.conf.arg(metavar="NAME|DIR")]
 class LmSettings(Settings):
     PATHS = ("data", "val_data")
     PARTS_OF_DATA = ("val_data", "mix", "shares")
+    MODEL = ("tokenizer",)
 
     data: PathOrUrl = None
     """Documents or tokens: a file, a folder, a glob or a URL. Parquet, JSON Lines, text and token arrays are read."""
@@ -36,7 +37,7 @@ class LmSettings(Settings):
     """The run's total length in passes over the data. None is one pass, unless --steps is given."""
 
     weights: ModelName = None
-    """A pretrained GPT-2 with its tokenizer: a hub name or a folder. None trains from scratch."""
+    """A pretrained GPT-2 with its tokenizer: a hub name, a folder, a run or an export. None starts from scratch."""
     tokenizer: ModelName = None
     """From scratch: the model whose tokenizer is used. None takes each byte for a token."""
     decoder: Annotated[tuple[int, int, int], tyro.conf.arg(metavar="LAYERS WIDTH HEADS")] = (12, 768, 12)

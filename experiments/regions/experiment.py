@@ -31,13 +31,12 @@ from experiments.regions.scoring.text import TextMetrics
 from experiments.regions.settings import REQUESTS, RegionsSettings
 from experiments.regions.stages import Plateau, Stages
 from experiments.shared.experiment import Experiment, RunLength
-from experiments.shared.resnet import ResNet
+from experiments.shared.layers import resnet
 from experiments.shared.resnet_weights import ResNetWeights
 from experiments.shared.settings import flag
 from experiments.shared.splits import Splits
-from experiments.shared.transformer.gpt2 import Gpt2, Gpt2Config
-from experiments.shared.transformer.tokenizer import load_tokenizer
 from experiments.shared.vision import MOST_WORKERS
+from jaxpar.models import Gpt2, Gpt2Config, ResNet, load, load_tokenizer
 
 log = logging.getLogger("jaxpar.experiments")
 
@@ -124,7 +123,7 @@ class Regions(Experiment[RegionsSettings]):
         backbone = self._backbone(rngs)
         if self.backbone_weights:
             self.backbone_weights.fill(backbone)
-        return self._model(backbone, Gpt2.pretrained(self.settings.weights) if self.settings.weights else None, rngs)
+        return self._model(backbone, load(self.settings.weights) if self.settings.weights else None, rngs)
 
     def loss(self, model: ReportModel, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
         return report_loss(model, batch, ctx, self.stages)
@@ -209,7 +208,7 @@ class Regions(Experiment[RegionsSettings]):
         )
 
     def _backbone(self, rngs: nnx.Rngs) -> ResNet:
-        return ResNet(self.facts["arch"], width=self.facts["width"], rngs=rngs)
+        return resnet(self.facts["arch"], width=self.facts["width"], rngs=rngs)
 
     def _model(self, backbone: ResNet, gpt2: Gpt2 | None, rngs: nnx.Rngs) -> ReportModel:
         config = Gpt2Config(**self.facts["decoder"])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import jax
 from flax import nnx
 
-from experiments.shared.resnet import normal
+from experiments.shared.layers import normal
 
 
 def linear(inputs: int, outputs: int, rngs: nnx.Rngs, deviation: float | None = None) -> nnx.Linear:

@@ -7,9 +7,9 @@ from flax import nnx
 from experiments.regions.detector.model import Detections, Detector, DetectorConfig
 from experiments.regions.language.writer import Writer
 from experiments.regions.layers import Mlp
+from experiments.shared.layers import at_least_float32, conv_norm
 from experiments.shared.normalise import normalise
-from experiments.shared.resnet import ConvNorm, ResNet, at_least_float32
-from experiments.shared.transformer.gpt2 import Gpt2
+from jaxpar.models import Gpt2, ResNet
 
 GREY_MEAN, GREY_STD = 0.471, 0.302
 POSITIVE_ABOVE = -1.0  # Of both classifiers' logits: a probability of 0.269.
@@ -21,7 +21,7 @@ class ReportModel(nnx.Module):
     def __init__(self, backbone: ResNet, gpt2: Gpt2, config: DetectorConfig, channels: int, rngs: nnx.Rngs) -> None:
         backbone.stages = nnx.List(list(backbone.stages)[: config.stride.bit_length() - 2])
         if channels == 1:
-            backbone.stem = ConvNorm(1, backbone.stem.conv.out_features, 7, 2, rngs)
+            backbone.stem = conv_norm(1, backbone.stem.conv.out_features, 7, 2, rngs)
         self.detector = Detector(backbone, config, rngs)
         self.classifiers = nnx.Dict(
             {name: Mlp((config.width, 512, 128, 1), rngs) for name in ("selection", "abnormality")}

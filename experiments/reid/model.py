@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from experiments.shared.layers import at_least_float32, normal
 from experiments.shared.normalise import normalise
-from experiments.shared.resnet import ResNet, at_least_float32, normal
+from jaxpar.models import ResNet
 
 
 class StrongBaseline(nnx.Module):

@@ -36,7 +36,7 @@ class Semseg(VisionExperiment[SemsegSettings]):
         settings, network = self.settings, self.backbone_facts()
         if not settings.weights and not settings.arch:
             network["arch"] = "unet"
-        if network["arch"] == "unet" and (settings.freeze or (settings.weights and not self._earlier_run)):
+        if network["arch"] == "unet" and (settings.freeze or (self.weights and not self.weights.has_our_names)):
             raise jaxpar.InputError("--freeze and pretrained --weights are for the ResNets, not for the UNet.")
         classes = masks.find_classes(self.splits["train"].masks, self.layout.class_list(), settings)
         if not settings.skip_unreadable:  # Better now than after hours of training.

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from experiments.shared.layers import at_least_float32, conv_norm, normal
 from experiments.shared.normalise import normalise
-from experiments.shared.resnet import ConvNorm, ResNet, at_least_float32, halve_by_maximum, normal
+from jaxpar.models import ResNet
 
 
 def _conv(inputs: int, outputs: int, kernel: int, rngs: nnx.Rngs, *, gain: float = 2.0) -> nnx.Conv:
@@ -42,7 +43,7 @@ class UNet(nnx.Module):
         x, skips = self.backbone[0](images.astype(jnp.float32) / 127.5 - 1), []
         for stage in self.backbone[1:]:
             skips.append(x)
-            x = stage(halve_by_maximum(x, window=2))
+            x = stage(_halved(x))
         for stage, skip in zip(self.decoder, reversed(skips), strict=True):
             x = stage(jnp.concatenate([_resize_by_corners(x, *skip.shape[1:3]), skip], -1))
         return at_least_float32(self.head(x))
@@ -54,8 +55,8 @@ class Pyramid(nnx.Module):
     def __init__(self, backbone: ResNet, classes: int, rngs: nnx.Rngs) -> None:
         self.backbone = backbone
         width = backbone.channels[0]
-        self.laterals = nnx.List([ConvNorm(channels, width, 1, 1, rngs) for channels in backbone.channels])
-        self.blends = nnx.List([ConvNorm(width, width, 3, 1, rngs) for _ in backbone.channels[1:]])
+        self.laterals = nnx.List([conv_norm(channels, width, 1, 1, rngs) for channels in backbone.channels])
+        self.blends = nnx.List([conv_norm(width, width, 3, 1, rngs) for _ in backbone.channels[1:]])
         self.head = _conv(width, classes, 1, rngs, gain=0.1)
 
     def __call__(self, images: jax.Array) -> jax.Array:
@@ -65,6 +66,11 @@ class Pyramid(nnx.Module):
             x = nnx.relu(blend(skip + jax.image.resize(x, skip.shape, "bilinear")))
         logits = at_least_float32(self.head(x))
         return jax.image.resize(logits, (*images.shape[:3], logits.shape[-1]), "bilinear")
+
+
+def _halved(x: jax.Array) -> jax.Array:
+    """A max pool in float16 would make XLA gather the batch, as in the ResNet's stem."""
+    return nnx.max_pool(at_least_float32(x) if x.dtype == jnp.float16 else x, (2, 2), (2, 2)).astype(x.dtype)
 
 
 def _resize_by_corners(x: jax.Array, height: int, width: int) -> jax.Array:

@@ -1,4 +1,4 @@
-"""`python -m experiments NAME [train|eval|predict|check|plan] [FLAGS]`.
+"""`python -m experiments NAME [train|eval|predict|export|check|plan] [FLAGS]`.
 
 A setting comes from the first of: a flag, the `--config` file, the saved run (for `eval` and `predict`), its default.
 JAX is imported only once the arguments are known to be good, so help and typing mistakes are answered at once.
@@ -26,6 +26,7 @@ COMMANDS = {
     "train": "train, or resume the run in --out, then evaluate on the test data (the default)",
     "eval": "evaluate the run in --out, with its saved settings, or else --weights",
     "predict": "write the predictions of the run in --out, or else of --weights",
+    "export": "write the model of the run in --out to --to, in its original's layout",
     "check": "test that one train step gives one result on one device and several, padded and not",
     "plan": "compile the train step for --hardware, and tell whether it fits",
 }
@@ -101,6 +102,10 @@ def parse(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]:
         raise jaxpar.InputError("plan needs --hardware, such as h100:8, a100:1024 or v5e:16.")
     if command != "plan" and "hardware" in _named_fields(flags, settings_type):
         raise jaxpar.InputError(f"--hardware is only for plan, as in `{PROGRAM} {name} plan`. A run uses --devices.")
+    if command == "export" and not given.get("to"):
+        raise jaxpar.InputError("export needs --to: a new folder, or a .safetensors file.")
+    if command != "export" and "to" in _named_fields(flags, settings_type):
+        raise jaxpar.InputError(f"--to is only for export, as in `{PROGRAM} {name} export --out RUN --to PATH`.")
     if command in ("train", "check", "plan"):
         if given.get("steps") is not None:
             given.setdefault("epochs", None)
@@ -116,10 +121,9 @@ def parse(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]:
 
 
 def _require_weights(command: str, settings_type: type[Settings], given: dict[str, Any]) -> None:
-    """With no run, `eval` and `predict` work for an experiment that has `--weights`."""
+    """With no run, `eval`, `predict` and `export` work with `--weights`."""
     if not given.get("weights"):
-        otherwise = ", or give --weights" if hasattr(settings_type, "weights") else ""
-        raise jaxpar.InputError(f"{command} needs a trained run. Give its folder with --out{otherwise}.")
+        raise jaxpar.InputError(f"{command} needs a trained run. Give its folder with --out, or give --weights.")
     if given.get("checkpoint") is not None:
         raise jaxpar.InputError("--checkpoint chooses within a run. Give the run with --out, or leave the flag out.")
     settings_type(**given).check()

@@ -4,17 +4,22 @@ A package `experiments/NAME/` needs a one-line docstring in `__init__.py`, a sub
 and a subclass of `Experiment` in `experiment.py`. `experiments/digits` is the smallest example.
 """
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import optax
 from flax import nnx
 
 import jaxpar
+from experiments.shared.export import Export
 from experiments.shared.settings import Settings
+from experiments.shared.weights import Weights, named_arrays, shapes_by_name
+
+log = logging.getLogger("jaxpar.experiments")
 
 S = TypeVar("S", bound=Settings)
 
@@ -38,11 +43,33 @@ class Experiment(ABC, Generic[S]):
         settings: For `eval` and `predict`, the run's saved settings under the flags of this command.
         facts: What `find_facts` returned when the run was trained, after a trip through JSON; with no run,
             what `pretrained_facts` returns.
+        weights: What `--weights` names, if anything.
     """
 
-    def __init__(self, settings: S, facts: dict[str, Any] | None = None) -> None:
+    # What holds for runs that were stored before a fact was recorded.
+    FORMER_FACTS: ClassVar[dict[str, Any]] = {}
+
+    def __init__(self, settings: S, facts: dict[str, Any] | None = None, weights: Weights | None = None) -> None:
         self.settings = settings
+        self.weights = weights or (Weights(settings.weights) if settings.weights else None)
         self.facts = self.find_facts() if facts is None else facts
+
+    @classmethod
+    def settings_in(cls, weights: Weights, *, training: bool) -> dict[str, Any]:
+        """The settings that a checkpoint from elsewhere implies, such as which model it is. Flags win over them."""
+        return {}
+
+    @property
+    def origin(self) -> str | None:
+        """The pretrained model that has the tokenizer: `--weights`, or if that is a run's, what the run goes back to.
+
+        An experiment that needs it after training adds `origin_facts()` to its facts.
+        """
+        facts = getattr(self, "facts", {})  # While `find_facts` runs, there are none yet.
+        return facts.get("pretrained", self.weights.origin if self.weights else None)
+
+    def origin_facts(self) -> dict[str, Any]:
+        return {} if self.origin == self.settings.weights else {"pretrained": self.origin}
 
     def find_facts(self) -> dict[str, Any]:
         """What the model needs to know of the training data, such as its class names, as JSON values.
@@ -55,7 +82,7 @@ class Experiment(ABC, Generic[S]):
     def pretrained_facts(self) -> dict[str, Any]:
         """The facts for `eval` and `predict` with `--weights` and no run, which use `initial_model` as it is.
 
-        Only an experiment whose settings have a `weights` field is asked. `facts` is empty meanwhile.
+        `facts` is empty meanwhile. Weights that this experiment wrote bring their own, and then this is not asked.
         """
         raise jaxpar.InputError("These weights need training first. Train with them, then give that run as --out.")
 
@@ -75,8 +102,38 @@ class Experiment(ABC, Generic[S]):
         """A new model, built from `settings` and `facts` alone."""
 
     def initial_model(self, rngs: nnx.Rngs) -> nnx.Module:
-        """The model that training starts from. Load `--weights` here, so that a finished run doesn't need them."""
-        return self.model(rngs)
+        """The model that training starts from. Only this loads `--weights`, so a finished run doesn't need them."""
+        if self.weights is None:
+            return self.model(rngs)
+        return (self.warm_started if self.weights.has_our_names else self.pretrained_model)(self.weights, rngs)
+
+    def pretrained_model(self, weights: Weights, rngs: nnx.Rngs) -> nnx.Module:
+        """The model with the weights of an original's checkpoint, or of an export in that layout."""
+        weights.tensors  # noqa: B018 (If it is absent or damaged, that is the better message.)
+        raise jaxpar.InputError(f"--weights {weights} is neither a jaxpar run nor an export of one.")
+
+    def warm_started(self, weights: Weights, rngs: nnx.Rngs) -> nnx.Module:
+        """The model with all of an earlier run's weights, or with the part that doesn't depend on its classes."""
+        model = self.model(rngs)
+        if self.has_classes_of(weights, model):
+            return weights.fill(model)
+        log.info("%s was trained on other classes, so this run gets a new head.", weights)
+        return weights.fill(model, self.is_for_any_classes)
+
+    def has_classes_of(self, weights: Weights, model: nnx.Module) -> bool:
+        """Where no facts are kept with the weights, their shapes decide."""
+        if weights.facts:
+            kept = [key for key in self.facts if key not in ("files", *self.FORMER_FACTS)]
+            return all(weights.facts.get(key) == self.facts[key] for key in kept)
+        return shapes_by_name(model) == {name: array.shape for name, array in weights.tensors.items()}
+
+    def is_for_any_classes(self, name: str) -> bool:
+        """Whether the array with this name is taken from a run on other classes."""
+        return "head" not in name.split("/")
+
+    def export(self, model: Any, to: Export) -> None:
+        """Writes a trained model in its original's layout. This default is for a model that has no original."""
+        to.write(named_arrays(model))
 
     @abstractmethod
     def loss(self, model: Any, batch: Any, ctx: jaxpar.Context) -> Any:

@@ -1,6 +1,5 @@
-"""`train`, `eval`, `predict`, `check` and `plan`, for any experiment."""
+"""`train`, `eval`, `predict`, `export`, `check` and `plan`, for any experiment."""
 
-import dataclasses
 import json
 import logging
 import math
@@ -18,7 +17,9 @@ import jaxpar
 from experiments.shared import catalog
 from experiments.shared.config import holds_results, saved_values, typed_values
 from experiments.shared.experiment import Experiment, RunLength
+from experiments.shared.export import Export
 from experiments.shared.settings import Settings
+from experiments.shared.weights import Weights
 
 log = logging.getLogger("jaxpar.experiments")
 
@@ -26,6 +27,7 @@ MOST_EMULATED_DEVICES = 64  # Each costs threads, so a mistyped count would stal
 _DEVICES_TO_CHECK = 4
 _STEP_SETTINGS = ("batch_size", "strategy", "fsdp_group", "seed", "precision", "matmul_precision", "remat")
 _STEP_OPTIONS = ("sampler", "collate", "trainable", "scalars", "ema", "after_step")
+_MODEL_FACTS = ("arch", "width", "encoder", "decoder", "pretrained", "layout", "stem_relu", "shift_every")
 _XLA_COUNT_FLAG = "xla_force_host_platform_device_count"
 
 
@@ -35,16 +37,17 @@ def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
     settings.require_positive("devices")
     _start_jax(settings, settings.devices)
     _require_devices(settings.devices)
-    experiment_type = _experiment_type(name)
     out = None if settings.out is None else Path(settings.out).expanduser()
     if command == "train":
-        return _train(name, experiment_type(settings), out)
+        return _train(name, _for_training(name, given), out)
 
     if out is None:
-        experiment, model = _from_weights(experiment_type, settings)
+        experiment, model = _from_weights(name, given)
     else:
-        experiment, model = _from_run(name, experiment_type, given, out)
+        experiment, model = _from_run(name, given, out)
     settings = experiment.settings
+    if command == "export":
+        return _export(name, experiment, model)
     # This trainer knows nothing of the run's folder, so it can't change it.
     trainer = _trainer(experiment, model, optax.identity(), accumulate=min(settings.accumulate, settings.batch_size))
     if command == "eval":
@@ -55,9 +58,9 @@ def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
 
 def check(name: str, given: dict[str, Any]) -> jaxpar.CheckReport:
     """Checks the run's first batch as its last step would take it, since a loss may add terms as the run goes on."""
-    settings = dataclasses.replace(catalog.settings_type(name)(**given), out=None)
+    settings = catalog.settings_type(name)(**given)
     _start_jax(settings, settings.devices or _DEVICES_TO_CHECK)
-    experiment, train, length, options = _before_training(name, settings)
+    experiment, train, length, options = _before_training(name, given | {"out": None})
     return jaxpar.check(
         experiment.initial_model(nnx.Rngs(settings.seed)),
         experiment.loss,
@@ -71,9 +74,9 @@ def check(name: str, given: dict[str, Any]) -> jaxpar.CheckReport:
 
 def plan(name: str, given: dict[str, Any]) -> jaxpar.Plan:
     """Compiles the run's first step for `--hardware`."""
-    settings = dataclasses.replace(catalog.settings_type(name)(**given), out=None)
+    settings = catalog.settings_type(name)(**given)
     jaxpar.init(devices="cpu")
-    experiment, train, length, options = _before_training(name, settings)
+    experiment, train, length, options = _before_training(name, given | {"out": None})
     return jaxpar.plan(
         lambda: experiment.model(nnx.Rngs(settings.seed)),
         experiment.optimizer(length),
@@ -84,10 +87,10 @@ def plan(name: str, given: dict[str, Any]) -> jaxpar.Plan:
     )
 
 
-def _before_training(name: str, settings: Settings) -> tuple[Experiment[Any], Any, RunLength, dict[str, Any]]:
+def _before_training(name: str, given: dict[str, Any]) -> tuple[Experiment[Any], Any, RunLength, dict[str, Any]]:
     """The experiment, its training data, the run's length, and the options that decide a step."""
-    experiment = _experiment_type(name)(settings)
-    experiment.facts = json.loads(json.dumps(experiment.facts))
+    experiment = _for_training(name, given)
+    settings = experiment.settings
     train, fit_options = experiment.train_data(), experiment.fit_options()
     own = fit_options | experiment.trainer_options()
     options = {key: getattr(settings, key) for key in (*_STEP_SETTINGS, "accumulate")}
@@ -124,11 +127,12 @@ def _require_devices(devices: int | None) -> None:
 
 def _train(name: str, experiment: Experiment[Any], out: Path | None) -> dict[str, float]:
     settings = experiment.settings
-    experiment.facts = json.loads(json.dumps(experiment.facts))
     if out is None:
         log.info("Nothing will be saved: give --out DIR to keep the run.")
     elif holds_results(out):
-        _require_same_facts(_saved_metadata(name, out)["facts"], experiment.facts, out)
+        saved = _saved_metadata(name, out)["facts"]
+        experiment.facts |= {key: value for key, value in experiment.FORMER_FACTS.items() if key not in saved}
+        _require_same_facts(experiment.FORMER_FACTS | saved, experiment.facts, out)
 
     if settings.precision.endswith("16") and jax.default_backend() == "cpu":
         log.info("A CPU gains nothing from %s, and may be much faster with --precision float32.", settings.precision)
@@ -166,30 +170,74 @@ def _train(name: str, experiment: Experiment[Any], out: Path | None) -> dict[str
     return experiment.evaluate(trainer, test)
 
 
-def _from_weights(experiment_type: type[Experiment[Any]], settings: Settings) -> tuple[Experiment[Any], nnx.Module]:
-    experiment = experiment_type(settings, {})
-    experiment.facts = json.loads(json.dumps(experiment.pretrained_facts()))
-    return experiment, experiment.initial_model(nnx.Rngs(settings.seed))
+def _for_training(name: str, given: dict[str, Any]) -> Experiment[Any]:
+    weights = Weights(given["weights"]) if given.get("weights") else None
+    implied = _implied_settings(name, weights, training=True) if weights else {}
+    experiment = _experiment_type(name)(catalog.settings_type(name)(**implied | given), weights=weights)
+    experiment.facts = json.loads(json.dumps(experiment.facts))
+    return experiment
 
 
-def _from_run(
-    name: str, experiment_type: type[Experiment[Any]], given: dict[str, Any], out: Path
-) -> tuple[Experiment[Any], nnx.Module]:
+def _implied_settings(name: str, weights: Weights, *, training: bool) -> dict[str, Any]:
+    if weights.experiment != name:
+        return _experiment_type(name).settings_in(weights, training=training)
+    settings_type = catalog.settings_type(name)
+    saved = {key: value for key, value in weights.description["settings"].items() if key in settings_type.MODEL}
+    return typed_values(saved, settings_type, origin=str(weights))
+
+
+def _from_weights(name: str, given: dict[str, Any]) -> tuple[Experiment[Any], nnx.Module]:
+    weights, experiment_type = Weights(given["weights"]), _experiment_type(name)
+    is_whole = weights.has_our_names and weights.experiment in (name, None)
+    if weights.experiment == name:
+        experiment = _restored(name, weights.description, given, str(weights))
+    elif is_whole:  # Nothing says what it was trained on, so the data must.
+        experiment = _for_training(name, given)
+    else:
+        settings = catalog.settings_type(name)(**_implied_settings(name, weights, training=False) | given)
+        experiment = experiment_type(settings, {}, weights)
+        experiment.facts = json.loads(json.dumps(experiment.pretrained_facts()))
+    rngs = nnx.Rngs(experiment.settings.seed)
+    if weights.is_run and is_whole:
+        return experiment, jaxpar.load_weights(experiment.model(rngs), weights.location)
+    return experiment, weights.fill(experiment.model(rngs)) if is_whole else experiment.initial_model(rngs)
+
+
+def _from_run(name: str, given: dict[str, Any], out: Path) -> tuple[Experiment[Any], nnx.Module]:
     if given.get("weights"):
         if not (out / "config.json").exists():
             raise jaxpar.InputError(
                 f"{out} holds no run. To use --weights alone, leave out --out; predict writes to --predictions."
             )
         log.info("Using the weights of the run in %s. To use --weights as they are, leave out --out.", out)
-    saved, settings_type = _saved_metadata(name, out), catalog.settings_type(name)
-    inherited = typed_values(saved["settings"], settings_type, origin=f"the run in {out}")
-    if saved_values(settings_type(**inherited | given))["data"] != inherited["data"]:
+    saved = _saved_metadata(name, out)
+    if given.get("weights"):  # It says where the tokenizer is now.
+        saved["facts"].pop("pretrained", None)
+    experiment = _restored(name, saved, given, f"the run in {out}")
+    settings = experiment.settings
+    return experiment, jaxpar.load_weights(experiment.model(nnx.Rngs(settings.seed)), out, settings.checkpoint)
+
+
+def _restored(name: str, saved: dict[str, Any], given: dict[str, Any], origin: str) -> Experiment[Any]:
+    """The experiment as a run left it, under the flags of this command."""
+    settings_type, experiment_type = catalog.settings_type(name), _experiment_type(name)
+    inherited = typed_values(saved["settings"], settings_type, origin=origin)
+    if saved_values(settings_type(**inherited | given))["data"] != inherited.get("data"):
         own = (*settings_type.PARTS_OF_DATA, "encoding")
         inherited = {name: value for name, value in inherited.items() if name not in own}
     settings = settings_type(**inherited | given)
     settings.check()
-    experiment = experiment_type(settings, saved["facts"])
-    return experiment, jaxpar.load_weights(experiment.model(nnx.Rngs(settings.seed)), out, settings.checkpoint)
+    return experiment_type(settings, experiment_type.FORMER_FACTS | saved["facts"])
+
+
+def _export(name: str, experiment: Experiment[Any], model: nnx.Module) -> dict[str, Any]:
+    settings = experiment.settings
+    local = (*settings.PATHS, *settings.PARTS_OF_DATA)  # The file may be passed on, and these mean nothing there.
+    kept = {key: value for key, value in saved_values(settings).items() if key not in local}
+    description = {"experiment": name, "settings": kept, "facts": experiment.facts | experiment.origin_facts()}
+    if jaxpar.cluster.rank() == 0:
+        experiment.export(model, Export(str(settings.to), settings.overwrite, description))
+    return {"export": settings.to}
 
 
 def _trainer(
@@ -235,7 +283,7 @@ def _saved_metadata(name: str, out: Path) -> dict[str, Any]:
 
 def _require_same_facts(saved: dict[str, Any], found: dict[str, Any], out: Path) -> None:
     for key, value in found.items():
-        if saved.get(key) != value and key in ("arch", "width", "encoder", "decoder"):
+        if saved.get(key) != value and key in _MODEL_FACTS:
             raise jaxpar.InputError(
                 f"The run in {out} has another model: its {key} is {reprlib.repr(saved.get(key))}, not "
                 f"{reprlib.repr(value)}. Give the same --weights and model flags, or another --out."

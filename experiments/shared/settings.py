@@ -30,6 +30,8 @@ class Settings:
     PATHS: ClassVar[tuple[str, ...]] = ("data",)
     # These name files of the run's own `--data`, so they don't apply to another.
     PARTS_OF_DATA: ClassVar[tuple[str, ...]] = ()
+    # These decide which model is built, so training takes them from a run or an export that is given as `--weights`.
+    MODEL: ClassVar[tuple[str, ...]] = ()
     # These describe one command or one machine, so `eval` and `predict` don't inherit them from the run.
     NOT_SAVED: ClassVar[tuple[str, ...]] = (
         "out",
@@ -40,6 +42,8 @@ class Settings:
         "worker_processes",
         "checkpoint",
         "predictions",
+        "to",
+        "overwrite",
         "profile",
         "compilation_cache",
         "cloud_tpu",
@@ -53,6 +57,8 @@ class Settings:
     """That of the data's tables and lists, such as cp1250 or gbk; None detects it."""
     out: Folder = None
     """The run folder. Training resumes from it; without one, nothing is saved."""
+    weights: Annotated[str | None, tyro.conf.arg(metavar="PATH")] = None
+    """An earlier run or an export of one, to start from, or to evaluate and predict with."""
     devices: int | None = None
     """How many devices, over all processes; None uses all. With no accelerator, CPU devices are emulated."""
     strategy: Literal["sharded", "pmap", "fsdp"] = "sharded"
@@ -96,9 +102,13 @@ class Settings:
     save_every_minutes: float | None = None
     """Also save a checkpoint every so many minutes."""
     checkpoint: Annotated[str | None, tyro.conf.arg(metavar="{best,latest,STEP}")] = None
-    """The checkpoint for eval and predict; None takes the best, else the latest."""
+    """The checkpoint for eval, predict and export; None takes the best, else the latest."""
     predictions: Folder = None
     """Where predict writes; None is OUT-predictions, beside the run folder, or with no run ./predictions."""
+    to: PathOrUrl = None
+    """Where export writes: a folder, or a .safetensors file."""
+    overwrite: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
+    """Let export replace what is there."""
     profile: Annotated[tuple[int, int] | None, tyro.conf.arg(metavar="FIRST LAST")] = None
     """Trace these steps with JAX's profiler, into tensorboard/ in the run folder."""
     compilation_cache: bool = True

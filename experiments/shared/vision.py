@@ -1,6 +1,5 @@
 """What the experiments on the shared ResNet have in common: the backbone, its first weights, and the schedule."""
 
-import logging
 import os
 from functools import cached_property
 from pathlib import Path
@@ -12,11 +11,10 @@ from flax import nnx
 
 import jaxpar
 from experiments.shared.experiment import Experiment, RunLength
-from experiments.shared.resnet import ResNet, at_least_float32
+from experiments.shared.layers import at_least_float32, resnet
 from experiments.shared.resnet_weights import ResNetWeights
 from experiments.shared.vision_settings import VisionSettings
-
-log = logging.getLogger("jaxpar.experiments")
+from experiments.shared.weights import Weights
 
 V = TypeVar("V", bound=VisionSettings)
 
@@ -33,32 +31,14 @@ class VisionExperiment(Experiment[V]):
 
     @cached_property
     def pretrained(self) -> ResNetWeights:
-        if self._earlier_run:
-            raise jaxpar.InputError(
-                f"{self._earlier_run} is a run. To evaluate it or predict with it, give it as --out."
-            )
-        return ResNetWeights(str(self.settings.weights))
-
-    @property
-    def _earlier_run(self) -> Path | None:
-        path = Path(self.settings.weights).expanduser() if self.settings.weights else None
-        return path if path and (path / "checkpoints").is_dir() else None
-
-    @cached_property
-    def _earlier_metadata(self) -> dict[str, Any]:
-        metadata: Any = jaxpar.read_config(str(self._earlier_run)).get("metadata")
-        name = type(self).__module__.split(".")[-2]
-        if not isinstance(metadata, dict) or metadata.get("experiment") != name:
-            raise jaxpar.InputError(
-                f"--weights {self._earlier_run} is no {name} run. Give one, or a pretrained ResNet."
-            )
-        return metadata
+        assert self.weights is not None
+        return ResNetWeights(self.weights)
 
     def backbone_facts(self) -> dict[str, Any]:
         settings = self.settings
-        if self._earlier_run:
-            found = self._earlier_metadata["facts"]
-        elif settings.weights:
+        if self.weights and self.weights.has_our_names:
+            found = self.weights.facts
+        elif self.weights:
             found = {"arch": self.pretrained.arch, "width": self.pretrained.width}
         elif settings.freeze:
             raise jaxpar.InputError("--freeze would keep random weights. Give --weights too.")
@@ -69,30 +49,20 @@ class VisionExperiment(Experiment[V]):
             "width": settings.width or found.get("width", 64),
         }
 
-    def backbone(self, rngs: nnx.Rngs, *, last_stride: int = 2) -> ResNet:
-        resnet = ResNet(self.facts["arch"], width=self.facts["width"], last_stride=last_stride, rngs=rngs)
+    def backbone(self, rngs: nnx.Rngs, **options: Any) -> jaxpar.models.ResNet:
+        backbone = resnet(self.facts["arch"], width=self.facts["width"], rngs=rngs, **options)
         if self.settings.freeze:
-            for part in (resnet.stem, *resnet.stages[: self.settings.freeze]):
+            for part in (backbone.stem, *backbone.stages[: self.settings.freeze]):
                 jaxpar.nn.pin_eval(part)
-        return resnet
+        return backbone
 
-    def initial_model(self, rngs: nnx.Rngs) -> nnx.Module:
+    def pretrained_model(self, weights: Weights, rngs: nnx.Rngs) -> nnx.Module:
         model: Any = self.model(rngs)
-        if self._earlier_run:
-            return self._warm_started(model, self._earlier_run, rngs)
-        if self.settings.weights:
-            self.pretrained.fill(model.backbone, self.pretrained_head(model))
+        self.pretrained.fill(model.backbone, self.pretrained_head(model))
         return model
 
-    def _warm_started(self, model: Any, run: Path, rngs: nnx.Rngs) -> nnx.Module:
-        """All of a run's weights; or only its backbone, if it was trained on other classes."""
-        facts = self._earlier_metadata["facts"] | self.backbone_facts()
-        if all(facts.get(key) == value for key, value in self.facts.items() if key != "files"):
-            return jaxpar.load_weights(model, run)
-        earlier: Any = jaxpar.load_weights(type(self)(self.settings, facts).model(rngs), run)
-        log.info("%s was trained on other classes, so only its backbone is taken.", run)
-        model.backbone = earlier.backbone
-        return model
+    def is_for_any_classes(self, name: str) -> bool:
+        return name.startswith("backbone/")
 
     def pretrained_head(self, model: Any) -> nnx.Linear | None:
         """The layer that takes the pretrained classifier, if any does."""

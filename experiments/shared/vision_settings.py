@@ -29,7 +29,7 @@ class VisionSettings(Settings):
     DATA: ClassVar[str]  # What --data must be, for the message when it is missing.
 
     weights: Annotated[str | None, tyro.conf.arg(metavar="NAME|PATH")] = None
-    """Start from a pretrained ResNet (a hub name or a safetensors file), or from another run's folder."""
+    """A pretrained ResNet (a hub name, a folder or a file), the original's checkpoint, a run or an export."""
     arch: Literal["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"] | None = None
     """The ResNet. None is that of --weights, else resnet50."""
     width: int | None = None

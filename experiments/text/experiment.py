@@ -17,17 +17,16 @@ from flax import nnx
 
 import jaxpar
 from experiments.shared.experiment import Experiment, RunLength
+from experiments.shared.export import Export
 from experiments.shared.splits import Splits
 from experiments.shared.text_files import write_csv
-from experiments.shared.transformer.bert import BertClassifier, BertConfig
-from experiments.shared.transformer.bert_weights import BertWeights
-from experiments.shared.transformer.blocks import BlockConfig
-from experiments.shared.transformer.tokenizer import load_tokenizer
+from experiments.shared.weights import Weights
 from experiments.text import columns, labels
 from experiments.text.cache import Tokenised
 from experiments.text.data import Examples, batching, find_tables, require_same_batches
 from experiments.text.settings import TextSettings
 from experiments.text.sharded import TableFile
+from jaxpar.models import Bert, BertConfig, load_tokenizer
 
 log = logging.getLogger("jaxpar.experiments")
 
@@ -36,17 +35,29 @@ USUAL_MAX_LENGTH = 128
 
 class Text(Experiment[TextSettings]):
     @cached_property
-    def pretrained(self) -> BertWeights:
-        return BertWeights(str(self.settings.weights))
+    def known_classes(self) -> list[str]:
+        """What the head of `--weights` tells apart; nothing if it has none that classifies whole texts."""
+        assert self.weights is not None
+        if self.weights.has_our_names:
+            return list(self.weights.facts["classes"])
+        classes = nnx.eval_shape(partial(jaxpar.models.load, self.weights.location)).classes
+        return list(classes) if len(classes) > 1 else []
 
     @cached_property
     def config(self) -> BertConfig:
-        saved = getattr(self, "facts", {}).get("encoder")  # While `find_facts` runs, there are none yet.
-        return BertConfig(**saved | {"block": BlockConfig(**saved["block"])}) if saved else self.pretrained.config
+        assert self.weights is not None
+        # While `find_facts` runs, there are no facts yet.
+        if saved := getattr(self, "facts", {}).get("encoder") or self.weights.facts.get("encoder"):
+            return BertConfig(**saved)
+        if self.weights.has_our_names:
+            raise jaxpar.InputError(
+                f"--weights {self.weights} names no BERT's sizes and tokenizer. Give a text run, or export it again."
+            )
+        return BertConfig.read(self.weights.location)
 
     @cached_property
     def tokenizer(self) -> Any:
-        weights, config = self.settings.weights, self.config
+        config, weights = self.config, self.origin
         saved = getattr(self, "facts", {}).get("vocabulary")
         if saved and Path(str(weights)).is_absolute() and not Path(str(weights)).exists():
             raise jaxpar.InputError(f"The run needs its tokenizer, but {weights} is gone. Give its place as --weights.")
@@ -100,7 +111,7 @@ class Text(Experiment[TextSettings]):
     def find_facts(self) -> dict[str, Any]:
         train = self.splits["train"]
         labels.check_training_labels(train.labels, np.bincount(train.rows["label"]).tolist(), train.file)
-        known = self.pretrained.classes
+        known = self.known_classes
         by_output = {labels.class_of(label, known, numbered=True): label for label in train.labels}
         keeps_head = len(train.labels) == len(known) and set(by_output) == set(range(len(known)))
         return {
@@ -110,14 +121,15 @@ class Text(Experiment[TextSettings]):
             "encoder": dataclasses.asdict(self.config),
             "vocabulary": _vocabulary_digest(self.tokenizer),
             **self.splits.facts(),
+            **self.origin_facts(),
         }
 
     def pretrained_facts(self) -> dict[str, Any]:
-        if not self.pretrained.classes:
+        if not (self.config and self.known_classes):
             raise jaxpar.InputError(
                 f"{self.settings.weights} has no head that classifies texts. Train one, and give that run as --out."
             )
-        return {"classes": self.pretrained.classes, "pretrained_head": True, "numbered": True}
+        return {"classes": self.known_classes, "pretrained_head": True, "numbered": True}
 
     def train_data(self) -> Any:
         return self.splits.train()
@@ -129,15 +141,28 @@ class Text(Experiment[TextSettings]):
     def test_data(self) -> Any:
         return self.splits.test(self.facts)
 
-    def model(self, rngs: nnx.Rngs) -> BertClassifier:
-        """Zeros that take no memory, for a checkpoint to replace: drawing a hundred million weights takes seconds."""
-        shapes = nnx.eval_shape(lambda: BertClassifier(self.config, len(self.facts["classes"]), nnx.Rngs(0)))
-        return jax.tree.map(lambda weight: np.broadcast_to(np.float32(0), weight.shape), shapes)
+    def model(self, rngs: nnx.Rngs) -> Bert:
+        """A new head on zeros that take no memory, for a checkpoint to replace: drawing the rest takes seconds."""
+        shapes = nnx.eval_shape(lambda: Bert(self.config, self.facts["classes"], nnx.Rngs(0)))
+        model = jax.tree.map(lambda weight: np.broadcast_to(np.float32(0), weight.shape), shapes)
+        model.head = nnx.Linear(
+            *shapes.head.kernel.shape, kernel_init=nnx.initializers.truncated_normal(0.02), rngs=rngs
+        )
+        return model
 
-    def initial_model(self, rngs: nnx.Rngs) -> BertClassifier:
-        return self.pretrained.classifier(None if self.facts["pretrained_head"] else len(self.facts["classes"]), rngs)
+    def pretrained_model(self, weights: Weights, rngs: nnx.Rngs) -> Bert:
+        classes = None if self.facts["pretrained_head"] else self.facts["classes"]
+        log.info("Loading %s, with %s head.", weights, "its" if classes is None else "a new")
+        return jaxpar.models.load(weights.location, classes=classes, rngs=rngs)
 
-    def loss(self, model: BertClassifier, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
+    def has_classes_of(self, weights: Weights, model: nnx.Module) -> bool:
+        return bool(self.facts["pretrained_head"])
+
+    def export(self, model: Bert, to: Export) -> None:
+        self.tokenizer  # noqa: B018 (It must still be the one that the run was trained with.)
+        jaxpar.models.save(model, to.folder, tokenizer=self.origin)
+
+    def loss(self, model: Bert, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
         logits, label = _logits(model, batch), batch["label"]
         metrics = {"accuracy": jaxpar.metrics.top_k(logits, label)}
         if not ctx.training:
@@ -187,11 +212,12 @@ class Text(Experiment[TextSettings]):
         return {"examples": len(data)}
 
 
-def _logits(model: BertClassifier, batch: dict[str, jax.Array]) -> jax.Array:
-    return model(batch["ids"], batch["length"], batch["first_length"])
+def _logits(model: Bert, batch: dict[str, jax.Array]) -> jax.Array:
+    places = jnp.arange(batch["ids"].shape[1])
+    return model(batch["ids"], places < batch["length"][:, None], places >= batch["first_length"][:, None])
 
 
-def _likeliest(model: BertClassifier, batch: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
+def _likeliest(model: Bert, batch: dict[str, jax.Array]) -> tuple[jax.Array, jax.Array]:
     logits = _logits(model, batch)
     return logits.argmax(-1), jax.nn.softmax(logits).max(-1)
 

@@ -27,7 +27,7 @@ class TextSettings(Settings):
     """The run's total length in passes over the data."""
 
     weights: Annotated[str | None, tyro.conf.arg(metavar="NAME|DIR")] = None
-    """A pretrained BERT or DistilBERT with its tokenizer: a hub name or a folder."""
+    """A pretrained BERT or DistilBERT with its tokenizer: a hub name or a folder. Or a run, or an export of one."""
     text_column: Column = None
     """The column of the text, by its name or its number from 1. None finds it."""
     pair_column: Column = None

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from experiments.shared.normalise import normalise
-from experiments.shared.resnet import ResNet
+from jaxpar.models import ResNet
 
 
 def temporal_shift(x: jax.Array, frames: int) -> jax.Array:

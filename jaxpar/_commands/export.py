@@ -10,12 +10,14 @@ import numpy as np
 import tyro
 
 from jaxpar._errors import InputError
+from jaxpar.checkpoint._run_folder import read_config
 from jaxpar.checkpoint._weights import find_weights
 
 FORMAT_VERSION = 1
 
 _TYPES = {"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 _TYPES |= {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)}
+_OTHER_FORMATS = (".onnx", ".pth", ".pt", ".bin", ".ckpt", ".tar", ".npz", ".h5", ".keras", ".pb", ".tflite", ".pkl")
 
 Flag = Annotated[bool, tyro.conf.FlagCreatePairsOff]
 
@@ -32,10 +34,18 @@ def export(run: Path, file: Path, /, checkpoint: str | None = None, ema: Flag = 
     """
     if file.is_dir():
         raise InputError(f"{file} is a folder. Name the file, such as {file / 'model.safetensors'}.")
+    if file.suffix.lower() in _OTHER_FORMATS:
+        raise InputError(
+            f"export writes safetensors, not {file.suffix}: name the file {file.with_suffix('.safetensors')}. For "
+            "PyTorch's names and shapes, use `python -m experiments NAME export --out RUN --to PATH` or "
+            "jaxpar.models.save. docs/models.md shows the way on from there to .pth and ONNX."
+        )
     if file.exists() and not overwrite:
         raise InputError(f"{file} exists. Name another file, or give --overwrite.")
     step, described, arrays = find_weights(run, checkpoint, ema=ema)
     metadata = {"producer": "jaxpar", "format_version": str(FORMAT_VERSION), "step": str(step), "ema": str(ema).lower()}
+    if (own := read_config(run).get("metadata")) is not None:  # An experiment rebuilds its model from this.
+        metadata["metadata"] = json.dumps(own)
     partial = file.with_name(f".{file.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as opened:

@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 from scipy.special import softmax
 
-from experiments.shared.transformer import blocks
+from jaxpar.models import _blocks as blocks
 
 QUERIES, KEYS, VALUES = np.random.default_rng(0).normal(size=(3, 3, 2, 6, 8)).astype(jnp.bfloat16)
 SEGMENTS = np.array([[1, 1, 2, 2, 2, 0], [1, 1, 1, 1, 1, 1], [1, 2, 3, 3, 0, 0]])

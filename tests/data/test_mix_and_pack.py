@@ -159,7 +159,7 @@ def test_a_packed_mixture_gives_the_same_rows_with_any_workers_and_devices_and_r
 
 @pytest.mark.external
 def test_packing_fills_98_percent_on_sst2(real_data):
-    from experiments.shared.transformer.tokenizer import load_tokenizer
+    from jaxpar.models import load_tokenizer
 
     tokenizer = load_tokenizer("distilbert/distilgpt2")
     for name in ("train.tsv", "dev.tsv"):

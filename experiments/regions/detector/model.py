@@ -14,7 +14,8 @@ import jaxpar
 from experiments.regions.detector import boxes as geometry
 from experiments.regions.detector.targets import Truth, box_error, sample_anchors, sample_proposals
 from experiments.regions.layers import Mlp, linear, take
-from experiments.shared.resnet import ResNet, at_least_float32, normal
+from experiments.shared.layers import at_least_float32, normal
+from jaxpar.models import ResNet
 
 ANCHOR_SAMPLES = 256
 NMS_THRESHOLD = 0.7

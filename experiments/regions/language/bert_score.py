@@ -5,11 +5,8 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 
-from experiments.shared.transformer.bert import BertClassifier
-from experiments.shared.transformer.bert_weights import BertWeights
-from experiments.shared.transformer.tokenizer import load_tokenizer
+from jaxpar.models import Bert, BertConfig, load, load_tokenizer
 
 # The layers that BERTScore's authors chose for the uncased base models.
 _DISTILBERT_LAYERS, _BERT_LAYERS = 5, 9
@@ -19,7 +16,8 @@ _PADDED_TO = 32
 
 class BertScore:
     def __init__(self, location: str) -> None:
-        self._model = BertWeights(location).classifier(1, nnx.Rngs(0))
+        BertConfig.read(location)  # It refuses any other kind of model.
+        self._model = load(location, classes=1)
         self._tokenizer = load_tokenizer(location)
         self._tokenizer.enable_truncation(self._model.config.positions)
         self._directions = functools.lru_cache(_REMEMBERED_SENTENCES)(self._embed)
@@ -40,10 +38,6 @@ class BertScore:
 
 
 @jax.jit
-def _states(model: BertClassifier, ids: jax.Array, length: jax.Array) -> jax.Array:
-    places = jnp.arange(len(ids))
-    x = model.words(ids) + model.positions(places)
-    x = model.norm(x if model.segments is None else x + model.segments(jnp.zeros_like(ids)))
-    for block in list(model.blocks)[: _DISTILBERT_LAYERS if model.config.distilled else _BERT_LAYERS]:
-        x = block(x, places < length)
-    return x
+def _states(model: Bert, ids: jax.Array, length: jax.Array) -> jax.Array:
+    layers = _DISTILBERT_LAYERS if model.config.distilled else _BERT_LAYERS
+    return model.states(ids, jnp.arange(len(ids)) < length, layers=layers)

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 
 from experiments.regions.language.cache import PAGE, LayerCache, pages_for
 from experiments.regions.layers import take
-from experiments.shared.transformer.gpt2 import Gpt2, Prefix
+from jaxpar.models import Gpt2, Prefix
 
 T = TypeVar("T")
 

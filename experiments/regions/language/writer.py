@@ -10,7 +10,7 @@ from flax import nnx
 import jaxpar
 from experiments.regions.language.search import Search, Starts
 from experiments.regions.layers import Mlp, linear, take
-from experiments.shared.transformer.gpt2 import Gpt2, Prefix
+from jaxpar.models import Gpt2, Prefix
 
 _SHORTEST_BUCKET = 24
 

@@ -9,7 +9,7 @@ from flax import nnx
 import jaxpar
 from experiments.lm.experiment import Lm
 from experiments.lm.settings import LmSettings
-from experiments.shared.transformer.gpt2 import Gpt2, Gpt2Config
+from jaxpar.models import Gpt2, Gpt2Config
 from tests.data.files import write_jsonl, write_parquet
 from tests.experiments.regions.tiny import random_gpt2
 from tests.experiments.shared.commands import refusal, run

@@ -16,8 +16,7 @@ from experiments.regions.language.search import Search
 from experiments.regions.language.writer import Writer
 from experiments.regions.settings import RegionsSettings
 from experiments.shared.cli import parse
-from experiments.shared.transformer.gpt2 import Gpt2
-from experiments.shared.transformer.tokenizer import load_tokenizer
+from jaxpar.models import load, load_tokenizer
 from tests.experiments.regions.tiny import FLAGS
 from tests.experiments.shared.commands import run
 
@@ -48,7 +47,7 @@ def test_distilgpt2_gives_the_tokens_of_transformers_on_20_prompts(beams):
     tokenizer = load_tokenizer(generation.WEIGHTS)
     prompts, full_stop = [tokenizer.encode(text).ids for text in generation.PROMPTS[:60:3]], tokenizer.token_to_id(".")
     theirs = generation_transformers.generator(generation.WEIGHTS, beams=beams, end_token=full_stop, max_tokens=14)
-    ours = generation.generator(Gpt2.pretrained(generation.WEIGHTS), Search(full_stop, beams, 14, slots=3))
+    ours = generation.generator(load(generation.WEIGHTS), Search(full_stop, beams, 14, slots=3))
 
     expected = theirs(prompts, 20)
 
@@ -61,7 +60,7 @@ def test_pseudo_self_attention_is_one_more_cached_slot_that_takes_no_position(sm
     from transformers import DynamicCache
 
     theirs, folder = small_gpt2
-    writer, rng = Writer(Gpt2.pretrained(str(folder)), 5, nnx.Rngs(0)), np.random.default_rng(0)
+    writer, rng = Writer(load(str(folder)), 5, nnx.Rngs(0)), np.random.default_rng(0)
     features, tokens = rng.normal(size=(3, 5)).astype(np.float32), rng.integers(257, size=(3, 6))
 
     def dense(layer, x):

@@ -10,7 +10,7 @@ from scipy.special import log_softmax
 from experiments.regions.language.writer import Writer
 from experiments.regions.settings import RegionsSettings
 from experiments.regions.stages import TERMS, Plateau, Stages
-from experiments.shared.transformer.gpt2 import Gpt2Config
+from jaxpar.models import Gpt2Config
 from tests.experiments.regions.tiny import random_gpt2
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from experiments.regions.language.search import Search, Starts, top_k
-from experiments.shared.transformer.gpt2 import Gpt2Config, Prefix
+from jaxpar.models import Gpt2Config, Prefix
 from tests.experiments.regions.tiny import random_gpt2
 
 END, ROWS, MAX_TOKENS = 0, 14, 19

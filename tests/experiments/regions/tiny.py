@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from flax import nnx
 
-from experiments.shared.transformer.gpt2 import Gpt2
+from jaxpar.models import Gpt2
 
 FLAGS = shlex.split(
     "--arch resnet18 --width 2 --stride 8 --image-size 32 --anchor-sizes 7 --anchor-ratios 1 1.5 "

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from experiments.shared.resnet import ARCHITECTURES
+from jaxpar.models._resnet import ARCHITECTURES
 
 TINY = ["--arch", "resnet18", "--width", 4]
 

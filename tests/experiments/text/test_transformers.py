@@ -7,7 +7,7 @@ import pytest
 from flax import nnx
 
 from experiments.text.data import batching
-from experiments.text.experiment import Text
+from experiments.text.experiment import Text, _logits
 from experiments.text.settings import TextSettings
 from tests.experiments.shared.commands import run
 from tests.experiments.text.files import VOCABULARY, reviews, write_tsv
@@ -40,7 +40,7 @@ def test_logits_and_gradients_of_cut_pairs(tmp_path, family):
     batch = batching(data, text.settings, training=False)["collate"]([data[row] for row in range(9)])
 
     def total(model):
-        logits = model(batch["ids"], batch["length"], batch["first_length"])
+        logits = _logits(model, batch)
         return logits[:, 0].sum(), logits
 
     gradients, logits = nnx.jit(nnx.grad(total, has_aux=True))(text.initial_model(nnx.Rngs(0)))

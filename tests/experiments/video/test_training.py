@@ -7,9 +7,9 @@ import pytest
 from flax import nnx
 
 from experiments.shared.experiment import RunLength
-from experiments.shared.resnet import ARCHITECTURES, Block
 from experiments.video.model import temporal_shift
 from experiments.video.settings import VideoSettings
+from jaxpar.models._resnet import ARCHITECTURES, Block
 from tests.experiments.shared.agreement import assert_devices_agree
 from tests.experiments.shared.commands import run, snapshot
 from tests.experiments.video.datasets import experiment, ramp, write_fades, write_pickle

@@ -2,22 +2,38 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 
-import jaxpar
-from experiments.shared.transformer.blocks import Block, BlockConfig, Table, layer_norm, segment_mask
-from experiments.shared.transformer.pretrained import Config, Tensors
+from jaxpar._errors import InputError
+from jaxpar._files._writing import PathLike
+from jaxpar.models._blocks import Block, BlockConfig, Table, layer_norm, places_of, segment_mask
+from jaxpar.models._source import Config, Origin, Source
 
 Attend = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]
 """From a layer's number, queries, keys and values to what the queries see."""
 
 
+# Each size, with its key in config.json and the default there.
+_KEYS = {
+    "vocabulary": ("vocab_size", 50257),
+    "end_token": ("eos_token_id", 50256),
+    "positions": ("n_positions", 1024),
+    "layers": ("n_layer", 12),
+    "width": ("n_embd", 768),
+    "heads": ("n_head", 12),
+    "activation": ("activation_function", "gelu_new"),
+    "epsilon": ("layer_norm_epsilon", 1e-5),
+}
+
+
 @dataclass(frozen=True)
 class Gpt2Config:
+    """The sizes of a decoder."""
+
     vocabulary: int
     end_token: int
     positions: int
@@ -29,24 +45,22 @@ class Gpt2Config:
     epsilon: float = 1e-5
 
     @classmethod
-    def read(cls, location: str) -> "Gpt2Config":
-        config = Config(location, ("gpt2",))
+    def read(cls, source: PathLike) -> "Gpt2Config":
+        """Those of a model's folder or hub name."""
+        return cls._from_json(Source(source).config_of("gpt2"))
+
+    @classmethod
+    def _from_json(cls, stored: Config) -> "Gpt2Config":
         usual = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "tie_word_embeddings": True}
         for key, value in usual.items():
-            if config.get(key, value) != value:
-                raise jaxpar.InputError(f"{location} is a variant of GPT-2 with another {key}, which isn't supported.")
-        width = config.get("n_embd", 768)
-        return cls(
-            vocabulary=config.get("vocab_size", 50257),
-            end_token=config.get("eos_token_id", 50256),
-            positions=config.get("n_positions", 1024),
-            layers=config.get("n_layer", 12),
-            width=width,
-            heads=config.get("n_head", 12),
-            feed_forward=config.get("n_inner", 4 * width),
-            activation=config.get("activation_function", "gelu_new"),
-            epsilon=config.get("layer_norm_epsilon", 1e-5),
-        )
+            if stored.get(key, value) != value:
+                raise InputError(f"By {stored.place}, it is a GPT-2 with another {key}, which isn't supported.")
+        sizes = {name: stored.get(key, default) for name, (key, default) in _KEYS.items()}
+        return cls(**sizes, feed_forward=stored.get("n_inner", 4 * sizes["width"]))
+
+    def _to_json(self) -> dict[str, Any]:
+        config = {key: getattr(self, name) for name, (key, _) in _KEYS.items()}
+        return config | {"model_type": "gpt2", "n_inner": self.feed_forward}
 
 
 class Prefix(NamedTuple):
@@ -64,8 +78,10 @@ class Prefix(NamedTuple):
 
 
 class Gpt2(nnx.Module):
+    """Maps tokens to the logits of the next ones. It has no dropout."""
+
     def __init__(self, config: Gpt2Config, rngs: nnx.Rngs) -> None:
-        self.config = config
+        self.config, self.origin = config, Origin()
         block = BlockConfig(
             config.width,
             config.heads,
@@ -80,23 +96,6 @@ class Gpt2(nnx.Module):
         self.positions = Table(config.positions, config.width, rngs)
         self.blocks = nnx.List([Block(block, rngs) for _ in range(config.layers)])
         self.norm = layer_norm(block, rngs)
-
-    @classmethod
-    def pretrained(cls, location: str) -> "Gpt2":
-        """The model in a folder, or with a hub name."""
-        config, tensors = Gpt2Config.read(location), Tensors(location)
-        model = nnx.eval_shape(lambda: cls(config, nnx.Rngs(0)))
-        tensors.fill_table(model.words, "wte")
-        tensors.fill_table(model.positions, "wpe")
-        tensors.fill_norm(model.norm, "ln_f")
-        for number, block in enumerate(model.blocks):
-            tensors.fill_norm(block.attention_norm, f"h.{number}.ln_1")
-            tensors.fill_conv1d([block.query, block.key, block.value], f"h.{number}.attn.c_attn")
-            tensors.fill_conv1d([block.output], f"h.{number}.attn.c_proj")
-            tensors.fill_norm(block.feed_forward_norm, f"h.{number}.ln_2")
-            tensors.fill_conv1d([block.expand], f"h.{number}.mlp.c_fc")
-            tensors.fill_conv1d([block.contract], f"h.{number}.mlp.c_proj")
-        return model
 
     def __call__(
         self,
@@ -113,7 +112,7 @@ class Gpt2(nnx.Module):
             segments: With `positions`, as `jaxpar.data.pack` gives them. A token sees only its own segment.
         """
         mask = None if segments is None else segment_mask(segments)
-        positions = jnp.arange(tokens.shape[1]) if positions is None else positions
+        positions = places_of(tokens, self.config.positions) if positions is None else positions
         if prefix is not None:
             return self.logits(tokens, positions, self._after(prefix, tokens.shape, mask))
         x = self.words(tokens) + self.positions(positions)
@@ -156,3 +155,17 @@ class Gpt2(nnx.Module):
 
         self.logits(tokens, jnp.arange(tokens.shape[1]), attend)  # Under `jax.jit`, the unused logits cost nothing.
         return prefix
+
+    def torch_layers(self) -> dict[str, Any]:
+        """Its layers under the names of transformers' `GPT2LMHeadModel`, whose `lm_head` is tied to `wte`."""
+        layers: dict[str, Any] = {"wte": self.words, "wpe": self.positions, "ln_f": self.norm}
+        for number, block in enumerate(self.blocks):
+            layers[f"h.{number}"] = {
+                "ln_1": block.attention_norm,
+                "attn.c_attn": [block.query, block.key, block.value],
+                "attn.c_proj": [block.output],
+                "ln_2": block.feed_forward_norm,
+                "mlp.c_fc": [block.expand],
+                "mlp.c_proj": [block.contract],
+            }
+        return {"transformer": layers}

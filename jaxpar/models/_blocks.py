@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-import jaxpar
+from jaxpar._errors import InputError
+from jaxpar.nn._dropout import Dropout
 
 # Under the names that Hugging Face's configs use. Plain "gelu" is the exact form, whereas JAX defaults to tanh.
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -42,9 +43,9 @@ class BlockConfig:
 
     def __post_init__(self) -> None:
         if self.heads < 1 or self.width % self.heads:
-            raise jaxpar.InputError(f"A width of {self.width} can't be shared equally among {self.heads} heads.")
+            raise InputError(f"A width of {self.width} can't be shared equally among {self.heads} heads.")
         if self.activation not in ACTIVATIONS:
-            raise jaxpar.InputError(f"The activation {self.activation!r} is not one of {', '.join(ACTIVATIONS)}.")
+            raise InputError(f"The activation {self.activation!r} is not one of {', '.join(ACTIVATIONS)}.")
 
 
 def dense(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
@@ -58,12 +59,19 @@ def layer_norm(config: BlockConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
 
 def dropout(rate: float) -> nnx.Dropout:
     """Dropout that is off until a `Trainer` trains the model, and then draws from the trainer's keys."""
-    return jaxpar.nn.Dropout(rate, deterministic=True)
+    return Dropout(rate, deterministic=True)
 
 
 def segment_mask(segments: jax.Array) -> jax.Array:
     """From `[rows, length]` to a `mask` under which packed documents don't see each other, nor the padding."""
     return segments[:, None, :, None] == segments[:, None, None, :]
+
+
+def places_of(tokens: jax.Array, positions: int) -> jax.Array:
+    """Each token's position. One outside the table would give NaN."""
+    if tokens.shape[-1] > positions:
+        raise InputError(f"The rows have {tokens.shape[-1]} tokens, but the model reads at most {positions}. Cut them.")
+    return jnp.arange(tokens.shape[-1])
 
 
 class Table(nnx.Module):

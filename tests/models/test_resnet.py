@@ -1,5 +1,3 @@
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,20 +5,22 @@ import pytest
 from flax import nnx
 
 import jaxpar
-from experiments.shared.resnet import ResNet, halve_by_maximum
+from experiments.shared.layers import resnet
 from experiments.shared.resnet_weights import ResNetWeights
+from jaxpar.models import ResNet
+from jaxpar.models._resnet import halve_by_maximum
 from tests.experiments.shared.resnets import flat_weights, random_tensors, save_tensors
 
 
 def tiny(arch="resnet18", width=4, **options):
-    return ResNet(arch, width=width, rngs=nnx.Rngs(0), **options)
+    return resnet(arch, width=width, rngs=nnx.Rngs(0), **options)
 
 
 @pytest.mark.parametrize(
     ("arch", "published"), {18: 11_689_512, 34: 21_797_672, 50: 25_557_032, 101: 44_549_160, 152: 60_192_808}.items()
 )
 def test_parameter_counts_are_the_published_ones(arch, published):
-    model = ResNet(f"resnet{arch}", rngs=nnx.Rngs(0))
+    model = nnx.eval_shape(lambda: ResNet(f"resnet{arch}", rngs=nnx.Rngs(0)))
 
     head = 1000 * (model.channels[-1] + 1)
     assert head + sum(leaf.size for leaf in jax.tree.leaves(nnx.state(model, nnx.Param))) == published
@@ -37,7 +37,7 @@ def test_the_stages_resolutions(last_stride, last):
 
 
 def test_the_seed_decides_hes_initial_weights():
-    first, again, other = (ResNet("resnet18", width=4, rngs=nnx.Rngs(seed)) for seed in (0, 0, 1))
+    first, again, other = (resnet("resnet18", width=4, rngs=nnx.Rngs(seed)) for seed in (0, 0, 1))
 
     np.testing.assert_array_equal(flat_weights(first), flat_weights(again))
     assert not np.array_equal(flat_weights(first), flat_weights(other))
@@ -73,7 +73,11 @@ def test_mismatched_keys_are_reported_and_nothing_is_loaded(tmp_path):
     with pytest.raises(jaxpar.InputError) as error:
         ResNetWeights(save_tensors(tmp_path / "w.safetensors", tensors)).fill(model)
 
-    for part in "1 missing (layer2.1.bn2.bias)", "1 unexpected (layer1.0.se.weight)", "shape (bn1.weight [5])":
+    for part in (
+        "1 missing (layer2.1.bn2.bias)",
+        "1 unexpected (layer1.0.se.weight)",
+        "shape (bn1.weight is [5], not [4])",
+    ):
         assert part in str(error.value)
     np.testing.assert_array_equal(flat_weights(model), flat_weights(tiny()))
 
@@ -96,7 +100,7 @@ def test_unusable_weights_are_explained(tmp_path):
         "bert.safetensors": "not a ResNet.*embeddings.weight",
         "v1": "Give v1.5",
         "cut.safetensors": "damaged",
-        "torch.pth": "convert one",
+        "torch.pth": "damaged",
         "absent.safetensors": "doesn't exist",
         "": "has no model.safetensors",
     }.items():
@@ -104,27 +108,9 @@ def test_unusable_weights_are_explained(tmp_path):
             ResNetWeights(str(tmp_path / name))
 
 
-def test_a_hub_name_is_downloaded_or_explained(tmp_path, monkeypatch):
-    file = save_tensors(tmp_path / "model.safetensors", random_tensors(classes=7))
-
-    def download(model, name):
-        if (model, name) != ("maker/tiny", "model.safetensors"):
-            raise OSError("404 Not Found\nand many details")
-        return file
-
-    monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "hf_hub_download", download)
-    assert ResNetWeights("maker/tiny").classes == 7
-    with pytest.raises(jaxpar.InputError, match=r"maker/typo is not a local path.*404 Not Found$"):
-        ResNetWeights("maker/typo")
-
-    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
-    with pytest.raises(jaxpar.InputError, match=r"jaxpar\[hub\]"):
-        ResNetWeights("maker/tiny")
-
-
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_the_max_pools_gradient_keeps_rows_on_their_devices(dtype):
     by_rows = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "rows"), jax.P("rows"))
     x = jax.device_put(np.ones((4, 6, 6, 2), jnp.dtype(dtype)), by_rows)
-    gradient = jax.jit(jax.grad(lambda x: halve_by_maximum(x, window=3).sum()))
+    gradient = jax.jit(jax.grad(lambda x: halve_by_maximum(x).sum()))
     assert "all-gather" not in gradient.lower(x).compile().as_text()

@@ -3,13 +3,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from safetensors.numpy import save_file
 from scipy.special import erf, softmax
 
 import jaxpar
-from experiments.shared.transformer.blocks import Block, BlockConfig
-from experiments.shared.transformer.pretrained import Tensors
-from experiments.shared.transformer.tokenizer import load_tokenizer
+from jaxpar.models import load_tokenizer
+from jaxpar.models._blocks import Block, BlockConfig
 
 X = np.random.default_rng(0).normal(size=(2, 5, 6)).astype(np.float32)
 CAUSAL = np.tri(5, dtype=bool)
@@ -69,22 +67,6 @@ def test_layers_follow_the_trainers_precision():
         block, jaxpar.optim.optimizer("sgd", 1), output, batch_size=2, devices=1, precision="bfloat16"
     )
     np.testing.assert_allclose(trainer.predict(list(X), output), jax.jit(Block.__call__)(block, X, CAUSAL), atol=0.3)
-
-
-def test_old_norm_names_and_fused_projections(tmp_path):
-    fused = np.arange(6 * 18, dtype=np.float32).reshape(6, 18)
-    stored = {"bert.norm.gamma": fused[0, :6], "bert.norm.beta": fused[1, :6]}
-    save_file(
-        stored | {"transformer.qkv.weight": fused, "transformer.qkv.bias": fused[2]}, tmp_path / "model.safetensors"
-    )
-    block, tensors = random_block(), Tensors(str(tmp_path))
-
-    tensors.fill_norm(block.attention_norm, "norm")
-    tensors.fill_conv1d([block.query, block.key, block.value], "qkv")
-
-    np.testing.assert_array_equal(block.attention_norm.bias[...], fused[1, :6])
-    np.testing.assert_array_equal(block.key.kernel[...], fused[:, 6:12])
-    np.testing.assert_array_equal(block.value.bias[...], fused[2, 12:])
 
 
 def test_gpt2s_two_tokenizer_files_and_a_damaged_one(tmp_path):

@@ -1,0 +1,137 @@
+"""Between NNX layers and PyTorch's state dicts. One table of names serves both directions."""
+
+import fnmatch
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+from jaxpar._errors import InputError, shorten
+
+_NORM_NAMES = {"weight": "scale", "bias": "bias", "running_mean": "mean", "running_var": "var"}
+_COUNTER = "num_batches_tracked"
+
+
+class _Entry(NamedTuple):
+    """One tensor: the `attribute` of all `layers`, joined on the last axis, with the axes in this `order`."""
+
+    name: str
+    layers: Sequence[Any]
+    attribute: str
+    order: tuple[int, ...] | None = None
+
+    @property
+    def variables(self) -> list[Any]:
+        return [getattr(_without_lora(layer), self.attribute) for layer in self.layers]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *leading, last = self.variables[0].shape
+        joined = (*leading, last * len(self.layers))
+        return tuple(joined[axis] for axis in self.order) if self.order else joined
+
+
+def to_torch(layers: Any) -> dict[str, np.ndarray]:
+    """A state dict in float32, with PyTorch's names and shapes, and LoRA merged into its layer.
+
+    Args:
+        layers: One of this package's models, or a dict from PyTorch's name of a layer, like "layer1.0.conv1", to
+            the layer: a linear, convolution, embedding or norm layer, one of this package's models, or such a dict.
+            A list of linear layers stands for GPT-2's `Conv1D`, which holds their outputs side by side.
+    """
+    tensors = {}
+    for entry in _entries(layers, ""):
+        parts = [np.asarray(variable[...], np.float32) for variable in entry.variables]
+        if entry.attribute == "kernel":
+            parts = [part + _lora_change(layer) for part, layer in zip(parts, entry.layers, strict=True)]
+        tensor = np.concatenate(parts, -1)
+        tensors[entry.name] = np.ascontiguousarray(tensor.transpose(entry.order) if entry.order else tensor)
+        if entry.attribute == "var":
+            tensors[entry.name.removesuffix("running_var") + _COUNTER] = np.zeros((), np.int64)
+    return tensors
+
+
+def from_torch(
+    layers: Any, tensors: Mapping[str, np.ndarray], *, ignore: Sequence[str] = (), origin: object = "the state dict"
+) -> None:
+    """Loads a state dict in place, also into a model from `nnx.eval_shape`.
+
+    A missing, misshapen or unexpected tensor is an `InputError`, and then nothing is loaded. A linear layer also takes
+    a 1 x 1 convolution's weights.
+
+    Args:
+        layers: As for `to_torch`.
+        ignore: Globs over the names of tensors that may go unused.
+        origin: What a message calls the tensors, such as their file.
+    """
+    entries = {entry.name: entry for entry in _entries(layers, "")}
+
+    def fits(entry: _Entry) -> bool:
+        shape, rank = tuple(tensors[entry.name].shape), len(entry.shape)
+        return shape[:rank] == entry.shape and set(shape[rank:]) <= {1}
+
+    def may_go_unused(name: str) -> bool:
+        return name.endswith(_COUNTER) or any(fnmatch.fnmatchcase(name, glob) for glob in ignore)
+
+    faults = {
+        "missing": [name for name in entries if name not in tensors],
+        "unexpected": [name for name in tensors if name not in entries and not may_go_unused(name)],
+        "of another shape": [
+            f"{name} is {list(tensors[name].shape)}, not {list(entry.shape)}"
+            for name, entry in entries.items()
+            if name in tensors and not fits(entry)
+        ],
+    }
+    if any(faults.values()):
+        listed = "; ".join(f"{len(names)} {fault} ({shorten(names, 3)})" for fault, names in faults.items() if names)
+        raise InputError(f"The tensors of {origin} don't fit the model: {listed}.")
+    for name, entry in entries.items():
+        tensor = np.asarray(tensors[name]).reshape(entry.shape)
+        tensor = tensor.transpose(np.argsort(entry.order)) if entry.order else tensor
+        for variable, part in zip(entry.variables, np.split(tensor, len(entry.layers), -1), strict=True):
+            variable.set_value(jnp.asarray(np.array(part, variable.dtype, order="C")))
+
+
+def torch_shapes(layers: Any) -> dict[str, tuple[int, ...]]:
+    return {entry.name: entry.shape for entry in _entries(layers, "")}
+
+
+def _entries(layer: Any, prefix: str) -> Iterator[_Entry]:
+    if hasattr(layer, "torch_layers"):
+        layer = layer.torch_layers()
+    if isinstance(layer, dict):
+        for name, inner in layer.items():
+            yield from _entries(inner, f"{prefix}{name}." if name else prefix)
+        return
+    layers = layer if isinstance(layer, list) else [layer]
+    plain = _without_lora(layers[0])
+    if isinstance(plain, nnx.Linear | nnx.Conv):
+        rank = len(plain.kernel.shape)
+        order = None if isinstance(layer, list) else (rank - 1, rank - 2, *range(rank - 2))
+        yield _Entry(f"{prefix}weight", layers, "kernel", order)
+        names = {"bias": "bias"}
+    elif isinstance(plain, nnx.BatchNorm | nnx.LayerNorm | nnx.GroupNorm | nnx.RMSNorm):
+        names = _NORM_NAMES
+    elif hasattr(plain, "embedding"):
+        names = {"weight": "embedding"}
+    else:
+        raise InputError(
+            f"{prefix.removesuffix('.') or 'The model'} is a {type(plain).__name__}, whose names in PyTorch aren't "
+            "known. Give a dict of its linear, convolution, embedding and norm layers."
+        )
+    for theirs, ours in names.items():
+        if getattr(plain, ours, None) is not None:
+            yield _Entry(prefix + theirs, layers, ours)
+
+
+def _without_lora(layer: Any) -> Any:
+    return layer.base_module if isinstance(layer, nnx.LoRA) else layer
+
+
+def _lora_change(layer: Any) -> Any:
+    lora = layer.lora if isinstance(layer, nnx.LoRALinear) else layer
+    if not isinstance(lora, nnx.LoRA):
+        return 0
+    return np.asarray(lora.lora_a[...], np.float32) @ np.asarray(lora.lora_b[...], np.float32)
