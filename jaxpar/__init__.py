@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from jaxpar.checkpoint import Checkpoints, load_predictions, load_weights, read_config
     from jaxpar.cluster import init
     from jaxpar.metrics import Mean
+    from jaxpar.parallel._exact._setting import Exact
     from jaxpar.report import Callback, EarlyStopping
     from jaxpar.steps import Context, Ema, Penalty
     from jaxpar.trainer import Tolerance, Trainer
@@ -28,6 +29,7 @@ __all__ = [
     "Context",
     "EarlyStopping",
     "Ema",
+    "Exact",
     "InputError",
     "Mean",
     "NonFiniteError",
@@ -57,6 +59,7 @@ _HOMES = {
     "checkpoint": ("Checkpoints", "load_predictions", "load_weights", "read_config"),
     "cluster": ("init",),
     "metrics": ("Mean",),
+    "parallel._exact._setting": ("Exact",),
     "report": ("Callback", "EarlyStopping"),
     "steps": ("Context", "Ema", "Penalty"),
     "trainer": ("Tolerance", "Trainer"),

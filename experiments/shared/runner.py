@@ -93,9 +93,14 @@ def _before_training(name: str, given: dict[str, Any]) -> tuple[Experiment[Any],
     settings = experiment.settings
     train, fit_options = experiment.train_data(), experiment.fit_options()
     own = fit_options | experiment.trainer_options()
-    options = {key: getattr(settings, key) for key in (*_STEP_SETTINGS, "accumulate")}
+    options = _step_settings(settings) | {"accumulate": settings.accumulate}
     options |= {key: own[key] for key in _STEP_OPTIONS if key in own}
     return experiment, train, _run_length(settings, train, fit_options), options
+
+
+def _step_settings(settings: Settings) -> dict[str, Any]:
+    exact = None if settings.exact is None else jaxpar.Exact(settings.exact)
+    return {key: getattr(settings, key) for key in _STEP_SETTINGS} | {"exact": exact}
 
 
 def _experiment_type(name: str) -> type[Experiment[Any]]:
@@ -252,7 +257,7 @@ def _trainer(
         devices=settings.devices,
         workers=jaxpar.data.Processes(workers or 1) if settings.worker_processes else workers,
         tolerance=jaxpar.Tolerance(unreadable_examples=settings.skip_unreadable),
-        **{key: getattr(settings, key) for key in _STEP_SETTINGS},
+        **_step_settings(settings),
         **options,
         **experiment.trainer_options(),
     )

@@ -65,6 +65,8 @@ class Settings:
     """How work is split over the devices. The result is the same."""
     fsdp_group: int | None = None
     """For fsdp: split the weights within groups of this many devices, and replicate them across the groups."""
+    exact: Annotated[int | None, tyro.conf.arg(metavar="LANES")] = None
+    """Get the same bits on any number of devices up to LANES. Give the same LANES whenever the run goes on."""
     hardware: str | None = None
     """For plan: what to compile for, such as h100:8, a100:1024 or v5e:16."""
     batch_size: int = 64
@@ -122,7 +124,7 @@ class Settings:
 
     def check(self) -> None:
         """Raises `InputError` for a value that can't work. Subclasses extend this, calling `super().check()`."""
-        self.require_positive("devices", "batch_size", "accumulate", "epochs", "steps", "log_every")
+        self.require_positive("devices", "exact", "batch_size", "accumulate", "epochs", "steps", "log_every")
         self.require_positive("eval_every_epochs", "eval_every_steps")
         self.require_positive("save_every_epochs", "save_every_steps", "save_every_minutes")
         self.require_between(0, math.inf, "workers", "skip_unreadable")

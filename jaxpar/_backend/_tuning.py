@@ -51,11 +51,13 @@ def tuning_for(placement: "Placement") -> Tuning:
         return Tuning()
     if placement.platform == "gpu":
         return Tuning(
-            kernels_first=not placement.splits_weights,
+            kernels_first=not placement.gathers_by_layer,
             compiler_options=_advised_for_gpus() | _combining(placement.weight_parts),
         )
     # jax 0.10 removes the barriers that keep gathers in turn before it orders a CPU's work.
-    keeps_barriers = placement.splits_weights and jax.__version_info__ < (0, 11) and not _has_flag("disable_hlo_passes")
+    keeps_barriers = (
+        placement.gathers_by_layer and jax.__version_info__ < (0, 11) and not _has_flag("disable_hlo_passes")
+    )
     return Tuning(
         CpuConvolution(placement.shares),
         jax.lax.cond,

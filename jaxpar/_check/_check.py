@@ -21,7 +21,8 @@ from jaxpar.data._samplers import Sampler
 from jaxpar.data._schedules import schedule_for
 from jaxpar.data._sources import as_source
 from jaxpar.nn._remat import parts_named
-from jaxpar.parallel._placement import STRATEGIES
+from jaxpar.parallel._exact._setting import Exact
+from jaxpar.parallel._placement import STRATEGIES, lanes_of
 from jaxpar.steps._build import is_builder
 from jaxpar.steps._context import as_hook
 from jaxpar.steps._phases import take_apart
@@ -41,6 +42,7 @@ def check(
     devices: int | None = None,
     strategy: str = "sharded",
     fsdp_group: int | None = None,
+    exact: Exact | None = None,
     precision: str = "float32",
     matmul_precision: str | None = None,
     remat: str | Sequence[str] | None = None,
@@ -58,6 +60,7 @@ def check(
 
     The arguments are those of `Trainer` and `fit`. The optimizer, strategy and precision matter only for the reported
     collectives and memory. Each phase is compared from the starting weights. Nothing is trained or written.
+    With `exact`, it also runs the whole step on one device and on several, and compares every bit.
 
     Args:
         devices: How many to compare with one. By default all of this process's, or 4 if it has one. If there are too
@@ -69,6 +72,7 @@ def check(
     check_count("seed", seed, 0)
     check_count("devices", devices, 2, optional=True)
     check_choice("strategy", strategy, STRATEGIES)
+    lanes_of(exact, devices or 1)
     no_optimizer = dict.fromkeys(loss, optax.identity()) if isinstance(loss, Mapping) else optax.identity()
     model = model() if is_builder(model) else model
     architecture, phases = take_apart(model, optimizer or no_optimizer, loss, trainable)
@@ -91,6 +95,7 @@ def check(
             rows=len(rows),
             strategy=strategy,
             fsdp_group=fsdp_group,
+            exact=exact,
             precision=Precision(precision, matmul_precision).name,
             matmul_precision=matmul_precision,
             remat=parts_named(remat, model, architecture.weights_of(model)),

@@ -10,6 +10,7 @@ import optax
 
 from jaxpar._trees import PyTree
 from jaxpar.parallel._batch import Batch, mark
+from jaxpar.parallel._exact._setting import Exact
 from jaxpar.parallel._layout import Layout
 from jaxpar.parallel._placement import Placement
 from jaxpar.steps._forward import Forward
@@ -37,6 +38,7 @@ class Subject:
     rows: int
     strategy: str
     fsdp_group: int | None
+    exact: Exact | None
     precision: str
     matmul_precision: str | None
     remat: frozenset[str]

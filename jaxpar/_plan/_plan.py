@@ -20,6 +20,7 @@ from jaxpar.data._samplers import Sampler
 from jaxpar.data._schedules import schedule_for
 from jaxpar.data._sources import as_source
 from jaxpar.nn._remat import parts_named
+from jaxpar.parallel._exact._setting import Exact
 from jaxpar.parallel._placement import Placement
 from jaxpar.steps._build import shapes_of
 from jaxpar.steps._compiled import Steps
@@ -41,6 +42,7 @@ def plan(
     hardware: str,
     strategy: str = "sharded",
     fsdp_group: int | None = None,
+    exact: Exact | None = None,
     precision: str = "float32",
     matmul_precision: str | None = None,
     accumulate: int = 1,
@@ -63,7 +65,7 @@ def plan(
     """
     check_count("seed", seed, 0)
     target = Hardware.parse(hardware)
-    placement = Placement(strategy, absent_devices(target), batch_size, accumulate, fsdp_group)
+    placement = Placement(strategy, absent_devices(target), batch_size, accumulate, fsdp_group, exact)
     numbers = Precision(precision, matmul_precision)
     rows, examples = _first_rows(as_source(data), batch_size, seed, sampler, collate)
     model = shapes_of(model)

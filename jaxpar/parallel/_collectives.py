@@ -14,6 +14,9 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxpar._trees import PyTree
 
+LANE_AXIS = "jaxpar_lanes"
+"""The mapped axis under `exact=`, where traced code is the program of one lane and not of one device."""
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -89,7 +92,11 @@ def may_wrap(counts: jax.Array, entries: int) -> bool:
     """Whether a step's int32 sum of these could pass 32 bits, if each device has so many `entries`."""
     if jnp.issubdtype(counts.dtype, jnp.inexact):
         return False
-    return counts.dtype != jnp.bool_ or entries * jax.device_count() >= 2**24  # With room for microbatches.
+    try:
+        copies = jax.lax.axis_size(LANE_AXIS)
+    except NameError:
+        copies = jax.device_count()
+    return counts.dtype != jnp.bool_ or entries * copies >= 2**24  # With room for microbatches.
 
 
 def ratio(total: jax.Array, weight: jax.Array) -> jax.Array:

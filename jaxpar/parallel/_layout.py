@@ -16,6 +16,12 @@ class Layout:
     batch_size: int
     microbatches: int
     devices: int
+    lanes: int | None = None
+
+    @property
+    def by_lane(self) -> "Layout":
+        """With a device for each lane. Lanes are dealt to the real ones in turn; padding fills the last turn."""
+        return Layout(self.batch_size, self.microbatches, self.lanes or self.devices)
 
     def of_devices(self, devices: range) -> slice:
         """The slots that these devices hold."""
@@ -28,6 +34,8 @@ class Layout:
     @property
     def device_share(self) -> int:
         """The slots that one device holds of one microbatch."""
+        if self.lanes is not None:
+            return -(-self.lanes // self.devices) * self.by_lane.device_share
         return -(-self.microbatch_size // self.devices)
 
     @property
@@ -40,8 +48,10 @@ class Layout:
 
     @cached_property
     def _full(self) -> tuple[np.ndarray, np.ndarray]:
-        device, microbatch, place = np.indices((self.devices, self.microbatches, self.device_share)).reshape(3, -1)
-        within = device * self.device_share + place
+        share = self.by_lane.device_share
+        shape = self.devices, self.device_share // share, self.microbatches, share
+        device, turn, microbatch, place = np.indices(shape).reshape(4, -1)
+        within = (turn * self.devices + device) * share + place
         return microbatch * self.microbatch_size + np.minimum(within, self.microbatch_size - 1), (
             within < self.microbatch_size
         )

@@ -1,5 +1,6 @@
 """The mesh, which rows and which slices of weights are where, and the three ways to run one function on them."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -11,11 +12,15 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from jaxpar._backend._repeatable import repeatable_form
 from jaxpar._errors import InputError, check_choice, check_count
 from jaxpar._trees import PyTree
 from jaxpar.parallel._batch import Batch, Selection
-from jaxpar.parallel._collectives import Axis
+from jaxpar.parallel._collectives import LANE_AXIS, Axis
 from jaxpar.parallel._devices import choose_devices
+from jaxpar.parallel._exact._lanes import over_lanes
+from jaxpar.parallel._exact._setting import Exact
+from jaxpar.parallel._exact._whole import on_any_slices
 from jaxpar.parallel._gathering import Gathering
 from jaxpar.parallel._layout import Layout, Shares
 from jaxpar.parallel._programs import Program
@@ -36,6 +41,7 @@ class Placement:
         batch_size: int,
         microbatches: int,
         fsdp_group: int | None = None,
+        exact: Exact | None = None,
     ) -> None:
         check_choice("strategy", strategy, STRATEGIES)
         check_count("batch_size", batch_size)
@@ -47,14 +53,18 @@ class Placement:
         self.strategy = strategy
         self.devices = choose_devices(devices)
         self.platform: str = self.devices[0].platform
-        self.layout = Layout(int(batch_size), int(microbatches), len(self.devices))
+        self.lanes = lanes_of(exact, len(self.devices))
+        self.layout = Layout(int(batch_size), int(microbatches), len(self.devices), self.lanes)
         self.mesh = _mesh(self.devices, strategy, fsdp_group)
         self.weight_parts: int = self.mesh.shape[_AXIS] if strategy == "fsdp" else 1
-        self.splits_weights = self.weight_parts > 1
+        # Lanes get whole weights, since a gather between two layers would change how XLA fuses them.
+        self.gathers_by_layer = self.weight_parts > 1 and exact is None
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.by_rows = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
-        self.axis = Axis(name=_AXIS) if strategy == "pmap" else Axis(split=self.by_rows)
-        self.shares = Shares(1 if strategy == "pmap" else len(self.devices))
+        mapped = LANE_AXIS if exact else _AXIS if strategy == "pmap" else None
+        self.axis = Axis(name=mapped) if mapped else Axis(split=self.by_rows)
+        self.shares = Shares(1 if mapped else len(self.devices))
+        self._stand_in = functools.partial(repeatable_form, self.platform)
         own = [place for place, device in enumerate(self.devices) if device.process_index == jax.process_index()]
         self.host_devices = range(own[0], own[-1] + 1) if own else range(0)
         self._layouts = {batch_size: self.layout}
@@ -63,9 +73,9 @@ class Placement:
     def describe(self, padded_rows: int | None = None) -> str:
         layout = self._layout_for(padded_rows or self.layout.batch_size)
         padding = f", {layout.slots - layout.batch_size} of padding in all" if layout.slots > layout.batch_size else ""
-        return (
-            f"batches of {layout.batch_size} ({layout.microbatches} x {layout.device_share} rows per device{padding})"
-        )
+        rows = f"{layout.microbatches} x {layout.by_lane.device_share} rows"
+        where = f"in each of {self.lanes} exact lanes" if self.lanes else "per device"
+        return f"batches of {layout.batch_size} ({rows} {where}{padding})"
 
     def host_slots(self, rows: int, padded_rows: int) -> tuple[Layout, np.ndarray, np.ndarray]:
         """For a step of `rows` real rows: its layout, the row in each of this host's slots, and whether that counts."""
@@ -73,7 +83,7 @@ class Placement:
 
     def _layout_for(self, padded_rows: int) -> Layout:
         if padded_rows not in self._layouts:
-            self._layouts[padded_rows] = Layout(padded_rows, self.layout.microbatches, len(self.devices))
+            self._layouts[padded_rows] = dataclasses.replace(self.layout, batch_size=padded_rows)
         return self._layouts[padded_rows]
 
     def batch_shapes(self, examples: PyTree, padded_rows: int) -> Batch:
@@ -88,7 +98,7 @@ class Placement:
 
     def slicing(self, weights: PyTree) -> Slicing:
         """Where the arrays of a model with these weights lie."""
-        return Slicing.of(weights, self.mesh) if self.splits_weights else Slicing(self.mesh, math.inf)
+        return Slicing.of(weights, self.mesh) if self.weight_parts > 1 else Slicing(self.mesh, math.inf)
 
     def gathering(self, weights: PyTree, *, in_turn: bool) -> Callable[[Program], Program]:
         """The edit that a program needs whose arguments are these split weights, or others of their shapes."""
@@ -96,6 +106,8 @@ class Placement:
 
     def over_batch(self, fn: Callable[[PyTree, PyTree], PyTree], *, per_row: bool = False) -> Callable[..., PyTree]:
         """Runs `fn(shared, batch)`, whose result is the same on all devices or, if `per_row`, split like the batch."""
+        if self.lanes:
+            return functools.partial(over_lanes, fn, self.mesh, self._stand_in, per_row)
         if self.strategy != "pmap":
             return fn
         # Without check_vma, gradients stay per-device until we sum them, and users' loops need no `pcast`.
@@ -106,6 +118,10 @@ class Placement:
             out_specs=self.by_rows.spec if per_row else self.replicated.spec,
             check_vma=False,
         )
+
+    def over_state(self, fn: Callable[..., PyTree], step: jax.Array, *inputs: PyTree) -> PyTree:
+        """In traced code, `fn(*inputs)` for a function that computes on weights. `step` is the state's, as a tracer."""
+        return on_any_slices(fn, self.mesh, self._stand_in, step, *inputs) if self.lanes else fn(*inputs)
 
     def place_rows(self, batch: PyTree) -> PyTree:
         """Makes global arrays from this host's slots."""
@@ -177,6 +193,19 @@ class Placement:
 @functools.lru_cache(maxsize=16)  # Most steps are like the last.
 def _slots_of(layout: Layout, rows: int, devices: range) -> tuple[Layout, np.ndarray, np.ndarray]:
     return layout, *layout.fill(rows, layout.of_devices(devices))
+
+
+def lanes_of(exact: Exact | None, devices: int) -> int | None:
+    if exact is None:
+        return None
+    if not isinstance(exact, Exact):
+        raise InputError(f"exact must be a jaxpar.Exact(lanes=...), not {exact!r}.")
+    if devices > exact.lanes:
+        raise InputError(
+            f"An exact run of {exact.lanes} lanes can use at most {exact.lanes} devices, but it has {devices}. Ask for "
+            f"fewer devices, or start a new run with {devices} lanes or more."
+        )
+    return exact.lanes
 
 
 def _mesh(devices: list[Any], strategy: str, group: int | None) -> Mesh:

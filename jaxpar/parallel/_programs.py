@@ -65,7 +65,7 @@ def checkpointed(
 
 def used_only_as(program: Program, dtype: DTypeLike) -> list[bool]:
     """For each argument, whether it is cast to `dtype` before anything is computed from it."""
-    otherwise: set[core.Var] = set()
+    otherwise = set(variables(bare(program).outvars))
     for equation in reversed(bare(program).eqns):
         inputs, name = equation.invars, equation.primitive.name
         if equation.primitive in CALLS:

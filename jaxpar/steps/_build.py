@@ -38,7 +38,7 @@ def shapes_of(model: Any) -> Any:
 
 def built(build: Callable[[], Any], placement: Placement) -> tuple[Any, str | None]:
     """The model. If it was built into slices, which no host can compare, also a digest of what it was built from."""
-    if not placement.splits_weights:
+    if not placement.gathers_by_layer:
         return _called(build), None
     try:
         blueprint = _Blueprint(build)

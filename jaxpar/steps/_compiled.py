@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import jax
 
 from jaxpar._backend._dispatch import Dispatcher
+from jaxpar._errors import InputError
 from jaxpar._trees import named_leaves
 from jaxpar.metrics._totals import Totals
 from jaxpar.optim._schedule_free import evaluation_inputs, evaluation_weights
@@ -18,6 +20,8 @@ from jaxpar.steps._objective import read_for_evaluation
 from jaxpar.steps._phases import eval_losses
 from jaxpar.steps._state import TrainState
 from jaxpar.steps._update import Update
+
+_has_options = ContextVar("jaxpar_has_options", default=False)  # Whether one of these steps is being traced.
 
 
 class Steps:
@@ -40,7 +44,7 @@ class Steps:
             return _Step(fn, self._forward, donate_argnums=0, out_shardings=(shardings, placement.replicated))
 
         def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Totals]:
-            return update(state, batch)
+            return placement.over_state(update, state.step, state, batch)
 
         def eval_step(state: TrainState, batch: Batch) -> Totals:
             return score(state, batch)
@@ -49,9 +53,11 @@ class Steps:
         self.score = _Step(eval_step, self._forward, out_shardings=placement.replicated)
         self.dispatcher = Dispatcher(self.train, donating, placement, stretches=self._forward.tuning.stretches)
         self._free = free = evaluation_inputs(state.params, named_leaves(state.opt_state))
-        self._evaluation_weights = _Step(
-            lambda state: evaluation_weights(state.params, named_leaves(state.opt_state), free), self._forward
-        )
+
+        def judged(state: TrainState) -> Any:
+            return evaluation_weights(state.params, named_leaves(state.opt_state), free)
+
+        self._evaluation_weights = _Step(lambda state: placement.over_state(judged, state.step, state), self._forward)
         self._remembered = functools.lru_cache(maxsize=8)(self._compile_predict)
 
     def for_evaluation(self, state: TrainState) -> TrainState:
@@ -81,16 +87,26 @@ class _Step:
     def __init__(self, fn: Callable[..., Any], forward: Forward, **options: Any) -> None:
         @functools.wraps(fn)
         def traced(*args: Any) -> Any:
-            with forward.precision.products():
-                return fn(*args)
+            token = _has_options.set(True)
+            try:
+                with forward.precision.products():
+                    return fn(*args)
+            finally:
+                _has_options.reset(token)
 
+        self._is_exact = forward.placement.lanes is not None
         self._scope = forward.precision.scope
-        self._alone = jax.jit(traced, compiler_options=forward.tuning.compiler_options or None, **options)
+        self._alone = jax.jit(traced, compiler_options=forward.compiler_options or None, **options)
         # JAX refuses compiler options inside another function that it traces.
-        self._nested = jax.jit(traced, **options) if forward.tuning.compiler_options else self._alone
+        self._nested = jax.jit(traced, **options) if forward.compiler_options else self._alone
 
     def __call__(self, state: TrainState, *args: Any) -> Any:
         is_nested = isinstance(state.step, jax.core.Tracer)
+        if is_nested and self._is_exact and not _has_options.get():
+            raise InputError(
+                "With exact=, a step can't run inside your own jax.jit, scan or grad, where JAX drops the compiler "
+                "options that keep its bits. It is compiled already: call it from a Python loop."
+            )
         with self._scope():
             return (self._nested if is_nested else self._alone)(state, *args)
 

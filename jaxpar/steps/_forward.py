@@ -11,6 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxpar._backend._repeatable import repeatable_options
 from jaxpar._backend._tuning import Tuning, tuning_for
 from jaxpar._trees import PyTree
 from jaxpar.nn._adopt import Mode
@@ -63,6 +64,11 @@ class Forward:
     def tuning(self) -> Tuning:
         return tuning_for(self.placement)
 
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        needed = repeatable_options(self.placement.platform) if self.placement.lanes else {}
+        return self.tuning.compiler_options | needed
+
     def __call__(self, call: Call, state: TrainState, batch: Batch, seed: Any = None) -> tuple[PyTree, Weights]:
         """Returns the function's result as `call` reads it, and the statistics as it left them."""
         mode = self._mode(state, call.training, self.tuning.convolution)
@@ -77,7 +83,7 @@ class Forward:
         edits: list[Callable[[Program], Program]] = [recompute_marked] if scope.remat else []
         if self.tuning.kernels_first and call.training:
             edits.append(functools.partial(kernel_gradients_first, self.placement.axis.split))
-        if self.placement.splits_weights:
+        if self.placement.gathers_by_layer:
             edits.append(self.placement.gathering(state.weights, in_turn=self.tuning.gathers_in_turn))
         results = _run_edited(run, state, edits) if edits else run(state)
         self.warn(faults_of_sites(survey, sites.assumed))

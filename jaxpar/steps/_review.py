@@ -27,8 +27,8 @@ def faults_of_results(survey: Survey, microbatches: int) -> Iterator[str]:
     if mixed:
         yield (
             f"{mixed[0]} combines rows along the batch axis (by a mean, a sort, a shift, their number, or a broadcast "
-            'of [rows, 1] against [rows]). That axis holds padding, and under "pmap" only one device\'s rows. If you '
-            "mean to combine them, use ctx.sum, ctx.mean, or ctx.gather with ctx.valid."
+            'of [rows, 1] against [rows]). That axis holds padding, and under "pmap" or exact= only some of the rows. '
+            "If you mean to combine them, use ctx.sum, ctx.mean, or ctx.gather with ctx.valid."
         )
     if Trait.PLACE in survey.results.traits and Trait.NOISE not in traits and not mixed:
         yield (
@@ -58,7 +58,8 @@ def faults_of_state(
     if local := [name for name in own if Trait.LOCAL in survey.written[name].traits]:
         yield (
             f"The loss sets the variable(s) {shorten(local)} from the batch's local rows, so padding is counted and "
-            'under "pmap" the devices\' copies drift apart. Add the rows up with ctx.sum or ctx.mean first.'
+            'under "pmap" the devices\' copies drift apart, while exact= counts only the first lane. Add the rows up '
+            "with ctx.sum or ctx.mean first."
         )
     if microbatches > 1 and (repeated := [name for name in own if name not in settled]):
         yield (

@@ -174,13 +174,14 @@ def initial_state(
 
     params = all_placed(weights, shapes.params, owned)
     shardings = jax.tree.map(lambda x: x.sharding, shapes.opt_state)
+    step, first = placed(0, shapes.step), functools.partial(_optimizer_state, phases)
     return TrainState(
-        step=placed(0, shapes.step),
+        step=step,
         skipped=placed(0, shapes.skipped),
         params=params,
         frozen=all_placed(weights, shapes.frozen, owned),
         stats=all_placed(weights, shapes.stats, owned),
-        opt_state=jax.jit(functools.partial(_optimizer_state, phases), out_shardings=shardings)(params),
+        opt_state=jax.jit(functools.partial(placement.over_state, first), out_shardings=shardings)(step, params),
         ema=shapes.ema and all_placed(weights, shapes.ema),
         loss_scale=jax.tree.map(placed, precision.first_loss_scale(), shapes.loss_scale),
         scalars=all_placed(scalars, shapes.scalars),

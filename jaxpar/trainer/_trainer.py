@@ -28,6 +28,7 @@ from jaxpar.data._sources import as_source
 from jaxpar.metrics._totals import Totals
 from jaxpar.nn._remat import parts_named
 from jaxpar.parallel._batch import Batch
+from jaxpar.parallel._exact._setting import Exact
 from jaxpar.parallel._placement import Placement
 from jaxpar.report._callbacks import Callbacks, Hooks
 from jaxpar.report._profile import Profile
@@ -69,6 +70,7 @@ class Trainer:
         devices: A count or a list; by default all.
         strategy: "sharded", "pmap" or "fsdp".
         fsdp_group: Splits weights within groups of this many devices, and replicates them across the groups.
+        exact: `jaxpar.Exact(lanes=8)` gives the same bits on any topology of up to that many devices.
         seed: Decides the order of the examples, their augmentation and the dropout.
         precision: The layers' compute type: "float32", "bfloat16", "float16" (with loss scaling) or "float64".
         matmul_precision: "default", "high" or "highest", for products of float32. A GPU or a TPU keeps all their
@@ -102,6 +104,7 @@ class Trainer:
         devices: int | Sequence[Any] | None = None,
         strategy: str = "sharded",
         fsdp_group: int | None = None,
+        exact: Exact | None = None,
         seed: int = 0,
         precision: str = "float32",
         matmul_precision: str | None = None,
@@ -129,7 +132,7 @@ class Trainer:
         self._callbacks = Callbacks(callbacks)
         self._hooks: Hooks | None = None
         self._unreadable: dict[int, str] = {}
-        placement = Placement(strategy, devices, batch_size, accumulate, fsdp_group)
+        placement = Placement(strategy, devices, batch_size, accumulate, fsdp_group, exact)
         numbers = Precision(precision, matmul_precision)
         folder = None if out is None else Location.of(out)
 
@@ -154,6 +157,7 @@ class Trainer:
             "seed": seed,
             "strategy": strategy,
             "fsdp_group": fsdp_group,
+            "lanes": placement.lanes,
             "precision": precision,
             "matmul_precision": matmul_precision,
             "remat": remat,

@@ -94,7 +94,7 @@ def test_fp8_scales_follow_flaxs_own_train_state(strategy):
 def test_a_gpu_gets_nvidias_options_unless_the_user_has_chosen(variables, is_advised, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    options = tuning_for(SimpleNamespace(platform="gpu", weight_parts=1, splits_weights=False)).compiler_options
+    options = tuning_for(SimpleNamespace(platform="gpu", weight_parts=1, gathers_by_layer=False)).compiler_options
     assert options == ({"optimization_level": "O1"} if is_advised else {})
 
 
