@@ -1,5 +1,6 @@
 """Unpacking zip and tar files from strangers."""
 
+import io
 import logging
 import lzma
 import shutil
@@ -8,8 +9,10 @@ import tarfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path, PurePosixPath, PureWindowsPath
-from typing import IO, NamedTuple
+from types import SimpleNamespace
+from typing import IO, Any, NamedTuple, cast
 
 from jaxpar._errors import InputError, shorten
 
@@ -18,6 +21,7 @@ _ZIP_UNDER_ANOTHER_NAME = (".npz", ".pt", ".pth", ".keras", ".xlsx", ".ods")
 _ARCHIVE_ENDINGS = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, RuntimeError, OSError)
 _UTF8_NAME = 0x800
+_MOST_HEADER_BYTES = 1 << 20
 
 
 class _Member(NamedTuple):
@@ -25,6 +29,30 @@ class _Member(NamedTuple):
     kind: str  # "file", "folder" or "special"
     size: int
     open: Callable[[], IO[bytes] | None]
+
+
+class _Tar(tarfile.TarFile):
+    """`tarfile` would read a header of any size into memory, and keep them all."""
+
+    members: list[tarfile.TarInfo]
+
+    def next(self) -> tarfile.TarInfo | None:
+        stream: Any = self.fileobj
+        left = _MOST_HEADER_BYTES - sum(len(key) + len(value) for key, value in self.pax_headers.items())
+
+        def read(size: int) -> bytes:
+            nonlocal left
+            if not 0 <= size <= left:
+                raise InputError(f"{self.name!s} is refused: a header is over {_MOST_HEADER_BYTES:,} bytes.")
+            left -= size
+            return stream.read(size)
+
+        self.fileobj = cast(Any, SimpleNamespace(read=read, seek=stream.seek, tell=stream.tell))
+        try:
+            return super().next()
+        finally:
+            self.fileobj = stream
+            self.members.clear()
 
 
 def _is_zip(path: Path) -> bool:
@@ -39,7 +67,7 @@ def is_archive(path: Path) -> bool:
     if _is_zip(path):
         return path.suffix.lower() not in _ZIP_UNDER_ANOTHER_NAME
     try:
-        with tarfile.open(path) as archive:
+        with _Tar.open(path) as archive:
             return archive.next() is not None
     except _DAMAGE:
         return False
@@ -48,7 +76,8 @@ def is_archive(path: Path) -> bool:
 def unpack(archive: Path, folder: Path, max_bytes: int) -> None:
     total, left_out = 0, []
     try:
-        for member in _zip_members(archive, max_bytes) if _is_zip(archive) else _tar_members(archive):
+        members = _zip_members(archive, max_bytes) if _is_zip(archive) else _tar_members(archive, folder, max_bytes)
+        for member in members:
             target = folder / _inside(member.name, archive)
             total += member.size
             _check_size(archive, total, max_bytes)
@@ -59,9 +88,9 @@ def unpack(archive: Path, folder: Path, max_bytes: int) -> None:
                 with source, target.open("wb") as file:
                     shutil.copyfileobj(source, file)
             else:
-                left_out.append(member.name)
+                left_out.append(member.name[:100])
     except _DAMAGE as error:
-        cause = " ".join(str(error).split())
+        cause = " ".join(str(error).split())[:300]
         raise InputError(
             f"{archive} can't be unpacked: {cause}. Check that it is a complete zip or tar file and the disk has room."
         ) from None
@@ -72,7 +101,7 @@ def unpack(archive: Path, folder: Path, max_bytes: int) -> None:
 def _inside(name: str, archive: Path) -> PurePosixPath:
     path = PurePosixPath(name.replace("\\", "/"))
     if path.is_absolute() or PureWindowsPath(name).drive or ".." in path.parts:
-        raise InputError(f"{archive} is refused: its entry {name!r} would leave the folder that it is unpacked in.")
+        raise InputError(f"{archive} is refused: {name!r:.200} would leave the folder that it is unpacked in.")
     return path
 
 
@@ -90,7 +119,7 @@ def _zip_members(path: Path, max_bytes: int) -> Iterator[_Member]:
         for info in archive.infolist():
             name = _zip_name(info)
             kind = "special" if stat.S_ISLNK(info.external_attr >> 16) else "folder" if name[-1:] in "/\\" else "file"
-            yield _Member(name, kind, info.file_size, lambda info=info: archive.open(info))  # type: ignore[misc]
+            yield _Member(name, kind, info.file_size, partial(archive.open, info))
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
@@ -101,12 +130,18 @@ def _zip_name(info: zipfile.ZipInfo) -> str:
         return info.filename
 
 
-def _tar_members(path: Path) -> Iterator[_Member]:
-    with tarfile.open(path) as archive:
-        for info in archive:
-            # A hard link is a second name for an earlier member, which tar makes of any file that is stored twice.
-            stored = archive.getmember(info.linkname) if info.islnk() and info.linkname in archive.getnames() else info
-            kind = "folder" if stored.isdir() else "file" if stored.isfile() else "special"
-            yield _Member(info.name, kind, stored.size, lambda stored=stored: archive.extractfile(stored))  # type: ignore[misc]
-        while archive.fileobj and archive.fileobj.read(1 << 20):  # Compression checks its checksum only at the end.
-            pass
+def _tar_members(path: Path, folder: Path, max_bytes: int) -> Iterator[_Member]:
+    with _Tar.open(path) as archive:
+        while info := archive.next():
+            if not info.islnk():
+                kind = "folder" if info.isdir() else "file" if info.isfile() else "special"
+                yield _Member(info.name, kind, info.size, partial(archive.extractfile, info))
+            # A hard link is a second name for an earlier member. Its unpacked copy is read, since going back in a
+            # compressed file means starting again.
+            elif not (first := folder / _inside(info.linkname, path)).is_file():
+                yield _Member(info.name, "special", 0, lambda: None)
+            elif first != folder / _inside(info.name, path):
+                yield _Member(info.name, "file", first.stat().st_size, partial(io.FileIO, first))
+        rest: Any = archive.fileobj
+        while rest.read(1 << 20):  # Compression checks its checksum only at the end.
+            _check_size(path, rest.tell() - archive.offset - _MOST_HEADER_BYTES, max_bytes)

@@ -8,7 +8,7 @@ from pathlib import Path
 from jaxpar._errors import InputError
 from jaxpar._files._archives import is_archive, unpack
 from jaxpar._files._download import checksum_fault, download, parse_checksum
-from jaxpar._files._once import build_once
+from jaxpar._files._once import build_once, cache_folder
 from jaxpar._files._writing import PathLike
 
 _MAX_BYTES = 256 * 2**30
@@ -25,7 +25,7 @@ def fetch(source: PathLike, *, checksum: str | None = None, max_bytes: int = _MA
         max_bytes: The most that an archive may unpack to; 256 GiB by default.
     """
     if re.match(r"[a-zA-Z][\w+.-]+://", str(source)):
-        path = _downloaded(str(source), checksum)
+        path = _downloaded(str(source), checksum, max_bytes)
     else:
         path = Path(source).expanduser()
         if not path.exists():
@@ -42,14 +42,14 @@ def fetch(source: PathLike, *, checksum: str | None = None, max_bytes: int = _MA
     return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder
 
 
-def _downloaded(url: str, checksum: str | None) -> Path:
+def _downloaded(url: str, checksum: str | None, max_bytes: int) -> Path:
     parts = urllib.parse.urlsplit(url)
     if parts.scheme not in ("http", "https"):
         raise InputError(f"Only http and https addresses can be downloaded, not {url}. Copy it to a local path.")
     file_name = Path(urllib.parse.unquote(parts.path)).name.strip(".")[-100:] or "download"
-    quoted = urllib.parse.quote(url, safe="%/:=&?~#+!$,;'@()*[]")
     name = _cache_name("downloads", file_name, url, checksum and parse_checksum(checksum))
-    return build_once(name, lambda partial: download(quoted, partial / file_name, checksum)) / file_name
+    part = (cache_folder() / name).with_name(f".{Path(name).name}.part")
+    return build_once(name, lambda new: download(url, new / file_name, part, checksum, max_bytes)) / file_name
 
 
 def _cache_name(kind: str, file_name: str, *identity: object) -> str:

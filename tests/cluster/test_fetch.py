@@ -1,5 +1,6 @@
 """Downloads from a local server, archives, and work done once per host."""
 
+import gzip
 import hashlib
 import http.server
 import io
@@ -9,6 +10,8 @@ import sys
 import tarfile
 import threading
 import time
+import tracemalloc
+import types
 import zipfile
 from pathlib import Path
 
@@ -35,15 +38,25 @@ def server(monkeypatch):
             if action in ("held", "held 404"):
                 server.release.wait(30)
             if isinstance(action, int) or action == "held 404":
-                return self.send_error(404 if action == "held 404" else action)
-            self.send_response(200)
-            self.send_header("Content-Length", str(len(server.body)))
-            self.end_headers()
-            self.wfile.write(
-                {"cut": BODY[:99_999], "stuck": BODY[:99_999], "wrong": BODY[::-1]}.get(action, server.body)
-            )
+                self.send_response(404 if action == "held 404" else action)
+                return self.finish_headers()
+            asked = self.headers.get("Range") if server.resumes else None
+            start, size = int(asked[6:-1]) if asked else 0, len(server.body)
+            server.starts.append(start)
+            self.send_response(206 if asked else 200)
+            self.send_header("Content-Length", str(size - start))
+            if asked:
+                self.send_header("Content-Range", f"bytes {start}-{size - 1}/{size}")
+            self.finish_headers()
+            rest = BODY[::-1] if action == "wrong" else server.body[start:]
+            self.wfile.write(rest[: server.cut_after] if action in ("cut", "stuck") else rest)
             if action == "stuck":
                 server.release.wait(30)
+
+        def finish_headers(self):
+            for name, value in server.headers.items():
+                self.send_header(name, value)
+            self.end_headers()
 
         def log_message(self, *_):
             pass
@@ -52,6 +65,7 @@ def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.script, server.requests, server.body, server.release = [], [], BODY, threading.Event()
+        server.resumes, server.starts, server.headers, server.cut_after = False, [], {}, 99_999
         server.url = f"http://127.0.0.1:{server.server_port}/data.bin"
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         yield server
@@ -123,6 +137,45 @@ def test_a_lasting_fault_is_an_error_that_leaves_no_file(server, action, message
     assert len(server.requests) == requests and not finished_files()
 
 
+def test_a_cut_download_resumes_as_long_as_it_gains(server):
+    server.resumes, server.script, server.cut_after = True, ["cut"] * 6, 30_000
+    assert fetch(server.url).read_bytes() == BODY
+    assert server.starts == list(range(0, 180_001, 30_000))
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_a_later_call_resumes_unless_the_file_has_changed(server, changed):
+    server.resumes, server.script, server.headers = True, ["cut", 404], {"ETag": '"1"'}
+    with pytest.raises(jaxpar.InputError):
+        fetch(server.url)
+    if changed:
+        server.body, server.headers = BODY[::-1], {"ETag": '"2"'}
+    assert fetch(server.url).read_bytes() == server.body
+    assert server.starts == [0, 99_999, 0][: 2 + changed]
+
+
+@pytest.mark.parametrize(("header", "pause"), [("10", 10), ("soon", 0.01)])
+def test_retry_after_is_waited_for(server, monkeypatch, header, pause):
+    pauses = []
+    monkeypatch.setattr(_download, "time", types.SimpleNamespace(sleep=pauses.append))
+    server.script, server.headers = [429], {"Retry-After": header}
+    assert fetch(server.url).read_bytes() == BODY and pauses == [pause]
+
+    server.script, server.headers = [503] * 9, {"Retry-After": "7200"}
+    with pytest.raises(jaxpar.InputError, match="asks to wait 7200 s"):
+        fetch(server.url + "2")
+
+
+def test_a_content_encoding_is_undone_within_the_limit(server):
+    server.body, server.headers = gzip.compress(BODY), {"Content-Encoding": "gzip"}
+    server.resumes, server.script, server.cut_after = True, ["cut"], 500
+    assert fetch(server.url, checksum=SHA256).read_bytes() == BODY
+    assert fetch(server.url + ".gz").read_bytes() == server.body
+    assert fetch(server.url, checksum=hashlib.md5(server.body).hexdigest()).read_bytes() == server.body
+    with pytest.raises(jaxpar.InputError, match="limit of 1,000 bytes"):
+        fetch(server.url, max_bytes=1000)
+
+
 def test_addresses_that_end_alike_do_not_collide(server):
     server.script = ["wrong"]
     assert fetch(server.url.replace("data", "an é/data")).read_bytes() != fetch(server.url).read_bytes()
@@ -182,6 +235,47 @@ def test_symbolic_links_are_left_out_and_hard_links_copied(tmp_path):
     with tarfile.open(tmp_path / "links.tar", "w") as archive:
         archive.add(tmp_path / "top", "top")
     assert {path.name: path.read_bytes() for path in fetch(tmp_path / "links.tar").iterdir()} == {"a": b"1", "b": b"1"}
+
+
+@pytest.mark.parametrize("kind", [tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE])
+@pytest.mark.parametrize(("name", "first"), [("a.tar.gz", True), ("a.tar.gz", False), ("nameless", True)])
+def test_a_huge_header_is_refused_unread(tmp_path, kind, name, first):
+    header = tarfile.TarInfo("x")
+    header.type, header.size = kind, 2**30
+    start = gzip.compress((b"" if first else tarfile.TarInfo("fine").tobuf()) + header.tobuf(tarfile.GNU_FORMAT))
+    (tmp_path / name).write_bytes(start + gzip.compress(b"a" * 2**20) * 1024)
+
+    tracemalloc.start()
+    try:
+        with pytest.raises(jaxpar.InputError, match="header is over 1,048,576 bytes"):
+            fetch(tmp_path / name, max_bytes=2**20)
+        assert tracemalloc.get_traced_memory()[1] < 5e6
+    finally:
+        tracemalloc.stop()
+
+
+def test_hard_links_take_one_pass_and_count_towards_the_limit(tmp_path, monkeypatch):
+    with tarfile.open(tmp_path / "a.tar.gz", "w:gz") as archive:
+        info = tarfile.TarInfo("first")
+        info.size = 100
+        archive.addfile(info, io.BytesIO(BODY))
+        for name in ["first", *map(str, range(1000))]:
+            link = tarfile.TarInfo(name)
+            link.type, link.linkname = tarfile.LNKTYPE, "first"
+            archive.addfile(link)
+    with pytest.raises(jaxpar.InputError, match="limit of 50,000 bytes"):
+        fetch(tmp_path / "a.tar.gz", max_bytes=50_000)
+    backward, seek = [], gzip.GzipFile.seek
+
+    def watched(file, offset, whence=0):
+        backward.append(whence == 0 and offset < seek(file, 0, 1))
+        return seek(file, offset, whence)
+
+    monkeypatch.setattr(gzip.GzipFile, "seek", watched)
+    monkeypatch.setattr(tarfile.TarFile, "getmembers", pytest.fail)
+
+    assert [path.read_bytes() for path in fetch(tmp_path / "a.tar.gz").iterdir()] == [BODY[:100]] * 1001
+    assert not any(backward)
 
 
 def test_other_files_come_back_as_they_are(tmp_path):
