@@ -19,6 +19,7 @@ from experiments.partseg.layout import CATEGORY_TABLE, Layout, find_root
 from experiments.partseg.parts import Parts
 from experiments.partseg.point_files import Points, normalised
 from experiments.partseg.settings import PartsegSettings
+from experiments.shared.class_folders import report_left_out
 
 log = logging.getLogger("jaxpar.experiments")
 
@@ -71,12 +72,16 @@ def _root(data: Path) -> Path:
 
 def _point_files(folder: Path) -> list[Path]:
     by_stem: dict[Path, Path] = {}
+    others = []
     for path in sorted(folder.rglob("*")):
         hidden = any(part.startswith((".", "__MACOSX")) for part in path.relative_to(folder).parts)
-        if hidden or path.suffix.lower() not in SUFFIXES or not path.is_file() or path.name == CATEGORY_TABLE:
+        if hidden or not path.is_file() or path.name == CATEGORY_TABLE:
             continue
-        if (twin := by_stem.setdefault(path.with_suffix(""), path)) != path:
+        if path.suffix.lower() not in SUFFIXES:
+            others.append(path.name)
+        elif (twin := by_stem.setdefault(path.with_suffix(""), path)) != path:
             raise jaxpar.InputError(f"{twin} and {path} would be written to the same files. Rename one.")
+    report_left_out(folder, others, "text files of points")
     if not by_stem:
         raise jaxpar.InputError(f"{folder} holds no point files ({', '.join(SUFFIXES)}).")
     return list(by_stem.values())

@@ -1,15 +1,14 @@
 """Lists images in folders: `ROOT/[SPLIT/]CLASS/**/IMAGE`. The order never depends on the file system."""
 
-import logging
 import os
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import jaxpar
 from experiments.shared.images import SUFFIXES
-
-log = logging.getLogger("jaxpar.experiments")
+from experiments.shared.text_files import warn_once
 
 SPLIT_NAMES = {
     "train": ("train", "training"),
@@ -38,20 +37,42 @@ def canonical(name: str) -> str:
     return unicodedata.normalize("NFC", name)
 
 
-def image_names(folder: Path, _parents: frozenset[Path] = frozenset()) -> list[str]:
-    """Every image file below `folder`, relative to it. Links are followed, except those that lead back up.
+def image_names(folder: Path, others: list[str] | None = None) -> list[str]:
+    """Every image file below `folder`, relative to it. The other files are added to `others`, or else reported."""
+    left_out = [] if others is None else others
+    names = _images_below(folder, frozenset(), left_out)
+    if others is None:
+        report_left_out(folder, left_out, "images")
+    return names
+
+
+def report_left_out(folder: Path, names: Sequence[str], wanted: str) -> None:
+    if names:
+        endings = Counter(os.path.splitext(name)[1].lower() or "with no ending" for name in names)  # noqa: PTH122
+        kinds = ", ".join(f"{count} {ending}" for ending, count in endings.most_common(5))
+        files = f"{len(names)} file{'s' * (len(names) > 1)}"
+        warn_once("Left out %s in %s, not being %s: %s (such as %s).", files, folder, wanted, kinds, names[0])
+
+
+def _images_below(folder: Path, parents: frozenset[Path], others: list[str]) -> list[str]:
+    """Links are followed, except those that lead back up.
 
     It makes no `Path` and no system call for an image, which is what lets a million be listed in seconds.
     """
     real = folder.resolve()
-    if real in _parents:
+    if real in parents:
         return []
-    images = []
-    for name in _visible_names(folder):
-        if _is_image(name):
+    images, names = [], _visible_names(folder)
+    present = set(names)
+    for name in names:
+        # A DICOM file beside its conversion would be the same example twice.
+        is_twin = name.endswith(".dcm") and any(name[:-4] + end in present for end in (".png", ".jpg", ".jpeg"))
+        if _is_image(name) and not is_twin:
             images.append(name)
         elif (folder / name).is_dir():
-            images += [f"{name}/{inner}" for inner in image_names(folder / name, _parents | {real})]
+            images += [f"{name}/{inner}" for inner in _images_below(folder / name, parents | {real}, others)]
+        else:
+            others.append(name)
     return images
 
 
@@ -93,16 +114,16 @@ def split_folders(root: Path) -> dict[str, Path]:
 
 def images_by_class(folder: Path) -> Iterator[tuple[str, list[str]]]:
     """Each class's name and its `image_names`, in sorted order. A folder with no image is not a class."""
-    found = False
-    for entry in subfolders(folder):
-        if names := image_names(entry):
+    found, folders = False, subfolders(folder)
+    others = sorted(set(_visible_names(folder)) - {entry.name for entry in folders})
+    for entry in folders:
+        if names := image_names(entry, others):
             found = True
             yield entry.name, names
+    report_left_out(folder, others, "images in a class folder")
     if not found:
         held = "images but no class folders" if has_images(folder) else "no images"
         raise jaxpar.InputError(f"{folder} holds {held}. Put each class's images in a folder named after the class.")
-    if has_images(folder):
-        log.warning("The images directly in %s belong to no class folder, and are left out.", folder)
 
 
 def list_classes(folder: Path) -> dict[str, list[Path]]:

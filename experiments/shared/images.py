@@ -7,13 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 import jaxpar
+from experiments.shared.dicom import DICOM_SUFFIXES, is_dicom, read_dicom
 
 MAX_PIXELS = 80_000_000  # Below the size at which Pillow starts to warn.
 SUFFIXES = frozenset(
     {
+        *DICOM_SUFFIXES,
         ".avif",
         ".bmp",
         ".gif",
@@ -48,12 +50,21 @@ def read_image(file: Path | bytes, name: str | None = None) -> Image.Image:
     Raises:
         InputError: The file is missing, empty, cut short, not an image, or has more than `MAX_PIXELS` pixels.
     """
+    if is_dicom(file):
+        return _as_rgb(Image.fromarray(read_dicom(file, name, MAX_PIXELS)))
     with open_image(file, name) as image:
+        if image.format == "PNG" and "RGB;16" in str(image.tile) and not image.has_transparency_data:
+            image.load()  # It finds any damage, but keeps only each value's high byte.
+            import cv2
+
+            stored = np.frombuffer(file.read_bytes() if isinstance(file, Path) else file, np.uint8)
+            values = np.asarray(cv2.imdecode(stored, cv2.IMREAD_COLOR_RGB | cv2.IMREAD_ANYDEPTH))
+            return Image.fromarray(_to_bytes(values))
         return _as_rgb(ImageOps.exif_transpose(image))
 
 
 @contextlib.contextmanager
-def open_image(file: Path | bytes, name: str | None = None) -> Iterator[Image.Image]:
+def open_image(file: Path | bytes, name: str | None = None) -> Iterator[ImageFile.ImageFile]:
     """The image as it is stored, with only its header read. A fault inside the block is raised as in `read_image`."""
     name = name or (str(file) if isinstance(file, Path) else "the image")
     Image.init()
@@ -83,11 +94,23 @@ def open_image(file: Path | bytes, name: str | None = None) -> Iterator[Image.Im
 def _as_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
         # Pillow's `convert` would clip these to white instead of scaling them.
-        white = 1.0 if image.mode == "F" else 65535
-        image = Image.fromarray(np.rint(np.nan_to_num(np.asarray(image) / white).clip(0, 1) * 255).astype(np.uint8))
+        image = Image.fromarray(_to_bytes(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def _to_bytes(values: np.ndarray) -> np.ndarray:
+    """Sensors put 10, 12 or 14 bits into a 16-bit file, so white is the top of the least depth that fits."""
+    is_float, values = values.dtype.kind == "f", np.nan_to_num(values.astype(np.float32), posinf=0, neginf=0)
+    if is_float and np.mean(values >= 2) < 0.05:  # From 0 to 1, but for highlights.
+        white = 1
+    else:
+        values -= min(values.min(), 0)
+        white = next((2**bits - 1 for bits in (8, 10, 12, 14, 16) if values.max() < 2**bits), values.max())
+        if not (values % 257).any():  # Widened from 8 bits, however dark it is.
+            white = max(white, 65535)
+    return np.rint((values / white).clip(0, 1) * 255).astype(np.uint8)
 
 
 def random_box(

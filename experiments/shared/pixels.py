@@ -11,6 +11,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags
 
+from experiments.shared.dicom import is_dicom
 from experiments.shared.images import Box, open_image, read_image
 
 cv2.setNumThreads(0)  # The loader's threads already fill the cores.
@@ -70,6 +71,8 @@ def mirror(pixels: np.ndarray) -> np.ndarray:
 
 def _plain_jpeg(file: Path | bytes, name: str | None) -> tuple[tuple[int, int], np.ndarray | None]:
     """The stored width and height; and the file's bytes, if it is an upright RGB or grey JPEG."""
+    if is_dicom(file):
+        return (0, 0), None
     with open_image(file, name) as image:
         is_jpeg = image.format in ("JPEG", "MPO") and image.mode in ("RGB", "L")
         if not is_jpeg or image.getexif().get(ExifTags.Base.Orientation, 1) != 1:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jaxpar
 from experiments.shared import images
-from experiments.shared.class_folders import split_folders, visible_entries
+from experiments.shared.class_folders import report_left_out, split_folders, visible_entries
 from experiments.shared.class_lists import find_class_list, plain_label
 from experiments.shared.delimited import Row
 from experiments.shared.list_files import read_list
@@ -77,9 +77,11 @@ class Layout:
 
     def _unlisted(self, top: Path) -> Clips:
         entries = []
-        for path in [top] if top.is_file() else _clips_below(top):
+        others: list[str] = []
+        for path in [top] if top.is_file() else _clips_below(top, others):
             parts = path.relative_to(top).parts
             entries.append(Entry(Clip(path), None, parts[0] if len(parts) > 1 else path.absolute().parent.name, path))
+        report_left_out(top, others, "clips")
         if not entries:
             raise jaxpar.InputError(f"{top} holds no list, video file, folder of frames or Kinetics pickle.")
         return Clips(entries, self._root)
@@ -138,22 +140,26 @@ def _entry(path: Path, line: Row) -> Entry:
     return Entry(Clip(path, int(count) if count else None), label or None, path.parent.name, line)
 
 
-def _clips_below(folder: Path, parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
+def _clips_below(folder: Path, others: list[str], parents: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Video files and pickles; and folders that hold images but no other clip."""
     real = folder.resolve()
     if real in parents:
         return
-    has_frames, has_clips = False, False
+    frames, has_clips = [], False
     for entry in visible_entries(folder):
         suffix = entry.suffix.lower()
         if suffix in images.SUFFIXES:
-            has_frames = True
+            frames.append(entry.name)
         elif entry.is_dir():
-            for clip in _clips_below(entry, parents | {real}):
+            for clip in _clips_below(entry, others, parents | {real}):
                 has_clips = True
                 yield clip
         elif suffix in decode.SUFFIXES or (suffix != ".txt" and is_pickle(entry)):
             has_clips = True
             yield entry
-    if has_frames and not has_clips:
+        else:
+            others.append(entry.name)
+    if has_clips:
+        others += frames
+    elif frames:
         yield folder

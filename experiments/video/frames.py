@@ -56,7 +56,7 @@ def read_kinetics(path: Path) -> tuple[int, list[bytes]]:
 
 
 def _frame_names(clip: Clip) -> list[str]:
-    names = image_names(clip.path)
+    names = image_names(clip.path, others=[])
     # Tools that extract optical flow put flow_x_00001.jpg beside img_00001.jpg.
     names = [name for name in names if not name.startswith("flow_")]
     if not names:

@@ -55,12 +55,13 @@ def test_classes_keep_their_training_numbers():
         class_numbers(["ant", "wasp"], ["ant", "bee"], "val")
 
 
-def test_images_outside_class_folders_get_a_warning(tmp_path, caplog, monkeypatch):
+def test_every_file_that_is_left_out_is_counted(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("jaxpar"), "propagate", True)
-    touch(tmp_path, "ant/a.jpg", "loose.jpg")
+    touch(tmp_path, "ant/a.jpg", "ant/a.dcm", "ant/b.dcm", "ant/deep/c.nii", "bee/d.nii", "bee/IM01", "loose.jpg")
 
-    assert list(list_classes(tmp_path)) == ["ant"]
-    assert "belong to no class folder" in caplog.text
+    assert list_classes(tmp_path) == {"ant": [tmp_path / "ant/a.jpg", tmp_path / "ant/b.dcm"]}
+    assert "Left out 5 files" in caplog.text and "2 .nii, 1 .jpg, 1 .dcm, 1 with no ending" in caplog.text
+    assert len(list_images(tmp_path)) == 3 and "Left out 4 files" in caplog.text
 
 
 def test_a_class_called_train_is_no_split(tmp_path):

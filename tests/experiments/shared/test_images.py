@@ -1,6 +1,8 @@
 import io
 
+import cv2
 import numpy as np
+import pydicom
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -9,6 +11,7 @@ from PIL import Image
 import jaxpar
 from experiments.shared import images
 from experiments.shared.images import center_crop, random_resized_crop, read_image
+from experiments.shared.pixels import read_pixels
 
 
 def palette_image():
@@ -44,6 +47,65 @@ def test_reads_what_a_viewer_shows(tmp_path, name, image, options, shown):
 
     assert pixels.dtype == np.uint8
     np.testing.assert_allclose(pixels, np.broadcast_to(shown, (4, 4, 3)), atol=1)
+
+
+RAMP = np.arange(256).reshape(16, 16)
+
+
+@pytest.mark.parametrize("bits", [8, 10, 12, 14, 16])
+@pytest.mark.parametrize(("name", "kind", "channels"), [("a.png", "u2", 1), ("a.png", "u2", 3), ("a.tif", "f4", 1)])
+def test_fewer_bits_than_the_file_has_keep_their_contrast(tmp_path, bits, name, kind, channels):
+    cv2.imwrite(tmp_path / name, np.dstack([np.rint(RAMP / 255 * (2**bits - 1))] * channels).astype(kind))
+
+    np.testing.assert_array_equal(read_pixels(tmp_path / name), np.dstack([RAMP] * 3))
+
+
+def test_a_dark_image_that_was_widened_stays_dark(tmp_path):
+    Image.fromarray((RAMP // 16 * 257).astype(np.uint16)).save(tmp_path / "a.png")
+
+    np.testing.assert_array_equal(read_pixels(tmp_path / "a.png")[..., 0], RAMP // 16)
+
+
+def write_dicom(path, values, kind="MONOCHROME2", **tags):
+    scan = pydicom.Dataset()
+    scan.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    scan.set_pixel_data(values, kind, 8 if values.itemsize == 1 else 12)
+    scan.update(tags)
+    scan.save_as(path, enforce_file_format=True)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("values", "tags", "shown"),
+    [
+        ((RAMP * 9 + 100).astype("u2"), {}, RAMP),
+        ((RAMP * 9).astype("u2"), {"kind": "MONOCHROME1"}, 255 - RAMP),
+        ((RAMP // 2).astype("u1"), {}, RAMP // 2),
+        (np.dstack([RAMP] * 3).astype("u1"), {"kind": "RGB"}, RAMP),
+        (
+            (RAMP + 400).astype("i2"),
+            {"RescaleSlope": 2, "RescaleIntercept": -1000, "WindowCenter": [28, 500], "WindowWidth": [256, 9]},
+            (2 * RAMP - 100).clip(0, 255),
+        ),
+    ],
+)
+def test_dicom_is_read_as_a_viewer_shows_it(tmp_path, values, tags, shown):
+    file = write_dicom(tmp_path / "a.DCM", values, **tags)
+
+    for source in (file, file.read_bytes()):
+        np.testing.assert_array_equal(read_pixels(source), np.dstack([shown] * 3))
+
+
+def test_dicom_that_is_no_single_whole_picture_is_refused(tmp_path):
+    with pytest.raises(jaxpar.InputError, match=r"a\.dcm: it holds 2 frames"):
+        read_image(write_dicom(tmp_path / "a.dcm", np.zeros((2, 4, 4), "u2")))
+    with pytest.raises(jaxpar.InputError, match="larger than the limit"):
+        read_image(write_dicom(tmp_path / "a.dcm", np.zeros((4, 4), "u2"), Rows=60_000, Columns=60_000))
+    whole = write_dicom(tmp_path / "a.dcm", RAMP.astype("u2")).read_bytes()
+    for kept in (0, 200, -100):
+        (tmp_path / "a.dcm").write_bytes(whole[:kept])
+        with pytest.raises(jaxpar.InputError, match=r"Can't read .*a\.dcm"):
+            read_image(tmp_path / "a.dcm")
 
 
 def test_follows_the_exif_rotation(tmp_path):
