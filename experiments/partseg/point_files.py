@@ -33,13 +33,14 @@ class Points:
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
-        lines, self._count_lines = _header_and_rows(read_text(path, encoding))
+        lines, self._is_counted = _header_and_rows(read_text(path, encoding))
         self._sheet = Delimited(path, lines, _known, spaces=True, telling=_without_decimal_commas)
         header = self._sheet.names or []
+        header = [] if header == XYZ else header  # A label may follow without a name.
         self.values = self._numbers(header)
         if header[:1] == [""]:  # The row numbers of pandas or R.
             header, self.values = header[1:], self.values[:, 1:]
-        self._names = header if _known(header) and header != XYZ else []
+        self._names = header if _known(header) else []
 
     def place(self, row: int) -> str:
         return f"{self.path}, line {next(islice(self._sheet.rows(), row, None)).line}"
@@ -89,8 +90,8 @@ class Points:
             return places[0]
         width, last = self.values.shape[1], self.values[:, -3:]
         many = len(np.unique(last[:, -1])) > _MOST_PARTS
-        if width < 4 or width in (6, 9) or (self._count_lines and width in (4, 7)):
-            raise self._unclear("and no label" + " (the PTS format has none)" * bool(self._count_lines))
+        if width < 4 or width in (6, 9) or (self._is_counted and width in (4, 7)):
+            raise self._unclear("and no label" + " (the PTS format has none)" * self._is_counted)
         if width == 7 and _are_bytes(last) and last[:, :2].max() > 1 and (many or not _are_bytes(self.values[:, 3])):
             raise self._unclear("which seem to be a scanner's `x y z intensity r g b`, with no label")
         if many:
@@ -115,7 +116,7 @@ class Points:
                 return values
         rows = list(sheet.rows())
         # Spaces may part some cells and tabs or commas others, but a named column may hold words.
-        texts = [_plain_cells(row.cells, "_" if len(row.cells) == named or mark == ";" else " ") for row in rows]
+        texts = [_plain_cells(row.cells, whole=len(row.cells) == named or mark == ";") for row in rows]
         width = named or int(np.bincount([len(" ".join(cells).rstrip().split(" ")) for cells in texts]).argmax())
         for row, cells in zip(rows, texts, strict=True):
             if len(cells) < width or any(cells[width:]):
@@ -135,34 +136,27 @@ class Points:
         return values[:, filled]
 
 
-def _header_and_rows(text: str) -> tuple[list[str], int]:
-    """The lines, with titles and comments blanked and the header in one spelling; and how many only held a count."""
+def _header_and_rows(text: str) -> tuple[list[str], bool]:
+    """The lines, with titles and comments blanked and the header in one spelling; and whether one counted the rows."""
     if '"' in text:  # A spreadsheet held the whole line in one cell.
         text = re.sub(r'(?m)^"([^"\n]*)"$', r"\1", text)
     lines = text.replace("\N{MINUS SIGN}", "-").split("\n")
-    header, headings, counts = None, 0, 0
-    for headings, line in enumerate(lines):
-        cells = _words(line)
-        if re.fullmatch(r"\s*\d+\s*", line) and headings + 1 < len(lines) and len(_words(lines[headings + 1])) > 2:
-            counts += 1
-        elif not _is_heading(cells):
-            break
+    first = next((number for number, line in enumerate(lines) if not _is_heading(_words(line))), len(lines))
+    line, following, *_ = *lines[first : first + 2], "", ""
+    is_counted = line.strip().isdecimal() and len(_words(following)) > 2
+    width = len(_words(_without_decimal_commas(following if is_counted else line)))
+    for number, line in enumerate(lines[: first + is_counted]):
+        spelled = line.lower()
         for pattern, plain in _SPELLINGS.items():
-            line = re.sub(pattern, plain, line.lower())
-        names = _words(line)
-        is_remark = cells[:1] == ["#"] and len(names) != len(_words(_without_decimal_commas(_first_row(lines))))
-        if not is_remark and (_known(names) or (re.match(r'("")?[,;\t]\S|"v1"\s', line) and not header)):
-            header = headings, line if _known(names) else lines[headings]
-        lines[headings] = ""
+            spelled = re.sub(pattern, plain, spelled)
+        # NumPy writes its header as a comment. pandas and R leave their row numbers without a name.
+        is_header = _known(_words(spelled)) and (not line.startswith("# ") or len(_words(spelled)) == width)
+        if is_header:  # An earlier line that names x, y and z was a title.
+            lines[:number] = [""] * number
+        lines[number] = spelled if is_header else line if re.match(r'("")?[,;\t]\S|"V1"\s', line) else ""
     if "#" in text:  # A comment needs its space, or a row that starts with a spreadsheet's #N/A would vanish.
         lines = ["" if line.lstrip()[:2].rstrip() == "#" else line for line in lines]
-    if header:
-        lines[header[0]] = header[1]
-    return lines, counts
-
-
-def _first_row(lines: list[str]) -> str:
-    return next((line for line in lines if not _is_heading(_words(line))), "")
+    return lines, is_counted
 
 
 def _words(line: str) -> list[str]:
@@ -187,9 +181,10 @@ def _without_decimal_commas(line: str) -> str:
     return re.sub(r"(?<=\d),(?=\d)", ".", line) if "," in line and re.search(r"\d[\s;]+\S*\d[\s;]+\S", line) else line
 
 
-def _plain_cells(cells: list[str], space: str) -> list[str]:
-    """With decimal points, and with `space` for the spaces inside a cell."""
-    line = " ".join(space.join(cell.split()) for cell in cells)
+def _plain_cells(cells: list[str], *, whole: bool) -> list[str]:
+    """With decimal points. Unless three or more cells are `whole`, they are cut again at the other separators."""
+    cells = re.split("[,;]", cells[0]) if len(cells) == 1 else cells
+    line = " ".join(("_" if whole and len(cells) > 2 else " ").join(cell.split()) for cell in cells)
     line = re.sub(r"(?<![\d.,])\d{1,3}(\.\d{3})+,", lambda match: match[0].replace(".", ""), line)
     # Beside a decimal point, 1,250 could mean either. It stays, and is reported as no number.
     return (line if "." in line else line.replace(",", ".")).split(" ")

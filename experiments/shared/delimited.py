@@ -7,7 +7,7 @@ import csv
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,9 +24,11 @@ TITLE_ROWS = 10
 _SAMPLE_ROWS = 100
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 _NAME = re.compile(r"(?!(nan|n/?a|null|none|inf(inity)?)$|.* \d+$)([^\W\d][^./\\]{0,30})?", re.IGNORECASE)
-_WRITTEN_BY_R = re.compile(r'\A"[^"\n]*"( "[^"\n]*")+\n"[^"\n]*" |^"[^"\n]*"( "[^"\n]*")*\n"1" ', re.MULTILINE)
+_WRITTEN_BY_R = re.compile(r'^"[^"\n]*"( "[^"\n]*")*\n"\d+" ', re.MULTILINE)
 _ALL_QUOTED = re.compile(r'^"[^"\n\t]*"\t"[^"\n\t]*"($|\t)|\A((\d+\t)?"([^"\t]|"")*+"(\t.*)?\n){3}', re.MULTILINE)
 _QUOTED_WITH_CAUSE = re.compile(r'(?<![^\t\n])"[^",;\t\n]*+(?!"[^"])(?:[^"]|"")*+"(?![^\t\n])')
+
+Known = Callable[[list[str]], int]
 
 
 class Row(NamedTuple):
@@ -46,8 +48,8 @@ class Delimited:
 
     Args:
         known: How many names of columns a row's cells hold. Two make it a header; one does if the later rows agree.
-        marks: The separators that a file with no header may have.
-        spaces: Whether spaces may separate cells too. They always may under a header of quoted names, as R writes it.
+        prose: Whether a file with neither tabs nor a header in its first line has one column, commas or not.
+        spaces: Whether spaces may separate cells too, and no cell spans lines. R's tables are read without it.
         telling: The part of a line that tells its separator, without the commas of a path or a number.
     """
 
@@ -55,47 +57,43 @@ class Delimited:
         self,
         file: Path,
         lines: Sequence[str],
-        known: Callable[[list[str]], int],
+        known: Known,
         *,
-        marks: Sequence[str] = tuple(MARKS),
+        prose: bool = False,
         spaces: bool = False,
         telling: Callable[[str], str] = str,
     ) -> None:
-        self.file, self.lines = file, lines
-        start = "\n".join(islice(filter(str.strip, lines), 10 * _SAMPLE_ROWS))
+        self.file, self.lines, self._spaces = file, lines, spaces
+        top = "\n".join(_first_lines(lines)) + "\n"
         # Plain TSV has no quoting. But some tools quote all text, and others just the cells that need it.
-        self._is_quoted = bool(_ALL_QUOTED.search(start)) or '"' not in _QUOTED_WITH_CAUSE.sub("", start + "\n")
-        marks = [SPACE] if _WRITTEN_BY_R.search(start) else marks
-        usable = [mark for mark in MARKS if mark in start] + [SPACE] * (spaces or SPACE in marks)
-        samples = {mark: self._sample(lines, mark) for mark in (*usable, ONE_COLUMN)}
+        self._is_quoted = '"' not in top or _ALL_QUOTED.search(top) or '"' not in _QUOTED_WITH_CAUSE.sub("", top)
+        from_r = '"' in top and _WRITTEN_BY_R.search(top)
+        usable = [mark for mark in MARKS if mark in top]
+        samples = {mark: self._sample(lines, mark) for mark in (*usable, SPACE, ONE_COLUMN)}
 
-        self.separator, self.header = _find_header(samples, known)
-        if self.header and self.header.line > samples[self.separator][0].line:
-            if self.separator in (*marks, SPACE) or (self.separator == ONE_COLUMN and len(marks) > 1):
-                log.info("The header is in %s, so the lines above it are left out.", self.header)
-            else:  # A later line of prose may well be "Quality".
-                self.header = None
-        self.separator = SPACE if SPACE in marks else self.separator
-        self.start = self.header.line if self.header else 0
-        below = [row for row in samples[self.separator] if row.line > self.start]
+        mark, header = _find_header(samples, known, [*usable, *[SPACE] * bool(spaces or from_r), ONE_COLUMN])
+        if prose and header and mark != "\t" and header != samples[mark][0]:  # A later line may well be "Quality".
+            header = None
+        self.start = header.line if header else 0
+        cut = [len(row.cells) > 1 for row in samples[mark] if row.line > self.start]
+        if from_r:
+            mark = SPACE
         # Lists and points are often written under a header with another separator than their own.
-        differs = self.separator == SPACE or 2 * sum(len(row.cells) > 1 for row in below) < len(below)
-        if SPACE not in marks and (not self.header or (spaces and differs)):
-            told = [telling(line) for line in islice(filter(str.strip, lines[self.start :]), 10 * _SAMPLE_ROWS)]
-            voted = _vote({mark: self._sample(told, mark) for mark in usable if mark != SPACE})
-            self.separator = voted if voted and voted in marks else SPACE if spaces else ONE_COLUMN
-            below = [row for row in samples[self.separator] if row.line > self.start]
-        if not self.header and self.separator in marks and (header := _unknown_header(below)):
+        elif not header or (spaces and (mark == SPACE or len(header.cells) == 1 or 2 * sum(cut) < len(cut))):
+            told = list(map(telling, _first_lines(islice(lines, self.start, None))))
+            voted = _vote({mark: self._sample(told, mark) for mark in usable if mark == "\t" or not prose})
+            mark = voted or (SPACE if spaces else ONE_COLUMN)
+        if not header and (mark in MARKS or from_r) and (header := _unknown_header(samples[mark])):
             warn_once("Taking %s for the header. If it is an example, put a header above it.", str(header))
-            self.header, self.start = header, header.line
-            below = [row for row in below if row.line > self.start]
+        elif header and header.line > samples[ONE_COLUMN][0].line:
+            log.info("The header is in %s, so the lines above it are left out.", header)
 
-        self.names = self.header.cells[: _filled_width(self.header)] if self.header else None
-        if self.names and _has_row_names(self.names, below, quoted=lines[self.start - 1].startswith('"')):
+        self.separator, self.header, self.start = mark, header, header.line if header else 0
+        self._below = [row for row in samples[mark] if row.line > self.start]
+        self.names = header.cells[: _filled_width(header)] if header else None
+        if self.names and _has_row_names(self.names, self._below, quoted=lines[self.start - 1].startswith('"')):
             self.names = ["", *self.names]
-        self.width = len(self.names) if self.names else _usual_width(below)
-        plain = [row.cells for row in below if len(row.cells) == self.width and '"' not in lines[row.line - 1]]
-        self._kinds = [max(map(_kind, column)) for column in zip(*plain, strict=True)] if '"' in start else []
+        self.width = len(self.names) if self.names else _usual_width(self._below)
 
     def rows(self) -> Iterator[Row]:
         # Files that were joined end to end repeat their header.
@@ -106,6 +104,7 @@ class Delimited:
         return list(islice(self._cut(lines, mark, 0, None), _SAMPLE_ROWS))
 
     def _cut(self, lines: Sequence[str], mark: str, at: int, width: int | None) -> Iterator[Row]:
+        """From line `at` on. While the file is sampled, its `width` isn't known."""
         is_prose = mark == ONE_COLUMN and self.file.suffix.lower() != ".csv"
         is_prose = is_prose and not (self._is_quoted and (width is None or self.header))
         scanned = 0  # A quote that never closed has been followed up to here. Doing so again would take quadratic time.
@@ -113,38 +112,57 @@ class Delimited:
             line, count = lines[at], 1
             cells = line.strip(",; ").split() if mark == SPACE else line.split(mark)
             if '"' in line:
-                reach = at + 1 if at < scanned or is_prose else len(lines)
-                quoted, count = _parse(map(lines.__getitem__, range(at, reach)), mark)
-                if quoted is None or (count > 1 and mark == "\t" and self._are_rows(lines[at : at + count], width)):
-                    scanned, count = max(scanned, at + count - 1), 1
-                    # Spaces after a closing quote, and R's way to escape one.
-                    quoted, _ = _parse([re.sub(rf'" +(?=\{mark}|$)', '"', re.sub(r'\\"', '""', line))], mark)
-                may_be_plain = is_prose or (mark == "\t" and count == 1 and len(cells) == (width or len(quoted or ())))
-                if quoted and not (may_be_plain and (is_prose or not self._is_quoted or len(quoted) != len(cells))):
-                    cells = quoted
-                else:
-                    cells = [(_parse([cell.strip()], "\t")[0] or [cell])[0] if '""' in cell else cell for cell in cells]
+                reach = range(at, at + 1 if at < scanned or is_prose or self._spaces else len(lines))
+                quoted, count = _parse((lines[number] for number in reach), mark)
+                if not quoted:
+                    quoted, count = _parse((_mended(lines[number], mark) for number in reach), mark)
+                if not quoted or (count > 1 and mark == "\t" and self._are_rows(lines[at : at + count], width)):
+                    quoted, scanned, count = [], max(scanned, at + count - 1), 1
+                fits_as_it_is = mark == "\t" and count == 1 and len(cells) == (width or len(quoted))
+                if not quoted or is_prose or (fits_as_it_is and not (self._is_quoted and len(quoted) == len(cells))):
+                    quoted = list(map(_without_doubled_quotes, cells))
+                cells = quoted
             cells = [cell.strip() for cell in cells]
             if (any(cells) or line == '""') and not (at == 0 and re.fullmatch(r'"?sep=."?\s*', line)):
                 yield Row(cells, at + 1, self.file)
             at += count
 
     def _are_rows(self, lines: Sequence[str], width: int | None) -> bool:
-        """Whether a quote that closes on a later line has swallowed whole rows, as it would in GLUE's files."""
+        """Whether a quote that closes on a later line has swallowed whole rows, as it would in GLUE's files.
+
+        It has if each line has a row's tabs, and no words where the file has numbers. Two lines may be one text with
+        a tab and a line break, so they must also have no phrase where the file has single words.
+        """
         rows = [line.split("\t") for line in lines]
         if any(len(cells) != (width or len(rows[0])) for cells in rows):
             return False
-        pairs = (pair for cells in rows for pair in zip(cells, self._kinds if width else (), strict=False))
-        return all('"' in cell or _kind(cell) <= kind or kind == 1 < len(rows) - 1 for cell, kind in pairs)
+        plain = [row.cells for row in self._below if '"' not in self.lines[row.line - 1]] if width else []
+        kinds = [max(map(_kind, column)) for column in zip(*plain, strict=False)]
+        pairs = (pair for cells in rows for pair in zip(cells, kinds, strict=False))
+        return all('"' in cell or _kind(cell) <= kind or (kind == 1 and len(rows) > 2) for cell, kind in pairs)
 
 
-def _parse(lines: Any, mark: str) -> tuple[list[str] | None, int]:
-    """The first row's cells, or None if its quotes are faulty; and how many lines were read."""
+def _first_lines(lines: Iterable[str]) -> Iterator[str]:
+    return islice(filter(str.strip, lines), 10 * _SAMPLE_ROWS)
+
+
+def _parse(lines: Iterable[str], mark: str) -> tuple[list[str], int]:
+    """The first row's cells, or none if its quotes are faulty; and how many lines were read."""
     reader = csv.reader((line + "\n" for line in lines), delimiter=mark, skipinitialspace=True, strict=True)
     try:
         return next(reader), reader.line_num
     except csv.Error:
-        return None, reader.line_num
+        return [], reader.line_num
+
+
+def _mended(line: str, mark: str) -> str:
+    """Without spaces after a closing quote, and with the usual way to escape a quote for R's."""
+    return re.sub(rf'" +(?=\{mark}|$)', '"', line.replace('\\"', '""'))
+
+
+def _without_doubled_quotes(cell: str) -> str:
+    """Undoes `"He said ""no"" twice"`, which is no plain text even where other quotes are."""
+    return (_parse([cell.strip()], "\t")[0] or [cell])[0] if '""' in cell else cell
 
 
 def _kind(cell: str) -> int:
@@ -175,11 +193,11 @@ def _vote(samples: dict[str, list[Row]]) -> str | None:
     return best if best and fit(best)[0] >= 0.5 else None
 
 
-def _find_header(samples: dict[str, list[Row]], known: Callable[[list[str]], int]) -> tuple[str, Row | None]:
+def _find_header(samples: dict[str, list[Row]], known: Known, marks: list[str]) -> tuple[str, Row | None]:
     """The early row with the most known names, and the separator that reveals it."""
     found: tuple[int, str, Row | None] = (0, ONE_COLUMN, None)
-    for mark, rows in samples.items():
-        for place, row in enumerate(rows[:TITLE_ROWS]):
+    for mark in marks:
+        for place, row in enumerate(samples[mark][:TITLE_ROWS]):
             if (count := known(row.cells)) > found[0] and (count > 1 or _heads_the_rest(samples, mark, place)):
                 found = count, mark, row
     return found[1:]
@@ -195,7 +213,7 @@ def _heads_the_rest(samples: dict[str, list[Row]], mark: str, place: int) -> boo
         width > 1
         and all(_filled_width(earlier) != width for earlier in samples[mark][:place])
         and 2 * sum(len(other.cells) >= width for other in later) >= len(later)
-        and all(map(_kind, row.cells))
+        and not any(map(_NUMBER.fullmatch, row.cells))
         and not any(a and a == b for other in later for a, b in zip(row.cells, other.cells, strict=False))
     )
 
@@ -208,12 +226,11 @@ def _unknown_header(rows: list[Row]) -> Row | None:
         if names and names == [f"V{number + 1}" for number in range(len(names))]:
             return row
         if _filled_width(row) == width:
-            columns = list(
-                zip(*(other.cells for other in rows[place + 1 :] if len(other.cells) >= width), strict=False)
-            )
+            later = [other.cells[:width] for other in rows[place + 1 :] if len(other.cells) >= width]
+            columns = list(zip(*later, strict=True))
             if names == [str(number) for number in range(len(names))]:
-                return row if any(not any(map(str.isdecimal, cells)) for cells in columns[:width]) else None
-            heads_numbers = any(not any(map(_kind, cells)) for cells in columns)
+                return row if any(not any(map(str.isdecimal, cells)) for cells in columns) else None
+            heads_numbers = any(all(map(_NUMBER.fullmatch, cells)) for cells in columns)
             return row if heads_numbers and all(map(_NAME.fullmatch, row.cells)) else None
     return None
 
@@ -221,4 +238,4 @@ def _unknown_header(rows: list[Row]) -> Row | None:
 def _has_row_names(names: list[str], rows: list[Row], *, quoted: bool) -> bool:
     """R's `write.table` starts each row with its name, by default its number, and gives that column no header."""
     starts = {row.cells[0] for row in rows if len(row.cells) == len(names) + 1 and row.cells[-1]}
-    return 0 < len(starts) == len(rows) and (quoted or all(map(str.isdecimal, starts)))
+    return 0 < len(starts) == len(rows) and (quoted or starts == {str(number + 1) for number in range(len(rows))})

@@ -14,7 +14,7 @@ from experiments.shared.extras import require
 from experiments.shared.text_files import read_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
-TABLE_SUFFIXES = (".tsv", ".csv", ".tab", ".txt", ".parquet", *JSON_SUFFIXES)
+TABLE_SUFFIXES = (".tsv", ".csv", ".tab", ".txt", *JSON_SUFFIXES)
 
 _Records = Callable[[], Iterator[tuple[int, Any]]]
 
@@ -54,8 +54,8 @@ def read_table(file: Path, names: Collection[str], encoding: str | None = None, 
     if file.suffix.lower() in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text):
         return _json_table(file, text)
     wanted = set(map(_plain, names))
-    marks = ("\t",) if prose and file.suffix.lower() != ".csv" else tuple(MARKS)
-    sheet = Delimited(file, text.split("\n"), lambda cells: len(wanted.intersection(map(_plain, cells))), marks=marks)
+    prose = prose and file.suffix.lower() != ".csv"
+    sheet = Delimited(file, text.split("\n"), lambda cells: len(wanted.intersection(map(_plain, cells))), prose=prose)
     return Table(file, sheet.names, sheet.width, lambda: (_fitted(row, sheet) for row in sheet.rows()))
 
 

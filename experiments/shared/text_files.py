@@ -11,7 +11,8 @@ import jaxpar
 
 warn_once = cache(logging.getLogger("jaxpar.experiments").warning)
 # Among all encodings, a short Windows-1252 file is often taken for a neighbour's.
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252", "cp1251", "gb18030", "big5", "cp932", "cp949")
+_CODE_PAGES = ("cp1252", "cp1251", "gb18030", "big5", "cp932", "cp949")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", *_CODE_PAGES)
 _QUOTES = "\"'\u201c\u201d"
 
 

@@ -50,13 +50,14 @@ def split_readers(root: Path, encoding: str | None = None, *, or_images: bool = 
         if or_images and root.suffix.lower() in SUFFIXES:
             return {"train": partial(Split, [Record(root.name)], root.parent)}
         return {"train": partial(_read, [root], encoding)}
-    tables = _tables(below_top_folders(root, _tables))
+    parquet = partial(_tables, suffixes=[".parquet"])  # Beside another table, it is a copy.
+    tables = _tables(below_top_folders(root, _tables)) or parquet(below_top_folders(root, parquet))
     if tables:
         return {split: partial(_read, files, encoding) for split, files in tables.items()}
     if or_images and (names := image_names(root)):
         return {"train": partial(Split, [Record(name) for name in names], root)}
     raise jaxpar.InputError(
-        f"{root} has no table named train, valid or test, as .csv or .jsonl{', and no image' * or_images}."
+        f"{root} has no table named train, valid or test, as .csv, .jsonl or .parquet{', and no image' * or_images}."
     )
 
 
@@ -78,13 +79,13 @@ def region_names(train: Split) -> list[str]:
     return [key if isinstance(key, str) else f"region {key + 1}" for key in keys]
 
 
-def _tables(folder: Path) -> dict[str, list[Path]]:
+def _tables(folder: Path, suffixes: Sequence[str] = (".csv", ".tsv", *JSON_SUFFIXES)) -> dict[str, list[Path]]:
     """A split may have numbered parts: the original scores `test.csv` and `test-2.csv` together."""
     found: dict[str, dict[int, Path]] = {}
     for file in visible_entries(folder):
         named = re.fullmatch(r"([a-z]+)(?:[-_](\d+))?", file.stem.lower())
         split = named and next((split for split, names in SPLIT_NAMES.items() if named[1] in names), None)
-        if named and split and file.suffix.lower() in (".csv", ".tsv", ".parquet", *JSON_SUFFIXES):
+        if named and split and file.suffix.lower() in suffixes:
             other = found.setdefault(split, {}).setdefault(int(named[2] or -1), file)
             if other != file:
                 raise jaxpar.InputError(f"{other} and {file} both look like the {split} split. Keep one.")

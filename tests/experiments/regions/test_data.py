@@ -2,6 +2,8 @@ import csv
 import json
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -88,6 +90,15 @@ def test_a_table_saved_by_a_spreadsheet_reads_the_same(tmp_path, options):
     saved = write_csv(tmp_path / "b.csv", [{k.upper(): v for k, v in original_row([1, 2]).items()}], **options)
 
     assert list(read_records(saved)) == list(read_records(clean))
+
+
+def test_parquet_and_a_json_array_read_like_csv(tmp_path):
+    rows = [original_row([1, 2]), original_row([3])]
+    (tmp_path / "a.json").write_text(json.dumps(rows, indent=1))
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "train.parquet")
+
+    expected = list(read_records(write_csv(tmp_path / "a.csv", rows)))
+    assert split_readers(tmp_path)["train"]().records == list(read_records(tmp_path / "a.json")) == expected
 
 
 def test_both_test_tables_are_pooled(root):

@@ -92,12 +92,13 @@ def test_a_given_encoding_overrules(tmp_path):
         read(tmp_path, contents, encoding="utf-8")
 
 
+@pytest.mark.parametrize(("yes", "no"), [("1", "0"), ("yes", "no")])
 @pytest.mark.parametrize("label_first", [False, True])
 @pytest.mark.parametrize(
-    "text", ["a\tb", "a\nb", "a\tb c\nd", "a\nb c\td", 'a "b"\n\nc', "a, b", "x" * 200_000], ids=len
+    "text", ["a\tb", "a\nb", "a\tb c\nd", "a b\nc d\te", 'a "b"\n\nc', "a, b", "x" * 200_000], ids=len
 )
-def test_quoted_cells_between_tabs(tmp_path, text, label_first):
-    rows = [row[:: -1 if label_first else 1] for row in (["text", "label"], ["fine", "1"], [text, "0"], ["ok", "1"])]
+def test_quoted_cells_between_tabs(tmp_path, text, label_first, yes, no):
+    rows = [row[:: -1 if label_first else 1] for row in (["text", "label"], ["fine", yes], [text, no], ["ok", yes])]
     with (tmp_path / "a.tsv").open("w", newline="") as file:
         csv.writer(file, delimiter="\t").writerows(rows)
     assert cells(read_table(tmp_path / "a.tsv", ["text", "label"])) == rows[1:]
