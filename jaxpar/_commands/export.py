@@ -22,7 +22,7 @@ _OTHER_FORMATS = (".onnx", ".pth", ".pt", ".bin", ".ckpt", ".tar", ".npz", ".h5"
 Flag = Annotated[bool, tyro.conf.FlagCreatePairsOff]
 
 
-def export(run: Path, file: Path, /, checkpoint: str | None = None, ema: Flag = False, overwrite: Flag = False) -> int:
+def export(run: str, file: Path, /, checkpoint: str | None = None, ema: Flag = False, overwrite: Flag = False) -> int:
     """Writes a checkpoint's weights and batch statistics as safetensors, named like blocks/0/conv/kernel.
 
     Args:

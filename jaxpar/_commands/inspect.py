@@ -1,17 +1,17 @@
-from pathlib import Path
 from typing import Annotated
 
 import tyro
 
 from jaxpar._files._writing import strict_json
-from jaxpar.report._records import summary
-from jaxpar.report._summary import Record, RunSummary, split_metrics
+from jaxpar.checkpoint._location import Location
+from jaxpar.report._records import MetricsFile, split_metrics, summary
+from jaxpar.report._summary import Record, RunSummary
 from jaxpar.report._time import describe_time
 
 _SHOWN = ("batch_size", "seed", "data_length", "devices", "processes", "strategy", "precision")
 
 
-def inspect(run: Path, /, json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False) -> int:
+def inspect(run: str, /, json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False) -> int:
     """Lists a run's checkpoints and metrics. It changes nothing.
 
     Args:
@@ -19,20 +19,21 @@ def inspect(run: Path, /, json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = 
         json: Print all settings, the checkpoints and the history as one line of JSON.
     """
     found = RunSummary.read(run)
-    history = [record for record in found.records if record["kind"] != "train"] or found.records
+    has_results = bool(found.overview.last_result)
+    history = (x for x in MetricsFile(Location.of(run)).records() if x["kind"] != "train" or not has_results)
     if json:
         checkpoints = [
             {"step": step, "score": score and {score.metric: score.value}, "best": found.best_steps[:1] == [step]}
             for step, score in found.checkpoints.items()
         ]
-        print(strict_json({"settings": found.settings, "checkpoints": checkpoints, "history": history}))
+        print(strict_json({"settings": found.settings, "checkpoints": checkpoints, "history": list(history)}))
         return 0
     print(f"{run}: {', '.join(f'{name} {found.settings.get(name)}' for name in _SHOWN)}")
     print("\nCheckpoints" if found.checkpoints else "\nNo checkpoints")
     for step, score in found.checkpoints.items():
         roles = " (best)" * (found.best_steps[:1] == [step]) + " (latest)" * (step == max(found.checkpoints))
         print(f"  step {step:<8}{f'{score.metric} {score.value:.4g}' if score else 'not scored'}{roles}")
-    print("\nMetrics" if history else "\nNo metrics")
+    print("\nMetrics" if found.last else "\nNo metrics")
     for record in history:
         print(f"  step {record['step']:<8}{_line(record)}")
     if found.seconds:

@@ -1,13 +1,11 @@
-from pathlib import Path
-
 import tyro
 
 from jaxpar._errors import InputError
-from jaxpar._files._writing import write_atomically
-from jaxpar.report._page import GENERATOR, page
+from jaxpar.checkpoint._location import Location
+from jaxpar.report._page import GENERATOR, page, read_runs
 
 
-def report(runs: list[Path], /, out: Path | None = None) -> int:
+def report(runs: list[str], /, out: str | None = None) -> int:
     """Writes a self-contained page about one run, or one that compares several.
 
     Args:
@@ -16,13 +14,14 @@ def report(runs: list[Path], /, out: Path | None = None) -> int:
     """
     if not runs:
         raise InputError("Name a run folder, or several to compare: python -m jaxpar report runs/a runs/b")
-    out = out or (runs[0] / "report.html" if len(runs) == 1 else Path("comparison.html"))
-    if out.exists() and not (out.is_file() and GENERATOR.encode() in out.read_bytes()):
-        raise InputError(f"{out} exists and is no report of jaxpar's, so it is left alone. Give another --out.")
+    out = out or (f"{runs[0].rstrip('/')}/report.html" if len(runs) == 1 else "comparison.html")
+    file, content = Location.of(out), page(read_runs(runs))
     try:
-        write_atomically(out, page(runs))
+        if file.exists() and (file.names() or GENERATOR.encode() not in file.read()):
+            raise InputError(f"{out} exists and is no report of jaxpar's, so it is left alone. Give another --out.")
+        file.write(content)
     except OSError as error:
-        raise InputError(f"Can't write {out}: {error.strerror}. Give another --out.") from None
+        raise InputError(f"Can't write {out}: {error.strerror or error}. Give another --out.") from None
     print(out)
     return 0
 

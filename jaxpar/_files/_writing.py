@@ -6,17 +6,15 @@ import os
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from jaxpar._errors import InputError
 
 PathLike = str | os.PathLike[str]
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.write(text)
+    with partial.open("wb") as file:
+        file.write(content.encode() if isinstance(content, str) else content)
         file.flush()
         os.fsync(file.fileno())
     partial.replace(path)
@@ -37,10 +35,10 @@ def jsonable(value: Any) -> Any:
     raise InputError(f"A {type(value).__name__} can't be stored as JSON. Use numbers, strings, lists and dicts.")
 
 
-def read_versioned(path: Path, newest: int) -> dict[str, Any]:
+def parse_versioned(stored: bytes, newest: int, path: str) -> dict[str, Any]:
     """Reads one of jaxpar's JSON files, refusing a format that this release doesn't know."""
     try:
-        content = json.loads(path.read_text(encoding="utf-8-sig"))
+        content = json.loads(stored)
     except ValueError as error:
         raise InputError(f"{path} is not valid JSON ({error}). Repair it, or use another folder.") from None
     version = content.get("format_version", math.nan) if isinstance(content, dict) else math.nan
@@ -49,16 +47,3 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
     if version > newest:
         raise InputError(f"{path} has format version {version}, and this jaxpar reads up to {newest}. Upgrade jaxpar.")
     return content
-
-
-def lock_folder(folder: Path) -> filelock.BaseFileLock:
-    """Makes the folder and takes the right to write it. The system releases the lock if the process dies."""
-    lock = filelock.FileLock(folder / ".lock", thread_local=False)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        raise InputError(f"Another run is writing to {folder}. Wait for it to end, or use another folder.") from None
-    except OSError as error:
-        raise InputError(f"Can't write to {folder}: {error.strerror or error}. Choose a writable folder.") from None
-    return lock

@@ -1,71 +1,114 @@
-"""The checkpoints in a run folder, as one process sees them on disk.
+"""The checkpoints in a run folder, as one process sees them.
 
-A checkpoint is `checkpoints/<step>/`, holding Orbax's `arrays/` and a `checkpoint.json` that lists every file with its
-checksum. It is published only after all of it is on disk, so a folder named by a number is complete.
+A checkpoint is `checkpoints/<step>/` once that holds a manifest. While it is written or deleted, it holds a file that
+ends in `.partial`, which tells it from one that has lost its manifest and must be left alone.
 """
 
-import dataclasses
-import json
 import logging
-import zlib
-from typing import Any
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
+from jaxpar import cluster
 from jaxpar._errors import InputError, shorten
-from jaxpar._files._writing import jsonable
-from jaxpar.checkpoint._location import Location
+from jaxpar.checkpoint import _manifest
+from jaxpar.checkpoint._bucket import BucketError
+from jaxpar.checkpoint._location import Location, for_each
+from jaxpar.checkpoint._manifest import SHARED, Damaged, Manifest, folder_of, is_shared
 from jaxpar.checkpoint._policy import Checkpoints, Score, ranked, worth_keeping
+from jaxpar.cluster._group import on_first_rank
 
-FORMAT_VERSION = 1
-_MANIFEST = "checkpoint.json"
+PARTIAL = ".partial"
 _log = logging.getLogger("jaxpar")
 
 
-class _Damaged(Exception):
-    pass
+class _Entry(NamedTuple):
+    score: Score | None
+    provisional: bool
+    folders: frozenset[str]
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "_Entry":
+        return cls(_manifest.score_of(manifest), manifest["provisional"], frozenset(map(folder_of, manifest["files"])))
 
 
 class Catalog:
     def __init__(self, run: Location) -> None:
         self.run, self.folder = run, run / "checkpoints"
-        self._scores: dict[int, Score | None] = {}
+        self._shelf = self.folder / "set-aside"
+        self._entries: dict[int, _Entry] = {}
         self._damaged: dict[int, str] = {}
 
     def at(self, step: int) -> Location:
         return self.folder / str(step)
 
+    def file(self, step: int, name: str) -> Location:
+        """Where a file or a folder lies that the step's manifest names."""
+        return (self.folder if is_shared(name) else self.at(step)) / name
+
     def steps(self) -> list[int]:
-        return sorted(int(name) for name in self.folder.names() if name.isdecimal())
+        return sorted(int(name) for name in self.folder.names() if name.isdecimal() and not self._is_draft(name))
+
+    def _is_draft(self, name: str) -> bool:
+        names = (self.folder / name).names()
+        return _manifest.NAME not in names and (not names or any(each.endswith(PARTIAL) for each in names))
+
+    def forget(self) -> None:
+        """For when another process may have written."""
+        self._entries.clear()
+        self._damaged.clear()
+
+    def _sound(self) -> dict[int, _Entry]:
+        steps = self.steps()
+        for step in set(steps) - self._entries.keys() - self._damaged.keys():
+            if manifest := self.manifest(step):
+                self._entries[step] = _Entry.of(manifest)
+        return {step: self._entries[step] for step in steps if step not in self._damaged}
 
     def scores(self) -> dict[int, Score | None]:
         """Of every checkpoint that isn't known to be damaged."""
-        steps = self.steps()
-        for step in set(steps) - self._scores.keys() - self._damaged.keys():
-            try:
-                score = self._manifest(step)["score"]
-                self._scores[step] = score and Score(score["metric"], float(score["value"]), score["higher_is_better"])
-            except _Damaged as damage:
-                self._note_damage(step, damage)
-        return {step: self._scores[step] for step in steps if step not in self._damaged}
+        return {step: entry.score for step, entry in self._sound().items()}
 
-    def choose(self, which: str | int | None) -> dict[str, Any]:
-        """The verified manifest of "latest", "best", a step, or (None) the best if there is one and else the latest."""
+    def manifest(self, step: int) -> Manifest | None:
+        """None if it is damaged."""
+        try:
+            return _read(self.at(step))
+        except Damaged as damage:
+            self._note_damage(step, str(damage))
+            return None
+
+    def choose(self, which: str | int | None, *, together: bool = False, but: int | None = None) -> Manifest:
+        """The verified manifest of "latest", "best", a step, or (None) the best if there is one and else the latest.
+
+        Args:
+            together: All hosts call this, and each verifies a share of the files.
+            but: A step that doesn't count as the latest.
+        """
+        first: Callable[[Callable[[], Any]], Any] = on_first_rank if together else lambda work: work()
+        rank, hosts = (cluster.rank(), cluster.world_size()) if together else (0, 1)
+        for step in first(lambda: self._candidates(which, but)):
+            if manifest := first(lambda: self.manifest(step)):  # noqa: B023
+                found = self._damage(step, list(manifest["files"].items())[rank::hosts])
+                if not (damage := next(filter(None, cluster.gather(found) if together else [found]), None)):
+                    return manifest
+                self._note_damage(step, damage)
+        return first(self._refuse)
+
+    def _candidates(self, which: str | int | None, but: int | None) -> list[int]:
         scores = self.scores()
-        latest, best = sorted(scores, reverse=True), ranked(scores)
+        latest, best = sorted(scores.keys() - {but}, reverse=True), ranked(scores)
         if isinstance(which, str) and which.isdecimal():
             which = int(which)
         if which not in (None, "latest", "best") and which not in self.steps():
             raise InputError(f"{self.run} has no checkpoint {which!r}. Use 'latest', 'best' or one of {self.steps()}.")
-        if which == "best" and latest and not best:
+        if which == "best" and scores and not best:
             raise InputError(
                 f"{self.run} has no best checkpoint: none has a score, or every score is NaN. "
                 "Use 'latest', or train with val= so that checkpoints are scored."
             )
         named: dict[Any, list[Any]] = {None: best + latest, "latest": latest, "best": best}
-        for step in named.get(which, [which]):
-            try:
-                return self._verified(step)
-            except _Damaged as damage:
-                self._note_damage(step, damage)
+        return named.get(which, [which])
+
+    def _refuse(self) -> None:
         if not self._damaged:
             raise InputError(f"{self.run} holds no checkpoint. Train first, or name the folder of a trained run.")
         damage_list = shorten((f"step {step}: {why}" for step, why in sorted(self._damaged.items())), separator="; ")
@@ -74,66 +117,84 @@ class Catalog:
             "Restore the files from a backup, or use another folder."
         )
 
-    def _note_damage(self, step: int, damage: Exception) -> None:
+    def _damage(self, step: int, files: list[tuple[str, int]]) -> str | None:
+        def check(file: tuple[str, int]) -> str | None:
+            try:
+                return None if self.file(step, file[0]).checksum() == file[1] else f"{file[0]} has changed"
+            except BucketError:
+                raise
+            except OSError as error:
+                return f"{file[0]}: {error.strerror}"
+
+        return next(filter(None, for_each(check, files)), None)
+
+    def _note_damage(self, step: int, damage: str) -> None:
         if step not in self._damaged:
             _log.warning("The checkpoint %s is damaged (%s). It is passed over, not deleted.", self.at(step), damage)
-        self._damaged[step] = str(damage)
+        self._damaged[step] = damage
 
-    def _manifest(self, step: int) -> dict[str, Any]:
-        file = self.at(step) / _MANIFEST
+    def commit(self, step: int, score: Score | None, content: dict[str, Any], policy: Checkpoints) -> None:
+        """Makes a checkpoint final, in place of any of the same step, and deletes what isn't needed any more."""
+        sound = self._sound()
+        (self.at(step) / _manifest.NAME).write(_manifest.encode(step, score, content))
+        new = self._entries[step] = _Entry(score, content["provisional"], frozenset(map(folder_of, content["files"])))
+        self._damaged.pop(step, None)
+        freed = set(sound[step].folders - new.folders if step in sound else ())
+        for folder in (folder for folder in freed if not is_shared(folder)):
+            self.file(step, folder).delete()
+
+        sound[step] = new
+        kept = {other: entry.score for other, entry in sound.items() if not entry.provisional}
+        for other in sound.keys() - {step} - (set(kept) if new.provisional else worth_keeping(kept, policy)):
+            self._withdraw(other)
+            freed |= self._entries.pop(other).folders
+        self._delete_unless_named(filter(is_shared, freed))
+
+    def _delete_unless_named(self, shared: Iterable[str]) -> None:
+        unnamed = set(shared).difference(*(entry.folders for entry in self._entries.values()))
+        if not unnamed or self._damaged:  # A damaged checkpoint may yet be repaired.
+            return
         try:
-            stored = json.loads(file.read())
-            if stored["format_version"] > FORMAT_VERSION:
-                file.read_versioned(FORMAT_VERSION)
-            if stored.pop("checksum") != _json_checksum(stored):
-                raise _Damaged(f"{_MANIFEST} has changed")
-        except InputError:
-            raise
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise _Damaged(f"{_MANIFEST} can't be read: {error}") from None
-        return stored
+            unnamed = unnamed.difference(*(_Entry.of(_read(self._shelf / x)).folders for x in self._shelf.names()))
+        except Damaged:
+            return
+        for folder in unnamed:
+            (self.folder / folder).delete()
 
-    def _verified(self, step: int) -> dict[str, Any]:
-        manifest = self._manifest(step)
-        for name, checksum in manifest["files"].items():
-            try:
-                if (self.at(step) / name).checksum() != checksum:
-                    raise _Damaged(f"{name} has changed")
-            except OSError as error:
-                raise _Damaged(f"{name}: {error.strerror}") from None
-        return manifest
+    def _withdraw(self, step: int) -> None:
+        (self.at(step) / f"deleting{PARTIAL}").mark()
+        (self.at(step) / _manifest.NAME).delete()
+        self._delete_draft(self.at(step))
 
-    def commit(self, step: int, score: Score | None, content: dict[str, Any]) -> None:
-        """Seals the arrays written into the step's draft, and publishes it."""
-        draft = self.at(step).draft
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "step": step,
-            "score": score and {**dataclasses.asdict(score), "value": repr(score.value)},
-            "files": {name: (draft / name).checksum(flush=True) for name in draft.files()},
-            **json.loads(json.dumps(content, default=jsonable)),
-        }
-        (draft / _MANIFEST).write(json.dumps({**manifest, "checksum": _json_checksum(manifest)}))
-        self.at(step).publish()
-        self._scores[step] = score
+    def _delete_draft(self, draft: Location) -> None:
+        for_each(lambda name: (draft / name).delete(), (x for x in draft.names() if not x.endswith(PARTIAL)))
+        draft.delete()
 
-    def prune(self, policy: Checkpoints) -> None:
-        scores = self.scores()
-        for step in scores.keys() - worth_keeping(scores, policy):
-            self.at(step).withdraw()
-            del self._scores[step]
+    def delete_drafts(self) -> None:
+        """What saves that never ended have left. None may be going on."""
+        for name in self.folder.names():
+            if name.endswith(PARTIAL) or (name.isdecimal() and self._is_draft(name)):  # The former is format 1's.
+                self._delete_draft(self.folder / name)
+        self._entries = self._sound()
+        self._delete_unless_named(f"{SHARED}/{name}" for name in (self.folder / SHARED).names())
 
-    def clear_after(self, step: int) -> None:
-        """Makes room to go on from `step`. Later checkpoints, damaged or left by a rewind, are moved, not deleted."""
-        self.folder.delete_drafts()
-        for later in (other for other in self.steps() if other > step):
-            shelf = self.folder / "set-aside"
-            target = shelf / f"{later}.{sum(name.startswith(f'{later}.') for name in shelf.names()) + 1}"
-            self.at(later).move_to(target)
-            _log.warning("Training goes on from step %d, so the checkpoint of step %d is now %s.", step, later, target)
-            self._scores.pop(later, None)
-            self._damaged.pop(later, None)
+    def set_aside(self, step: int) -> Location:
+        """Moves a checkpoint out of the run's way."""
+        source = self.at(step)
+        target = self._shelf / f"{step}.{len(self._shelf.names(f'{step}.')) + 1}"
+        if not source.rename(target):
+            for_each(lambda name: (target / name).write((source / name).read()), source.files())
+            self._withdraw(step)
+        self._entries.pop(step, None)
+        self._damaged.pop(step, None)
+        return target
 
 
-def _json_checksum(content: Any) -> int:
-    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+def _read(checkpoint: Location) -> Manifest:
+    file = checkpoint / _manifest.NAME
+    try:
+        return _manifest.decode(file.read(), str(file))
+    except BucketError:
+        raise
+    except OSError as error:
+        raise Damaged(f"{_manifest.NAME} can't be read: {error.strerror}") from None

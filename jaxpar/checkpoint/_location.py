@@ -1,41 +1,138 @@
-"""Where a run lives, and how a write there becomes final. Nothing else renames, locks or appends in a run folder."""
+"""Where a run lives: on a disk or in a bucket. A file there is written whole or not at all."""
 
+import atexit
 import contextlib
+import functools
+import io
 import os
 import re
 import shutil
+import tempfile
 import zlib
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TypeVar
+
+import tensorstore
 
 from jaxpar._errors import InputError
-from jaxpar._files._writing import PathLike, lock_folder, read_versioned, write_atomically
+from jaxpar._files._writing import PathLike, parse_versioned, write_atomically
+from jaxpar.checkpoint._bucket import SCHEMES, Bucket, bucket_named
+from jaxpar.checkpoint._processes import has_ended, this_machine
 
-_DRAFT = ".partial"
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_AT_ONCE = 8
+
+
+def for_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """A few at a time, since a bucket is slow to answer and quick to transfer."""
+    with ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="jaxpar-files") as pool:
+        return list(pool.map(work, items))
+
+
+class Location(ABC):
+    """A file or a folder of a run, which need not exist."""
+
+    @staticmethod
+    def of(out: "PathLike | Location") -> "Location":
+        if isinstance(out, Location):
+            return out
+        text = os.fspath(out)
+        if re.match(rf"({'|'.join(SCHEMES)}):/[^/]", text):
+            raise InputError(f"{text} has lost a slash, as an address does inside a Path. Pass it as a string.")
+        if not (address := re.match(r"([a-zA-Z][\w+.-]+)://([^/]*)(.*)", text, re.DOTALL)):
+            return OnDisk(Path(text).expanduser().resolve())
+        scheme, bucket, key = address.groups()
+        if scheme not in SCHEMES:
+            raise InputError(f"{text} is a {scheme}:// address. Use a folder, or an s3:// or gs:// address.")
+        return InBucket(bucket_named(scheme, bucket), "/".join(filter(None, key.split("/"))))
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @abstractmethod
+    def __truediv__(self, name: str) -> "Location": ...
+
+    @abstractmethod
+    def exists(self) -> bool: ...
+
+    @abstractmethod
+    def names(self, prefix: str = "") -> list[str]:
+        """This folder's files and folders whose names start with `prefix`."""
+
+    @abstractmethod
+    def files(self) -> list[str]:
+        """The names of all files below this folder, at any depth."""
+
+    @abstractmethod
+    def open(self) -> BinaryIO: ...
+
+    @abstractmethod
+    def write(self, content: str | bytes) -> None:
+        """A kill or a full disk leaves either the old content or the new."""
+
+    @abstractmethod
+    def create(self, content: bytes) -> None:
+        """Writes the file only if there is none. Read it back to learn who was first."""
+
+    def mark(self) -> None:
+        """Writes a file whose name is all that counts. It isn't empty, since some servers mishandle that."""
+        self.create(b"\n")
+
+    @abstractmethod
+    def delete(self) -> None: ...
+
+    @abstractmethod
+    def filling(self) -> contextlib.AbstractContextManager[Path]:
+        """For a library that writes its own files: what it puts into that path is in this folder afterwards."""
+
+    @abstractmethod
+    def database(self) -> tensorstore.KvStore:
+        """This folder, as TensorStore reads it."""
+
+    def patiently(self, request: Callable[[], Result]) -> Result:
+        """Runs a request to `database`, again if it fails in a way that may pass."""
+        return request()
+
+    def rename(self, target: "Location") -> bool:
+        """Returns whether that is possible here."""
+        return False
+
+    def read(self) -> bytes:
+        with self.open() as file:
+            return file.read()
+
+    def read_versioned(self, newest: int) -> dict[str, Any]:
+        return parse_versioned(self.read(), newest, str(self))
+
+    def checksum(self) -> int:
+        with self.open() as file:
+            return crc32(file)
+
+
+def crc32(file: BinaryIO) -> int:
+    checksum = 0
+    while block := file.read(1 << 22):
+        checksum = zlib.crc32(block, checksum)
+    return checksum
 
 
 @dataclass(frozen=True)
-class Location:
-    """A file or a folder of a run, which need not exist.
-
-    Attributes:
-        path: For libraries that write their own files, such as Orbax.
-    """
-
+class OnDisk(Location):
     path: Path
 
-    @classmethod
-    def of(cls, out: "PathLike | Location") -> "Location":
-        if isinstance(out, Location):
-            return out
-        if scheme := re.match(r"[a-zA-Z][\w+.-]+://", os.fspath(out)):
-            raise InputError(f"{out} is a {scheme[0]} address. Use a folder on a file system that all hosts mount.")
-        return cls(Path(out).expanduser().resolve())
+    @property
+    def name(self) -> str:
+        return self.path.name
 
-    def __truediv__(self, name: str) -> "Location":
-        return Location(self.path / name)
+    def __truediv__(self, name: str) -> "OnDisk":
+        return OnDisk(self.path / name)
 
     def __str__(self) -> str:
         return str(self.path)
@@ -43,62 +140,26 @@ class Location:
     def exists(self) -> bool:
         return self.path.exists()
 
-    def has_content(self) -> bool:
-        return self.path.is_file() and self.path.stat().st_size > 0
-
-    def names(self) -> list[str]:
-        return [entry.name for entry in self.path.iterdir()] if self.path.is_dir() else []
+    def names(self, prefix: str = "") -> list[str]:
+        try:
+            return sorted(entry.name for entry in self.path.iterdir() if entry.name.startswith(prefix))
+        except (FileNotFoundError, NotADirectoryError):
+            return []
 
     def files(self) -> list[str]:
-        """The names of all files below this folder, at any depth."""
         return sorted(path.relative_to(self.path).as_posix() for path in self.path.rglob("*") if path.is_file())
 
-    def read(self) -> bytes:
-        return self.path.read_bytes()
+    def open(self) -> BinaryIO:
+        return self.path.open("rb")
 
-    def read_versioned(self, newest: int) -> dict[str, Any]:
-        return read_versioned(self.path, newest)
+    def write(self, content: str | bytes) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(self.path, content)
 
-    def checksum(self, *, flush: bool = False) -> int:
-        """The file's CRC-32. With `flush`, the file is on the disk afterwards."""
-        checksum = 0
-        with self.path.open("rb") as file:
-            while block := file.read(1 << 22):
-                checksum = zlib.crc32(block, checksum)
-            if flush:
-                os.fsync(file.fileno())
-        return checksum
-
-    def write(self, text: str) -> None:
-        """A kill or a full disk leaves either the old content or the new."""
-        write_atomically(self.path, text)
-
-    def append(self, content: bytes) -> None:
-        self.path.parent.mkdir(exist_ok=True)
-        with self.path.open("ab") as file:
+    def create(self, content: bytes) -> None:
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError), self.path.open("xb") as file:
             file.write(content)
-
-    @property
-    def draft(self) -> "Location":
-        """Where this folder is filled until `publish` makes it appear, whole."""
-        return Location(self.path.with_name(self.path.name + _DRAFT))
-
-    def publish(self) -> None:
-        self.draft.move_to(self)
-
-    def withdraw(self) -> None:
-        """Deletes a published folder. It is a draft again first, so a kill can't leave half of it under its name."""
-        self.move_to(self.draft)
-        self.draft.delete()
-
-    def delete_drafts(self) -> None:
-        for name in self.names():
-            if name.endswith(_DRAFT):
-                (self / name).delete()
-
-    def move_to(self, target: "Location") -> None:
-        target.path.parent.mkdir(exist_ok=True)
-        self.path.rename(target.path)
 
     def delete(self) -> None:
         if self.path.is_dir():
@@ -107,10 +168,102 @@ class Location:
             self.path.unlink(missing_ok=True)
 
     @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Makes the folder, and keeps other runs from writing to it."""
-        lock = lock_folder(self.path)
+    def filling(self) -> Iterator[Path]:
+        self.path.mkdir(parents=True, exist_ok=True)
+        yield _for_tensorstore(self.path)
+
+    def database(self) -> tensorstore.KvStore:
+        return tensorstore.KvStore.open({"driver": "file", "path": f"{_for_tensorstore(self.path)}/"}).result()
+
+    def rename(self, target: Location) -> bool:
+        assert isinstance(target, OnDisk)
+        target.path.parent.mkdir(parents=True, exist_ok=True)
         try:
-            yield
-        finally:
-            lock.release()
+            self.path.rename(target.path)
+        except OSError:  # A mounted bucket can't rename a folder.
+            return False
+        return True
+
+
+@dataclass(frozen=True)
+class InBucket(Location):
+    bucket: Bucket
+    key: str
+
+    @property
+    def name(self) -> str:
+        return str(self).rpartition("/")[2]
+
+    def __truediv__(self, name: str) -> "InBucket":
+        return InBucket(self.bucket, self._folder + name)
+
+    def __str__(self) -> str:
+        return f"{self.bucket}/{self.key}".removesuffix("/")
+
+    @property
+    def _folder(self) -> str:
+        return self.key and f"{self.key}/"
+
+    def exists(self) -> bool:
+        return any(key == self.key or key.startswith(self._folder) for key in self.bucket.keys(self.key))
+
+    def names(self, prefix: str = "") -> list[str]:
+        return sorted({name.partition("/")[0] for name in self._below(prefix)})
+
+    def files(self) -> list[str]:
+        return sorted(self._below(""))
+
+    def _below(self, prefix: str) -> list[str]:
+        keys = self.bucket.keys(self._folder + prefix)
+        return [key.removeprefix(self._folder) for key in keys if not key.endswith("/")]  # Consoles mark folders so.
+
+    def open(self) -> BinaryIO:
+        return io.BytesIO(self.bucket.read(self.key))
+
+    def write(self, content: str | bytes) -> None:
+        self.bucket.write(self.key, content.encode() if isinstance(content, str) else content)
+
+    def create(self, content: bytes) -> None:
+        self.bucket.write(self.key, content, only_if_new=True)
+
+    def delete(self) -> None:
+        keys = self.bucket.keys(self.key)
+        for_each(self.bucket.delete, (key for key in keys if key == self.key or key.startswith(self._folder)))
+
+    @contextlib.contextmanager
+    def filling(self) -> Iterator[Path]:
+        with scratch_folder() as path:
+            yield path
+            for_each(lambda name: (self / name).write((path / name).read_bytes()), OnDisk(path).files())
+
+    def database(self) -> tensorstore.KvStore:
+        return self.bucket.store / self._folder
+
+    def patiently(self, request: Callable[[], Result]) -> Result:
+        return self.bucket.patiently(request)
+
+
+def _for_tensorstore(path: Path) -> Path:
+    """It takes a backslash for a slash, and refuses its own locks' ending and what isn't UTF-8. A link hides those."""
+    for folder in (path, *path.parents):
+        if re.search(r"[\\\ud800-\udfff]|\.__lock\Z", folder.name):
+            return _link_to(folder) / path.relative_to(folder)
+    return path
+
+
+@functools.cache
+def _link_to(folder: Path) -> Path:
+    link = Path(tempfile.mkdtemp(prefix="jaxpar-link-"), "folder")
+    link.symlink_to(folder)
+    atexit.register(shutil.rmtree, link.parent, ignore_errors=True)
+    return link
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[Path]:
+    """A temporary folder. Those of killed processes are deleted first, since each may hold a checkpoint's arrays."""
+    for left in Path(tempfile.gettempdir()).glob(f"jaxpar-upload-{this_machine()}-*-*"):
+        if has_ended(int(left.name.split("-")[3])):
+            shutil.rmtree(left, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=f"jaxpar-upload-{this_machine()}-{os.getpid()}-") as name:
+        yield Path(name)

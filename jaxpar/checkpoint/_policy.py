@@ -42,19 +42,26 @@ class Checkpoints:
 
 @dataclass(frozen=True)
 class Score:
+    """`edition` counts how often the validation data had changed. Only scores of one `contest` can be compared."""
+
     metric: str
     value: float
     higher_is_better: bool
+    edition: int = 0
+
+    @property
+    def contest(self) -> tuple[str, int]:
+        return self.metric, self.edition
 
 
 def ranked(scores: Mapping[int, Score | None]) -> list[int]:
-    """The steps from best to worst, by the metric of the newest score. NaN is left out, and the earlier wins a tie."""
+    """The steps from best to worst, in the contest of the newest score. NaN is left out, and the earlier wins a tie."""
     scored = {step: score for step, score in scores.items() if score is not None}
     if not scored:
         return []
     newest = scored[max(scored)]
     sign = -1 if newest.higher_is_better else 1
-    usable = [step for step, score in scored.items() if score.metric == newest.metric and not math.isnan(score.value)]
+    usable = [step for step, x in scored.items() if x.contest == newest.contest and not math.isnan(x.value)]
     return sorted(usable, key=lambda step: (sign * scored[step].value, step))
 
 
@@ -65,9 +72,9 @@ def best_of(scores: Mapping[int, Score | None], policy: Checkpoints) -> list[int
 
 
 def worth_keeping(scores: Mapping[int, Score | None], policy: Checkpoints) -> set[int]:
-    """The latest, and the best by each metric that the run has been ranked by."""
+    """The latest, and the best of each contest."""
     kept = set(sorted(scores)[-policy.keep_latest :])
-    for metric in {score.metric for score in scores.values() if score}:
-        rivals = {step: score for step, score in scores.items() if score and score.metric == metric}
+    for contest in {score.contest for score in scores.values() if score}:
+        rivals = {step: score for step, score in scores.items() if score and score.contest == contest}
         kept.update(best_of(rivals, policy))
     return kept

@@ -10,11 +10,11 @@ import numpy as np
 from jaxpar._errors import InputError, shorten
 from jaxpar._files._writing import PathLike
 from jaxpar._trees import shape_differences
-from jaxpar.checkpoint import _arrays
 from jaxpar.checkpoint._catalog import Catalog
 from jaxpar.checkpoint._location import Location
+from jaxpar.checkpoint._matching import EMA, OPTIMIZER, WEIGHTS, shapes_under, without_retired
+from jaxpar.checkpoint._reading import Reader
 from jaxpar.checkpoint._run_folder import read_config
-from jaxpar.checkpoint._store import EMA, OPTIMIZER, WEIGHTS, shapes_under, without_retired
 from jaxpar.optim._schedule_free import evaluation_inputs, evaluation_weights
 from jaxpar.parallel._placement import spread_over
 from jaxpar.steps._build import is_builder, shapes_of
@@ -82,7 +82,7 @@ def find_weights(
     free = {} if ema else evaluation_inputs(shapes, (name for name in saved if name.startswith(OPTIMIZER)))
     # The widest types come first, so that each array of an export starts at a multiple of its own width.
     stored = dict(sorted(stored.items(), key=lambda item: -jnp.dtype(saved[item[1]]["dtype"]).itemsize))
-    read = _arrays.reader(catalog.at(manifest["step"]).path, saved)
+    read = Reader(catalog, manifest).whole
 
     def weight(name: str) -> np.ndarray:
         if name not in free:

@@ -3,8 +3,7 @@
 import contextlib
 import logging
 import sys
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
 
 from jaxpar.cluster._group import rank
 
@@ -28,12 +27,20 @@ def log_to_console() -> None:
         _log.propagate = False
 
 
+class _File(logging.Handler):
+    def __init__(self, append: Callable[[bytes], None]) -> None:
+        super().__init__()
+        self._append = append
+        self.setFormatter(logging.Formatter("%(asctime)s - %(name)s - %(levelname)s - %(message)s"))
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with contextlib.suppress(OSError):  # A full disk is reported by the save.
+            self._append(f"{self.format(record)}\n".encode(errors="replace"))
+
+
 @contextlib.contextmanager
-def log_to_file(folder: Path) -> Iterator[None]:
-    folder.mkdir(exist_ok=True)
-    handler = logging.FileHandler(folder / f"rank-{rank()}.log", encoding="utf-8")
-    handler.setFormatter(logging.Formatter("%(asctime)s - %(name)s - %(levelname)s - %(message)s"))
-    handler.handleError = lambda record: None  # type: ignore[method-assign]  # A full disk is reported by the save.
+def log_to_file(append: Callable[[bytes], None]) -> Iterator[None]:
+    handler = _File(append)
     _log.addHandler(handler)
     try:
         yield
@@ -42,5 +49,3 @@ def log_to_file(folder: Path) -> Iterator[None]:
         raise
     finally:
         _log.removeHandler(handler)
-        with contextlib.suppress(OSError):
-            handler.close()

@@ -1,7 +1,9 @@
 """SIGTERM and Ctrl-C, held back until the step loop can act on them."""
 
+import contextlib
 import signal
 import threading
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any, NoReturn
 
@@ -10,11 +12,15 @@ class _Interrupted(SystemExit, KeyboardInterrupt):
     """Ends a script without a traceback, and is still caught by `except KeyboardInterrupt`."""
 
 
+class Preempted(BaseException):
+    """Ends work that can be done again, such as a validation, once the job has been told to stop."""
+
+
 class StopSignals:
     """Notes the first signal in `received`. A second Ctrl-C interrupts at once."""
 
     def __init__(self) -> None:
-        self.received = 0
+        self.received, self._preempts = 0, False
         self._before: dict[int, Any] = {}
 
     def __enter__(self) -> None:
@@ -29,6 +35,18 @@ class StopSignals:
         if number == signal.SIGINT and self.received:
             raise KeyboardInterrupt
         self.received = self.received or number
+        if self._preempts:
+            self._preempts = False
+            raise Preempted
+
+    @contextlib.contextmanager
+    def preempting(self) -> Iterator[None]:
+        """Inside, a signal raises `Preempted` wherever this process is. Only a lone process can afford that."""
+        self._preempts = True
+        try:
+            yield
+        finally:
+            self._preempts = False
 
 
 def leave_after(number: int) -> NoReturn:

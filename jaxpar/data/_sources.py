@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from jaxpar._errors import InputError, shorten
-from jaxpar._trees import PyTree, fingerprint, is_on_disk, name_of, named_leaves
-from jaxpar.data._collate import as_arrays, is_field, warn_if_masked
+from jaxpar._trees import PyTree, is_on_disk, name_of, named_leaves
+from jaxpar.data._collate import as_arrays, warn_if_masked
 from jaxpar.data._lanes import Blocks
 from jaxpar.data._native import MapInOrder, Native, Unsized, native
 from jaxpar.data._values import fits_in_32_bits
@@ -242,22 +242,3 @@ def where_is(source: Any, index: int) -> str | None:
         return str(source.describe(index))
     item = source[index] if isinstance(source, list | tuple) else None
     return str(item) if isinstance(item, str) or hasattr(item, "__fspath__") else None
-
-
-def data_fingerprint(source: Any) -> dict[str, str]:
-    """Digests of all that is in memory, and of the first few examples of what has to be loaded."""
-    digests = {"length": str(len(source))}
-    if files := native(source).files():
-        digests["files"] = fingerprint(list(files.values()))
-    base = source
-    while isinstance(base, Mapped):
-        base = base.source
-    if isinstance(base, Arrays):
-        digests["arrays"] = fingerprint(base.columns)
-    elif isinstance(base, list | tuple) and all(is_field(x) or is_array(x) for x in jax.tree.leaves(base[0])):
-        digests["examples"] = fingerprint([fingerprint(example) for example in base])
-    if source is not base or digests.keys() <= {"length", "files"}:
-        for index in range(min(len(source), 3)):
-            with contextlib.suppress(Exception):  # An unreadable example is reported when its turn comes.
-                digests[f"example {index}"] = fingerprint(as_arrays(read(source, index, (0, 0, index))))
-    return digests

@@ -1,5 +1,6 @@
 """Hooks into `fit`."""
 
+import json
 import logging
 import math
 from collections import Counter
@@ -8,11 +9,13 @@ from functools import partial
 from typing import Any
 
 from jaxpar._errors import InputError, check_count
+from jaxpar._files._writing import jsonable
 from jaxpar.checkpoint._direction import ask_for_direction, is_higher_better
 from jaxpar.report._records import find_metric
+from jaxpar.report._trackers import Tracker
 
 _log = logging.getLogger("jaxpar")
-_HOOKS = ("on_start", "on_step", "on_eval", "on_epoch")
+_HOOKS = ("on_start", "on_step", "on_eval", "on_epoch", "on_log", "on_end")
 
 Logs = Mapping[str, float]
 
@@ -20,7 +23,8 @@ Logs = Mapping[str, float]
 class Callback:
     """Override the hooks you need; any object with one of them will do. They run on every host.
 
-    A hook may call `trainer.stop()` and `trainer.set_scalar(...)`. Hooks run before the step's checkpoint is saved.
+    A hook may call the trainer's `stop`, `set_scalar`, `log`, `save` and `restore`. Hooks run before the step's
+    checkpoint is saved.
     """
 
     def on_start(self, trainer: Any, logs: Logs) -> None:
@@ -34,6 +38,12 @@ class Callback:
 
     def on_epoch(self, trainer: Any, logs: Logs) -> None:
         """After each epoch and its validation, with its record of the history."""
+
+    def on_log(self, trainer: Any, logs: Logs) -> None:
+        """For each line of `metrics.jsonl`, with its "kind". Nothing waits for it, so it may be steps late."""
+
+    def on_end(self, trainer: Any, logs: Logs) -> None:
+        """When a `fit` ends or is stopped, after its last checkpoint. "interrupted" is 1 after a signal."""
 
     def state_dict(self) -> Any:
         """What to keep in checkpoints: numbers, strings, lists and dicts."""
@@ -89,7 +99,9 @@ class Callbacks:
     def __init__(self, callbacks: Iterable[Any]) -> None:
         self._named: dict[str, Any] = {}
         seen: Counter[str] = Counter()
-        for callback in callbacks:
+        callbacks = list(callbacks)
+        self.trackers = [each for each in callbacks if isinstance(each, Tracker)]
+        for callback in (each for each in callbacks if not isinstance(each, Tracker)):
             if isinstance(callback, type) or not any(hasattr(callback, hook) for hook in _HOOKS):
                 raise InputError(f"{callback!r} is not a callback. Pass an object with one of {', '.join(_HOOKS)}.")
             name = type(callback).__name__
@@ -110,7 +122,8 @@ class Callbacks:
             _log.warning("EarlyStopping watches validations, and this fit has none. Pass val=.")
 
     def state(self) -> dict[str, Any]:
-        return {name: each.state_dict() for name, each in self._named.items() if hasattr(each, "state_dict")}
+        states = {name: each.state_dict() for name, each in self._named.items() if hasattr(each, "state_dict")}
+        return json.loads(json.dumps(states, default=jsonable))
 
     def load_state(self, states: Mapping[str, Any]) -> None:
         for name, callback in self._named.items():
@@ -119,12 +132,11 @@ class Callbacks:
 
 
 class Hooks:
-    """A trainer's callbacks as one `fit` sees them: bound to that trainer, and able to ask for a stop."""
+    """A trainer's callbacks, bound to it."""
 
     def __init__(self, callbacks: Callbacks, trainer: Any) -> None:
         self._bound = {hook: [partial(method, trainer) for method in each] for hook, each in callbacks.hooks.items()}
         self.state = callbacks.state
-        self.stop_asked = False
 
     def has(self, hook: str) -> bool:
         return bool(self._bound[hook])

@@ -8,7 +8,7 @@ from html import escape
 import numpy as np
 
 _WIDTH, _HEIGHT, _LEFT, _RIGHT, _TOP, _BOTTOM = 420, 220, 54, 18, 10, 34
-_MOST_POINTS, _MOST_DOTS = 400, 60
+_MOST_DOTS = 60
 COLOURS = 6  # As many as the style sheet has.
 
 
@@ -23,7 +23,7 @@ class Curve:
 
 
 def chart(title: str, curves: Sequence[Curve]) -> str:
-    lines = [_thinned(np.array(curve.points, float)) for curve in curves]
+    lines = [np.array(curve.points, float).clip(-1e300, 1e300) for curve in curves]
     every = np.concatenate(lines)
     steps, values = _ticks(0, every[:, 0].max(), least=1), _ticks(every[:, 1].min(), every[:, 1].max())
 
@@ -52,14 +52,6 @@ def chart(title: str, curves: Sequence[Curve]) -> str:
         f'<figure><figcaption>{escape(title)}</figcaption><svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" '
         f'aria-label="{escape(title)} by step">{"".join(shapes)}</svg><p class="legend">{"".join(legend)}</p></figure>'
     )
-
-
-def _thinned(points: np.ndarray) -> np.ndarray:
-    """Means of neighbours, so that a page's size doesn't grow with the run."""
-    points = points.clip(-1e300, 1e300)
-    if len(points) <= _MOST_POINTS:
-        return points
-    return np.array([part.mean(0) for part in np.array_split(points, _MOST_POINTS)])
 
 
 def _ticks(low: float, high: float, least: float = 1e-30) -> np.ndarray:

@@ -10,19 +10,23 @@ from typing import Any
 from jaxpar._files._writing import PathLike
 from jaxpar.checkpoint._location import Location
 from jaxpar.report._chart import Curve, chart
-from jaxpar.report._summary import RunSummary, split_metrics
+from jaxpar.report._records import split_metrics
+from jaxpar.report._summary import RunSummary
 
 GENERATOR = '<meta name="generator" content="jaxpar">'
 
 Runs = Mapping[str, RunSummary]
 
-_LONGEST_CELL, _MOST_OPEN_ROWS, _MOST_CURVES = 300, 40, 4
+_LONGEST_CELL, _MOST_OPEN_ROWS = 300, 40
 
 
-def page(folders: Sequence[PathLike | Location]) -> str:
-    names = [Location.of(folder).path.name for folder in folders]
+def read_runs(folders: Sequence[PathLike | Location]) -> dict[str, RunSummary]:
+    names = [Location.of(folder).name for folder in folders]
     names = names if len(set(names)) == len(names) else list(map(str, folders))
-    runs = {name: RunSummary.read(folder) for name, folder in zip(names, folders, strict=True)}
+    return {name: RunSummary.read(folder) for name, folder in zip(names, folders, strict=True)}
+
+
+def page(runs: Runs) -> str:
     title = escape(" and ".join(runs))
     html = (
         f'<!doctype html><html lang="en"><head><meta charset="utf-8">{GENERATOR}'
@@ -41,7 +45,7 @@ def page(folders: Sequence[PathLike | Location]) -> str:
 
 def _headline(name: str, run: RunSummary, named: bool) -> str:
     settings, weights = run.config["settings"], sum(map(math.prod, run.config["model"].values()))
-    steps = max([*run.checkpoints, *(record["step"] for record in run.records)], default=0)
+    steps = max([*run.checkpoints, run.overview.last_step])
     text = (
         f"{steps:,} steps at batch {settings['batch_size']} on {settings['devices']} {settings['device_kind']} "
         f"device(s); {weights:,} weights."
@@ -63,19 +67,19 @@ def _charts(runs: Runs) -> Iterator[str]:
 
 def _series(run: RunSummary) -> dict[str, dict[str, list[tuple[float, float]]]]:
     """Points by metric and source. Training's come from the logged intervals or the epochs, whichever are more."""
-    intervals = sum(record["kind"] == "train" for record in run.records)
-    training_kind = "train" if 2 * intervals > len(run.records) else "epoch"
+    lines = run.overview.lines
+    training_kind = "train" if lines.get("train", 0) > lines.get("epoch", 0) + lines.get("eval", 0) else "epoch"
     series: dict[str, dict[str, list[tuple[float, float]]]] = {}
-    for record in run.records:
-        single, by_class = split_metrics(record)
-        numbers = [(*key.rpartition("/")[::2], value) for key, value in single.items()]
-        for key, values in by_class.items():  # A few may as well be parts of the loss, such as loss/box.
+    for kind, curves in run.overview.curves().items():
+        single, by_class = split_metrics(curves)
+        named = [(*key.rpartition("/")[::2], points) for key, points in single.items()]
+        for key, parts in by_class.items():
             source, _, family = key.rpartition("/")
-            numbers += [(source, f"{family}/{name}", x) for name, x in values.items() if len(values) <= _MOST_CURVES]
-        for source, metric, value in numbers:
-            is_wanted = source.partition("/")[0] == "val" or record["kind"] == training_kind
-            if is_wanted and isinstance(value, int | float) and math.isfinite(value):
-                series.setdefault(metric, {}).setdefault(source or "train", []).append((record["step"], value))
+            named += [(source, f"{family}/{name}", points) for name, points in parts.items()]
+        for source, metric, points in named:
+            if source.partition("/")[0] == "val" or kind in (training_kind, "log"):
+                known = series.setdefault(metric, {}).setdefault(source or ("log" if kind == "log" else "train"), [])
+                known[:] = sorted(known + points)
     return series
 
 

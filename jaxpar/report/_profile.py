@@ -1,5 +1,6 @@
 """A trace of a range of steps, for TensorBoard's profile plugin or Perfetto."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Sequence
 
@@ -21,6 +22,7 @@ class Profile:
             raise InputError("A profile is written into the run folder. Give the trainer one with out=.")
         self._first, self._last = steps
         self._folder, self._tracing, self._traced = run / "tensorboard", False, False
+        self._filling = contextlib.ExitStack()
 
     def follow(self, taken: int, finish_steps: Callable[[], None]) -> None:
         """Starts or stops the trace if that is due once `taken` steps are done."""
@@ -29,7 +31,8 @@ class Profile:
             if self._tracing:
                 self._stop()
             else:
-                jax.profiler.start_trace(self._folder.path, create_perfetto_trace=True)
+                path = self._filling.enter_context(self._folder.filling())
+                jax.profiler.start_trace(path, create_perfetto_trace=True)
                 self._tracing = self._traced = True
 
     def close(self) -> None:
@@ -40,5 +43,6 @@ class Profile:
 
     def _stop(self) -> None:
         self._tracing = False
-        jax.profiler.stop_trace()
+        with self._filling:
+            jax.profiler.stop_trace()
         _log.info("The profile is in %s.", self._folder / "plugins" / "profile")

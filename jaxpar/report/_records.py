@@ -1,12 +1,15 @@
 """Records: flat dicts of numbers, as in the history and in `metrics.jsonl`."""
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxpar._errors import InputError, shorten
 from jaxpar._files._writing import strict_json
 from jaxpar.checkpoint._location import Location
+from jaxpar.checkpoint._log import Log, Position
+
+_MOST_OWN_LINES = 1000
 
 
 def validation_prefixes(record: Mapping[str, float]) -> list[str]:
@@ -18,6 +21,21 @@ def scopes_of(record: Mapping[str, float]) -> list[str]:
     """The prefixes that name a validation set or a phase. Any other slash in a key comes before a class."""
     phases = [key.removesuffix("loss") for key in record if key.endswith("/loss")]
     return [*validation_prefixes(record), *phases, "val/", ""]
+
+
+def split_metrics(record: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
+    """A record's single numbers by name, and its per-class ones by metric and class."""
+    scopes = scopes_of(record)
+    single: dict[str, Any] = {}
+    by_class: dict[str, dict[str, Any]] = {}
+    for key, value in record.items():
+        scope = max((scope for scope in scopes if key.startswith(scope)), key=len)
+        metric, slash, name = key.removeprefix(scope).partition("/")
+        if slash:
+            by_class.setdefault(scope + metric, {})[name] = value
+        elif key not in ("kind", "step", "epoch"):
+            single[key] = value
+    return single, by_class
 
 
 def find_metric(name: str, record: Mapping[str, float]) -> str:
@@ -44,36 +62,66 @@ def summary(record: Mapping[str, float]) -> str:
     return shorten((f"{key} {value:.4g}" for key, value in shown.items()), 12, "  ")
 
 
-class MetricsFile:
-    """`metrics.jsonl`, one JSON object per line."""
+def record_in(line: bytes) -> dict[str, Any] | None:
+    """None for a line that a kill cut short."""
+    try:
+        record = json.loads(line)
+        return record if isinstance(record["step"], int) and isinstance(record["kind"], str) else None
+    except (ValueError, KeyError, TypeError):
+        return None
 
-    def __init__(self, run: Location) -> None:
-        self._file, self._superseded = run / "metrics.jsonl", run / "logs" / "metrics-superseded.jsonl"
+
+def as_line(kind: str, record: Mapping[str, Any]) -> str:
+    renamed = {"metric/kind" if name == "kind" else name: value for name, value in record.items()}
+    return strict_json({"kind": kind} | renamed)
+
+
+class MetricsFile:
+    """`metrics.jsonl`, one JSON object per line. All lines up to a checkpoint's step come before all later ones."""
+
+    def __init__(self, run: Location, may_write: Callable[[], None] = lambda: None) -> None:
+        self.file = Log(run, "metrics.jsonl", may_write)
+        self._superseded = Log(run / "logs", "metrics-superseded.jsonl", may_write)
 
     def append(self, kind: str, record: Mapping[str, Any]) -> None:
-        line = {"kind": kind} | {"metric/kind" if name == "kind" else name: value for name, value in record.items()}
-        self._file.append(f"{strict_json(line)}\n".encode())
+        self.file.append(f"{as_line(kind, record)}\n".encode())
 
-    def read(self) -> list[dict[str, Any]]:
-        return [record for _, record in self._lines() if record]
+    def records(self) -> Iterator[dict[str, Any]]:
+        return filter(None, (record_in(line) for _, line in self.file.lines()))
 
-    def _lines(self) -> Iterator[tuple[str, dict[str, Any] | None]]:
-        """Each line with its record; None for a line that a kill cut short."""
-        text = self._file.read().decode("utf-8-sig", "replace") if self._file.exists() else ""
-        for line in filter(str.strip, text.split("\n")):
-            try:
-                record = json.loads(line)
-                is_whole = isinstance(record["step"], int) and "kind" in record
-            except (ValueError, KeyError, TypeError):
-                is_whole = False
-            yield line + "\n", record if is_whole else None
+    def after(self, step: int) -> Iterator[dict[str, Any]]:
+        start = self._start_of_lines_after(step)
+        later = (record_in(line) for _, line in self.file.lines(start)) if start else ()
+        return (record for record in later if record and record["step"] > step)
 
-    def rewind(self, step: int) -> None:
-        """Moves lines from after `step` to `logs/`, since those steps are about to be taken and logged again."""
-        kept: list[str] = []
-        later: list[str] = []
-        for line, record in self._lines():
-            (kept if record and record["step"] <= step else later).append(line)
-        if later:
-            self._superseded.append("".join(later).encode())
-        self._file.write("".join(kept))
+    def _start_of_lines_after(self, step: int) -> Position | None:
+        """Or of one that is cut short. It reads from the end, so a long run costs no more than a short one."""
+        start, earlier = None, 0
+        for position, line in self.file.lines_backwards():
+            record = record_in(line)
+            if not record or record["step"] > step or not line.endswith(b"\n"):
+                start, earlier = position, 0
+            # After a restore, the user's own lines may have an earlier step than those before them.
+            elif record["kind"] != "log" or (earlier := earlier + 1) > _MOST_OWN_LINES:
+                break
+        return start
+
+    def rewind(self, step: int, *, is_validating: bool = False) -> None:
+        """Moves lines from after `step` to `logs/`, since those steps are about to be taken and logged again.
+
+        With `is_validating`, so does the step's own record, and all that follows it.
+        """
+        if not (start := self._start_of_lines_after(step - is_validating)):
+            return
+        kept, last = [], step
+        for _, line in self.file.lines(start):
+            record, line = record_in(line), line.removesuffix(b"\n") + b"\n"
+            if is_validating and record and record["step"] == step and record["kind"] in ("epoch", "eval"):
+                last = step - 1
+            if record and record["step"] <= last:
+                kept.append(line)
+            elif line.strip():
+                self._superseded.append(line)
+        self._superseded.close()
+        self.file.cut(start)
+        self.file.append(b"".join(kept))

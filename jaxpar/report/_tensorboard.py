@@ -6,24 +6,26 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxpar.checkpoint._location import Location
+from jaxpar.checkpoint._log import Log
 
 
 class EventFile:
     """The scalars of one `fit`. Its first event tells TensorBoard to drop what an earlier one logged past `step`."""
 
-    def __init__(self, folder: Location, step: int) -> None:
+    def __init__(self, folder: Location, step: int | None) -> None:
         from tensorboardX.proto import event_pb2  # Here, since a run with no folder needn't load protobuf.
         from tensorboardX.record_writer import masked_crc32c
 
         seconds, rest = divmod(time.time_ns(), 10**9)
         self._events, self._checksum = event_pb2, masked_crc32c
-        self._file = folder / f"events.out.tfevents.{seconds:010d}.{rest:09d}.jaxpar"
+        self.file = Log(folder, f"events.out.tfevents.{seconds:010d}.{rest:09d}.jaxpar")
         self._write(file_version="brain.Event:2")
-        self._write(step=step + 1, session_log={"status": event_pb2.SessionLog.START})
+        if step is not None:
+            self._write(step=step + 1, session_log={"status": event_pb2.SessionLog.START})
 
     def add(self, kind: str, record: Mapping[str, Any]) -> None:
         scalars = [
-            {"tag": name if name.startswith("val/") else f"{kind}/{name}", "simple_value": value}
+            {"tag": name if name.startswith("val/") or kind == "log" else f"{kind}/{name}", "simple_value": value}
             for name, value in record.items()
             if name not in ("step", "epoch") and value is not None and (kind != "eval" or name.startswith("val/"))
         ]
@@ -33,4 +35,4 @@ class EventFile:
         """tensorboardX's own writer would make the step loop wait for the disk."""
         event = self._events.Event(wall_time=time.time(), **fields).SerializeToString()
         parts = struct.pack("<Q", len(event)), event
-        self._file.append(b"".join(part + struct.pack("<I", self._checksum(part)) for part in parts))
+        self.file.append(b"".join(part + struct.pack("<I", self._checksum(part)) for part in parts))

@@ -1,8 +1,9 @@
 """What `fit`, `evaluate` and `predict` all work with: the state, the steps that take it, and how data is loaded."""
 
+import contextlib
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,7 +19,7 @@ from jaxpar.steps._compiled import Steps
 from jaxpar.steps._forward import Call
 from jaxpar.steps._state import TrainState
 from jaxpar.steps._survey import Survey
-from jaxpar.trainer._tolerance import Tolerance
+from jaxpar.trainer._tolerance import Tolerance, Unreadable
 
 _log = logging.getLogger("jaxpar")
 
@@ -28,6 +29,7 @@ class Engine:
         self.steps, self.tolerance, self.workers, self.quiet = steps, tolerance, workers, quiet
         forward = steps.update.forward
         self.placement, self.precision, self.seed = forward.placement, forward.precision, forward.seed
+        self.between_batches: Callable[[], None] = lambda: None  # Of a pass. It may raise to end that.
         self._state = state
         self._changed_fields: set[tuple[Any, ...]] = set()
         self._step: int | None = 0
@@ -51,6 +53,13 @@ class Engine:
     def advance(self, state: TrainState, steps: int = 0) -> None:
         """Takes a state that is known to be `steps` further."""
         self._state, self._step = state, None if self._step is None else self._step + steps
+
+    def replace_state(self, read: Callable[[], TrainState]) -> None:
+        self.state = self.state.shapes()  # Frees the devices' memory for the next.
+        self.state = read()
+
+    def say(self, message: str, *args: Any) -> None:
+        _log.log(logging.DEBUG if self.quiet else logging.INFO, message, *args)
 
     def schedule(self, source: Any, **order: Any) -> Schedule:
         """On all hosts."""
@@ -83,6 +92,14 @@ class Engine:
     def place(self, batch: Batch) -> Batch:
         with self.precision.scope():  # It decides whether 64-bit fields keep their width.
             return self.placement.place_rows(batch)
+
+    def placed_batches(self, loader: Loader, schedule: Schedule, epoch: int, unreadable: Unreadable) -> Iterator[Batch]:
+        with contextlib.closing(loader.batches(schedule.plans(epoch, until_epoch=epoch + 1))) as batches:
+            for loaded in batches:
+                unreadable.add(loaded.unreadable)
+                self.check_values(self.steps.update.calls, loaded)
+                yield self.place(loaded.batch)
+        unreadable.share()
 
     def surveys(self, calls: Sequence[Call], loaded: Loaded) -> list[Survey]:
         with self.precision.scope():

@@ -1,87 +1,144 @@
 """The training loop: the feed's batches go to the steps, and what is due after each step is done."""
 
 import contextlib
+import itertools
 import logging
-from collections.abc import Callable
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
+from jaxpar import cluster
 from jaxpar._activity import doing
 from jaxpar._errors import InputError
 from jaxpar.checkpoint._policy import Score
 from jaxpar.cluster._agreement import Ballot, agree, agree_on_batch
-from jaxpar.cluster._signals import StopSignals, leave_after
+from jaxpar.cluster._signals import Preempted, StopSignals, leave_after
 from jaxpar.data._feed import Feed
 from jaxpar.report._callbacks import Hooks, Logs
 from jaxpar.report._profile import Profile
 from jaxpar.report._progress import ProgressReport
 from jaxpar.report._time import CALLBACKS, SAVING, VALIDATING, Stopwatch, describe_time
 from jaxpar.trainer._engine import Engine
+from jaxpar.trainer._identity import Fingerprints
 from jaxpar.trainer._journal import Journal, StepLogs
+from jaxpar.trainer._logbook import Logbook
 from jaxpar.trainer._queue import TrainQueue
 from jaxpar.trainer._saver import NoFolder
 from jaxpar.trainer._skips import Skips
 from jaxpar.trainer._timetable import Timetable
 
+_QUICK_VALIDATION_SECONDS = 2.0
+_MOST_EQUAL_ROLLBACKS = 10
 _log = logging.getLogger("jaxpar")
+
+
+class _RolledBack(Exception):
+    """A callback has restored a checkpoint, so the batches that were coming are no longer the next."""
 
 
 @dataclass
 class Fit:
-    """One call of `Trainer.fit`."""
+    """One call of `Trainer.fit`. `new_feed` makes one that starts at the engine's step."""
 
     engine: Engine
-    feed: Feed
     journal: Journal
     saver: NoFolder
+    logbook: Logbook
     hooks: Hooks
     timetable: Timetable
     validate: Callable[[], dict[str, float]] | None
+    new_feed: Callable[[], Feed]
     profile: Profile | None
 
     def __post_init__(self) -> None:
+        self.feed, self.stop_asked = self.new_feed(), False
         self._signals, self._ballot, self._watch = StopSignals(), Ballot(), Stopwatch()
         self._queue = TrainQueue(self.engine, self._watch, self.journal.add)
+        self._rollbacks: Counter[tuple[int, int]] = Counter()
+        self._rolled_back = False
+        self._validation_seconds = math.inf
+        self._saved_on_request: int | None = None
 
-    def __call__(self) -> None:
+    def __call__(self, fingerprints: Fingerprints) -> None:
         settings = {**self.feed.identity, "validation": self.validate is not None, **vars(self.timetable)}
         agree({"step": self.engine.step, **{name.replace("_", " "): value for name, value in settings.items()}})
         with self._signals:
-            with self.saver.claimed(settings):
-                if self._begin():
-                    self._train()
-                    self._end()
-            signal = self._ballot.count(self.engine.step, signal=self._signals.received)["signal"]
+            with self.saver.claimed(settings, fingerprints):
+                self.journal.follow(self.feed)
+                if self.feed.is_over and not self.journal.pending:
+                    self._end_at_once()
+                else:
+                    self._run()
+            signal = self._signal()
         if signal:
             _log.warning("Interrupted at step %d. %s", self.engine.step, self.saver.AFTER_A_STOP)
             leave_after(signal)
 
+    def _end_at_once(self) -> None:
+        # A quiet sweep that reuses a folder would otherwise report the first run's results as each one's own.
+        level = (
+            logging.INFO if not self.engine.quiet else logging.WARNING if self.saver.has_checkpoint else logging.DEBUG
+        )
+        steps = self.engine.step, self.feed.epoch
+        _log.log(level, "Nothing to train: the run has already taken %d steps (%d epochs).", *steps)
+        if self.saver.mend_report():
+            self.logbook.open()
+            self.logbook.close(interrupted=False)
+
+    def _run(self) -> None:
+        interrupted = True
+        try:
+            if has_begun := self._begin():
+                self._train_through_rollbacks()
+                self.feed.pause()
+                self.saver.wait()
+                self._watch.charge(SAVING)
+            interrupted = bool(self._signal())
+            place = {"step": self.engine.step, "epoch": self.journal.epoch}
+            self._call("on_end", {**place, "interrupted": float(interrupted)}, follows_rollback=False)
+            self.logbook.deliver(self.hooks.call)
+        finally:
+            self.logbook.close(interrupted=interrupted)
+        if has_begun:
+            self.saver.show(self._watch.seconds, now=True)
+            self.engine.say("Time: %s.", describe_time(self._watch.seconds))
+            self._watch.warn_if_starved()
+
     def _begin(self) -> bool:
-        """Returns whether there is anything to train."""
-        step, placement = self.engine.step, self.engine.placement
-        self.journal.follow(self.feed)
-        if self.feed.is_over:
-            self._say("Nothing to train: the run has already taken %d steps (%d epochs).", step, self.feed.epoch)
+        """Returns whether to train."""
+        placement = self.engine.placement
+        self._call("on_start", {"step": self.engine.step, "epoch": self.feed.epoch}, follows_rollback=False)
+        if self._ballot.count(self.engine.step, stop=self.stop_asked)["stop"]:
             return False
-        self._call("on_start", {"step": step, "epoch": self.feed.epoch})
-        if self._ballot.count(step, stop=self.hooks.stop_asked)["stop"]:
-            return False
-        self.saver.begin(step)
-        self._watch.charge(SAVING)
-        self._say(
+        self.engine.say(
             "Training on %d %s device(s), %s, %s: %s in %s.",
-            *(
-                len(placement.devices),
-                placement.platform,
-                placement.strategy,
-                self.engine.precision.describe(placement.platform),
-            ),
-            *(self.feed.describe(), placement.describe()),
+            *(len(placement.devices), placement.platform, placement.strategy),
+            *(self.engine.precision.describe(placement.platform), self.feed.describe(), placement.describe()),
         )
         return True
 
-    def _train(self) -> None:
-        first = self.engine.step
+    def _train_through_rollbacks(self) -> None:
+        while True:
+            if self._rolled_back:
+                self.feed, self._ballot, self._rolled_back = self.new_feed(), Ballot(), False
+                self.journal.follow(self.feed)
+            step = self.engine.step
+            self.saver.begin(step)
+            self.logbook.open()
+            self._watch.charge(SAVING)
+            with contextlib.suppress(_RolledBack):
+                if self.journal.pending:  # The run was stopped during this step's validation.
+                    self._saved_on_request = step
+                    stop = self._conclude(step, asks_hosts=True)
+                else:
+                    stop = self.feed.is_over or bool(self._ballot.count(step, stop=self.stop_asked)["stop"])
+                if not stop:
+                    self._train(step)
+                return
+
+    def _train(self, first: int) -> None:
         with contextlib.ExitStack() as stack:
             batches = stack.enter_context(contextlib.closing(self.feed.batches()))
             report = ProgressReport(
@@ -89,7 +146,7 @@ class Fit:
             )
             stack.enter_context(report)
             skips = Skips(self.engine, self.feed)
-            stack.enter_context(self.journal.recording(first, self.timetable.log_every, report, self.saver.log, skips))
+            stack.enter_context(self.journal.recording(first, self.timetable.log_every, report, skips))
             if self.profile:
                 stack.callback(self.profile.close)
             stack.callback(self._queue.flush)
@@ -101,44 +158,87 @@ class Fit:
                 self.journal.unreadable.add(loaded.unreadable)
                 self._queue.add(loaded)
                 report.total = self.feed.last_step
-                if self._after(step, loaded.epoch, loaded.epoch if loaded.ends_epoch else None):
+                if self._after(step, loaded.epoch, loaded.ends_epoch):
                     break
 
-    def _after(self, step: int, epoch: int, finished_epoch: int | None) -> bool:
+    def _after(self, step: int, epoch: int, ends_epoch: bool) -> bool:
         """Does all that is due after a step. Returns whether to stop."""
-        stop, watched = self.feed.is_over, self.hooks.has("on_step")
-        if watched:
+        is_due = self.feed.is_over or self.timetable.validates(step, epoch if ends_epoch else None)
+        if (validates := is_due and self.validate is not None) or ends_epoch:
+            self._queue.finish()
+            self._watch.warn_if_starved()
+            self.journal.open_record(validates=validates, ends_epoch=ends_epoch)
+        if watched := self.hooks.has("on_step"):
             self._queue.flush()
             self._call("on_step", StepLogs(step, epoch, self._queue.latest))
-        validates = self.validate is not None and (stop or self.timetable.validates(step, finished_epoch))
-        record = self._close_record(validates, bool(finished_epoch)) if validates or finished_epoch else None
-        score = self._score(record) if record else None
+        return self._conclude(step, asks_hosts=watched)
+
+    def _conclude(self, step: int, *, asks_hosts: bool) -> bool:
+        stop, pending, score, finished_epoch = self.feed.is_over, self.journal.pending, None, None
+        if pending:
+            finished_epoch = pending["record"]["epoch"] if pending["ends_epoch"] else None
+            try:
+                score = self._score(self._close_record(step, pending["validates"], finished_epoch))
+            except Preempted:
+                stop = True
+        self._deliver_lines()
 
         # Hosts must stop and save at the same step, whichever of them has the reason.
-        save = self.saver.is_due(step, finished_epoch, score)
-        if stop or save or record or watched or self._ballot.is_due(step):
-            is_asked = self.hooks.stop_asked or self._signals.received
-            votes = self._ballot.count(step, stop=is_asked, save=self.saver.minutes_are_up())
+        save = self.saver.is_due(step, finished_epoch, score) or self._saved_on_request == step
+        if stop or save or pending or asks_hosts or self._ballot.is_due(step):
+            is_asked = self.stop_asked or self._signals.received
+            votes = self._ballot.count(step, stop=is_asked, save=self.saver.wants_to_save())
             self.journal.unreadable.share()
             stop, save = stop or bool(votes["stop"]), save or bool(votes["save"])
         if stop or save:
+            self._queue.finish()
+            self._deliver_lines()
             self._save(score)
+            self.saver.show(self._watch.seconds)
         return stop
 
-    def _close_record(self, validates: bool, ends_epoch: bool) -> dict[str, float]:
-        self._queue.finish()
-        self._watch.warn_if_starved()
-        scores = {}
-        if validates and self.validate:
-            self.feed.pause()
-            with doing("validating"):
-                scores = self.validate()
-            self._watch.charge(VALIDATING)
-        record = self.journal.close_record(ends_epoch, scores)
-        for hook, due in (("on_eval", validates), ("on_epoch", ends_epoch)):
+    def _close_record(self, step: int, validates: bool, finished_epoch: int | None) -> dict[str, float]:
+        scores = self._validate(step, finished_epoch) if validates and self.validate else None
+        record = self.journal.close_record(scores or {})
+        for hook, due in (("on_eval", scores is not None), ("on_epoch", finished_epoch)):
             if due:
                 self._call(hook, record)
         return record
+
+    def _validate(self, step: int, finished_epoch: int | None) -> dict[str, float]:
+        """The steps so far are saved while it runs, so it can't cost them, and a signal ends it."""
+        assert self.validate is not None
+        is_slow = self._validation_seconds > _QUICK_VALIDATION_SECONDS
+        votes = self._ballot.count(step, signal=self._signals.received, slow=is_slow)
+        if votes["signal"]:
+            raise Preempted
+        is_due = self.feed.is_over or self.saver.is_due(step, finished_epoch, None)
+        if (is_due or votes["slow"]) and self._saved_on_request != step:
+            self._save(None, provisional=True)
+        self.feed.pause()
+        began = time.monotonic()
+        with self._preemptible(), doing("validating"):
+            scores = self.validate()
+        self._validation_seconds = time.monotonic() - began
+        self._watch.charge(VALIDATING)
+        self._follow_rollback()
+        return scores
+
+    @contextlib.contextmanager
+    def _preemptible(self) -> Iterator[None]:
+        """Several hosts must leave a pass together, so they vote between its batches."""
+        ballot, batches = Ballot(), itertools.count()
+
+        def vote() -> None:
+            if ballot.is_due(number := next(batches)) and ballot.count(number, stop=self._signals.received)["stop"]:
+                raise Preempted
+
+        before, self.engine.between_batches = self.engine.between_batches, vote
+        try:
+            with self._signals.preempting() if cluster.world_size() == 1 else contextlib.nullcontext():
+                yield
+        finally:
+            self.engine.between_batches = before
 
     def _score(self, record: dict[str, float]) -> Score | None:
         try:
@@ -148,26 +248,54 @@ class Fit:
             self.saver.wait()
             raise
 
-    def _save(self, score: Score | None) -> None:
+    def _save(self, score: Score | None, *, provisional: bool = False) -> None:
         self._queue.finish()
-        self.saver.save(self.engine.state, score, lambda: {**self.journal.stored(), "callbacks": self.hooks.state()})
-        self.saver.show(self._watch.seconds)
+        self.saver.save(
+            *(self.engine.state, score, lambda: {**self.journal.stored(), "callbacks": self.hooks.state()}),
+            provisional=provisional,
+        )
         self._watch.charge(SAVING)
 
-    def _end(self) -> None:
-        self.feed.pause()
+    def save_now(self) -> None:
+        """For a callback. The step is saved again once all is done for it, which writes only what has changed."""
+        self._queue.finish()
+        self.saver.begin(self.engine.step, rewinds=False)
+        self._save(None)
         self.saver.wait()
-        self._watch.charge(SAVING)
-        self.saver.show(self._watch.seconds, now=True)
-        self._say("Time: %s.", describe_time(self._watch.seconds))
-        self._watch.warn_if_starved()
+        self._saved_on_request = self.engine.step
 
-    def _call(self, hook: str, logs: Logs) -> None:
+    @contextlib.contextmanager
+    def rolling_back(self) -> Iterator[None]:
+        """Around a callback's restore."""
+        self._queue.finish()
+        left = self.engine.step
+        yield
+        self._rolled_back, self._saved_on_request = True, None
+        self._rollbacks[left, self.engine.step] += 1
+        if self._rollbacks[left, self.engine.step] > _MOST_EQUAL_ROLLBACKS:
+            raise InputError(
+                f"A callback keeps going back from step {left} to step {self.engine.step}, and the same steps lead to "
+                "the same place. After restore, change something, such as the scalar 'lr_scale', or call stop(). "
+                "To end with the best weights, restore in on_end."
+            )
+
+    def _follow_rollback(self) -> None:
+        if self._rolled_back:
+            raise _RolledBack
+
+    def _deliver_lines(self) -> None:
+        if self.logbook.undelivered:
+            self._queue.flush()
+            self.logbook.deliver(self._call)
+
+    def _call(self, hook: str, logs: Logs, *, follows_rollback: bool = True) -> None:
         if self.hooks.has(hook):
             self.feed.pause()
             with doing(f"running an {hook} callback"):
                 self.hooks.call(hook, logs)
             self._watch.charge(CALLBACKS)
+            if follows_rollback:
+                self._follow_rollback()
 
-    def _say(self, message: str, *args: Any) -> None:
-        _log.log(logging.DEBUG if self.engine.quiet else logging.INFO, message, *args)
+    def _signal(self) -> int:
+        return self._ballot.count(self.engine.step, signal=self._signals.received)["signal"]

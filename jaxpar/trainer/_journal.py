@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from jaxpar._errors import InputError
+from jaxpar.checkpoint._history import History
 from jaxpar.data._feed import Feed
 from jaxpar.data._loader import Loaded
 from jaxpar.metrics._totals import (
@@ -39,15 +40,17 @@ class _Progress:
         sums: The metrics of the unfinished "epoch" and logging "interval", so that their means survive a resume.
         unfinished: The record of an epoch that the run ended inside. It leaves the history when training goes on.
         position: The feed's.
+        pending: The step's "record" while it waits for the validation and the callbacks, and whether that
+            "validates" and "ends_epoch". A run that resumes there does those first.
     """
 
     epoch: int = 0
-    history: list[dict[str, float]] = field(default_factory=list)
     sums: dict[str, Any] = field(default_factory=dict)
     unfinished: dict[str, float] | None = None
     skipped_in_a_row: int = 0
     unreadable: list[tuple[int, str]] = field(default_factory=list)
     position: dict[str, Any] | None = None
+    pending: dict[str, Any] | None = None
 
 
 def _with_own(record: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,21 +88,22 @@ class Journal:
         unreadable: The training examples that the run has masked.
     """
 
-    def __init__(self, tolerance: Tolerance, *, quiet: bool) -> None:
-        self._tolerance, self._quiet = tolerance, quiet
+    def __init__(self, tolerance: Tolerance, history: History, log: Log, *, quiet: bool) -> None:
+        self._tolerance, self._history, self._log, self._quiet = tolerance, history, log, quiet
         self._identity: dict[str, Any] | None = None
         self.load({})
 
     def load(self, stored: Mapping[str, Any]) -> None:
         known = {each.name for each in dataclasses.fields(_Progress)}
         self._progress = _Progress(**{name: value for name, value in stored.items() if name in known})
+        self._history.load(stored)
         self.unreadable = Unreadable(self._tolerance.unreadable_examples, dict(self._progress.unreadable))
         self._feed: Feed | None = None
         self._latest: Totals | None = None
 
     def stored(self) -> dict[str, Any]:
         self._settle()
-        return dataclasses.asdict(self._progress)
+        return vars(self._progress) | self._history.stored()
 
     @property
     def epoch(self) -> int:
@@ -110,8 +114,12 @@ class Journal:
         return self._feed.position if self._feed else self._progress.position
 
     @property
+    def pending(self) -> dict[str, Any] | None:
+        return self._progress.pending
+
     def history(self) -> list[dict[str, float]]:
-        return [dict(record) for record in (*self._progress.history, self._progress.unfinished) if record]
+        """On all hosts."""
+        return self._history.records() + ([dict(self._progress.unfinished)] if self._progress.unfinished else [])
 
     def follow(self, feed: Feed) -> None:
         """From now on, this feed counts the epochs."""
@@ -121,9 +129,9 @@ class Journal:
         self._feed = None if feed.is_over else feed
 
     @contextlib.contextmanager
-    def recording(self, step: int, log_every: int, report: ProgressReport, log: Log, skips: Skips) -> Iterator[None]:
+    def recording(self, step: int, log_every: int, report: ProgressReport, skips: Skips) -> Iterator[None]:
         """Inside, `add` takes the steps that follow `step`."""
-        self._step, self._log_every, self._report, self._log, self._skips = step, log_every, report, log, skips
+        self._step, self._log_every, self._report, self._skips = step, log_every, report, skips
         try:
             yield
         finally:
@@ -154,18 +162,25 @@ class Journal:
             own = {**gradient_norms(totals), "examples_per_second": self._report.examples_per_second()}
             self._log("train", _with_own(record, own))
 
-    def close_record(self, ends_epoch: bool, scores: Mapping[str, float]) -> dict[str, float]:
-        """Adds the epoch's means so far, and a validation's `scores`, to the history."""
+    def open_record(self, *, validates: bool, ends_epoch: bool) -> None:
+        """Takes the epoch's means so far. All steps must have been added."""
         record = self._record(self._sums.pop("epoch") if ends_epoch else self._sums["epoch"])
+        self._progress.pending = {"record": record, "validates": validates, "ends_epoch": ends_epoch}
+
+    def close_record(self, scores: Mapping[str, float]) -> dict[str, float]:
+        """Adds those means, and a validation's `scores`, to the history."""
+        assert self._progress.pending is not None
+        record, ends_epoch = dict(self._progress.pending["record"]), self._progress.pending["ends_epoch"]
         if self._tolerance.unreadable_examples:
             self.unreadable.share()
             record["unreadable"] = float(len(self.unreadable.reasons))
         if clashes := sorted(record.keys() & scores.keys()):
             raise InputError(f"The loss's metric {clashes[0]!r} has the name of a validation's result. Rename it.")
         record |= scores
-        self._progress.history.append(record)
+        self._history.recent.append(record)
+        self._progress.pending = self._progress.unfinished = None
         self._log("epoch" if ends_epoch else "eval", record)
-        where = f"epoch {self._step_epoch}" if ends_epoch else f"step {self._step}"
+        where = f"epoch {record['epoch']}" if ends_epoch else f"step {record['step']}"
         _log.log(logging.DEBUG if self._quiet else logging.INFO, "%s  %s", where, summary(record))
         return record
 
@@ -177,7 +192,7 @@ class Journal:
         if self._latest is not None:
             progress.sums = {span: to_lists(totals) for span, totals in self._sums.items()}
             # The sums are missing if an error came with an epoch's first step.
-            recorded = "epoch" not in self._sums or [self._step] == [each["step"] for each in progress.history[-1:]]
+            recorded = "epoch" not in self._sums or [self._step] == [x["step"] for x in self._history.recent[-1:]]
             progress.unfinished = None if recorded else self._record(self._sums["epoch"])
 
     def _record(self, totals: Totals) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -14,16 +15,17 @@ from jaxpar import cluster
 from jaxpar._activity import doing, waiting_for
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, fingerprint, named_leaves
+from jaxpar.checkpoint._claim import claimed_by_all
 from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._predictions import SKIPPED, TO_DO, Predictions, PredictionWriter, load_predictions
-from jaxpar.checkpoint._run_folder import writing
 from jaxpar.cluster._agreement import agree, agree_on_batch
 from jaxpar.cluster._group import on_first_rank
 from jaxpar.data._feed import agree_on_examples
+from jaxpar.data._fingerprints import data_fingerprint
 from jaxpar.data._loader import Collate, Loaded
 from jaxpar.data._samplers import Plan, Sampler
 from jaxpar.data._schedules import digest
-from jaxpar.data._sources import as_source, data_fingerprint
+from jaxpar.data._sources import as_source
 from jaxpar.metrics._totals import Totals, check_faults
 from jaxpar.parallel._batch import layout_of
 from jaxpar.report._progress import ProgressReport
@@ -34,6 +36,8 @@ from jaxpar.trainer._queue import InFlight
 from jaxpar.trainer._tolerance import Unreadable, warn_of_non_finite_score
 
 Sink = Callable[[np.ndarray, PyTree, np.ndarray], None]
+
+_log = logging.getLogger("jaxpar")
 
 
 class Pass:
@@ -94,15 +98,21 @@ class Pass:
                 if last.indices.max() >= len(status) or (status[last.indices] == TO_DO).any():
                     yield last
 
-        with writing(folder):
+        with claimed_by_all(folder):
             with doing("opening the prediction folder", patient=True):
                 data = on_first_rank(lambda: self._fingerprint(first))
                 origin = {"weights": {"all": fingerprint(weights)}, "data": data, "seed or precision": settings}
-                writer = PredictionWriter(folder.path, self._schedule.length, origin)
+                writer = PredictionWriter(folder, self._schedule.length, origin)
                 status = on_first_rank(writer.status)
             self.unreadable.add(
                 {int(i): f"Example {i} couldn't be read earlier" for i in np.flatnonzero(status == SKIPPED)}
             )
+            if status.any() and not data.keys() & {"arrays", "examples", "files"}:
+                _log.warning(
+                    "%s already holds %d rows, which are kept. The data was compared by %d example(s) only, so if "
+                    "others have changed, use another folder.",
+                    *(folder, np.count_nonzero(status), len(data) - 1),
+                )
             done = int(np.count_nonzero(status)) // self._schedule.batch_size
             try:
                 left = unfinished(status)
@@ -114,7 +124,7 @@ class Pass:
                 writer.flush()
             cluster.barrier()
             on_first_rank(lambda: writer.finish(int(last.indices[-1]) + 1))
-        return load_predictions(folder.path)
+        return load_predictions(folder)
 
     def _fingerprint(self, first: Plan) -> dict[str, str]:
         if first.examples is None:
@@ -177,5 +187,6 @@ class Pass:
                 with waiting_for(what):
                     result = step(self._engine.place(loaded.batch))
                 running.add(loaded, result)
+                self._engine.between_batches()
             running.drain()
         self.unreadable.share()

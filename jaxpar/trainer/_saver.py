@@ -2,21 +2,28 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxpar import cluster
+from jaxpar._activity import doing
 from jaxpar._errors import InputError
+from jaxpar.checkpoint._claim import Confirm, claimed, claimed_by_all
 from jaxpar.checkpoint._direction import is_higher_better
+from jaxpar.checkpoint._history import History
 from jaxpar.checkpoint._location import Location
+from jaxpar.checkpoint._log import Log
 from jaxpar.checkpoint._policy import Checkpoints, Score
-from jaxpar.checkpoint._run_folder import check_same_run, write_config, writing
+from jaxpar.checkpoint._run_folder import write_config
 from jaxpar.checkpoint._store import Restore, Store
 from jaxpar.cluster._group import on_first_rank
 from jaxpar.cluster._logs import log_to_file
 from jaxpar.report._records import find_metric
 from jaxpar.steps._state import TrainState
+from jaxpar.trainer._identity import Fingerprints, Identity
 from jaxpar.trainer._outputs import Outputs
+
+Progress = Callable[[], dict[str, Any]]
 
 
 class NoFolder:
@@ -26,10 +33,16 @@ class NoFolder:
     folder: Location | None = None
     has_checkpoint = False
 
+    def __init__(self) -> None:
+        self.history = History(self.folder)
+
     def find(self, which: str | int, like: TrainState) -> Restore:
         raise InputError("This trainer has no run folder to restore from. Make it with out=.")
 
-    def claimed(self, fit_settings: Mapping[str, Any]) -> contextlib.AbstractContextManager[None]:
+    def claimed(self, fit_settings: Mapping[str, Any], data: Fingerprints) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def claimed_alone(self, step: int) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def score(self, record: Mapping[str, float], *, expects_validation: bool) -> Score | None:
@@ -38,12 +51,17 @@ class NoFolder:
     def is_due(self, step: int, finished_epoch: int | None, score: Score | None) -> bool:
         return False
 
-    def minutes_are_up(self) -> bool:
+    def wants_to_save(self) -> bool:
         return False
 
-    def begin(self, step: int) -> None: ...
+    def mend_report(self) -> bool:
+        return False
+
+    def begin(self, step: int, *, rewinds: bool = True) -> None: ...
     def log(self, kind: str, record: Mapping[str, Any]) -> None: ...
-    def save(self, state: TrainState, score: Score | None, progress: Callable[[], dict[str, Any]]) -> None: ...
+    def save(
+        self, state: TrainState, score: Score | None, progress: Progress, *, provisional: bool = False
+    ) -> None: ...
     def show(self, seconds: Mapping[str, float], *, now: bool = False) -> None: ...
     def wait(self) -> None: ...
 
@@ -52,98 +70,148 @@ class Saver(NoFolder):
     AFTER_A_STOP = "The run is saved; the same command continues it."
     folder: Location
 
-    def __init__(
-        self,
-        folder: Location,
-        policy: Checkpoints,
-        settings: Mapping[str, Any],
-        model: Mapping[str, Any],
-        metadata: Any,
-        retired: Sequence[str],
-    ) -> None:
-        self.folder, self._policy, self._retired = folder, policy, retired
-        self._settings, self._model, self._metadata = settings, model, metadata
-        self._store = Store(folder, policy)
-        self._outputs: Outputs | None = None  # On rank 0, once training has begun.
-        on_first_rank(lambda: check_same_run(folder, settings, model, retired))
+    def __init__(self, folder: Location, policy: Checkpoints, identity: Identity, constants: Mapping[str, Any]) -> None:
+        self.folder, self._policy, self._identity = folder, policy, identity
+        super().__init__()
+        self._store = Store(folder, policy, constants)
+        self._outputs = Outputs(folder, lambda: self._confirm()) if cluster.rank() == 0 else None
+        self._confirm: Confirm = lambda: None
+        self._config: dict[str, Any] = {}
+        with doing("opening the run", patient=True):
+            on_first_rank(lambda: bool(identity.stored_in(folder, {})))
         self._newest = max(self._store.steps(), default=None)
         self.has_checkpoint = self._newest is not None
         self._saved_at = time.monotonic()
+        self._provisional: int | None = None
+        # The step last saved or restored. The folder's later checkpoints and lines belong to another course of the run.
+        self._base, self._lines_are_ours, self._is_validating = 0, False, False
 
     def find(self, which: str | int, like: TrainState) -> Restore:
-        restore = self._store.find(which, like, self._retired)
+        restore = self._store.find(which, like, self._identity.retired, but=self._provisional)
         self._newest = max(self._store.steps())
+        self._base, self._lines_are_ours = restore.step, False
+        self._is_validating, self._provisional = bool(restore.progress.get("pending")), None
         return restore
 
     @contextlib.contextmanager
-    def claimed(self, fit_settings: Mapping[str, Any]) -> Iterator[None]:
-        """Holds the folder for one `fit`, once it is sure to hold this run and no other."""
-        settings = {**self._settings, **fit_settings}
-        with writing(self.folder):
-            on_first_rank(lambda: check_same_run(self.folder, settings, self._model, self._retired))
+    def claimed(self, fit_settings: Mapping[str, Any], data: Fingerprints) -> Iterator[None]:
+        """Holds the folder, once it is sure to hold this run and no other."""
+
+        def edition() -> int:
+            self._config = self._identity.config(self.folder, fit_settings, data)
+            return self._config["contents"]["validation_edition"]
+
+        with claimed_by_all(self.folder) as self._confirm:
+            self._edition = on_first_rank(edition)
             if max(self._store.steps(), default=None) != self._newest:
                 raise InputError(
                     f"Another run has written to {self.folder} since this trainer read it. "
                     "Call restore('latest') to continue that run, or use another folder."
                 )
-            self._settings = settings
-            with log_to_file((self.folder / "logs").path):
+            own_log = Log(self.folder / "logs", f"rank-{cluster.rank()}.log")
+            with self._closing(own_log), self._closing(self._outputs), log_to_file(own_log.append):
                 try:
                     yield
                 except BaseException:
-                    # Other hosts may never finish their part of a save, so only a lone one waits for it.
+                    self._store.wind_up()
                     if cluster.world_size() == 1:
                         with contextlib.suppress(OSError):
-                            self._store.wait()
-                        self._newest = max(self._store.steps(), default=None)
+                            self._newest = max(self._store.steps(), default=None)
                     raise
+                finally:
+                    self._provisional = None
             cluster.barrier()
 
-    def begin(self, step: int) -> None:
-        """Prepares the folder for training that goes on from `step`."""
-        self._store.clear_after(step)
+    @contextlib.contextmanager
+    def claimed_alone(self, step: int) -> Iterator[None]:
+        """For lines logged outside `fit`, on rank 0."""
+        with claimed(self.folder) as self._confirm, self._closing(self._outputs):
+            if not self._config:
+                self._config = self._identity.config(self.folder, {}, {})
+                write_config(self.folder, self._config)
+            if step != self._base and not self._lines_are_ours:
+                self._rewind(step)
+            yield
+
+    @contextlib.contextmanager
+    def _closing(self, files: Log | Outputs | None) -> Iterator[None]:
+        """An error in closing them must not hide the one that ended the run."""
+        harmless: tuple[type[Exception], ...] = (OSError, InputError)
+        try:
+            yield
+            harmless = ()
+        finally:
+            if files:
+                with contextlib.suppress(*harmless), doing("uploading the logs", patient=True):
+                    files.close()
+
+    def begin(self, step: int, *, rewinds: bool = True) -> None:
+        """Prepares the folder for a run that goes on from `step`. Without `rewinds`, lines that are ours stay."""
+        self._store.clear_after(min(step, self._base))
 
         def write() -> None:
-            write_config(self.folder, self._settings, self._model, self._metadata)
-            self._outputs = Outputs(self.folder, step)
+            write_config(self.folder, self._config)
+            if rewinds or not self._lines_are_ours:
+                self._rewind(step)
 
-        on_first_rank(write)
+        with doing("preparing the run folder", patient=True):
+            on_first_rank(write)
         self._newest = max(self._store.steps(), default=None)
         self._saved_at = time.monotonic()
+
+    def _rewind(self, step: int) -> None:
+        assert self._outputs is not None
+        step = step if self._lines_are_ours else min(step, self._base)
+        self._outputs.rewind(step, is_validating=self._is_validating and not self._lines_are_ours)
+        self._lines_are_ours = True
 
     def wait(self) -> None:
         self._store.wait()
 
     def score(self, record: Mapping[str, float], *, expects_validation: bool) -> Score | None:
-        validated = any(key.startswith("val/") for key in record)
-        if self._policy.best_by is None:
+        validated, policy = any(key.startswith("val/") for key in record), self._policy
+        if policy.best_by is None:
             key = next((key for key in record if key.startswith("val/") and key.endswith("/loss")), None)
         else:
-            key = find_metric(self._policy.best_by, record) if validated or not expects_validation else None
-        return (
-            Score(key, record[key], is_higher_better(self._policy.best_by or "loss", self._policy.higher_is_better))
-            if key
-            else None
-        )
+            key = find_metric(policy.best_by, record) if validated or not expects_validation else None
+        if key is None:
+            return None
+        direction = is_higher_better(policy.best_by or "loss", policy.higher_is_better)
+        return Score(key, record[key], direction, self._edition if key.startswith("val/") else 0)
 
-    def minutes_are_up(self) -> bool:
-        self._store.check()
+    def wants_to_save(self) -> bool:
+        """For this host's own reasons. After a failure in the background, the next save raises it on all hosts."""
         minutes = self._policy.every_minutes
-        return minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes
+        return self._store.has_failed or (minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes)
 
     def is_due(self, step: int, finished_epoch: int | None, score: Score | None) -> bool:
+        self._provisional = None  # It is asked once the step's callbacks are over.
         steps, epochs = self._policy.every_steps, self._policy.every_epochs
         if (steps and step % steps == 0) or (epochs and finished_epoch and finished_epoch % epochs == 0):
             return True
         return score is not None and self._store.is_among_best(step, score)
 
-    def save(self, state: TrainState, score: Score | None, progress: Callable[[], dict[str, Any]]) -> None:
-        self._newest, self._saved_at = self._store.save(state, score, progress()), time.monotonic()
+    def save(self, state: TrainState, score: Score | None, progress: Progress, *, provisional: bool = False) -> None:
+        step = self._store.save(
+            state, score, progress(), flush=self._flush, confirm=self._confirm, provisional=provisional
+        )
+        self._newest, self._base, self._provisional = step, step, step if provisional else None
+        if not provisional:
+            self._saved_at = time.monotonic()
+
+    def _flush(self) -> None:
+        assert self._outputs is not None
+        self.history.flush()
+        self._outputs.flush()
 
     def log(self, kind: str, record: Mapping[str, Any]) -> None:
         if self._outputs:
             self._outputs.add(kind, record)
 
     def show(self, seconds: Mapping[str, float], *, now: bool = False) -> None:
-        if self._outputs:
-            self._outputs.show(seconds, now=now)
+        if self._outputs and (now or self._outputs.page_is_old):
+            self._outputs.show(seconds)
+
+    def mend_report(self) -> bool:
+        """Returns whether a kill had left it unwritten or old."""
+        return self.has_checkpoint and self._outputs is not None and self._outputs.show(None)

@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,13 +13,13 @@ import optax
 from jaxpar import cluster
 from jaxpar._errors import InputError, check_choice, check_count
 from jaxpar._files._writing import PathLike, strict_json
-from jaxpar._trees import fingerprint, named_leaves
+from jaxpar.checkpoint._loading import constants_of, starting
 from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._policy import Checkpoints
-from jaxpar.cluster._agreement import agree
 from jaxpar.cluster._join import require_joined
 from jaxpar.cluster._logs import log_to_console
 from jaxpar.data._feed import Feed, Limit
+from jaxpar.data._fingerprints import quick_fingerprint
 from jaxpar.data._loader import Collate, Workers
 from jaxpar.data._processes import Processes
 from jaxpar.data._samplers import Sampler
@@ -42,14 +41,15 @@ from jaxpar.steps._state import Ema, TrainState, initial_state, shown_scalars, s
 from jaxpar.steps._update import Update
 from jaxpar.trainer._engine import Engine
 from jaxpar.trainer._fit import Fit
+from jaxpar.trainer._identity import Identity
 from jaxpar.trainer._journal import Journal
+from jaxpar.trainer._logbook import Logbook, own_record
 from jaxpar.trainer._passes import Pass
 from jaxpar.trainer._saver import NoFolder, Saver
+from jaxpar.trainer._setup import agree_on_setup, check_arguments, check_seed, contents_of, option
 from jaxpar.trainer._timetable import Timetable
 from jaxpar.trainer._tolerance import Tolerance, Unreadable
-from jaxpar.trainer._validation import validator
-
-_log = logging.getLogger("jaxpar")
+from jaxpar.trainer._validation import validation_of
 
 
 class Trainer:
@@ -66,7 +66,10 @@ class Trainer:
             For several networks, make it, `optimizer` and `trainable` dicts with the same keys: a step then runs these
             phases in this dict's order on one batch, and each sees the updates before it.
         batch_size: The examples in one step, on all devices together.
-        out: The run folder. If it holds a run, the trainer starts from its latest checkpoint. None writes nothing.
+        out: The run folder, or an s3:// or gs:// address. If it holds a run, the trainer starts from its latest
+            checkpoint. None writes nothing.
+        start_from: Another run, or one of its `checkpoints/STEP`. This one takes its weights, average and optimizer
+            state where names and shapes match, and counts its steps from 0. Ignored once `out` has a checkpoint.
         devices: A count or a list; by default all.
         strategy: "sharded", "pmap" or "fsdp".
         fsdp_group: Splits weights within groups of this many devices, and replicates them across the groups.
@@ -101,6 +104,7 @@ class Trainer:
         *,
         batch_size: int,
         out: PathLike | None = None,
+        start_from: PathLike | None = None,
         devices: int | Sequence[Any] | None = None,
         strategy: str = "sharded",
         fsdp_group: int | None = None,
@@ -124,13 +128,13 @@ class Trainer:
     ) -> None:
         require_joined()
         log_to_console()
-        _check_arguments(seed, workers)
-        checkpoints = _option("checkpoints", checkpoints, Checkpoints) or Checkpoints()
-        tolerance = _option("tolerance", tolerance, Tolerance) or Tolerance()
-        self._ema = _option("ema", ema, Ema)
+        check_arguments(seed, workers)
+        checkpoints = option("checkpoints", checkpoints, Checkpoints) or Checkpoints()
+        tolerance = option("tolerance", tolerance, Tolerance) or Tolerance()
+        self._ema = option("ema", ema, Ema)
         strict_json(metadata)
         self._callbacks = Callbacks(callbacks)
-        self._hooks: Hooks | None = None
+        self._fit: Fit | None = None
         self._unreadable: dict[int, str] = {}
         placement = Placement(strategy, devices, batch_size, accumulate, fsdp_group, exact)
         numbers = Precision(precision, matmul_precision)
@@ -149,7 +153,6 @@ class Trainer:
             )
         update = Update(forward, phases, ema, as_hook(after_step))
         self._engine = Engine(Steps(update, state, eval_loss), state, tolerance, workers, quiet)
-        self._journal = Journal(tolerance, quiet=quiet)
 
         shapes = {name: list(np.shape(weight)) for name, weight in weights.items()}
         settings = {
@@ -169,27 +172,19 @@ class Trainer:
             "checkpoints": dataclasses.asdict(checkpoints),
             "tolerance": dataclasses.asdict(tolerance),
         }
-        self._agree_with_other_hosts(settings, folder, origin or weights)
-        del model, weights, state  # A restore lets go of the first state before it reads the next.
+        agree_on_setup(settings, folder, self._callbacks, state, origin or weights)
         settings["workers"] = repr(workers) if isinstance(workers, Processes) else workers
-        retired = self._architecture.retired
-        self._saver = Saver(folder, checkpoints, settings, shapes, metadata, retired) if folder else NoFolder()
+        identity = Identity(settings, shapes, self._architecture.retired, metadata, contents_of(phases))
+        self._saver = Saver(folder, checkpoints, identity, constants_of(state)) if folder else NoFolder()
+        self._logbook = Logbook(self._saver, self._callbacks, {**settings, "metadata": metadata})
+        self._journal = Journal(tolerance, self._saver.history, self._logbook.add, quiet=quiet)
+        del model, weights, state  # A restore lets go of the first state before it reads the next.
         if self._saver.has_checkpoint:
             self.restore("latest")
-            _log.log(logging.DEBUG if quiet else logging.INFO, "Resuming %s from step %d.", out, self.step)
-
-    def _agree_with_other_hosts(self, settings: Mapping[str, Any], folder: Location | None, weights: Any) -> None:
-        if cluster.world_size() > 1:
-            state = self.state
-            agree(
-                {
-                    **{name.replace("_", " "): value for name, value in settings.items()},
-                    "run folder, which all hosts must share": folder and str(folder),
-                    "on_step callbacks": bool(self._callbacks.hooks["on_step"]),
-                    "optimizer's state": fingerprint({k: x.shape for k, x in named_leaves(state.opt_state).items()}),
-                    "starting weights (build the model from the same seed on every host)": fingerprint(weights),
-                }
-            )
+            self._engine.say("Resuming %s from step %d.", out, self.step)
+        elif start_from is not None:
+            with numbers.scope():
+                self._engine.replace_state(starting(start_from, self.state, self._engine.say))
 
     def fit(
         self,
@@ -230,22 +225,26 @@ class Trainer:
         timetable = Timetable(log_every, val_every_steps, val_every_epochs)
         source = as_source(data)
         schedule = engine.training_schedule(source, shuffle=shuffle, drop_last=drop_last, sampler=sampler)
-        feed = Feed(schedule, engine.loader(source, schedule, collate), limit, self.step, self._journal.position)
-        validate = None
+        loader = functools.partial(engine.loader, source, schedule, collate)
+        fingerprints, validation = {"data": lambda: quick_fingerprint(source)}, None
         if val is None:
             self._callbacks.warn_if_unvalidated()
         else:
             ema = self._ema is not None and self._ema.validate
             evaluate = functools.partial(self.evaluate, sampler=val_sampler, collate=collate, ema=ema)
-            validate = validator(val, lambda fn: fn(self), evaluate)
-        trace = None if profile is None else Profile(profile, self._saver.folder)
-        self._hooks = Hooks(self._callbacks, self)
+            validation, fingerprints["validation"] = validation_of(val, lambda fn: fn(self), evaluate)
+        journal = self._journal
+        self._fit = Fit(
+            *(engine, journal, self._saver, self._logbook, Hooks(self._callbacks, self), timetable, validation),
+            new_feed=lambda: Feed(schedule, loader(), limit, engine.step, journal.position),
+            profile=None if profile is None else Profile(profile, self._saver.folder),
+        )
         try:
-            Fit(engine, feed, self._journal, self._saver, self._hooks, timetable, validate, trace)()
+            self._fit(fingerprints)
         finally:
-            self._hooks = None
-        self._unreadable = self._journal.unreadable.reasons
-        return self._journal.history
+            self._fit = None
+        self._unreadable = journal.unreadable.reasons
+        return journal.history()
 
     def evaluate(
         self, data: Any, *, sampler: Sampler | None = None, collate: Collate | None = None, ema: bool = False
@@ -272,7 +271,7 @@ class Trainer:
         `seed` replaces the trainer's for `ctx.keys` and for `data.map`, to draw other samples without recompiling.
         """
         if seed is not None:
-            _check_seed(seed)
+            check_seed(seed)
         each_once = Pass(self._engine, data, sampler, collate, seed)
         self._unreadable = each_once.unreadable.reasons
         if out is None:
@@ -280,19 +279,41 @@ class Trainer:
         return each_once.predict_into(Location.of(out), self._state_for(ema), fn)
 
     def restore(self, checkpoint: str | int = "latest") -> None:
-        """Goes back to "latest", "best" or a step: weights, optimizer, history and callbacks alike."""
-        with self._engine.precision.scope():
-            read = self._saver.find(checkpoint, self.state)
-            self.state = self.state.shapes()  # Frees the devices' memory for the next.
-            self.state, progress = read()
-        self.set_scalar("batch_norm_momentum", self.scalars["batch_norm_momentum"])  # Released versions stored NaN.
-        self._journal.load(progress)
-        self._callbacks.load_state(progress["callbacks"])
+        """Goes back to "latest", "best" or a step: weights, optimizer, history and callbacks alike.
+
+        From a callback, on every host, it is a rollback: `fit` goes on from there.
+        """
+        with self._fit.rolling_back() if self._fit else contextlib.nullcontext(), self._engine.precision.scope():
+            _, read, progress = self._saver.find(checkpoint, self.state)
+            self._engine.replace_state(read)
+            if np.isnan(self.state.scalars["batch_norm_momentum"]):  # As format 1 has it.
+                self.set_scalar("batch_norm_momentum", np.nan)
+            self._journal.load(progress)
+            self._callbacks.load_state(progress["callbacks"])
+
+    def save(self) -> None:
+        """On every host: writes a checkpoint of `state`, and returns when it is final. A callback may call it."""
+        if self._saver.folder is None:
+            raise InputError("This trainer has no run folder to save into. Make it with out=.")
+        if self._fit:
+            return self._fit.save_now()
+        with self._saver.claimed({}, {}):
+            self._saver.begin(self.step, rewinds=False)
+            self._saver.save(self.state, None, lambda: {**self._journal.stored(), "callbacks": self._callbacks.state()})
+            self._saver.wait()
+
+    def log(self, values: Mapping[str, float]) -> None:
+        """Adds numbers of your own, at the present step, to every log and tracker. Rank 0's count."""
+        record = own_record(values, self.step)
+        if self._fit:
+            return self._logbook.add("log", record)
+        self._logbook.add_outside_fit(record)
+        self._logbook.deliver(Hooks(self._callbacks, self).call)
 
     def stop(self) -> None:
         """From a callback on any host: ends `fit` on all hosts after this step, with a checkpoint."""
-        if self._hooks is not None:
-            self._hooks.stop_asked = True
+        if self._fit:
+            self._fit.stop_asked = True
 
     def set_scalar(self, name: str, value: float) -> None:
         """Sets a checkpointed number that the step reads, without recompiling. Call it on every host.
@@ -370,19 +391,9 @@ class Trainer:
         check_count("epoch", epoch, 0)
         source = as_source(data)
         schedule = self._engine.schedule(source, shuffle=shuffle, drop_last=drop_last, sampler=sampler)
-        loaded = self._engine.loader(source, schedule, collate).batches(schedule.plans(epoch, until_epoch=epoch + 1))
         unreadable = Unreadable(self._engine.tolerance.unreadable_examples)
         self._unreadable = unreadable.reasons
-
-        def stream() -> Iterator[Batch]:
-            with contextlib.closing(loaded):
-                for each in loaded:
-                    unreadable.add(each.unreadable)
-                    self._engine.check_values(self._engine.steps.update.calls, each)
-                    yield self._engine.place(each.batch)
-            unreadable.share()
-
-        return stream()
+        return self._engine.placed_batches(self._engine.loader(source, schedule, collate), schedule, epoch, unreadable)
 
     def _state_for(self, ema: bool) -> TrainState:
         return self.state.averaged() if ema else self._engine.steps.for_evaluation(self.state)
@@ -391,21 +402,3 @@ class Trainer:
         with self._engine.precision.scope():
             weights = jax.tree.map(self._engine.placement.to_this_host, state.weights)
             return self._architecture.ordinary(weights)
-
-
-def _check_arguments(seed: int, workers: Workers) -> None:
-    _check_seed(seed)
-    if not isinstance(workers, Processes):
-        check_count("workers", workers, 0, optional=True)
-
-
-def _check_seed(seed: int) -> None:
-    check_count("seed", seed, 0)
-    if seed >= 2**32:
-        raise InputError(f"seed must be below 2**32, not {seed}.")
-
-
-def _option(name: str, value: Any, kind: type) -> Any:
-    if value is not None and not isinstance(value, kind):
-        raise InputError(f"{name} must be a jaxpar.{kind.__name__}(...), not {value!r}.")
-    return value

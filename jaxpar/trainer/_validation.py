@@ -1,39 +1,55 @@
 """The three forms of `fit`'s `val`."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxpar._activity import doing
 from jaxpar._errors import InputError
 from jaxpar.cluster._group import on_first_rank
 from jaxpar.data._collate import is_field
+from jaxpar.data._fingerprints import quick_fingerprint
 from jaxpar.data._mix import Mixture
 from jaxpar.data._sources import as_source, is_array
 
 Scores = Mapping[str, float]
 
 
-def validator(val: Any, ask: Callable[[Any], Any], evaluate: Callable[[Any], Scores]) -> Callable[[], dict[str, float]]:
-    """A function that scores the model now, with keys that start with "val/". Bad data is refused at once.
-
-    `ask` calls a function of the user's, and `evaluate` scores data.
+class Validation(NamedTuple):
     """
+    Attributes:
+        score: Scores the model now, with keys that start with "val/".
+    """
+
+    score: Callable[[], dict[str, float]]
+    fingerprint: Callable[[], dict[str, str]]
+
+
+def validation_of(val: Any, ask: Callable[[Any], Any], evaluate: Callable[[Any], Scores]) -> Validation:
+    """Bad data is refused at once. `ask` calls a function of the user's, and `evaluate` scores data."""
     if callable(val) and not hasattr(val, "__getitem__"):
 
         def custom() -> dict[str, float]:
-            scores = ask(val)
+            with doing("running the val function", slow=True):
+                scores = ask(val)
             # Rank 0's answer counts, so that all hosts agree on the best checkpoint and on stopping.
             return on_first_rank(lambda: _prefixed("val", scores))
 
-        return custom
+        return Validation(custom, lambda: {"sets": "a function"})
     named = {f"val/{name}": data for name, data in val.items()} if _holds_data_sets(val) else {"val": val}
     sources = {prefix: as_source(data) for prefix, data in named.items()}
     if any(isinstance(source, Mixture) for source in sources.values()):
         raise InputError("A mixture has no end, so it can't be val. Pass a dict of its sources.")
-    return lambda: {
-        key: value for prefix, source in sources.items() for key, value in _prefixed(prefix, evaluate(source)).items()
-    }
+
+    def score() -> dict[str, float]:
+        return {k: x for prefix, source in sources.items() for k, x in _prefixed(prefix, evaluate(source)).items()}
+
+    def fingerprint() -> dict[str, str]:
+        digests = {f"{prefix} {k}": x for prefix, each in sources.items() for k, x in quick_fingerprint(each).items()}
+        return {"sets": "data", **digests}
+
+    return Validation(score, fingerprint)
 
 
 def _holds_data_sets(val: Any) -> bool:

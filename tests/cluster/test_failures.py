@@ -27,7 +27,7 @@ def assert_same_run(result, undisturbed, atol=1e-5):
 @pytest.mark.promise
 def test_sigkill_in_mid_epoch_then_a_rerun(tmp_path, undisturbed):
     with jobs.start("train", tmp_path, 1, 1, pause=0.02, every_steps=3, every_epochs=None) as job:
-        job.wait_until((tmp_path / "run" / "checkpoints" / "9").exists)
+        job.wait_until((tmp_path / "run" / "checkpoints" / "9" / "checkpoint.json").exists)
         job.rank(0).kill()
         assert job.finish() == 128 + signal.SIGKILL
     shutil.copytree(tmp_path / "run", tmp_path / "copy")
@@ -126,10 +126,10 @@ def test_random_kills_with_changing_topology(tmp_path, undisturbed, trial):
                 time.sleep(rng.uniform(0.5, 3 * topology[0]))
             else:
                 job.wait_until(lambda: "Training on" in log.read_text())  # noqa: B023
-                job.wait_until(lambda: any(checkpoints.glob("*.partial")))
+                job.wait_until(lambda: any(checkpoints.glob("*/*.partial")))
                 time.sleep(rng.uniform(0, 1.5))
             if moment == "save":
-                job.wait_until(lambda: any(checkpoints.glob("*.partial")))
+                job.wait_until(lambda: any(checkpoints.glob("*/*.partial")))
             victim = rng.randrange(topology[0])
             job.rank(victim).kill()
             assert job.finish(30) != 0

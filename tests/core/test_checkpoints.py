@@ -143,8 +143,8 @@ def test_another_run_is_refused_and_nothing_is_overwritten(run, options, fit_opt
 
 @pytest.mark.parametrize("name", ["config.json", "checkpoints/21/checkpoint.json"])
 def test_a_newer_format_is_refused(run, name):
-    (run / name).write_text(json.dumps({**json.loads((run / name).read_text()), "format_version": 2}))
-    with pytest.raises(jaxpar.InputError, match=r"format version 2.*Upgrade jaxpar"):
+    (run / name).write_text(json.dumps({**json.loads((run / name).read_text()), "format_version": 3}))
+    with pytest.raises(jaxpar.InputError, match=r"format version 3.*Upgrade jaxpar"):
         make_trainer(optimizer=MOMENTUM, out=run)
 
 
@@ -155,7 +155,7 @@ def test_someone_elses_config_is_not_overwritten(tmp_path):
 
 
 def largest_file(checkpoint):
-    return max((path for path in (checkpoint / "arrays").rglob("d/*")), key=lambda path: path.stat().st_size)
+    return max(checkpoint.glob("arrays-*/**/d/*"), key=lambda path: path.stat().st_size)
 
 
 def flip_a_bit(checkpoint):

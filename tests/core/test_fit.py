@@ -179,7 +179,7 @@ def test_the_run_folder_and_the_plain_lines(tmp_path, capsys):
     ]
     assert_close(lines[1]["loss"], history[0]["loss"], atol=0)
     config = jaxpar.read_config(tmp_path)
-    assert (config["format_version"], config["metadata"]) == (1, {"classes": ["é"]})
+    assert (config["format_version"], config["metadata"]) == (2, {"classes": ["é"]})
     assert (config["settings"]["batch_size"], config["versions"]["jax"]) == (16, jax.__version__)
 
     out, err = capsys.readouterr()

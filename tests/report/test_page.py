@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from jaxpar.__main__ import main
 from jaxpar.report._chart import Curve, chart
-from jaxpar.report._summary import split_metrics
+from jaxpar.report._overview import Overview
+from jaxpar.report._records import split_metrics
 from tests import toy
 from tests.report.conftest import HOSTILE, train
 
@@ -76,7 +77,10 @@ def test_named_validation_sets_are_not_taken_for_classes():
 
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1), st.sampled_from([1, 500]))
 def test_any_finite_curve_is_drawn_inside_a_small_chart(values, repeats):
-    svg = chart("loss", [Curve("train", list(enumerate(values * repeats, start=1)), 0)])
+    overview = Overview()
+    for step, value in enumerate(values * repeats, start=1):
+        overview._add({"kind": "train", "step": step, "loss": value}, ["loss"])
+    svg = chart("loss", [Curve("train", overview.curves()["train"]["loss"], 0)])
     points = np.array([pair.split(",") for pair in re.search(r'points="(.*?)"', svg)[1].split()], float)
     assert len(svg) < 30_000 and (points >= 0).all() and (points <= [420, 220]).all()
 

@@ -1,0 +1,64 @@
+"""What a run is, as `config.json` says it, and how this program's differs from the stored one."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jaxpar._activity import doing
+from jaxpar._errors import shorten
+from jaxpar.checkpoint._changes import changes_of, differ
+from jaxpar.checkpoint._location import Location
+from jaxpar.checkpoint._run_folder import continued_config
+
+Fingerprints = Mapping[str, Callable[[], dict[str, str]]]
+"""Of the "data" and the "validation". They are functions, since only rank 0 of a run with a folder needs them."""
+
+_OTHER = {
+    "data": "other training data of the same length",
+    "validation": "other validation data, so the best checkpoint is now chosen among new scores alone",
+}
+_log = logging.getLogger("jaxpar")
+
+
+@dataclass(frozen=True)
+class Identity:
+    """
+    Attributes:
+        model: The shape of each weight.
+        retired: Weights that a released version stored and this one doesn't.
+        contents: Descriptions of the "optimizer" and of what is "trainable".
+    """
+
+    settings: Mapping[str, Any]
+    model: Mapping[str, Any]
+    retired: Sequence[str]
+    metadata: Any
+    contents: Mapping[str, Any]
+
+    def stored_in(self, run: Location, more_settings: Mapping[str, Any]) -> dict[str, Any] | None:
+        """The config of the run that this continues, if any. Another run is refused."""
+        return continued_config(run, {**self.settings, **more_settings}, self.model, self.retired)
+
+    def config(self, run: Location, fit_settings: Mapping[str, Any], data: Fingerprints) -> dict[str, Any]:
+        """What `config.json` is to say from now on. Warns of all that differs from what it says."""
+        saved = self.stored_in(run, fit_settings)
+        earlier = saved or {"settings": {}, "metadata": None}
+        old = earlier.get("contents", {})
+        with doing("comparing the data with the run's", slow=True):
+            new = {name: fingerprint() for name, fingerprint in data.items()}
+            # Data that draws its own random numbers differs even from itself.
+            other = [name for name in new if differ(old.get(name), new[name]) and not differ(new[name], data[name]())]
+        edition = old.get("validation_edition", 0) + ("validation" in other)
+        config = {
+            "settings": {**({} if fit_settings else earlier["settings"]), **self.settings, **fit_settings},
+            "metadata": earlier["metadata"] if self.metadata is None else self.metadata,
+            "contents": {**old, **self.contents, **new, "validation_edition": edition},
+            "model": self.model,
+        }
+        if saved and (changes := [*(_OTHER[name] for name in other), *changes_of(saved, config)]):
+            _log.warning(
+                "The run in %s goes on with %s. To start a new run, use another folder.",
+                *(run, shorten(changes, 10, "; ")),
+            )
+        return config
