@@ -88,7 +88,7 @@ def test_a_rollback_that_changes_nothing_is_ended(tmp_path):
 
 def test_each_line_and_the_end_reach_their_hooks(tmp_path):
     class Watching(jaxpar.Callback):
-        lines, ends = [], []  # noqa: RUF012
+        lines, ends = [], []
 
         def on_epoch(self, trainer, logs):
             trainer.log({"mine": 1.5})
