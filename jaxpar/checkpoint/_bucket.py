@@ -48,7 +48,9 @@ class Bucket:
         driver = {"s3": "s3", "gs": "gcs"}[scheme]
         spec: dict[str, Any] = {"driver": driver, "bucket": name, "context": {f"{driver}_request_retries": _RETRIES}}
         if scheme == "s3" and endpoint:
-            spec |= {"endpoint": f"{endpoint.rstrip('/')}/{name}", "aws_region": region or "us-east-1"}
+            spec |= {"endpoint": endpoint.rstrip("/"), "aws_region": region or "us-east-1"}
+        if scheme == "s3" and os.environ.get("AWS_ACCESS_KEY_ID"):  # Else it logs an error for each other source.
+            spec["context"]["aws_credentials"] = {"type": "environment"}
         try:
             self.store = tensorstore.KvStore.open(spec).result()
         except ValueError as error:

@@ -90,10 +90,19 @@ def seaweedfs():
 @contextlib.contextmanager
 def gcs_emulator():
     """With the bucket `BUCKET`. Yields its endpoint."""
-    from gcp_storage_emulator.server import create_server
+    from gcp_storage_emulator import server as emulator
+    from gcp_storage_emulator.handlers.objects import ls
 
+    def list_between(request, response, storage):
+        """Google's API has `startOffset` and `endOffset`, and the emulator lacks them."""
+        (first,), (end,) = request.query.get("startOffset", [""]), request.query.get("endOffset", ["\U0010ffff"])
+        files, _ = storage.get_file_list(request.params["bucket_name"])
+        response.json({"items": [file for file in files if first <= file["name"] < end]})
+
+    for _, handlers in emulator.HANDLERS:
+        handlers.update({method: list_between for method, handler in handlers.items() if handler is ls})
     (port,) = free_ports(1)
-    server = create_server("127.0.0.1", port, in_memory=True, default_bucket=BUCKET)
+    server = emulator.create_server("127.0.0.1", port, in_memory=True, default_bucket=BUCKET)
     server.start()
     try:
         yield f"http://127.0.0.1:{port}"
