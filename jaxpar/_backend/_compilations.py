@@ -3,10 +3,14 @@
 import logging
 import os
 import tempfile
+import threading
 from pathlib import Path
+
+from jaxpar._activity import Activity, doing
 
 _log = logging.getLogger("jaxpar")
 _CACHE_BYTES = 4 * 10**9
+_COMPILE_EVENTS = "/jax/core/compile/"  # Tracing, lowering and compiling.
 
 
 def keep_in(folder: Path) -> None:
@@ -38,6 +42,26 @@ def keep_none() -> None:
     import jax
 
     jax.config.update("jax_enable_compilation_cache", False)
+
+
+def count_as_slow_work() -> None:
+    """Follows JAX's own events, so that the user's programs count as well as jaxpar's."""
+    import jax
+
+    open_in: dict[int, list[Activity]] = {}  # By thread.
+
+    def begin(event: str, *_: object, **__: object) -> None:
+        if event.startswith(_COMPILE_EVENTS):
+            activity = doing("compiling", slow=True)
+            open_in.setdefault(threading.get_ident(), []).append(activity)
+            activity.__enter__()
+
+    def end(event: str, *_: object, **__: object) -> None:
+        if event.startswith(_COMPILE_EVENTS) and (activities := open_in.get(threading.get_ident())):
+            activities.pop().__exit__(None, None, None)
+
+    jax.monitoring.register_scalar_listener(begin)
+    jax.monitoring.register_event_duration_secs_listener(end)
 
 
 def leave_out_source_lines() -> None:

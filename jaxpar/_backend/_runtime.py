@@ -107,6 +107,18 @@ def _bind_cpu_collectives(address: str) -> None:
     register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)
 
 
+def connect_cpus() -> None:
+    """Gloo connects at the first collective, and gives up on a rank that is 30 s late, as one that compiles may be."""
+    import jax
+    import numpy as np
+
+    if jax.default_backend() == "cpu" and jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        mesh = jax.sharding.Mesh(np.array(jax.devices()), ("all",))
+        split, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("all"), jax.P()))
+        ones = jax.make_array_from_callback((mesh.size,), split, lambda _: np.ones(1, np.float32))
+        jax.jit(lambda ones: ones.sum(), out_shardings=whole)(ones).block_until_ready()
+
+
 def join_cloud_tpu(timeout: float) -> tuple[int, int, str]:
     """Lets JAX detect the slice. Returns the rank, the size, and the address of JAX's coordinator."""
     import jax

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import json
+import os
 import re
 import socket
 import zlib
@@ -16,6 +17,7 @@ Environment = Mapping[str, str]
 Address = tuple[str, int]
 
 LOOPBACK = "127.0.0.1"
+_EPHEMERAL_PORTS = range(32768, 61000)
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0  # The batch script and salloc's shell have step numbers from here up.
 
 
@@ -30,6 +32,7 @@ class _Launcher:
     local_size: tuple[str, ...] = ()
     meeting_point: Callable[[Environment], tuple[str | None, int] | None] = lambda env: None
     active: Callable[[Environment], bool] = lambda env: True
+    token: str = ""
 
 
 @dataclass(frozen=True)
@@ -55,6 +58,12 @@ class Seat:
             f"{self.launcher.name} started {self.size} processes but doesn't say where they meet. "
             "Set JAXPAR_COORDINATOR=HOST:PORT for all of them, to rank 0's host and a free port."
         )
+
+
+def job_token(env: Environment) -> bytes:
+    """What a process must know to be admitted. It is empty if neither the user nor the launcher gave one."""
+    seat = detect(env)
+    return os.fsencode(env.get("JAXPAR_TOKEN", "").strip() or env.get(seat.launcher.token if seat else "", ""))
 
 
 def parse_address(text: str, source: str) -> Address:
@@ -97,7 +106,11 @@ def _beside(env: Environment, host: str, port: str) -> Address | None:
 
 
 def _torchrun_address(env: Environment) -> Address | None:
-    return _beside(env, "MASTER_ADDR", "MASTER_PORT")
+    address = _beside(env, "MASTER_ADDR", "MASTER_PORT")
+    if address and address[1] in _EPHEMERAL_PORTS and "TORCHELASTIC_RUN_ID" in env:
+        # An elastic torchrun lets the system pick its port, and any outgoing connection may hold the next.
+        return address[0], _job_port(address[1])
+    return address
 
 
 def _jax_address(env: Environment) -> Address | None:
@@ -161,7 +174,15 @@ def _is_slurm_step(env: Environment) -> bool:
 # Launchers nest, as torchrun does under SLURM, so the usual inner ones come first.
 _LAUNCHERS = (
     _Launcher("python -m jaxpar launch", ("JAXPAR_RANK",), ("JAXPAR_WORLD_SIZE",), ("JAXPAR_LOCAL_RANK",)),
-    _Launcher("torchrun", ("RANK",), ("WORLD_SIZE",), ("LOCAL_RANK",), ("LOCAL_WORLD_SIZE",), _torchrun_address),
+    _Launcher(
+        "torchrun",
+        ("RANK",),
+        ("WORLD_SIZE",),
+        ("LOCAL_RANK",),
+        ("LOCAL_WORLD_SIZE",),
+        _torchrun_address,
+        token="TORCHELASTIC_RUN_ID",
+    ),
     _Launcher(
         "Paddle",
         ("PADDLE_TRAINER_ID", "PADDLE_GLOBAL_RANK"),
@@ -184,6 +205,7 @@ _LAUNCHERS = (
         ("OMPI_COMM_WORLD_LOCAL_RANK",),
         ("OMPI_COMM_WORLD_LOCAL_SIZE",),
         _mpi_address,
+        token="OMPI_MCA_orte_precondition_transports",  # A random key for each job.
     ),
     _Launcher(
         "MPICH",

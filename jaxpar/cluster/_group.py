@@ -1,15 +1,16 @@
 """This process's place in the job, and exchanges of host values. In a single process they are trivial."""
 
+import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
+from jaxpar._activity import doing
 from jaxpar._errors import InputError
 from jaxpar.cluster._environment import detect
 from jaxpar.cluster._link import Link
-from jaxpar.cluster._wire import decode, encode
 
 T = TypeVar("T")
 
@@ -54,7 +55,7 @@ def require_link() -> Link | None:
 def exchange(name: str, value: T) -> list[T]:
     """Every rank's value. Ranks that meet under different names are out of step, which ends the job."""
     link = require_link()
-    return [value] if link is None else [decode(each) for each in link.exchange(name, encode(value))]
+    return [value] if link is None else link.exchange(name, value)
 
 
 def gather(value: T) -> list[T]:
@@ -75,6 +76,16 @@ def broadcast(value: T, root: int = 0) -> T:
 def barrier() -> None:
     """Waits until every rank has come here."""
     exchange("a barrier", None)
+
+
+@contextlib.contextmanager
+def slow_work(what: str = "doing slow work") -> Iterator[None]:
+    """Marks a block or a function that is never a stall, however long the other ranks wait for it.
+
+    `what` completes "rank 0 is ..." in messages. A rank that dies or freezes in it still ends the job.
+    """
+    with doing(str(what), patient=True):
+        yield
 
 
 def abort(message: str, status: int = 1) -> NoReturn:

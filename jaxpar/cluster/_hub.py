@@ -6,6 +6,7 @@ and it doesn't notice a rank that lives but has stalled.
 
 import asyncio
 import contextlib
+import logging
 import socket
 import threading
 import time
@@ -13,21 +14,23 @@ from typing import Any
 
 from jaxpar._errors import shorten
 from jaxpar.cluster._environment import is_loopback
-from jaxpar.cluster._stalls import HEARTBEAT_SECONDS, Status, died, exited_early, find_stall
-from jaxpar.cluster._wire import HEADER, decode, frame
+from jaxpar.cluster._stalls import HEARTBEAT_SECONDS, Beat, Status, Timeouts, Watch, died, exited_early, lost
+from jaxpar.cluster._wire import WrongToken, admit, frame, is_unanswered, receive
 
-_LARGEST_HELLO = 1 << 16
+_log = logging.getLogger("jaxpar")
 
 
 class Hub:
-    def __init__(self, listener: socket.socket, size: int, *, timeout: float, start_timeout: float) -> None:
-        self._listener, self._size, self._timeout, self._start_timeout = listener, size, timeout, start_timeout
+    def __init__(self, listener: socket.socket, size: int, token: bytes, timeouts: Timeouts) -> None:
+        self._listener, self._size, self._token, self._timeouts = listener, size, token, timeouts
         self._writers: dict[int, asyncio.StreamWriter] = {}
         self._hellos: dict[int, dict[str, Any]] = {}
-        self._ranks: dict[int, Status] = {}
+        self._watch = Watch(timeouts.stall)
+        self._ranks = self._watch.ranks
+        self._strangers: set[str] = set()
         self._offers: dict[int, dict[str, Any]] = {}
         self._verdict: dict[str, Any] | None = None
-        self._now = self._last_patient = 0.0
+        self._joining = 0.0
 
     def start(self) -> None:
         threading.Thread(target=lambda: asyncio.run(self._run()), name="jaxpar-hub", daemon=True).start()
@@ -40,21 +43,29 @@ class Hub:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._wake.wait(), HEARTBEAT_SECONDS)
             # Time in which this process was itself suspended, with the rest of the job, is held against nobody.
-            self._now += min(time.monotonic() - before, 4 * HEARTBEAT_SECONDS)
-            self._inspect()
+            self._inspect(min(time.monotonic() - before, 4 * HEARTBEAT_SECONDS))
         await self._announce(self._verdict)
 
-    def _inspect(self) -> None:
+    def _inspect(self, seconds: float) -> None:
         if len(self._ranks) < self._size:
-            if self._now > self._start_timeout:
+            self._joining += seconds
+            if self._joining > (limit := self._timeouts.start):
                 missing = shorten(rank for rank in range(self._size) if rank not in self._ranks)
-                self._fail(f"rank {missing} did not join within {self._start_timeout:g} s. Does it call jaxpar.init()?")
+                hint = "have the same JAXPAR_TOKEN" if self._strangers else "call jaxpar.init()"
+                self._fail(f"rank {missing} did not join within {limit:g} s. Does it {hint}?")
         else:
-            if any(status.kind == "patient" for status in self._ranks.values()):
-                self._last_patient = self._now
-            if stall := find_stall(self._ranks, self._now, self._timeout, self._last_patient):
-                self._fail(stall)
-        self._send_all({"type": "beat", "activity": self._ranks[0].activity if 0 in self._ranks else "joining"})
+            self._watch.advance(seconds)
+            if reason := self._find_lost_machine() or self._watch.find_stall():
+                self._fail(reason)
+        self._send_all({"type": "beat", "activity": str(self._ranks.get(0, Status()).beat)})
+
+    def _find_lost_machine(self) -> str | None:
+        limit = self._timeouts.network
+        for rank, writer in self._writers.items():
+            status = self._ranks[rank]
+            if status.silence > limit and is_unanswered(writer.get_extra_info("socket"), limit):
+                return lost(rank, status.silence, str(status.beat))
+        return None
 
     def _fail(self, reason: str) -> None:
         self._end({"type": "abort", "message": f"jaxpar: stopping, because {reason}", "status": 1, "everywhere": True})
@@ -83,14 +94,21 @@ class Hub:
     async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         rank = None
         with contextlib.closing(writer), contextlib.suppress(OSError, EOFError, ValueError, KeyError, TypeError):
-            rank = self._admit(await _receive(reader, _LARGEST_HELLO), writer)
+            try:
+                await admit(reader, writer, self._token)
+            except WrongToken:
+                if (stranger := writer.get_extra_info("peername")[0]) not in self._strangers:
+                    self._strangers.add(stranger)
+                    _log.warning("A process at %s was turned away, since it doesn't have this job's token.", stranger)
+                return
+            rank = self._seat(await receive(reader), writer)
             while rank is not None:
-                self._handle(rank, await _receive(reader))
+                self._handle(rank, await receive(reader))
         if rank is not None:
             self._writers.pop(rank, None)
-            self._fail(died(rank, self._ranks[rank].activity))
+            self._fail(died(rank, str(self._ranks[rank].beat)))
 
-    def _admit(self, hello: dict[str, Any], writer: asyncio.StreamWriter) -> int | None:
+    def _seat(self, hello: dict[str, Any], writer: asyncio.StreamWriter) -> int | None:
         rank = hello["rank"]
         if hello["size"] != self._size or rank not in range(self._size) or rank in self._ranks:
             reason = (
@@ -101,7 +119,7 @@ class Hub:
             return None
         ends = {end: writer.get_extra_info(end)[0].removeprefix("::ffff:") for end in ("peername", "sockname")}
         writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._writers[rank], self._hellos[rank], self._ranks[rank] = writer, hello | ends, Status(self._now, self._now)
+        self._writers[rank], self._hellos[rank], self._ranks[rank] = writer, hello | ends, Status()
         if len(self._ranks) == self._size:
             self._server.close()
             self._welcome()
@@ -118,18 +136,12 @@ class Hub:
         self._send_all({"type": "reply", "values": members})
 
     def _handle(self, rank: int, message: dict[str, Any]) -> None:
-        status = self._ranks[rank]
-        status.heard = self._now
         if message["type"] == "beat":
-            if message["serial"] != status.serial:
-                status.since = self._now
-            status.what, status.kind, status.serial, status.place = (
-                message[key] for key in ("what", "kind", "serial", "place")
-            )
+            self._watch.hear(rank, Beat(**message["beat"]))
         elif message["type"] == "abort":
             self._end(message)
         elif message["type"] == "finished":
-            status.finished = True
+            self._ranks[rank].finished = True
         else:
             self._offers[rank] = message
         self._settle()
@@ -150,10 +162,3 @@ class Hub:
                 self._fail(exited_early(finished))
             elif len(finished) == self._size:
                 self._end({"type": "reply", "values": None})
-
-
-async def _receive(reader: asyncio.StreamReader, limit: int = 1 << 32) -> dict[str, Any]:
-    [size] = HEADER.unpack(await reader.readexactly(HEADER.size))
-    if size > limit:
-        raise ValueError("not one of ours")
-    return decode(await reader.readexactly(size))

@@ -4,7 +4,6 @@ import atexit
 import dataclasses
 import logging
 import os
-import socket
 import sys
 import time
 from types import TracebackType
@@ -16,16 +15,16 @@ from jaxpar._backend._devices import DeviceRequest, GpuClaim
 from jaxpar._backend._heap import keep_freed_memory
 from jaxpar._errors import InputError, check_count
 from jaxpar._files._once import cache_folder
-from jaxpar.cluster._environment import LOOPBACK, Address, detect, is_loopback, parse_address
+from jaxpar.cluster._environment import LOOPBACK, Address, detect, is_loopback, job_token, parse_address
 from jaxpar.cluster._group import exchange, membership, require_link
 from jaxpar.cluster._hub import Hub
 from jaxpar.cluster._link import Link
 from jaxpar.cluster._logs import log_to_console
 from jaxpar.cluster._shared_cache import keep_cache_only_if_shared
+from jaxpar.cluster._stalls import Timeouts, read_timeouts
+from jaxpar.cluster._wire import bind_host, listen
 
 _log = logging.getLogger("jaxpar")
-_DEFAULT_TIMEOUT = 600.0
-_SHORTEST_TIMEOUT = 2.0
 
 
 def init(
@@ -54,8 +53,7 @@ def init(
     log_to_console()
     check_count("cpu_devices", cpu_devices, optional=True)
     request = DeviceRequest.parse(devices or os.environ.get("JAXPAR_DEVICES"))
-    timeout = _seconds("JAXPAR_TIMEOUT", timeout, _DEFAULT_TIMEOUT)
-    start_timeout = _seconds("JAXPAR_START_TIMEOUT", None, timeout)
+    timeouts = read_timeouts(timeout)
     if os.environ.get("MS_ROLE") == "MS_SCHED":
         _log.info("This is MindSpore's scheduler process. jaxpar needs none, so it ends here.")
         raise SystemExit(0)
@@ -68,18 +66,21 @@ def init(
     _runtime.configure(request, int(os.environ.get("JAXPAR_CPU_DEVICES", 0)) or cpu_devices)
     claim = GpuClaim.of(request, os.environ)
     if seat and seat.size > 1:
-        members = _meet(seat.coordinator(os.environ), seat.rank, seat.size, claim, timeout, start_timeout)
-        _start_jax(members, _own_gpus(members, seat.rank, claim, request), timeout)
+        members = _meet(seat.coordinator(os.environ), seat.rank, seat.size, claim, timeouts)
+        _start_jax(members, _own_gpus(members, seat.rank, claim, request), timeouts)
     elif cloud_tpu:
-        rank, size, coordinator = _runtime.join_cloud_tpu(timeout)
+        rank, size, coordinator = _runtime.join_cloud_tpu(timeouts.stall)
         if size > 1:
             host, port = parse_address(coordinator, "JAX's coordinator address")
-            _meet((host, port + 1), rank, size, None, timeout, start_timeout)
+            _meet((host, port + 1), rank, size, None, timeouts)
     elif claim and claim.numbers:
         _runtime.limit_gpus(claim.numbers)
     if membership.link is not None:
         _compilations.leave_out_source_lines()
+        _compilations.count_as_slow_work()
         keep_cache_only_if_shared()
+        with _activity.waiting_for("the first collective"):
+            _runtime.connect_cpus()
     _runtime.require_platform(request.platform)
     if _runtime.is_cpu_only(request):
         keep_freed_memory()
@@ -93,41 +94,19 @@ def require_joined() -> None:
         )
 
 
-def _seconds(variable: str, given: float | None, default: float) -> float:
-    value = os.environ.get(variable, default) if given is None else given
-    try:
-        if _SHORTEST_TIMEOUT <= float(value) <= 1e6:
-            return float(value)
-    except ValueError:
-        pass
-    raise InputError(f"The timeout ({variable}) must be from {_SHORTEST_TIMEOUT:g} to 1e6 seconds, not {value!r}.")
-
-
-def _bind_host(host: str) -> str:
-    """A host's own name often resolves to loopback there, so with a name, rank 0 has to listen everywhere."""
-    if is_loopback(host):
-        return LOOPBACK if host == "localhost" else host
-    return host if ":" in host or host.replace(".", "").isdecimal() else "0.0.0.0"
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    except OSError as error:
-        raise InputError(
-            f"Rank 0 can't listen on {host}:{port}: {error.strerror}. "
-            "Set JAXPAR_COORDINATOR=HOST:PORT for all ranks, to rank 0's host and a free port."
-        ) from None
-
-
-def _meet(
-    address: Address, rank: int, size: int, claim: GpuClaim | None, timeout: float, start_timeout: float
-) -> list[dict[str, Any]]:
+def _meet(address: Address, rank: int, size: int, claim: GpuClaim | None, timeouts: Timeouts) -> list[dict[str, Any]]:
+    token = job_token(os.environ)
     if rank == 0:
-        host = _bind_host(address[0])
-        Hub(_listen(host, address[1]), size, timeout=timeout, start_timeout=start_timeout).start()
+        host = bind_host(address[0])
+        if not token and not is_loopback(host):
+            _log.warning(
+                "This job has no token, so any process that reaches port %d may join it. "
+                "Set JAXPAR_TOKEN to the same secret on every machine.",
+                address[1],
+            )
+        Hub(listen(host, address[1]), size, token, timeouts).start()
         address = LOOPBACK if host == "0.0.0.0" else host, address[1]
-    link = Link(address, rank, size, timeout=timeout, start_timeout=start_timeout)
+    link = Link(address, rank, size, token, timeouts)
     members = link.join({"gpus": claim and dataclasses.astuple(claim)})
     membership.link = link
     membership.local_rank = sum(member["address"] == members[rank]["address"] for member in members[:rank])
@@ -150,16 +129,16 @@ def _own_gpus(
     return gpus or None
 
 
-def _start_jax(members: list[dict[str, Any]], gpus: list[int] | None, timeout: float) -> None:
+def _start_jax(members: list[dict[str, Any]], gpus: list[int] | None, timeouts: Timeouts) -> None:
     assert membership.link is not None
     rank = membership.link.rank
     port = 0
     if rank == 0:
-        with _listen(members[0]["address"], 0) as spare:
+        with listen(members[0]["address"], 0) as spare:
             port = spare.getsockname()[1]
     port = exchange("the start of JAX", port)[0]
-    with _activity.waiting_for("JAX to start on all ranks"):
-        _runtime.join((members[0]["address"], port), rank, len(members), members[rank]["address"], gpus, timeout)
+    with _activity.waiting_for("JAX to start on all ranks", slow=True):
+        _runtime.join((members[0]["address"], port), rank, len(members), members[rank]["address"], gpus, timeouts.stall)
 
 
 def _end_job_on_uncaught_error(link: Link) -> None:

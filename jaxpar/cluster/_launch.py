@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -14,7 +15,9 @@ from types import FrameType
 from typing import IO
 
 from jaxpar._errors import InputError, check_count
-from jaxpar.cluster._environment import LOOPBACK, parse_address
+from jaxpar.cluster import _roll_call
+from jaxpar.cluster._environment import LOOPBACK, job_token, parse_address
+from jaxpar.cluster._stalls import RESTARTING_NETWORK_SECONDS, read_timeouts
 
 _GRACE_SECONDS = 5.0
 _BAD_INPUT = 2
@@ -40,6 +43,10 @@ class Launch:
     """This machine's number, from 0."""
     coordinator: str | None = None
     """HOST:PORT on machine 0, where the processes meet. Needed with several machines."""
+    min_processes: int | None = None
+    """On one machine: restart without the processes that were killed or frozen, down to this many."""
+    min_machines: int | None = None
+    """Restart without the machines that are gone, if this many are left. Machine 0 must be one of them."""
 
     def __post_init__(self) -> None:
         check_count("--processes", self.processes)
@@ -52,11 +59,16 @@ class Launch:
             parse_address(self.coordinator, "--coordinator")
         elif self.machines > 1:
             raise InputError("Several machines need --coordinator HOST:PORT, naming machine 0 and a free port.")
+        _check_minimum("processes", self.min_processes, self.processes, self.max_restarts)
+        _check_minimum("machines", self.min_machines, self.machines, self.max_restarts)
+        if self.min_processes is not None and self.machines > 1:
+            raise InputError("--min-processes is for one machine. With several, give --min-machines.")
 
-    def environments(self) -> dict[int, dict[str, str]]:
+    def environments(self, processes: int, machines: list[int]) -> dict[int, dict[str, str]]:
+        """For a start with this many processes on each of these machines."""
         shared = {
             **os.environ,
-            "JAXPAR_WORLD_SIZE": str(self.machines * self.processes),
+            "JAXPAR_WORLD_SIZE": str(len(machines) * processes),
             "JAXPAR_COORDINATOR": self.coordinator or f"{LOOPBACK}:{_free_port()}",
             "PYTHONUNBUFFERED": "1",
         }
@@ -67,11 +79,21 @@ class Launch:
             shared["JAXPAR_TIMEOUT"] = str(self.timeout)
         if self.machines == 1:
             shared.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        first = self.machine_rank * self.processes
+            shared.setdefault("JAXPAR_TOKEN", secrets.token_hex(16))
+        if self.min_machines is not None:
+            shared.setdefault("JAXPAR_NETWORK_TIMEOUT", str(RESTARTING_NETWORK_SECONDS))
+        first = machines.index(self.machine_rank) * processes
         return {
             first + local: {**shared, "JAXPAR_RANK": str(first + local), "JAXPAR_LOCAL_RANK": str(local)}
-            for local in range(self.processes)
+            for local in range(processes)
         }
+
+
+def _check_minimum(name: str, least: int | None, most: int, restarts: int) -> None:
+    if least is not None and not 1 <= least <= most:
+        raise InputError(f"--min-{name} must be from 1 to --{name}, which is {most}, not {least}.")
+    if least is not None and not restarts:
+        raise InputError(f"--min-{name} takes effect at a restart, so give --max-restarts too.")
 
 
 def launch(options: Launch, arguments: list[str]) -> int:
@@ -80,12 +102,43 @@ def launch(options: Launch, arguments: list[str]) -> int:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup asks to outlive the terminal.
             signal.signal(number, job.forward)
-    for restarts_left in range(options.max_restarts, -1, -1):
-        status = job.run(options.environments())
-        if status in (0, _BAD_INPUT, *_INTERRUPTED) or job.signalled or not restarts_left:
+    processes, machines = options.processes, list(range(options.machines))
+    # A machine that is preempted has all ranks save and exit, and those of the other machines should then go on.
+    final = (0, _BAD_INPUT, 128 + signal.SIGINT) if options.min_machines else (0, _BAD_INPUT, *_INTERRUPTED)
+    for restart in range(options.max_restarts + 1):
+        if restart:
+            _say(f"restarting ({restart} of {options.max_restarts}).")
+        if options.min_machines and options.machines > 1 and not (machines := _survivors(options, machines, restart)):
+            return 1
+        status = job.run(options.environments(processes, machines))
+        if status in final or job.signalled or restart == options.max_restarts:
             break
-        _say(f"restarting ({options.max_restarts - restarts_left + 1} of {options.max_restarts}).")
+        if (left := max(processes - job.lost, options.min_processes or processes)) < processes:
+            _say(f"going on with {left} of {options.processes} processes.")
+            processes = left
     return status
+
+
+def _survivors(options: Launch, machines: list[int], restart: int) -> list[int]:
+    """The machines for the next start, or none if it can't take place."""
+    assert options.coordinator and options.min_machines
+    host, port = parse_address(options.coordinator, "--coordinator")
+    address, patience = (host, port % 65535 + 1), read_timeouts(options.timeout).start
+    token = job_token({"JAXPAR_TOKEN": os.environ.get("JAXPAR_TOKEN", "")})
+    try:
+        if options.machine_rank == 0:
+            machines = _roll_call.call(address, token, machines, options.min_machines, patience, again=restart > 0)
+        else:
+            machines = _roll_call.answer(address, token, options.machine_rank, patience)
+    except OSError as error:
+        _say(f"giving up, since machine 0 is gone or has gone on without this one: {error}")
+        return []
+    if len(machines) < options.min_machines:
+        _say(f"giving up, since {len(machines)} machine(s) came, and --min-machines is {options.min_machines}.")
+        return []
+    if len(machines) < options.machines:
+        _say(f"going on with {len(machines)} of {options.machines} machines.")
+    return machines
 
 
 class _Job:
@@ -93,9 +146,12 @@ class _Job:
         self._arguments = arguments
         self._running: dict[int, subprocess.Popen[bytes]] = {}
         self.signalled = False
+        self.lost = 0  # How many ranks of the latest start were killed from outside, or froze.
 
     def forward(self, number: int, _: FrameType | None) -> None:
         self.signalled = True
+        if not self._running:
+            raise SystemExit(128 + number)
         for process in list(self._running.values()):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(process.pid, signal.SIGTERM if number == signal.SIGHUP else number)
@@ -142,6 +198,7 @@ class _Job:
                 if code := self._reap(rank):
                     failures.append((rank, code))
                     deadline = min(deadline, time.monotonic() + _GRACE_SECONDS)
+        self.lost = len(self._running) + sum(code < 0 and code != -signal.SIGABRT for _, code in failures)
         for rank in self._running:
             _say(f"rank {rank} is still there after rank {failures[0][0]} ended; killing it.")
         return sorted(failures, key=lambda failure: failure[1] in (1, -signal.SIGABRT))

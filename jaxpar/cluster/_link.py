@@ -4,7 +4,6 @@ import contextlib
 import logging
 import os
 import queue
-import socket
 import sys
 import sysconfig
 import threading
@@ -14,17 +13,19 @@ from typing import Any, NoReturn
 
 from jaxpar import _activity
 from jaxpar.cluster._environment import Address
-from jaxpar.cluster._stalls import HEARTBEAT_SECONDS, died, frozen
-from jaxpar.cluster._wire import HEADER, decode, frame
+from jaxpar.cluster._stalls import HEARTBEAT_SECONDS, Timeouts, died, frozen, lost
+from jaxpar.cluster._values import exchange_in_pieces
+from jaxpar.cluster._wire import connect, frame, is_unanswered, read
 
 _log = logging.getLogger("jaxpar")
 _LIBRARIES = (str(Path(__file__).parent.parent), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")), "<")
+_COMPUTING_CORES = 0.1  # Heartbeats and a progress bar take far less.
 
 
 class Link:
-    def __init__(self, hub: Address, rank: int, size: int, *, timeout: float, start_timeout: float) -> None:
-        self.rank, self.size, self._timeout = rank, size, timeout
-        self._socket = _connect(hub, start_timeout)
+    def __init__(self, hub: Address, rank: int, size: int, token: bytes, timeouts: Timeouts) -> None:
+        self.rank, self.size, self._timeouts = rank, size, timeouts
+        self._socket = connect(hub, token, timeouts.start)
         self._sending = threading.Lock()
         self._replies: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._hub_activity = "joining"
@@ -38,10 +39,14 @@ class Link:
             threading.Thread(target=work, name="jaxpar-link", daemon=True).start()
         return self._replies.get()
 
-    def exchange(self, name: str, value: bytes) -> list[bytes]:
-        with _activity.waiting_for(f"the other ranks at {name}"):
-            self._send({"type": "offer", "name": name, "value": value})
-            return self._replies.get()
+    def exchange(self, name: str, value: Any) -> list[Any]:
+        def offer(piece: Any) -> list[Any]:
+            with _activity.waiting_for(f"the other ranks at {name}"):
+                self._send({"type": "offer", "name": name, "value": piece})
+                return self._replies.get()
+
+        # The hub may hold a copy of a piece for each rank.
+        return exchange_in_pieces(value, offer, max(1 << 16, (1 << 21) // self.size))
 
     def finish(self) -> None:
         """Waits for the other ranks to finish too, however long they work on alone."""
@@ -60,25 +65,30 @@ class Link:
             self._socket.sendall(data)
 
     def _beat(self) -> None:
+        computing = False
         while not self._over:
             activity = _activity.current()
-            self._send({"type": "beat", **activity, "place": "" if activity["kind"] == "waiting" else _user_code()})
+            place = "" if activity["kind"] == "waiting" else _user_code()
+            self._send({"type": "beat", "beat": {**activity, "place": place, "computing": computing}})
+            used, began = time.process_time(), time.monotonic()
             time.sleep(HEARTBEAT_SECONDS)
+            computing = time.process_time() - used > _COMPUTING_CORES * (time.monotonic() - began)
 
     def _watch_hub(self) -> None:
         # Counted in beats, not by the clock, so that time in which this process was suspended is left out.
         while not self._over:
             time.sleep(HEARTBEAT_SECONDS)
             self._silence += HEARTBEAT_SECONDS
-            if self._silence > self._timeout and not self._over:
-                _exit(f"jaxpar: stopping, because {frozen(0, self._silence, self._hub_activity)}", 1)
+            limit = self._timeouts.network
+            is_lost = self._silence > limit and is_unanswered(self._socket, limit)
+            if (is_lost or self._silence > self._timeouts.stall) and not self._over:
+                reason = (lost if is_lost else frozen)(0, self._silence, self._hub_activity)
+                _exit(f"jaxpar: stopping, because {reason}", 1)
 
     def _listen(self) -> None:
-        stream = self._socket.makefile("rb")
         while not self._over:
             try:
-                header = stream.read(HEADER.size)
-                message = decode(stream.read(int.from_bytes(header, "big")))
+                message = read(self._socket)
             except (OSError, ValueError):
                 _exit(f"jaxpar: stopping, because {died(0, self._hub_activity)}", 1)
             self._silence = 0.0
@@ -89,26 +99,6 @@ class Link:
             else:
                 self._over = message["values"] is None
                 self._replies.put(message["values"])
-
-
-def _connect(hub: Address, patience: float) -> socket.socket:
-    deadline = time.monotonic() + patience
-    while True:
-        try:
-            connection = socket.create_connection(hub, timeout=min(patience, 10))
-            # Retrying a free local port can, rarely, connect the socket to itself.
-            if connection.getsockname() != connection.getpeername():
-                connection.settimeout(None)
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                return connection
-            connection.close()
-        except OSError as error:
-            if time.monotonic() > deadline:
-                raise TimeoutError(
-                    f"rank 0 did not answer at {hub[0]}:{hub[1]} within {patience:g} s ({error}). "
-                    "Check that it has started and that this host can reach that address."
-                ) from None
-        time.sleep(0.1)
 
 
 def _user_code() -> str:

@@ -1,63 +1,130 @@
-"""Messages between processes. They are data only, never pickles, since anyone who reaches the port can send one."""
+"""Connections between processes: who is admitted, and how messages travel. Messages are data only, never pickles.
 
-import dataclasses
+Both ends first prove that they know the job's token, by signing the other's random challenge. The token itself never
+travels, and a recorded proof is of no use on another connection.
+"""
+
+import asyncio
+import contextlib
+import hmac
+import secrets
+import socket
 import struct
-from pathlib import Path, PurePath
+import sys
+import time
 from typing import Any
 
 import msgpack
 
 from jaxpar._errors import InputError
+from jaxpar.cluster._environment import LOOPBACK, Address, is_loopback
 
-HEADER = struct.Struct("!I")
-_TUPLE, _SET, _PATH, _ARRAY, _SCALAR, _BIG_INTEGER = range(6)
+_HEADER = struct.Struct("!I")
+_TCP_INFO = struct.Struct("=2xBB52xI")  # Linux's tcpi_retransmits, tcpi_probes and tcpi_last_ack_recv.
+_SIGNED_BYTES = 32
+
+
+class WrongToken(Exception):
+    pass
 
 
 def frame(message: dict[str, Any]) -> bytes:
-    body = encode(message)
-    return HEADER.pack(len(body)) + body
+    body = msgpack.packb(message, unicode_errors="surrogateescape")
+    return _HEADER.pack(len(body)) + body
 
 
-def encode(value: Any) -> bytes:
-    return msgpack.packb(value, default=_extension, strict_types=True, unicode_errors="surrogateescape")
+def read(connection: socket.socket) -> dict[str, Any]:
+    [size] = _HEADER.unpack(_read_exactly(connection, _HEADER.size))
+    return msgpack.unpackb(_read_exactly(connection, size), unicode_errors="surrogateescape")
 
 
-def decode(data: bytes) -> Any:
-    return msgpack.unpackb(data, ext_hook=_from_extension, strict_map_key=False, unicode_errors="surrogateescape")
+async def receive(reader: asyncio.StreamReader) -> dict[str, Any]:
+    [size] = _HEADER.unpack(await reader.readexactly(_HEADER.size))
+    return msgpack.unpackb(await reader.readexactly(size), unicode_errors="surrogateescape")
 
 
-def _extension(value: Any) -> Any:
-    if hasattr(value, "__array__"):
-        import numpy as np
-
-        array = np.asarray(value)
-        if not array.dtype.hasobject and not array.dtype.names:
-            dtype = array.dtype.str if array.dtype.isbuiltin != 2 else array.dtype.name  # bfloat16 has only a name.
-            content = encode([dtype, list(array.shape), array.tobytes()])
-            return msgpack.ExtType(_SCALAR if isinstance(value, np.generic) else _ARRAY, content)
-    if isinstance(value, tuple | set | frozenset):
-        return msgpack.ExtType(_TUPLE if isinstance(value, tuple) else _SET, encode(list(value)))
-    if isinstance(value, PurePath):
-        return msgpack.ExtType(_PATH, encode(str(value)))
-    if isinstance(value, int):
-        return msgpack.ExtType(_BIG_INTEGER, encode(hex(value)))
-    plain: Any
-    for plain in (dict, list, str, float):
-        if isinstance(value, plain):
-            return plain(value)
-    hint = " For a dataclass, send dataclasses.asdict(value)." if dataclasses.is_dataclass(value) else ""
-    raise InputError(
-        f"A {type(value).__name__} can't be sent to other hosts. Send numbers, strings, bytes, paths or arrays, "
-        f"in lists, tuples, sets or dicts.{hint}"
-    )
+def _read_exactly(connection: socket.socket, size: int) -> bytearray:
+    data = bytearray(size)
+    rest = memoryview(data)
+    while rest:
+        if not (count := connection.recv_into(rest)):
+            raise ConnectionError("the connection was closed")
+        rest = rest[count:]
+    return data
 
 
-def _from_extension(code: int, data: bytes) -> Any:
-    content = decode(data)
-    if code in (_ARRAY, _SCALAR):
-        import numpy as np
+def bind_host(host: str) -> str:
+    """A host's own name often resolves to loopback there, so with a name, rank 0 has to listen everywhere."""
+    if is_loopback(host):
+        return LOOPBACK if host == "localhost" else host
+    return host if ":" in host or host.replace(".", "").isdecimal() else "0.0.0.0"
 
-        dtype, shape, raw = content
-        array = np.frombuffer(raw, np.dtype(dtype)).reshape(shape).copy()
-        return array[()] if code == _SCALAR else array
-    return int(content, 16) if code == _BIG_INTEGER else {_TUPLE: tuple, _SET: set, _PATH: Path}[code](content)
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        return socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise InputError(
+            f"Rank 0 can't listen on {host}:{port}: {error.strerror}. "
+            "Set JAXPAR_COORDINATOR=HOST:PORT for all ranks, to rank 0's host and a free port."
+        ) from None
+
+
+async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, token: bytes) -> None:
+    """The listening end of `connect`. Nothing from the other end is parsed before it has passed."""
+    ours = secrets.token_bytes(_SIGNED_BYTES)
+    writer.write(ours)
+    theirs, proof = await reader.readexactly(_SIGNED_BYTES), await reader.readexactly(_SIGNED_BYTES)
+    if not hmac.compare_digest(proof, _sign(token, b"caller", ours, theirs)):
+        writer.write(bytes(_SIGNED_BYTES))
+        raise WrongToken
+    writer.write(_sign(token, b"listener", ours, theirs))
+
+
+def connect(address: Address, token: bytes, patience: float) -> socket.socket:
+    """Keeps trying, since the other end may not have started yet."""
+    deadline, where = time.monotonic() + patience, f"{address[0]}:{address[1]}"
+    while True:
+        try:
+            return _connect_once(address, token, patience)
+        except WrongToken:
+            raise InputError(
+                f"The job at {where} has another token than this process. Give all of a job's processes the same "
+                "JAXPAR_TOKEN, and each job a port of its own."
+            ) from None
+        except OSError as error:
+            if time.monotonic() > deadline:
+                raise TimeoutError(
+                    f"rank 0 did not answer at {where} within {patience:g} s ({error}). "
+                    "Check that it has started and that this host can reach that address."
+                ) from None
+        time.sleep(0.1)
+
+
+def _connect_once(address: Address, token: bytes, patience: float) -> socket.socket:
+    with contextlib.ExitStack() as on_failure:
+        connection = on_failure.enter_context(socket.create_connection(address, timeout=min(patience, 10)))
+        if connection.getsockname() == connection.getpeername():
+            raise ConnectionError("retrying a free local port connected the socket to itself")
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        theirs, ours = bytes(_read_exactly(connection, _SIGNED_BYTES)), secrets.token_bytes(_SIGNED_BYTES)
+        connection.sendall(ours + _sign(token, b"caller", theirs, ours))
+        if not hmac.compare_digest(_read_exactly(connection, _SIGNED_BYTES), _sign(token, b"listener", theirs, ours)):
+            raise WrongToken
+        connection.settimeout(None)
+        on_failure.pop_all()
+    return connection
+
+
+def _sign(token: bytes, *parts: bytes) -> bytes:
+    return hmac.digest(token, b"".join(parts), "sha256")
+
+
+def is_unanswered(connection: socket.socket, seconds: float) -> bool:
+    """Whether the other machine has acknowledged nothing for so long. Its kernel does even if the process is stuck."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError, struct.error):
+            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+            retransmits, probes, milliseconds = _TCP_INFO.unpack(info)
+            return (retransmits > 0 or probes > 1) and milliseconds > 1000 * seconds
+    return False

@@ -105,8 +105,8 @@ class Loader:
         self.pause()
         loading = self._read(plans) if self._arrays is None else map_on(self._workers, self._cut, enumerate(plans))
         with contextlib.closing(loading):
-            while True:
-                with doing("loading a batch", limited=True):
+            for count in itertools.count():
+                with doing("loading a batch", limited=True, slow=not count):  # The first may open or fetch the files.
                     loaded = next(loading, None)
                 if loaded is None:
                     return

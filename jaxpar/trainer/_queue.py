@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 
-from jaxpar._activity import waiting_for
+from jaxpar._activity import reach_step, waiting_for
 from jaxpar._backend._flops import FlopMeter
 from jaxpar.data._loader import Loaded
 from jaxpar.metrics._totals import Totals
@@ -66,6 +66,7 @@ class TrainQueue:
         self._variance: VarianceWatch | None = None
         self.latest: Totals | None = None
         self.flops = FlopMeter(engine.placement.devices)
+        reach_step(engine.step)
 
     def add(self, loaded: Loaded) -> None:
         if loaded.changes:
@@ -84,6 +85,7 @@ class TrainQueue:
         if not self._held:
             self._held_since = time.monotonic()
         self._held.append(loaded)
+        reach_step(self._engine.step + len(self._held))
         if len(self._held) == self._room[form] or time.monotonic() - self._held_since > _LONGEST_HOLD_SECONDS:
             self.flush()
 

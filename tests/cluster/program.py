@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import signal
 import sys
@@ -16,7 +17,8 @@ import psutil
 import jaxpar
 from jaxpar import cluster
 from jaxpar._backend._compilations import cache_location
-from tests.toy import Net, as_list, jitter, logits_of, make_data, make_trainer, weights
+from jaxpar._backend._heap import release_freed_memory
+from tests.toy import Net, as_list, jitter, logits_of, loss, make_data, make_trainer, weights
 
 MOMENTUM = optax.sgd(0.1, momentum=0.9)
 
@@ -154,11 +156,11 @@ def together(folder):
 def draws(workers, devices):
     """What a transform draws for each of 16 copies of one example, as the loss sees it in each of two epochs."""
 
-    def loss(params, x, ctx):
+    def noting(params, x, ctx):
         return params * x, {"drawn": jaxpar.metrics.Sum(x[:, None] * (ctx.index[:, None] == np.arange(16)))}
 
     copies = jaxpar.data.map([0.0] * 16, lambda x, rng: x + rng.random())
-    history = make_trainer(np.ones(()), loss=loss, workers=workers, devices=devices).fit(copies, epochs=2)
+    history = make_trainer(np.ones(()), loss=noting, workers=workers, devices=devices).fit(copies, epochs=2)
     return [record[f"drawn/{row}"] for record in history for row in range(16)]
 
 
@@ -181,6 +183,49 @@ def fail(folder, how, rank=1):
     from_callback = how in ("raise", "exit")
     trainer = make_trainer(devices=None, callbacks=[Raising()] if from_callback else [])
     trainer.fit(Watched(103) if from_callback else Watched(103, hook), epochs=1000)
+
+
+def slow_but_alive(folder, compiling):
+    """Each kind of slow work goes on in one rank, while the other waits, until rank 0 has seen the timeout pass."""
+    done = set()
+
+    def once(what, rank, least=0):
+        if cluster.rank() == rank and what not in done:
+            done.add(what)
+            time.sleep(least)
+            while f"this may be alive: rank {rank} is {what}" not in (folder / "output.txt").read_text():
+                time.sleep(0.1)
+            time.sleep(1)
+
+    def slow_to_trace(model, batch):
+        once("compiling", 1, compiling)
+        return loss(model, batch)
+
+    class Own(jaxpar.Callback):
+        def on_epoch(self, trainer, logs):
+            with cluster.slow_work("uploading samples"):
+                once("uploading samples", 0)
+
+    trainer = make_trainer(loss=slow_to_trace, devices=None, callbacks=[Own()])
+    data = Watched(32, lambda index: once("loading a batch", 0))
+    trainer.fit(data, epochs=2, val=lambda trainer: once("running the val function", 0) or {"score": 1.0})
+    return {"done": done, "step": trainer.step}
+
+
+def large_broadcast(folder):
+    """The most memory that a rank holds, in copies of the value."""
+    size, copies = 200_000_000, {}
+    makers = {"array": lambda: {"x": np.full(size // 4, 7, np.float32)}, "bytes": lambda: (b"7" * size,)}
+    for kind, make in makers.items():
+        release_freed_memory()
+        Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+        before = psutil.Process().memory_info().rss
+        [arrived] = jax.tree.leaves(cluster.broadcast(make() if cluster.rank() == 0 else None))
+        peak = 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+        copies[kind] = (peak - before) / size
+        assert (arrived.count(b"7") if kind == "bytes" else 4 * np.count_nonzero(arrived == 7)) == size
+        del arrived
+    return copies
 
 
 def full_disk(folder):

@@ -58,7 +58,7 @@ def test_a_signal_to_one_process_saves_all_at_one_step(tmp_path, undisturbed, nu
     ("how", "rank", "message"),
     [
         ("raise", 1, r"rank 1 raised KeyError while running an on_epoch callback: 'planted'"),
-        slow("block", 1, r"rank 1 (has stalled: it has been|is) loading a batch"),
+        slow("block", 1, r"rank 1 (has stalled: it has been|is) loading a batch.* after step \d+"),
         slow("SIGSTOP", 1, r"rank 1 has been silent for \d+ s"),
         exhaustive("SIGSTOP", 0, r"rank 0 has been silent for \d+ s"),
         slow("SIGKILL", 1, r"rank 1 died while \w+"),

@@ -5,17 +5,11 @@ import json
 import re
 import signal
 import sys
-from pathlib import Path
 
-import jax.numpy as jnp
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import jaxpar
 from jaxpar.cluster._environment import detect, first_slurm_host
-from jaxpar.cluster._wire import decode, encode
 from tests.cluster import jobs
 
 # These tables are only parsed; nothing connects to the hosts in them.
@@ -34,6 +28,7 @@ PMI = {"PMI_RANK": "2", "PMI_SIZE": "4"}
         (SLURM | TORCHRUN, (5, 8, 1), "head", 29501),
         (TORCHRUN | {"LOCAL_WORLD_SIZE": "8"}, (5, 8, 1), "127.0.0.1", 29501),
         (TORCHRUN | {"JAXPAR_COORDINATOR": "[::1]:7"}, (5, 8, 1), "::1", 7),
+        (TORCHRUN | {"TORCHELASTIC_RUN_ID": "a", "MASTER_PORT": "41235"}, (5, 8, 1), "head", None),
         (SLURM, (1, 2, 0), "n07", None),
         (SLURM | {"SLURM_STEP_NUM_NODES": "1"}, (1, 2, 0), "127.0.0.1", None),
         (SLURM | MPI | {"OMPI_MCA_orte_hnp_uri": "12.0;tcp://head,other:4711"}, (2, 4, 0), "head", None),
@@ -76,25 +71,6 @@ def test_what_is_no_launch_and_what_is_a_broken_one():
         detect(TORCHRUN | {"RANK": "8"})
     with pytest.raises(jaxpar.InputError, match="WORLD_SIZE must be a whole number"):
         detect(TORCHRUN | {"WORLD_SIZE": "two"})
-
-
-ATOMS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
-
-
-@given(
-    st.recursive(
-        ATOMS, lambda inner: st.lists(inner) | st.tuples(inner, inner) | st.dictionaries(ATOMS, inner), max_leaves=8
-    )
-)
-def test_host_values_cross_unchanged(value):
-    assert decode(encode(value)) == value
-
-
-def test_arrays_and_paths_cross_but_objects_do_not():
-    array, scalar, path = decode(encode([jnp.ones((2, 1), jnp.bfloat16), np.float32(3), Path("é")]))
-    assert (array.dtype, array.shape, type(scalar), path) == (jnp.bfloat16, (2, 1), np.float32, Path("é"))
-    with pytest.raises(jaxpar.InputError, match="can't be sent"):
-        encode(object())
 
 
 VARIABLES = {
@@ -168,6 +144,8 @@ def test_ranks_die_with_a_killed_launcher(tmp_path):
         ("launch --processes 0 -- -m x", "at least 1"),
         ("launch --processes 2 -- absent.py", "no script absent.py"),
         ("launch --processes 1 --machines 2 -- -m x", "need --coordinator"),
+        ("launch --processes 2 --min-processes 1 -- -m x", "takes effect at a restart"),
+        ("launch --processes 2 --min-machines 2 --max-restarts 1 -- -m x", "from 1 to --machines"),
     ],
 )
 def test_a_bad_command_line_gets_one_message(arguments, message):
