@@ -49,6 +49,7 @@ class Bucket:
         spec: dict[str, Any] = {"driver": driver, "bucket": name, "context": {f"{driver}_request_retries": _RETRIES}}
         if scheme == "s3" and endpoint:
             spec |= {"endpoint": endpoint.rstrip("/"), "aws_region": region or "us-east-1"}
+            spec["use_conditional_write"] = True  # As on AWS. Else it asks first, in a way that some servers refuse.
         if scheme == "s3" and os.environ.get("AWS_ACCESS_KEY_ID"):  # Else it logs an error for each other source.
             spec["context"]["aws_credentials"] = {"type": "environment"}
         try:
