@@ -74,9 +74,10 @@ class Source:
             if offline:
                 self._why_absent = "The hub can't be reached, so only the cached files were searched."
                 return None
-            if isinstance(error, hub.errors.EntryNotFoundError) and not isinstance(error, FileNotFoundError):
+            is_unexplained = isinstance(error, FileNotFoundError)
+            if isinstance(error, hub.errors.EntryNotFoundError) and not is_unexplained:
                 return None
-            if _status(error.__cause__) in (403, 404):  # A mirror doesn't say whether the file or the model is absent.
+            if is_unexplained and _status(error.__cause__) in (403, 404):  # A mirror doesn't say what is absent.
                 self._why_absent = "It is not a local path, so check its name and revision on the hub."
                 return None
             reason = str(error).strip().partition("\n")[0]

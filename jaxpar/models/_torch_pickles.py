@@ -12,7 +12,7 @@ _STORAGES |= {"ComplexFloat": "complex64", "ComplexDouble": "complex128"}
 _DTYPE = re.compile(r"torch\.((?:b?float|u?int|complex)\d\w*|bool)")
 # What checkpoints hold beside their weights. A call to anything else is refused, though it would run nothing either.
 _HARMLESS = re.compile(
-    r"(builtins|__builtin__)\.(set|frozenset|bytes|bytearray|complex|slice|x?range)|_codecs\.encode"
+    r"(builtins|__builtin__)\.(frozenset|bytes|bytearray|complex|slice|x?range)|_codecs\.encode"
     r"|copy_?reg\._reconstructor|collections\.(Counter|defaultdict|deque)|datetime\.\w+"
     r"|pathlib(\._local)?\.\w*Path|numpy\.(dtype|_?core\.(multiarray|numeric)\.(scalar|_reconstruct|_frombuffer))"
     r"|torch\.(Size|device|nn\.parameter\.Parameter|nn\.backends\.thnn\._get_thnn_function_backend)"
@@ -71,6 +71,8 @@ class _Inert(dict[Any, Any]):
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "collections.OrderedDict": collections.OrderedDict,
+    "__builtin__.set": set,
+    "builtins.set": set,
     "torch._utils._rebuild_tensor": Tensor,
     "torch._utils._rebuild_tensor_v2": lambda *arguments: Tensor(*arguments[:4]),
     "torch._utils._rebuild_tensor_v3": lambda *arguments: Tensor._make((*arguments[:4], arguments[6])),
@@ -129,7 +131,7 @@ def _tensor(value: Any) -> Tensor | None:
 
 def _children(value: Any) -> list[tuple[str, Any]]:
     if isinstance(value, _Inert) and isinstance(state := value.state, dict) and "_modules" in state:
-        passing = getattr(state.get("_non_persistent_buffers_set"), "arguments", None) or [[]]
-        buffers = {name: buffer for name, buffer in state["_buffers"].items() if name not in passing[0]}
+        passing = state.get("_non_persistent_buffers_set", ())
+        buffers = {name: buffer for name, buffer in state["_buffers"].items() if name not in passing}
         value = {**state["_parameters"], **buffers, **state["_modules"]}
     return [(key, item) for key, item in value.items() if isinstance(key, str)] if isinstance(value, dict) else []
