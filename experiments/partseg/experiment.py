@@ -11,20 +11,22 @@ import optax
 from flax import nnx
 
 import jaxpar
-from experiments.partseg import data, predict
+from experiments.partseg import data, original, predict
 from experiments.partseg.cache import Shape, load_shapes
 from experiments.partseg.layers import Segmentation
-from experiments.partseg.layout import Layout
+from experiments.partseg.layout import Layout, find_root
 from experiments.partseg.metrics import choose_parts, part_metrics
-from experiments.partseg.parts import Parts, find_categories
+from experiments.partseg.parts import Category, Parts, find_categories
 from experiments.partseg.pointnet import PointNet, orthogonality_gap
 from experiments.partseg.pointnet2 import MSG, SSG, PointNet2
 from experiments.partseg.settings import PartsegSettings
 from experiments.shared.experiment import Experiment, RunLength
+from experiments.shared.export import Export
+from experiments.shared.weights import Weights
 
 log = logging.getLogger("jaxpar.experiments")
 
-Model = PointNet | PointNet2
+Model = original.Model
 
 
 def vote(model: Model, batch: dict[str, jax.Array], keys: jax.Array, votes: int) -> Segmentation:
@@ -54,6 +56,10 @@ class MomentumDecay(jaxpar.Callback):
 
 
 class Partseg(Experiment[PartsegSettings]):
+    @classmethod
+    def settings_in(cls, weights: Weights, *, training: bool) -> dict[str, Any]:
+        return {} if weights.has_our_names else original.settings_in(weights)
+
     @cached_property
     def layout(self) -> Layout:
         return Layout(jaxpar.cluster.fetch(str(self.settings.data)), self.settings.encoding)
@@ -89,6 +95,35 @@ class Partseg(Experiment[PartsegSettings]):
             log.warning(f"{unseen} No part that training lacks can be learnt.")
         return {"categories": find_categories(self.layout.folders, every_shape)}
 
+    def pretrained_facts(self) -> dict[str, Any]:
+        assert self.weights is not None
+        original.settings_in(self.weights)  # It refuses any other kind of model.
+        count = original.outputs(self.weights.tensors)
+        if find_root(jaxpar.cluster.fetch(str(self.settings.data))):
+            categories = self._categories_to_score(count)
+        else:
+            lone = Category(name="shape", folder="shape", labels=list(range(count)))
+            categories = original.shapenet() if count == 50 else [lone]
+        inputs, parts = original.places(categories, None, count)
+        if None in parts or None in inputs:
+            listed = "; ".join(f"{category['name']} {category['labels']}" for category in categories)
+            raise jaxpar.InputError(
+                f"The {count} outputs of {self.weights} don't match the data's parts: {listed}. Give the data that it "
+                "was trained for, or train with it first."
+            )
+        return {"categories": categories}
+
+    def _categories_to_score(self, count: int) -> list[Category]:
+        """With all their parts, even those that no test shape has."""
+        found, shapenet = find_categories(self.layout.folders, self.test_shapes), original.shapenet()
+        known = [
+            shapenet[place]["labels"] if (place := original.known_as(shapenet, c)) is not None else [] for c in found
+        ]
+        if count == 50 and all(own and set(c["labels"]) <= set(own) for c, own in zip(found, known, strict=True)):
+            return [category | {"labels": own} for category, own in zip(found, known, strict=True)]
+        others = self.train_shapes + self.val_shapes if self.layout.list_path("train").exists() else []
+        return find_categories(self.layout.folders, others + self.test_shapes)
+
     def train_data(self) -> Any:
         settings = self.settings
         if seen := {shape.file for shape in self.train_shapes} & {shape.file for shape in self.test_shapes}:
@@ -114,6 +149,27 @@ class Partseg(Experiment[PartsegSettings]):
         if self.settings.model == "pointnet":
             return PointNet(*counts, rngs)
         return PointNet2(SSG if self.settings.model == "pointnet2-ssg" else MSG, *counts, rngs)
+
+    def pretrained_model(self, weights: Weights, rngs: nnx.Rngs) -> Model:
+        return self._with(weights.tensors, weights, rngs)
+
+    def warm_started(self, weights: Weights, rngs: nnx.Rngs) -> nnx.Module:
+        """Each category and part that the earlier run had too keeps its weights."""
+        if weights.facts.get("categories", self.facts["categories"]) == self.facts["categories"]:
+            return weights.fill(self.model(rngs))
+        earlier = nnx.eval_shape(lambda: Partseg(self.settings, weights.facts).model(nnx.Rngs(0)))
+        return self._with(original.tensors_of(weights.fill(earlier)), weights, rngs)
+
+    def _with(self, tensors: original.Tensors, weights: Weights, rngs: nnx.Rngs) -> Model:
+        model, trained = self.model(rngs), weights.facts.get("categories")
+        places = original.places(self.facts["categories"], trained, original.outputs(tensors))
+        original.load(model, tensors, *places, weights)
+        return model
+
+    def export(self, model: Model, to: Export) -> None:
+        if model.categories > original.CATEGORY_INPUTS:
+            log.warning("The original has 16 categories built in. To load this, change that to %d.", model.categories)
+        to.write(original.tensors_of(model), "yanx27/Pointnet_Pointnet2_pytorch")
 
     def loss(self, model: Model, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
         labels, category = batch["labels"], batch["category"]

@@ -3,13 +3,16 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import jaxpar
-from experiments.shared.settings import Settings
+from experiments.shared.settings import PathOrUrl, Settings
 
 
 @dataclass(frozen=True, kw_only=True)
 class PartsegSettings(Settings):
     NOT_SAVED: ClassVar[tuple[str, ...]] = (*Settings.NOT_SAVED, "category")
+    MODEL = ("model", "normals")
 
+    weights: PathOrUrl = None
+    """The original's checkpoint, a run or an export. It decides --model and --normals."""
     batch_size: int = 16
     """Shapes per step, over all devices."""
     epochs: int | None = 251

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +14,16 @@ import optax
 from flax import nnx
 
 import jaxpar
-from experiments.reid import losses, views
+from experiments.reid import losses, original, views
 from experiments.reid.market import People, read_people
-from experiments.reid.matches import write_matches
+from experiments.reid.matches import write_embeddings, write_matches
 from experiments.reid.model import StrongBaseline
 from experiments.reid.ranking import Embedded, require_a_match, retrieval_metrics
 from experiments.reid.settings import ReidSettings
 from experiments.shared.experiment import RunLength
+from experiments.shared.export import Export
 from experiments.shared.vision import VisionExperiment
+from experiments.shared.weights import Weights
 
 log = logging.getLogger("jaxpar.experiments")
 
@@ -29,6 +31,8 @@ WARMUP_FROM = 0.01
 
 
 class Reid(VisionExperiment[ReidSettings]):
+    FORMER_FACTS: ClassVar[dict[str, Any]] = {"stem_relu": True}
+
     @cached_property
     def people(self) -> People:
         return read_people(self.root, "train")
@@ -46,11 +50,21 @@ class Reid(VisionExperiment[ReidSettings]):
             log.info("The recipe starts from ImageNet weights: give --weights microsoft/resnet-50, for instance.")
         if self.settings.accumulate > 1:
             log.warning("With --accumulate, triplets are mined within each microbatch, which is an easier loss.")
-        return {"identities": np.unique(self.people.identities).tolist(), **self.backbone_facts()}
+        weights = self.weights
+        is_earlier = weights and (weights.experiment == "reid" or (weights.has_our_names and not weights.experiment))
+        stem_relu = bool(weights and is_earlier and weights.facts.get("stem_relu", True))
+        identities = np.unique(self.people.identities).tolist()
+        return {"identities": identities, "stem_relu": self._stem_relu(stem_relu), **self.backbone_facts()}
 
     def pretrained_facts(self) -> dict[str, Any]:
-        """A new neck only scales the features, so this ranks by those of the pretrained backbone."""
-        return {"identities": [0], **self.backbone_facts()}
+        """Any other ResNet keeps its ReLU. A new neck only scales its features, so this ranks by those."""
+        assert self.weights is not None
+        is_original = original.is_original(self.weights)
+        identities = len(self.weights.tensors.get("classifier.weight", [0])) if is_original else 1
+        return {"identities": list(range(identities)), "stem_relu": not is_original, **self.backbone_facts()}
+
+    def _stem_relu(self, usual: bool) -> bool:
+        return usual if self.settings.stem_relu is None else self.settings.stem_relu
 
     def train_data(self) -> Any:
         labels = np.searchsorted(self.facts["identities"], self.people.identities)
@@ -71,8 +85,21 @@ class Reid(VisionExperiment[ReidSettings]):
         return queries, gallery
 
     def model(self, rngs: nnx.Rngs) -> StrongBaseline:
-        backbone = self.backbone(rngs, last_stride=self.settings.last_stride)
+        backbone = self.backbone(
+            rngs, last_stride=self.settings.last_stride, stem_relu=self._stem_relu(self.facts["stem_relu"])
+        )
         return StrongBaseline(backbone, len(self.facts["identities"]), rngs)
+
+    def pretrained_model(self, weights: Weights, rngs: nnx.Rngs) -> nnx.Module:
+        model: Any = super().pretrained_model(weights, rngs)
+        if original.is_original(weights):
+            original.load_neck_and_head(model, weights, self.facts["identities"])
+        return model
+
+    def export(self, model: StrongBaseline, to: Export) -> None:
+        if model.backbone.stem_relu:
+            log.warning("This model has a ReLU in its stem. Uncomment that in the original's backbones/resnet.py.")
+        to.write(original.tensors_of(model), "michuanhaohao/reid-strong-baseline")
 
     def loss(self, model: StrongBaseline, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
         settings, labels = self.settings, batch["label"]
@@ -128,6 +155,7 @@ class Reid(VisionExperiment[ReidSettings]):
         splits = (read_people(self.root, split, labelled=False) for split in ("query", "gallery"))
         queries, gallery, skipped = self._embedded(trainer, *splits)
         if jaxpar.cluster.rank() == 0:
+            write_embeddings(queries, gallery, folder)
             write_matches(queries, gallery, self.settings.matches, folder)
         return {"examples": len(queries.features), "gallery": len(gallery.features), "skipped": skipped}
 

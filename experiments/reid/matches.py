@@ -1,7 +1,8 @@
-"""What `predict` writes: each query's best matches, as a table and as a picture."""
+"""What `predict` writes: the embeddings, and each query's best matches as a table and as a picture."""
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -13,6 +14,16 @@ from experiments.shared.text_files import write_csv
 
 TILE, BORDER = (128, 64), 3
 FRAMES = {"yes": (0, 158, 115), "no": (213, 60, 0), "": (128, 128, 128)}
+
+
+def write_embeddings(queries: Embedded, gallery: Embedded, folder: Path) -> None:
+    arrays: dict[str, Any] = {}
+    for split, embedded in {"query": queries, "gallery": gallery}.items():
+        names = [embedded.people.name(row) for row in range(len(embedded.features))]
+        arrays |= {split: embedded.features, f"{split}_files": np.array(names)}
+    draft = folder / ".embeddings.partial.npz"
+    np.savez(draft, **arrays)
+    draft.replace(folder / "embeddings.npz")
 
 
 def write_matches(queries: Embedded, gallery: Embedded, count: int, folder: Path) -> None:

@@ -33,6 +33,8 @@ class ReidSettings(VisionSettings):
     """The height and width that images are scaled to."""
     last_stride: Literal[1, 2] = 1
     """The stride of the ResNet's last stage."""
+    stem_relu: bool | None = None
+    """A ReLU after the first convolution, which the original lacks. None is as in a re-ID run, else False."""
     erasing: float = 0.5
     """The chance that a random box of a training image is erased."""
     label_smoothing: float = 0.1

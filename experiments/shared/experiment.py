@@ -69,7 +69,8 @@ class Experiment(ABC, Generic[S]):
         return facts.get("pretrained", self.weights.origin if self.weights else None)
 
     def origin_facts(self) -> dict[str, Any]:
-        return {} if self.origin == self.settings.weights else {"pretrained": self.origin}
+        is_ours = self.weights and (self.weights.description or self.weights.has_our_names)
+        return {"pretrained": self.origin} if is_ours else {}
 
     def find_facts(self) -> dict[str, Any]:
         """What the model needs to know of the training data, such as its class names, as JSON values.
@@ -84,7 +85,10 @@ class Experiment(ABC, Generic[S]):
 
         `facts` is empty meanwhile. Weights that this experiment wrote bring their own, and then this is not asked.
         """
-        raise jaxpar.InputError("These weights need training first. Train with them, then give that run as --out.")
+        raise jaxpar.InputError(
+            f"--weights {self.weights} is no run or export of this experiment. Other weights need training first: "
+            "train with them, then give that run as --out."
+        )
 
     @abstractmethod
     def train_data(self) -> Any: ...
@@ -105,7 +109,9 @@ class Experiment(ABC, Generic[S]):
         """The model that training starts from. Only this loads `--weights`, so a finished run doesn't need them."""
         if self.weights is None:
             return self.model(rngs)
-        return (self.warm_started if self.weights.has_our_names else self.pretrained_model)(self.weights, rngs)
+        model = (self.warm_started if self.weights.has_our_names else self.pretrained_model)(self.weights, rngs)
+        vars(self.weights).pop("tensors", None)  # They would take memory for the whole run.
+        return model
 
     def pretrained_model(self, weights: Weights, rngs: nnx.Rngs) -> nnx.Module:
         """The model with the weights of an original's checkpoint, or of an export in that layout."""

@@ -239,7 +239,8 @@ def _export(name: str, experiment: Experiment[Any], model: nnx.Module) -> dict[s
     settings = experiment.settings
     local = (*settings.PATHS, *settings.PARTS_OF_DATA)  # The file may be passed on, and these mean nothing there.
     kept = {key: value for key, value in saved_values(settings).items() if key not in local}
-    description = {"experiment": name, "settings": kept, "facts": experiment.facts | experiment.origin_facts()}
+    facts = experiment.facts if settings.out else experiment.facts | experiment.origin_facts()
+    description = {"experiment": name, "settings": kept, "facts": facts}
     if jaxpar.cluster.rank() == 0:
         experiment.export(model, Export(str(settings.to), settings.overwrite, description))
     return {"export": settings.to}

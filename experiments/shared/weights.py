@@ -24,7 +24,8 @@ class Weights:
     """Nothing is read before it is needed, so a finished run doesn't miss the weights that it started from."""
 
     def __init__(self, location: str) -> None:
-        self.location = location
+        local = Path(location).expanduser()  # An address or a hub name must stay as it is.
+        self.location = str(local.absolute()) if "://" not in location and local.exists() else location
 
     def __str__(self) -> str:
         return self.location
@@ -106,7 +107,7 @@ class Weights:
     def _header(self) -> dict[str, str]:
         if self.is_run:
             return {}
-        path = Path(self.location).expanduser()
+        path = Path(self.location)
         try:
             with safetensors.safe_open(path / "model.safetensors" if path.is_dir() else path, "numpy") as file:
                 return file.metadata() or {}

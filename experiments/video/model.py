@@ -27,8 +27,10 @@ def temporal_shift(x: jax.Array, frames: int) -> jax.Array:
 class Tsm(nnx.Module):
     """Maps uint8 clips, `[clips, frames, height, width, 3]`, to logits."""
 
-    def __init__(self, backbone: ResNet, classes: int, *, shift: bool, dropout: float, rngs: nnx.Rngs) -> None:
-        self.backbone, self.shift = backbone, shift
+    def __init__(
+        self, backbone: ResNet, classes: int, *, shift: bool, shift_every: int, dropout: float, rngs: nnx.Rngs
+    ) -> None:
+        self.backbone, self.shift, self.shift_every = backbone, shift, shift_every
         self.dropout = nnx.Dropout(dropout, rngs=rngs)
         within_inverse_root = nnx.initializers.variance_scaling(1 / 3, "fan_in", "uniform")
         self.head = nnx.Linear(backbone.channels[-1], classes, kernel_init=within_inverse_root, rngs=rngs)
@@ -37,5 +39,6 @@ class Tsm(nnx.Module):
         count, frames = clips.shape[:2]
         # Folded clip by clip, so a clip's frames stay on one device and the shift needs no communication.
         images = normalise(clips).reshape(count * frames, *clips.shape[2:])
-        features = self.backbone.pooled(images, partial(temporal_shift, frames=frames) if self.shift else None)
+        mix = partial(temporal_shift, frames=frames) if self.shift else None
+        features = self.backbone.pooled(images, mix, self.shift_every)
         return self.head(self.dropout(features).reshape(count, frames, -1).mean(1))

@@ -23,6 +23,8 @@ class VideoSettings(ListSettings):
     """A clip is cut into this many segments, and the network sees one frame of each."""
     image_size: int = 224
     """The side of the square that the network sees."""
+    crop_fraction: float = 1.0
+    """The share of the short side that evaluation keeps. For the authors' checkpoints with no run, their 0.875."""
     flip: bool = True
     """Mirror half of the training clips. Turn it off if classes depend on left and right."""
     shift: bool = True
@@ -33,6 +35,7 @@ class VideoSettings(ListSettings):
     def check(self) -> None:
         super().check()
         self.require_sides(self.image_size)
+        self.require_between(0.1, 1, "crop_fraction")
         self.require_between(1, 1024, "frames")
         if not 0 <= self.dropout < 1:
             raise jaxpar.InputError(f"--dropout must be at least 0 and below 1, not {self.dropout}.")

@@ -32,8 +32,8 @@ def multi_scale_box(width: int, height: int, rng: np.random.Generator) -> Box:
     return (width - across) * x // 4, (height - down) * y // 4, across, down
 
 
-def central_square(width: int, height: int) -> Box:
-    side = min(width, height)
+def central_square(width: int, height: int, share: float = 1.0) -> Box:
+    side = max(round(share * min(width, height)), 1)
     return (width - side) // 2, (height - side) // 2, side, side
 
 
@@ -47,10 +47,10 @@ def for_training(examples: Any, segments: int, size: int, *, flip: bool) -> Any:
     return jaxpar.data.map(examples, view)
 
 
-def for_evaluation(examples: Any, segments: int, size: int) -> Any:
+def for_evaluation(examples: Any, segments: int, size: int, crop_fraction: float = 1.0) -> Any:
     def view(example: dict[str, Any], _: np.random.Generator) -> dict[str, Any]:
         frames = read_frames(example.pop("clip"), partial(middle_frames, segments=segments))
-        box = central_square(frames[0].shape[1], frames[0].shape[0])
+        box = central_square(frames[0].shape[1], frames[0].shape[0], crop_fraction)
         return example | {"frames": np.stack(_squares(frames, box, size))}
 
     return jaxpar.data.map(examples, view)

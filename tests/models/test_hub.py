@@ -73,7 +73,7 @@ def test_shards_revisions_and_the_cache_with_the_network_down(hub, tmp_path):
         assert len(jaxpar.models.read_weights(f"maker/tiny@{OLD}")["classifier.bias"]) == 2
 
     load_all()
-    with pytest.raises(jaxpar.InputError, match="(?s)maker/tiny@v9 is not a local path.*404"):
+    with pytest.raises(jaxpar.InputError, match=r"(?s)maker/tiny@v9 is not a local path.*404"):
         jaxpar.models.load("maker/tiny@v9")
 
     hub.shutdown()

@@ -107,5 +107,8 @@ def test_train_from_a_zip_then_eval_predict_and_warm_start(people, tmp_path, cap
     with (tmp_path / "run-predictions/matches.csv").open(encoding="utf-8") as file:
         best = {row["query"]: row["gallery"] for row in csv.DictReader(file) if row["rank"] == "1"}
     assert best["who é.jpg"] == copied.name
+    with np.load(tmp_path / "run-predictions/embeddings.npz") as stored:
+        query = stored["query"][list(stored["query_files"]).index("who é.jpg")]
+        assert stored["gallery"][list(stored["gallery_files"]).index(copied.name)] @ query == pytest.approx(1)
     assert sorted(path.stem for path in (tmp_path / "run-predictions/matches").iterdir()) == sorted(best)
     assert snapshot(out) == before
