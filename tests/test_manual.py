@@ -27,7 +27,7 @@ def last_line(done):
     return done.stdout.splitlines()[-1].removeprefix("[rank 0] ")
 
 
-MARKS = {"README.md": (), "from-pytorch.md": pytest.mark.external}
+MARKS = {"README.md": (), "from-pytorch.md": pytest.mark.external, "models.md": pytest.mark.external}
 
 
 @pytest.mark.parametrize(
