@@ -30,15 +30,28 @@ from experiments.regions.scoring.original import OriginalScores
 from experiments.regions.scoring.text import TextMetrics
 from experiments.regions.settings import REQUESTS, RegionsSettings
 from experiments.regions.stages import Plateau, Stages
+from experiments.regions.weights.layout import load_original, original_tensors
+from experiments.regions.weights.whole import (
+    PUBLISHED_DECODER,
+    facts_of_whole,
+    is_original,
+    original_settings,
+    pretrained_vocabulary,
+    tokenizer_in_export,
+)
 from experiments.shared.experiment import Experiment, RunLength
+from experiments.shared.export import Export
 from experiments.shared.layers import resnet
 from experiments.shared.resnet_weights import ResNetWeights
 from experiments.shared.settings import flag
 from experiments.shared.splits import Splits
 from experiments.shared.vision import MOST_WORKERS
-from jaxpar.models import Gpt2, Gpt2Config, ResNet, load, load_tokenizer
+from experiments.shared.weights import Weights
+from jaxpar.models import Gpt2, Gpt2Config, ResNet, load
 
 log = logging.getLogger("jaxpar.experiments")
+
+_PARTS = ("arch", "width", "decoder", "merges")  # The facts that a whole model in --weights decides.
 
 
 class Regions(Experiment[RegionsSettings]):
@@ -56,14 +69,13 @@ class Regions(Experiment[RegionsSettings]):
     def vocabulary(self) -> Vocabulary:
         if self.facts["merges"] is not None:
             return Vocabulary.from_merges(self.facts["merges"])
-        decoder = self.facts["decoder"]
-        vocabulary = Vocabulary(load_tokenizer(str(self.settings.weights)), decoder["end_token"])
-        if max(len(vocabulary), decoder["end_token"] + 1) > decoder["vocabulary"]:
-            raise jaxpar.InputError(
-                f"The tokenizer or end token of {self.settings.weights} doesn't fit the decoder's "
-                f"{decoder['vocabulary']} tokens. Give a model's own tokenizer and config.json with it."
-            )
-        return vocabulary
+        source = tokenizer_in_export(self.weights) or self.settings.tokenizer or str(self.origin)
+        return pretrained_vocabulary(source, Gpt2Config(**self.facts["decoder"]), self.settings.as_original)
+
+    @cached_property
+    def whole_facts(self) -> dict[str, Any] | None:
+        """Those of the model in `--weights`, unless that is a bare GPT-2."""
+        return facts_of_whole(self.weights, self.settings) if self.weights else None
 
     @cached_property
     def backbone_weights(self) -> ResNetWeights | None:
@@ -73,28 +85,45 @@ class Regions(Experiment[RegionsSettings]):
     def similarity(self) -> BertScore | None:
         return BertScore(self.settings.similarity_weights) if self.settings.similarity_weights else None
 
+    @classmethod
+    def settings_in(cls, weights: Weights, *, training: bool) -> dict[str, Any]:
+        return original_settings(weights) if is_original(weights) else {}
+
+    def pretrained_facts(self) -> dict[str, Any]:
+        return self.whole_facts or super().pretrained_facts()
+
     def find_facts(self) -> dict[str, Any]:
-        settings, backbone, unsplit = self.settings, self.backbone_weights, self.splits.facts()
+        settings, whole, unsplit = self.settings, self.whole_facts, self.splits.facts()
         train = self._split(self.splits.train())
         names = region_names(self.splits["train"])
         require_labels(train, names)
-        if settings.weights:
-            merges, decoder = None, Gpt2Config.read(settings.weights)
+        if whole and settings.backbone_weights:
+            raise jaxpar.InputError(
+                f"--weights {self.weights} has a backbone of its own. Leave --backbone-weights out."
+            )
+        parts = {key: whole[key] for key in _PARTS} if whole else self._new_parts(train, names)
+        if parts["merges"] is not None and (settings.as_original or settings.tokenizer):
+            asked = "--as-original" if settings.as_original else "--tokenizer"
+            raise jaxpar.InputError(f"{asked} needs a pretrained decoder. Give --weights {PUBLISHED_DECODER}.")
+        synthetic = train.synthetic or bool(whole and whole["synthetic"])
+        return {"regions": names, "synthetic": synthetic, **parts, **unsplit, **self.origin_facts()}
+
+    def _new_parts(self, train: Split, names: list[str]) -> dict[str, Any]:
+        settings, backbone = self.settings, self.backbone_weights
+        if self.weights and not self.weights.has_our_names:
+            merges, decoder = None, Gpt2Config.read(self.weights.location)
         else:
-            log.info("Learning a decoder from scratch. The published recipe has --weights healx/gpt-2-pubmed-medium.")
+            log.info("Learning a decoder from scratch. The published recipe has --weights %s.", PUBLISHED_DECODER)
             merges = learn_merges(region.sentence for record in train.records for region in record.in_order(names))
             vocabulary, (layers, width, heads) = Vocabulary.from_merges(merges), settings.decoder
             decoder = Gpt2Config(
                 len(vocabulary), vocabulary.end_token, settings.max_tokens, layers, width, heads, 4 * width
             )
         return {
-            "regions": names,
-            "synthetic": train.synthetic,
             "arch": settings.arch or (backbone.arch if backbone else "resnet50"),
             "width": settings.width or (backbone.width if backbone else 64),
             "decoder": dataclasses.asdict(decoder),
             "merges": merges,
-            **unsplit,
         }
 
     def train_data(self) -> Any:
@@ -117,19 +146,46 @@ class Regions(Experiment[RegionsSettings]):
         return min(os.cpu_count() or 1, MOST_WORKERS)
 
     def model(self, rngs: nnx.Rngs) -> ReportModel:
-        return self._model(self._backbone(rngs), None, rngs)
+        return self._model(self._backbone(rngs), None, self.facts["regions"], rngs)
 
     def initial_model(self, rngs: nnx.Rngs) -> ReportModel:
-        backbone = self._backbone(rngs)
-        if self.backbone_weights:
-            self.backbone_weights.fill(backbone)
-        return self._model(backbone, load(self.settings.weights) if self.settings.weights else None, rngs)
+        weights, backbone, names = self.weights, self._backbone(rngs), self.facts["regions"]
+        if weights and (self.whole_facts or weights.has_our_names):
+            _ = self.vocabulary  # A missing tokenizer shouldn't wait for the weights.
+            own_names = (self.whole_facts or self.facts)["regions"]
+            empty = nnx.eval_shape(lambda: Gpt2(Gpt2Config(**self.facts["decoder"]), nnx.Rngs(0)))
+            model = self._model(backbone, empty, own_names, rngs)
+            if weights.has_our_names:
+                weights.fill(model)
+            else:
+                load_original(model, weights.tensors, weights)
+            if own_names != names:
+                log.info("%d of the regions are new to %s, and start afresh.", len({*names} - {*own_names}), weights)
+                model.detector.change_regions(own_names, names, rngs)
+        else:
+            if self.backbone_weights:
+                self.backbone_weights.fill(backbone)
+            model = self._model(backbone, load(weights.location) if weights else None, names, rngs)
+        if self.settings.as_original:
+            model.writer.take_positions_from_words()
+        return model
+
+    def export(self, model: ReportModel, to: Export) -> None:
+        tokenizer = None if to.is_file or self.facts["merges"] is not None else self.vocabulary.to_json()
+        to.write(original_tensors(model), "rgrg")
+        if tokenizer:
+            (to.folder / "tokenizer.json").write_text(tokenizer, encoding="utf-8")
+        if not self.settings.as_original:
+            log.warning(
+                "RGRG's own code will give other boxes and sentences with these weights, since it rounds its anchors "
+                "and takes positions from the word table. To deploy there, train with --as-original."
+            )
 
     def loss(self, model: ReportModel, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
         return report_loss(model, batch, ctx, self.stages)
 
     def optimizer(self, length: RunLength) -> optax.GradientTransformation:
-        self.stages = Stages.of_run(self.settings, length.steps)
+        self.stages = Stages.of_run(self.settings, length.steps, all_trained=self.whole_facts is not None)
         self.stages.announce()
         return self.stages.optimizer(self.settings, length.steps)
 
@@ -171,13 +227,14 @@ class Regions(Experiment[RegionsSettings]):
     @contextlib.contextmanager
     def _results(self, trainer: jaxpar.Trainer, split: Split, folder: Path | None) -> Iterator[Results]:
         settings, vocabulary, similarity = self.settings, self.vocabulary, self.similarity
-        search = Search(vocabulary.end_token, settings.beams, settings.max_tokens, settings.slots)
+        most_tokens = settings.max_tokens - settings.as_original  # The original's limit counts the start token.
+        search = Search(vocabulary.end_token, settings.beams, most_tokens, settings.slots, settings.as_original)
         names, images, drawn = self.facts["regions"], self._images(split), None
         picked = picked_places(settings.regions, names)
         describe = Describe(search, settings.shuffle_features, picked)
         # All that changes a result, and nothing else: a pass may continue on other devices, with other batches.
         shuffling = settings.shuffle_features and (settings.batch_size, settings.accumulate)
-        recipe = [self._detector, settings.beams, settings.max_tokens, settings.precision, settings.seed, shuffling]
+        recipe = [self._detector(names), settings.beams, most_tokens, settings.precision, settings.seed, shuffling]
         if picked:
             recipe.append(picked)
         if settings.boxes or settings.boxes_from_data:
@@ -191,11 +248,10 @@ class Regions(Experiment[RegionsSettings]):
             size, unreadable = settings.image_size, frozenset(skipped)
             yield Results(split, arrays, unreadable, names, size, vocabulary, similarity, synthetic, picked, drawn)
 
-    @property
-    def _detector(self) -> DetectorConfig:
+    def _detector(self, names: list[str]) -> DetectorConfig:
         settings = self.settings
         return DetectorConfig(
-            regions=len(self.facts["regions"]),
+            regions=len(names),
             image_size=settings.image_size,
             stride=settings.stride,
             anchor_sizes=tuple(map(float, settings.anchor_sizes)),
@@ -205,16 +261,17 @@ class Regions(Experiment[RegionsSettings]):
             proposal_samples=settings.proposal_samples,
             roi_size=settings.roi_size,
             width=settings.feature_width,
+            torchvision_anchors=settings.as_original,
         )
 
     def _backbone(self, rngs: nnx.Rngs) -> ResNet:
         return resnet(self.facts["arch"], width=self.facts["width"], rngs=rngs)
 
-    def _model(self, backbone: ResNet, gpt2: Gpt2 | None, rngs: nnx.Rngs) -> ReportModel:
+    def _model(self, backbone: ResNet, gpt2: Gpt2 | None, names: list[str], rngs: nnx.Rngs) -> ReportModel:
         config = Gpt2Config(**self.facts["decoder"])
         if self.settings.max_tokens > config.positions:
             raise jaxpar.InputError(f"--max-tokens can be at most {config.positions}, the decoder's positions.")
-        return ReportModel(backbone, gpt2 or Gpt2(config, rngs), self._detector, self.settings.channels, rngs)
+        return ReportModel(backbone, gpt2 or Gpt2(config, rngs), self._detector(names), self.settings.channels, rngs)
 
     def _split(self, records: Any) -> Split:
         """`Splits` gives a plain sequence where it holds out part of a lone table."""

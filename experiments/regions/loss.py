@@ -9,12 +9,11 @@ import optax
 import jaxpar
 from experiments.regions import region_metrics
 from experiments.regions.detector.targets import Truth
-from experiments.regions.model import ReportModel, findings, standardised
+from experiments.regions.model import POSITIVE_WEIGHTS, ReportModel, findings, standardised
 from experiments.regions.stages import Stages
 
 CLASSIFIER_WEIGHT, LANGUAGE_WEIGHT = 5.0, 2.0
-# For each classifier, its label in the batch, and how much more a positive weighs than a negative.
-_CLASSIFIERS = {"selection": ("has_sentence", 2.2), "abnormality": ("abnormal", 6.0)}
+_LABELS = {"selection": "has_sentence", "abnormality": "abnormal"}  # Each classifier's, in the batch.
 _WATCHED = ("mean_iou", "selection/f1", "abnormality/f1")
 
 
@@ -27,9 +26,9 @@ def report_loss(model: ReportModel, batch: dict[str, jax.Array], ctx: jaxpar.Con
         return found.detected & (ctx.step >= start) if ctx.training else found.detected
 
     logits = model.classify(found)
-    for name, (label, positive_weight) in _CLASSIFIERS.items():
+    for name, label in _LABELS.items():
         wrongness = optax.sigmoid_binary_cross_entropy(logits[name], batch[label])
-        weighted = CLASSIFIER_WEIGHT * jnp.where(batch[label], positive_weight, 1) * wrongness
+        weighted = CLASSIFIER_WEIGHT * jnp.where(batch[label], POSITIVE_WEIGHTS[name], 1) * wrongness
         terms[name] = jaxpar.Mean(weighted, counted_from(stages.classifiers))
 
     lengths = jnp.where(counted_from(stages.language) & ctx.valid[:, None], batch["lengths"], 0)

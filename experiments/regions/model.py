@@ -13,6 +13,7 @@ from jaxpar.models import Gpt2, ResNet
 
 GREY_MEAN, GREY_STD = 0.471, 0.302
 POSITIVE_ABOVE = -1.0  # Of both classifiers' logits: a probability of 0.269.
+POSITIVE_WEIGHTS = {"selection": 2.2, "abnormality": 6.0}  # How much more than a negative, in each one's loss.
 
 
 class ReportModel(nnx.Module):

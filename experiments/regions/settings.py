@@ -9,7 +9,7 @@ import jaxpar
 from experiments.shared.settings import PathOrUrl, Settings, flag
 
 NameOrPath = Annotated[str | None, tyro.conf.arg(metavar="NAME|PATH")]
-_MODELS = ("weights", "backbone_weights", "similarity_weights")
+_MODELS = ("weights", "tokenizer", "backbone_weights", "similarity_weights")
 REQUESTS = ("regions", "boxes", "boxes_from_data")
 
 
@@ -17,6 +17,10 @@ REQUESTS = ("regions", "boxes", "boxes_from_data")
 class RegionsSettings(Settings):
     PATHS = (*Settings.PATHS, "cider_frequencies")
     NOT_SAVED = (*Settings.NOT_SAVED, "shuffle_features", *REQUESTS)
+    MODEL = (
+        *("image_size", "channels", "stride", "anchor_sizes", "anchor_ratios", "proposals", "proposal_samples"),
+        *("roi_size", "feature_width", "decoder", "max_tokens", "tokenizer", "as_original"),
+    )
 
     data: PathOrUrl = None
     """A folder, archive or URL with train, valid and test tables, or one table. predict also takes images."""
@@ -25,14 +29,18 @@ class RegionsSettings(Settings):
     epochs: int | None = 20
     """The length of all three stages together, in passes over the data."""
     weights: NameOrPath = None
-    """A pretrained GPT-2, kept frozen. None learns a decoder and its tokenizer from the training sentences."""
+    """RGRG's checkpoint, a run or an export; or a GPT-2 alone, kept frozen. None learns a decoder and its tokenizer."""
+    tokenizer: NameOrPath = None
+    """The pretrained decoder's tokenizer, if it isn't with --weights."""
+    as_original: bool = False
+    """Take on RGRG's quirks, so that an export gives the same results in its code. Its checkpoints imply this."""
     backbone_weights: NameOrPath = None
     """A pretrained ResNet to start from."""
 
     detector_steps: int | None = None
-    """The length of the first stage, which trains the detector alone. None is 30% of the run."""
+    """The length of the first stage, the detector alone. None is 30% of the run, or 0 from a whole model."""
     classifier_steps: int | None = None
-    """The length of the second stage, which adds the classifiers. None is 10% of the run."""
+    """The length of the second stage, which adds the classifiers. None is 10% of the run, or 0 likewise."""
     learning_rate: float = 5e-5
     """AdamW's rate."""
     weight_decay: float = 0.01
@@ -65,7 +73,7 @@ class RegionsSettings(Settings):
     feature_width: int = 1024
     """The width of the box head and of a region's feature."""
     decoder: tuple[int, int, int] = (24, 1024, 16)
-    """The layers, width and heads of a decoder that is learned without --weights."""
+    """The layers, width and heads of a decoder that is learned without --weights, or is in RGRG's checkpoint."""
 
     beams: int = 4
     """The beams of the search; 1 is greedy."""
@@ -96,7 +104,7 @@ class RegionsSettings(Settings):
 
     def check(self) -> None:
         super().check()
-        if self.data is None:
+        if self.data is None and self.to is None:
             raise jaxpar.InputError(
                 "Give --data: a folder with train and test tables. "
                 "`python -m experiments.regions.generate DIR` writes synthetic scenes."
@@ -107,6 +115,7 @@ class RegionsSettings(Settings):
         self.require_positive("learning_rate", "width", "roi_size", "feature_width", "beams", "max_tokens", "slots")
         self.require_between(0, math.inf, "weight_decay", "detector_steps", "classifier_steps")
         self.require_between(4, math.inf, "proposal_samples")
+        self.require_between(1 + self.as_original, math.inf, "max_tokens")
         self.require_between(self.stride, 4096, "image_size")
         for name in ("anchor_sizes", "anchor_ratios", "proposals", "decoder"):
             values = getattr(self, name)

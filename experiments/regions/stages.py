@@ -26,9 +26,11 @@ class Stages:
     language: int
 
     @classmethod
-    def of_run(cls, settings: RegionsSettings, steps: int) -> "Stages":
-        first = 3 * steps // 10 if settings.detector_steps is None else settings.detector_steps
-        second = steps // 10 if settings.classifier_steps is None else settings.classifier_steps
+    def of_run(cls, settings: RegionsSettings, steps: int, *, all_trained: bool = False) -> "Stages":
+        """With `all_trained`, every part has learned before, so by default none has to wait."""
+        usual = (0, 0) if all_trained else (3 * steps // 10, steps // 10)
+        first = usual[0] if settings.detector_steps is None else settings.detector_steps
+        second = usual[1] if settings.classifier_steps is None else settings.classifier_steps
         if first + second >= steps:
             log.warning("The run's %d steps end before its third stage, so it learns no sentences.", steps)
         return cls(first, first + second)

@@ -45,9 +45,12 @@ def _centre_and_sides(boxes: jax.Array) -> tuple[jax.Array, jax.Array]:
     return (boxes[..., :2] + boxes[..., 2:]) / 2, jnp.maximum(boxes[..., 2:] - boxes[..., :2], 1e-3)
 
 
-def anchors(cells: int, stride: int, sizes: Sequence[float], ratios: Sequence[float]) -> np.ndarray:
+def anchors(
+    cells: int, stride: int, sizes: Sequence[float], ratios: Sequence[float], rounded: bool = False
+) -> np.ndarray:
     """For a square map, row by row, every ratio of height to width at every size: `[cells² · ratios · sizes, 4]`."""
     half = np.array([(size / ratio**0.5 / 2, size * ratio**0.5 / 2) for ratio in ratios for size in sizes])
+    half = half.round() if rounded else half
     centres = stride * np.indices((cells, cells))[::-1].reshape(2, -1).T[:, None]
     return np.concatenate([centres - half, centres + half], -1).reshape(-1, 4).astype(np.float32)
 

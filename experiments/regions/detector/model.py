@@ -2,11 +2,13 @@
 
 import functools
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 
@@ -35,6 +37,7 @@ class DetectorConfig:
     proposal_samples: int
     roi_size: int
     width: int
+    torchvision_anchors: bool = field(default=False, repr=False)  # Their corners and spacing are whole pixels.
 
 
 class Detections(NamedTuple):
@@ -59,7 +62,9 @@ class Proposer(nnx.Module):
     def anchors(self) -> jax.Array:
         config = self.config
         cells = math.ceil(config.image_size / config.stride)
-        return jnp.asarray(geometry.anchors(cells, config.stride, config.anchor_sizes, config.anchor_ratios))
+        rounded = config.torchvision_anchors
+        spacing = config.image_size // cells if rounded else config.stride
+        return jnp.asarray(geometry.anchors(cells, spacing, config.anchor_sizes, config.anchor_ratios, rounded))
 
     def __call__(self, features: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Each anchor's logit, `[batch, anchors]`, and offsets, `[batch, anchors, 4]`."""
@@ -94,9 +99,27 @@ class Detector(nnx.Module):
         channels = backbone.channels[len(backbone.stages) - 1]
         self.proposer = Proposer(channels, config, rngs)
         self.head = Mlp((config.roi_size**2 * channels, config.width, config.width), rngs)
+        self._new_outputs(rngs)
+        self.feature = linear(channels, config.width, rngs)
+
+    def _new_outputs(self, rngs: nnx.Rngs) -> None:
+        config = self.config
         self.classes = linear(config.width, 1 + config.regions, rngs, 0.01)  # The first is the background.
         self.offsets = linear(config.width, 4 * config.regions, rngs, 0.001)
-        self.feature = linear(channels, config.width, rngs)
+
+    def change_regions(self, old: Sequence[str], new: Sequence[str], rngs: nnx.Rngs) -> None:
+        """The background, and each region that is in both lists, keeps what it has learned."""
+        classes, offsets = self.classes, self.offsets
+        self.config = self.proposer.config = replace(self.config, regions=len(new))
+        self._new_outputs(rngs)
+        kept = np.array([(old.index(name), new.index(name)) for name in new if name in old], int).reshape(-1, 2)
+        for before, after, (source, target) in (
+            (classes, self.classes, np.vstack([[0, 0], kept + 1]).T),
+            (offsets, self.offsets, 4 * kept.T[..., None] + np.arange(4)),
+        ):
+            for name in ("kernel", "bias"):
+                learned, fresh = getattr(before, name), getattr(after, name)
+                fresh.set_value(fresh[...].at[..., target].set(learned[...][..., source]))
 
     def detect(self, images: jax.Array) -> Detections:
         features = self.backbone(images)[-1]

@@ -83,12 +83,15 @@ class Search:
         end_token: Ends a sentence.
         max_tokens: Ends it at the latest.
         slots: How many rows are searched at a time. It changes the speed and the memory, and no rule.
+        counts_start: As in transformers 4.19, a sentence that is cut off at `max_tokens` counts its start token too
+            when its score is divided by its length.
     """
 
     end_token: int
     beams: int
     max_tokens: int
     slots: int
+    counts_start: bool = False
 
     def __call__(self, model: Gpt2, starts: Starts) -> Sentences:
         rows = len(starts.wanted)
@@ -170,11 +173,13 @@ class Search:
 
         length = slots.step + 1
         at_limit = length == self.max_tokens
-        ends = (tokens == self.end_token) | at_limit[:, None]
+        ends = tokens == self.end_token
         # A candidate counts as finished only if it would have been one of the beams.
-        finishing = (ends & (scores > -jnp.inf))[:, :beams]
-        first = finishing.argmax(-1)[:, None]  # The candidates are sorted, and equally long.
-        score = jnp.where(finishing.any(-1), take(scores, first)[:, 0] / length, -jnp.inf)
+        finishing = ends & (scores > -jnp.inf) & (jnp.arange(2 * beams) < beams)
+        finished = slots.finished + finishing.sum(-1, dtype=jnp.int32)
+        cut_off = ~ends & (at_limit & ((finished < beams) | (not self.counts_start)))[:, None]
+        means = jnp.where(finishing | cut_off, scores / (length[:, None] + self.counts_start * cut_off), -jnp.inf)
+        first, score = means.argmax(-1)[:, None], means.max(-1)
         row = jnp.where(slots.busy & (score > slots.best), slots.row, len(found.lengths))
         found = Sentences(
             found.tokens.at[row].set(take(written, first)[:, 0], mode="drop"),
@@ -182,7 +187,6 @@ class Search:
             found.work + len(row),
         )
 
-        finished = slots.finished + finishing.sum(-1, dtype=jnp.int32)
         going_on = jnp.argsort(ends, stable=True)[:, :beams]
         slots = slots._replace(
             busy=slots.busy & (finished < beams) & ~at_limit,

@@ -10,6 +10,7 @@ from experiments.shared.extras import require
 
 MOST_TOKENS = 8192
 _END = "<|endoftext|>"
+_UNTIDY = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 def learn_merges(sentences: Iterable[str]) -> list[str]:
@@ -20,8 +21,10 @@ def learn_merges(sentences: Iterable[str]) -> list[str]:
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any, end_token: int) -> None:
-        self._tokenizer, self.end_token = tokenizer, end_token
+    """With `tidies`, decoding takes out the spaces that transformers' `clean_up_tokenization_spaces` does."""
+
+    def __init__(self, tokenizer: Any, end_token: int, *, tidies: bool = False) -> None:
+        self._tokenizer, self.end_token, self._tidies = tokenizer, end_token, tidies
 
     @classmethod
     def from_merges(cls, merges: Sequence[str]) -> "Vocabulary":
@@ -32,6 +35,13 @@ class Vocabulary:
         tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = tokenizers.decoders.ByteLevel()
         return cls(tokenizer, end_token=0)
+
+    def __contains__(self, token: int) -> bool:
+        return self._tokenizer.id_to_token(token) is not None
+
+    def to_json(self) -> str:
+        """The content of a `tokenizer.json`."""
+        return str(self._tokenizer.to_str())
 
     def __len__(self) -> int:
         return int(self._tokenizer.get_vocab_size())
@@ -50,7 +60,10 @@ class Vocabulary:
         return tokens, np.array(lengths, np.int32)
 
     def decode(self, tokens: np.ndarray) -> str:
-        return " ".join(self._tokenizer.decode(tokens[tokens != self.end_token].tolist()).split())
+        text = self._tokenizer.decode(tokens[tokens != self.end_token].tolist())
+        for untidy in _UNTIDY if self._tidies else ():
+            text = text.replace(untidy, untidy.strip())
+        return " ".join(text.split())
 
 
 def _tokenizers() -> Any:

@@ -25,6 +25,11 @@ class Writer(nnx.Module):
         self.keys = nnx.List([linear(width, width, rngs) for _ in gpt2.blocks])
         self.values = nnx.List([linear(width, width, rngs) for _ in gpt2.blocks])
 
+    def take_positions_from_words(self) -> None:
+        """The original looks positions up in the word table. A copy of its first rows does the same while frozen."""
+        words, positions = self.gpt2.words.embedding, self.gpt2.positions.embedding
+        positions.set_value(jnp.take(words[...], jnp.arange(positions.shape[0]), axis=0, mode="clip"))
+
     def condition(self, features: jax.Array) -> Prefix:
         """From `[rows, feature width]`."""
         x, split_heads = self.adapter(features)[:, None], self.gpt2.blocks[0].split_heads

@@ -30,21 +30,23 @@ def log_probabilities(model, tokens, prefix):
     return jax.nn.log_softmax(model(tokens, prefix))
 
 
-def plain_search(model, prefix, row, beams):
+def plain_search(model, prefix, row, beams, limit=MAX_TOKENS, counts_start=False):
     """The sentence, and the steps that finding it took."""
     own = jax.tree.map(lambda array: array[row : row + 1], prefix)
     live, finished = [(0.0, [])], []
-    for length in range(1, MAX_TOKENS + 1):
+    for length in range(1, limit + 1):
         candidates = []
         for score, tokens in live:
             padded = np.array([[END, *tokens] + [END] * (MAX_TOKENS - length)])
             following = np.asarray(log_probabilities(model, padded, own))[0, length - 1]
             candidates += [(score + float(value), [*tokens, token]) for token, value in enumerate(following)]
         candidates.sort(key=lambda candidate: -candidate[0])
-        finished += [(s / length, t) for s, t in candidates[:beams] if t[-1] == END or length == MAX_TOKENS]
+        finished += [(s / length, t) for s, t in candidates[:beams] if t[-1] == END]
         live = [(score, tokens) for score, tokens in candidates if tokens[-1] != END][:beams]
         if len(finished) >= beams:
             break
+    if length == limit and not (counts_start and len(finished) >= beams):
+        finished += [(score / (limit + counts_start), tokens) for score, tokens in live]
     return max(finished)[1], length
 
 
@@ -68,6 +70,16 @@ def test_sentences_equal_those_of_a_plain_search(model, prefix, beams, slots):
     assert search(model, prefix, wanted, beams, slots)[0] == expected
     lengths = set(map(len, expected))
     assert len(lengths) > 3 and MAX_TOKENS in lengths  # Or refilling and the later pages would go untested.
+
+
+def test_counting_the_start_token_favours_sentences_that_are_cut_off(model, prefix):
+    zeros, limit = np.zeros(ROWS, np.int32), 4
+    starts = Starts(prefix, zeros + END, zeros, np.ones(ROWS, bool))
+    usual, expected = ([plain_search(model, prefix, row, 4, limit, old)[0] for row in range(ROWS)] for old in (0, 1))
+
+    found = jax.device_get(jax.jit(Search(END, 4, limit, 2, counts_start=True))(model, starts))
+
+    assert [tokens[:n].tolist() for tokens, n in zip(found.tokens, found.lengths, strict=True)] == expected != usual
 
 
 def test_work_follows_the_unfinished_sentences(model, prefix):

@@ -1,0 +1,1 @@
+"""Whole models in and out: the original's checkpoints, and this experiment's own runs and exports."""
