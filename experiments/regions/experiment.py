@@ -197,7 +197,7 @@ class Regions(Experiment[RegionsSettings]):
 
     def evaluate(self, trainer: jaxpar.Trainer, data: tuple[Split, TextMetrics, OriginalScores]) -> dict[str, float]:
         settings, (split, text_metrics, original) = self.settings, data
-        beside_run = settings.out and f"{Path(settings.out).expanduser().resolve()}-predictions"
+        beside_run = f"{settings.local_out}-predictions" if settings.local_out else None
         folder = settings.predictions or beside_run
         with self._results(trainer, split, Path(folder).expanduser() if folder else None) as results:
             metrics = results.metrics(text_metrics, original)

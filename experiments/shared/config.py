@@ -79,11 +79,17 @@ def typed_values(values: Mapping[str, Any], settings_type: type[Settings], *, or
     return typed
 
 
-def holds_results(run: Path) -> bool:
-    """A first attempt that failed before it logged or saved a step binds the next to nothing."""
+def holds_results(out: str) -> bool:
+    """On a disk, a first attempt that failed before it logged or saved a step binds the next to nothing."""
+    try:
+        jaxpar.read_config(out)
+    except jaxpar.InputError:  # If the folder is at fault, the trainer says why.
+        return False
+    if "://" in out:
+        return True
+    run = Path(out).expanduser()
     metrics = run / "metrics.jsonl"
-    has_metrics = metrics.is_file() and metrics.stat().st_size > 0
-    return (run / "config.json").exists() and (has_metrics or any(run.glob("checkpoints/*[0-9]")))
+    return (metrics.is_file() and metrics.stat().st_size > 0) or any(run.glob("checkpoints/*[0-9]/checkpoint.json"))
 
 
 def saved_values(settings: Settings) -> dict[str, Any]:

@@ -37,7 +37,7 @@ def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
     settings.require_positive("devices")
     _start_jax(settings, settings.devices)
     _require_devices(settings.devices)
-    out = None if settings.out is None else Path(settings.out).expanduser()
+    out = settings.out
     if command == "train":
         return _train(name, _for_training(name, given), out)
 
@@ -52,7 +52,7 @@ def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
     trainer = _trainer(experiment, model, optax.identity(), accumulate=min(settings.accumulate, settings.batch_size))
     if command == "eval":
         return experiment.evaluate(trainer, experiment.test_data())
-    folder = _predictions_folder(settings, out)
+    folder = _predictions_folder(settings)
     return experiment.predict(trainer, folder) | {"predictions": str(folder)}
 
 
@@ -130,7 +130,7 @@ def _require_devices(devices: int | None) -> None:
         raise jaxpar.InputError(f"--devices asks for {devices} devices, but there are {present}. {cause}.")
 
 
-def _train(name: str, experiment: Experiment[Any], out: Path | None) -> dict[str, float]:
+def _train(name: str, experiment: Experiment[Any], out: str | None) -> dict[str, float]:
     settings = experiment.settings
     if out is None:
         log.info("Nothing will be saved: give --out DIR to keep the run.")
@@ -150,6 +150,7 @@ def _train(name: str, experiment: Experiment[Any], out: Path | None) -> dict[str
         lambda: experiment.initial_model(nnx.Rngs(settings.seed)),
         experiment.optimizer(_run_length(settings, train, fit_options)),
         out=out,
+        start_from=settings.start_from,
         accumulate=settings.accumulate,
         checkpoints=jaxpar.Checkpoints(
             every_steps=settings.save_every_steps,
@@ -171,7 +172,7 @@ def _train(name: str, experiment: Experiment[Any], out: Path | None) -> dict[str
         **fit_options,
     )
     if out is not None:
-        log.info("Curves and results: %s", out / "report.html")
+        log.info("Curves and results: %s/report.html", out.rstrip("/"))
     return experiment.evaluate(trainer, test)
 
 
@@ -208,9 +209,9 @@ def _from_weights(name: str, given: dict[str, Any]) -> tuple[Experiment[Any], nn
     return experiment, weights.fill(experiment.model(rngs)) if is_whole else experiment.initial_model(rngs)
 
 
-def _from_run(name: str, given: dict[str, Any], out: Path) -> tuple[Experiment[Any], nnx.Module]:
+def _from_run(name: str, given: dict[str, Any], out: str) -> tuple[Experiment[Any], nnx.Module]:
     if given.get("weights"):
-        if not (out / "config.json").exists():
+        if not Weights(out).is_run:
             raise jaxpar.InputError(
                 f"{out} holds no run. To use --weights alone, leave out --out; predict writes to --predictions."
             )
@@ -278,7 +279,7 @@ def _run_length(settings: Settings, train: Any, fit_options: dict[str, Any]) -> 
     return RunLength(steps, steps_per_epoch)
 
 
-def _saved_metadata(name: str, out: Path) -> dict[str, Any]:
+def _saved_metadata(name: str, out: str) -> dict[str, Any]:
     metadata: Any = jaxpar.read_config(out).get("metadata")
     owner = metadata.get("experiment") if isinstance(metadata, dict) else None
     if owner != name:
@@ -287,7 +288,7 @@ def _saved_metadata(name: str, out: Path) -> dict[str, Any]:
     return metadata
 
 
-def _require_same_facts(saved: dict[str, Any], found: dict[str, Any], out: Path) -> None:
+def _require_same_facts(saved: dict[str, Any], found: dict[str, Any], out: str) -> None:
     for key, value in found.items():
         if saved.get(key) != value and key in _MODEL_FACTS:
             raise jaxpar.InputError(
@@ -301,8 +302,8 @@ def _require_same_facts(saved: dict[str, Any], found: dict[str, Any], out: Path)
             )
 
 
-def _predictions_folder(settings: Settings, out: Path | None) -> Path:
-    out = out and out.resolve()
+def _predictions_folder(settings: Settings) -> Path:
+    out = settings.local_out
     folder = Path(settings.predictions or (f"{out}-predictions" if out else "predictions")).expanduser()
     if out and folder.resolve().is_relative_to(out):
         raise jaxpar.InputError(f"predict leaves the run as it is. Give a --predictions folder outside {out}.")

@@ -6,6 +6,7 @@ what JSON can: bool, int, float, str, a `Literal`, a tuple of those, or None.
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, ClassVar, Literal
 
 import tyro
@@ -35,6 +36,7 @@ class Settings:
     # These describe one command or one machine, so `eval` and `predict` don't inherit them from the run.
     NOT_SAVED: ClassVar[tuple[str, ...]] = (
         "out",
+        "start_from",
         "devices",
         "fsdp_group",
         "hardware",
@@ -56,7 +58,9 @@ class Settings:
     encoding: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
     """That of the data's tables and lists, such as cp1250 or gbk; None detects it."""
     out: Folder = None
-    """The run folder. Training resumes from it; without one, nothing is saved."""
+    """The run folder, or an s3:// or gs:// address. Training resumes from it; without one, nothing is saved."""
+    start_from: Folder = None
+    """Another run, or its checkpoints/STEP, whose weights and optimizer state a new run starts with."""
     weights: Annotated[str | None, tyro.conf.arg(metavar="PATH")] = None
     """An earlier run or an export of one, to start from, or to evaluate and predict with."""
     devices: int | None = None
@@ -106,7 +110,7 @@ class Settings:
     checkpoint: Annotated[str | None, tyro.conf.arg(metavar="{best,latest,STEP}")] = None
     """The checkpoint for eval, predict and export; None takes the best, else the latest."""
     predictions: Folder = None
-    """Where predict writes; None is OUT-predictions, beside the run folder, or with no run ./predictions."""
+    """Where predict writes; None is OUT-predictions, beside a run on a disk, and else ./predictions."""
     to: PathOrUrl = None
     """Where export writes: a folder, or a .safetensors file."""
     overwrite: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
@@ -121,6 +125,11 @@ class Settings:
     """A TOML, YAML or JSON file of these settings. Flags win over it."""
     json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
     """Print the final metrics as one line of JSON, the last on standard output."""
+
+    @property
+    def local_out(self) -> Path | None:
+        """The run folder, unless it is in a bucket."""
+        return None if self.out is None or "://" in self.out else Path(self.out).expanduser().resolve()
 
     def check(self) -> None:
         """Raises `InputError` for a value that can't work. Subclasses extend this, calling `super().check()`."""
@@ -139,9 +148,12 @@ class Settings:
             "a".encode("utf-8" if self.encoding is None else self.encoding)
         except (LookupError, ValueError):
             raise jaxpar.InputError(f"--encoding {self.encoding!r} is unknown. Give one like cp1252 or gbk.") from None
-        for name in (*self.PATHS, "out", "predictions"):
+        for name in (*self.PATHS, "out", "start_from", "predictions"):
             if getattr(self, name) == "":
                 raise jaxpar.InputError(f"{flag(name)} is empty. Give a path, or leave the flag out.")
+        for name in ("predictions", "to"):
+            if "://" in (getattr(self, name) or ""):
+                raise jaxpar.InputError(f"{flag(name)} takes a path on a disk. Copy what it writes to the bucket.")
 
     def require_positive(self, *fields: str) -> None:
         """Refuses zero, negative and non-finite values; None passes."""

@@ -124,9 +124,9 @@ def batching(examples: Any, settings: TextSettings, *, training: bool) -> dict[s
 
 def require_same_batches(settings: TextSettings) -> None:
     """A run finds its place by counting steps, so with other batches it would skip or repeat examples."""
-    if settings.out is None or not holds_results(Path(settings.out).expanduser()):
+    if settings.out is None or not holds_results(settings.out):
         return
-    saved = jaxpar.read_config(Path(settings.out).expanduser())["metadata"]["settings"]
+    saved = jaxpar.read_config(settings.out)["metadata"]["settings"]
     for name in ("token_budget", "buckets", "pool", "max_length"):
         if saved[name] != getattr(settings, name):
             raise jaxpar.InputError(

@@ -79,8 +79,9 @@ class Bucket:
         self.patiently(lambda: self.store.write(key, None).result(_REQUEST_SECONDS))
 
     def keys(self, prefix: str) -> list[str]:
-        found = self.patiently(lambda: (self.store + prefix).list().result(_REQUEST_SECONDS))
-        return [prefix + rest.decode() for rest in found]
+        """By a range, since a store that is narrowed to `prefix` leaves out the key of that very name."""
+        wanted = tensorstore.KvStore.KeyRange(prefix, f"{prefix}\U0010ffff")
+        return [key.decode() for key in self.patiently(lambda: self.store.list(wanted).result(_REQUEST_SECONDS))]
 
     def patiently(self, request: Callable[[], Result]) -> Result:
         """Repeats a request for as long as an outage may last."""
