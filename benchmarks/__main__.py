@@ -18,6 +18,7 @@ Name = Literal[
     "distilbert",
     "partseg",
     "masks",
+    "exact",
     "processes",
     "checkpoint",
     "start",

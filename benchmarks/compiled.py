@@ -37,6 +37,18 @@ def compared(job: Job, hardware: str) -> dict[str, Any]:
     return figures
 
 
+def exactly(job: Job, hardware: str) -> dict[str, Any]:
+    """With a lane for each device, against the usual step."""
+    plans = planned(job, hardware, exact=jaxpar.Exact(Hardware.parse(hardware).count)), planned(job, hardware)
+    figures: dict[str, Any] = {}
+    for name, (exact, usual) in {
+        "memory": [plan.memory_per_device for plan in plans],
+        "bytes sent": [sum(each.sent for each in plan.traffic) for plan in plans],
+    }.items():
+        figures |= {name: exact, f"usual {name}": usual, f"{name} ratio": exact / usual}
+    return figures
+
+
 def at_scale(job: Job, hardware: str, **options: Any) -> dict[str, Any]:
     found = planned(job, hardware, **options)
     return {"memory": found.memory_per_device, "bytes sent": sum(x.sent for x in found.traffic), **found.collectives}
@@ -56,6 +68,9 @@ def run(rounds: int) -> list[Figures]:
             Figures(f"{name}, compiled for {hardware}", compared(job, hardware)) for name, job in COMPARED.items()
         ]
         if hardware == "h100:8":
+            results += [
+                Figures(f"exact {name}, compiled for h100:8", exactly(job, hardware)) for name, job in COMPARED.items()
+            ]
             results += [
                 Figures("6.4 billion weights, compiled for h100:8", at_scale(LARGE, hardware)),
                 Figures("6.4 billion weights, compiled for h100:1024", at_scale(LARGE, "h100:1024")),

@@ -20,7 +20,7 @@ def device_counts() -> list[int]:
     return sorted({1, jax.device_count()})
 
 
-def trainer_for(work: Workload, devices: int | None) -> jaxpar.Trainer:
+def trainer_for(work: Workload, devices: int | None, exact: jaxpar.Exact | None = None) -> jaxpar.Trainer:
     optimizer = optax.adam(work.learning_rate)
     return jaxpar.Trainer(
         work.model,
@@ -29,6 +29,7 @@ def trainer_for(work: Workload, devices: int | None) -> jaxpar.Trainer:
         batch_size=work.batch_size,
         devices=devices,
         precision=work.precision,
+        exact=exact,
         quiet=True,
     )
 

@@ -10,6 +10,7 @@ _COMMANDS = {
     "launch": ("--processes P -- SCRIPT_OR_-m_MODULE ARGS...", "run a program in several processes"),
     "inspect": ("RUN", "list a run's checkpoints and metrics"),
     "report": ("RUN [RUN ...]", "write a page about a run, or compare runs"),
+    "digest": ("RUN [OTHER]", "print a checkpoint's digest, or name the first step and array at which two runs differ"),
     "export": ("RUN FILE", "write a run's weights as safetensors"),
     "doctor": ("", "show versions, devices and the cluster, and time a collective"),
 }

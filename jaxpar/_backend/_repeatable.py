@@ -14,6 +14,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import jaxlib
 
 from jaxpar._backend._convolution import CHANNELS_LAST
 
@@ -48,7 +49,12 @@ def repeatable_form(kind: str, equation: Any) -> Callable[..., jax.Array] | None
     return functools.partial(_in_real_parts, fn, result.dtype) if result.dtype.kind == "c" else fn
 
 
-def chip_of(device: Any) -> str:
+def source_of_bits(device: Any) -> dict[str, str]:
+    """What must stay the same about the machine."""
+    return {"chip": _chip_of(device), "jaxlib": jaxlib.__version__}
+
+
+def _chip_of(device: Any) -> str:
     """A CPU's kind is only "cpu", but its kernels follow its make and its instructions."""
     if device.platform != "cpu":
         return str(device.device_kind)
@@ -93,11 +99,18 @@ def _padded(x: jax.Array, padding: Any, dilation: Any) -> jax.Array:
 
 def _for_ynnpack(x: jax.Array, kernel: jax.Array, *, padding: Any, lhs_dilation: Any, **options: Any) -> jax.Array:
     """It takes no gaps between inputs, and no kernel or result that is larger than the input."""
+    (down, across), (_, width, _, outputs) = options["window_strides"], kernel.shape
+    is_narrow = max(x.shape[-1], outputs) < _FEWEST_CHANNELS
+    columns = ((x.shape[2] - 1) * lhs_dilation[1] + 1 + sum(padding[1]) - width) // across + 1
+    if is_narrow and 2 * outputs >= _FEWEST_CHANNELS and options["rhs_dilation"][1] == 1 and columns % 2 == 0:
+        # Two neighbouring results as one of twice the channels. That wastes less than channels of zeros do.
+        pair = [jnp.pad(kernel, [(0, 0), edges, (0, 0), (0, 0)]) for edges in ((0, across), (across, 0))]
+        options |= {"window_strides": (down, 2 * across), "padding": padding, "lhs_dilation": lhs_dilation}
+        return _for_ynnpack(x, jnp.concatenate(pair, -1), **options).reshape(len(x), -1, columns, outputs)
     sizes = zip(x.shape[1:3], kernel.shape[:2], padding, lhs_dilation, strict=True)
     if any(gaps > 1 or taps > size or min(edges) < 0 or sum(edges) >= taps for size, taps, edges, gaps in sizes):
         x, padding = jax.lax.optimization_barrier(_padded(x, padding, lhs_dilation)), ((0, 0), (0, 0))
-    outputs = kernel.shape[-1]
-    if max(x.shape[-1], outputs) < _FEWEST_CHANNELS:
+    if is_narrow:
         kernel = jnp.pad(kernel, [(0, 0)] * 3 + [(0, _FEWEST_CHANNELS - outputs)])
     x, kernel = jax.lax.optimization_barrier((x, kernel))
     y = jax.lax.conv_general_dilated(x, kernel, padding=padding, dimension_numbers=CHANNELS_LAST, **options)

@@ -10,6 +10,7 @@ from jaxpar._files._writing import strict_json
 from jaxpar.checkpoint._run_folder import versions
 
 _SETTINGS = ("shuffle", "drop_last", "precision", "matmul_precision", "accumulate", "ema")
+_OF_EXACT_RUNS = {"lanes": "number of exact lanes", "chip": "chip", "jaxlib": "jaxlib"}
 
 
 def changes_of(saved: Mapping[str, Any], config: Mapping[str, Any]) -> Iterator[str]:
@@ -17,6 +18,9 @@ def changes_of(saved: Mapping[str, Any], config: Mapping[str, Any]) -> Iterator[
     config = json.loads(strict_json(config))
     old, new = saved["settings"], config["settings"]
     yield from _differences({key: old[key] for key in _SETTINGS if key in old}, new)
+    for key in _OF_EXACT_RUNS if old.get("lanes") and new.get("lanes") else ["lanes"]:
+        if old.get(key) != new.get(key):
+            yield f"another {_OF_EXACT_RUNS[key]} ({old.get(key)} in the run, {new.get(key)} here), and so other bits"
     # Settings that are repeated in the metadata have been judged already.
     metadata = flat(saved.get("metadata") or {}, "metadata")
     own = {key: value for key, value in metadata.items() if key.rpartition(".")[2] not in old.keys() | new.keys()}

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from jaxpar import cluster
+from jaxpar._backend._repeatable import source_of_bits
 from jaxpar._errors import InputError, check_choice, check_count
 from jaxpar._files._writing import PathLike, strict_json
 from jaxpar.checkpoint._loading import constants_of, starting
@@ -161,6 +162,7 @@ class Trainer:
             "strategy": strategy,
             "fsdp_group": fsdp_group,
             "lanes": placement.lanes,
+            **(source_of_bits(placement.devices[0]) if exact else {}),
             "precision": precision,
             "matmul_precision": matmul_precision,
             "remat": remat,

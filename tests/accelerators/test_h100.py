@@ -168,3 +168,18 @@ def test_the_step_is_as_small_as_an_experts(name):
     figures = benchmark.compared(large_models.COMPARED[name], "h100:8")
 
     assert figures["memory ratio"] <= 1.1 and figures["bytes sent ratio"] <= 1.02
+
+
+@pytest.mark.parametrize("strategy", ["sharded", "fsdp"])
+def test_an_exact_step_moves_the_usual_bytes_and_lets_no_collective_add_floats(strategy):
+    exact, usual = (mlp(strategy=strategy, exact=exact).traffic for exact in (jaxpar.Exact(8), None))
+
+    assert sum(each.sent for each in exact) <= 1.1 * sum(each.sent for each in usual)
+    summed = {dtype for each in exact if "reduce" in each.kind for dtype, _ in each.arrays}
+    assert not summed & {"f32", "bf16"}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", large_models.COMPARED)
+def test_so_does_that_of_a_large_model(name):
+    assert benchmark.exactly(large_models.COMPARED[name], "h100:8")["bytes sent ratio"] <= 1.1

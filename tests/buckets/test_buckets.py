@@ -56,6 +56,7 @@ def test_everything_that_takes_a_folder_takes_a_bucket(cloud, request, tmp_path,
     capsys.readouterr()
     assert main(["inspect", run, "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["checkpoints"][-1]["step"] == 9
+    assert main(["digest", run, run]) == 0 and "step 9 of" in capsys.readouterr().out
 
     trainer.restore(6)
     trainer.fit(data, steps=7, log_every=1)

@@ -1,0 +1,50 @@
+"""What can't be exact is refused by name."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jaxpar
+from tests import toy
+from tests.exact.bits import trainer_on
+
+DATA = toy.make_data(21)
+
+
+@pytest.mark.parametrize("lanes", [0, -1, 2.5, "8", True, None])
+def test_lanes_must_be_a_count(lanes):
+    with pytest.raises(jaxpar.InputError, match="lanes"):
+        jaxpar.Exact(lanes)
+
+
+@pytest.mark.parametrize("exact", [8, True, False, jaxpar.Exact])
+def test_exact_must_be_the_option(exact):
+    with pytest.raises(jaxpar.InputError, match=r"must be a jaxpar\.Exact"):
+        trainer_on(1, exact=exact)
+
+
+def test_more_devices_than_lanes():
+    with pytest.raises(jaxpar.InputError, match=r"2 lanes can use at most 2 devices, but it has 4"):
+        trainer_on(4, lanes=2)
+
+
+def until_small(model, batch, ctx):
+    x = jax.lax.while_loop(lambda x: ctx.mean(x * x).max() > 0.5, lambda x: x / 2, batch["x"])
+    return toy.loss(model, batch | {"x": x})
+
+
+def if_positive(model, batch, ctx):
+    x = jax.lax.cond(batch["x"][0, 0] > 0, lambda x: x - ctx.mean(x), jnp.negative, batch["x"])
+    return toy.loss(model, batch | {"x": x})
+
+
+@pytest.mark.parametrize(("loss", "named"), [(until_small, "a while_loop"), (if_positive, "depends on the rows")])
+def test_a_sum_that_the_lanes_may_not_reach_together(loss, named):
+    with pytest.raises(jaxpar.InputError, match=rf"{named} \(.*test_refusals\.py:\d+.*{loss.__name__}"):
+        trainer_on(2, loss=loss).fit(DATA, steps=1)
+
+
+def test_a_step_inside_the_users_own_jit():
+    trainer = trainer_on(1)
+    with pytest.raises(jaxpar.InputError, match=r"your own jax\.jit"):
+        jax.jit(trainer.train_step)(trainer.state, next(trainer.batches(DATA)))
