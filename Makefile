@@ -45,6 +45,7 @@ lint: $(VENV)/.has-tools
 constraints:
 	uv pip compile pyproject.toml --universal --python-version 3.11 --no-header --no-annotate --quiet \
 		--extra dev --extra hub --extra video --extra regions --extra shards --extra plan --extra references \
+		--extra wandb --extra mlflow \
 		--extra meteor --output-file constraints.txt
 
 $(BIN)/python:
@@ -60,7 +61,7 @@ $(VENV)/.has-tools: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@ $(VENV)/.has-jaxpar
 
 $(VENV)/.has-references: $(VENV)/.has-tools
-	$(INSTALL) ".[references]" torch==2.13.0 --no-compile
+	$(INSTALL) ".[references,wandb,mlflow]" torch==2.13.0 --no-compile
 	touch $@
 
 $(VENV)/.has-plan: $(VENV)/.has-tools

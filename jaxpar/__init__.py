@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from jaxpar.cluster import init
     from jaxpar.metrics import Mean
     from jaxpar.parallel._exact._setting import Exact
-    from jaxpar.report import Callback, EarlyStopping
+    from jaxpar.report import Callback, EarlyStopping, MLflow, WandB
     from jaxpar.steps import Context, Ema, Penalty
     from jaxpar.trainer import Tolerance, Trainer
 
@@ -31,12 +31,14 @@ __all__ = [
     "Ema",
     "Exact",
     "InputError",
+    "MLflow",
     "Mean",
     "NonFiniteError",
     "Penalty",
     "Plan",
     "Tolerance",
     "Trainer",
+    "WandB",
     "check",
     "cluster",
     "data",
@@ -60,7 +62,7 @@ _HOMES = {
     "cluster": ("init",),
     "metrics": ("Mean",),
     "parallel._exact._setting": ("Exact",),
-    "report": ("Callback", "EarlyStopping"),
+    "report": ("Callback", "EarlyStopping", "MLflow", "WandB"),
     "steps": ("Context", "Ema", "Penalty"),
     "trainer": ("Tolerance", "Trainer"),
 }

@@ -38,6 +38,15 @@ def split_metrics(record: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, 
     return single, by_class
 
 
+def curve_values(kind: str, record: Mapping[str, Any]) -> dict[str, float]:
+    """A line's numbers under the names that TensorBoard and the trackers show, such as "train/loss"."""
+    return {
+        name if name.startswith("val/") or kind == "log" else f"{kind}/{name}": value
+        for name, value in record.items()
+        if name not in ("step", "epoch") and value is not None and (kind != "eval" or name.startswith("val/"))
+    }
+
+
 def find_metric(name: str, record: Mapping[str, float]) -> str:
     """The key that a user's name for a metric stands for: of the first validation set that has it, if there is any."""
     validated = any(key.startswith("val/") for key in record)

@@ -7,6 +7,7 @@ from typing import Any
 
 from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._log import Log
+from jaxpar.report._records import curve_values
 
 
 class EventFile:
@@ -24,11 +25,7 @@ class EventFile:
             self._write(step=step + 1, session_log={"status": event_pb2.SessionLog.START})
 
     def add(self, kind: str, record: Mapping[str, Any]) -> None:
-        scalars = [
-            {"tag": name if name.startswith("val/") or kind == "log" else f"{kind}/{name}", "simple_value": value}
-            for name, value in record.items()
-            if name not in ("step", "epoch") and value is not None and (kind != "eval" or name.startswith("val/"))
-        ]
+        scalars = [{"tag": name, "simple_value": value} for name, value in curve_values(kind, record).items()]
         self._write(step=int(record["step"]), summary={"value": scalars})
 
     def _write(self, **fields: Any) -> None:
