@@ -21,6 +21,7 @@ Name = Literal[
     "exact",
     "processes",
     "checkpoint",
+    "growth",
     "start",
     "jpeg",
     "loading",

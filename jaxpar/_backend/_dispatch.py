@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 _STRETCH_STEPS = 16
 _SHORT_OPERATIONS = 1e9  # About ten milliseconds of a CPU.
 _SMALL_BATCH_BYTES = 1 << 19  # On one device.
+_SMALL_METRICS_BYTES = 1 << 18
+_FEW_ARRAYS = 512  # XLA takes quadratic time to compile a loop over many more.
 
 
 class Dispatcher:
@@ -34,17 +36,23 @@ class Dispatcher:
 
     def room(self, state: PyTree, batch: "Batch") -> int:
         """How many host batches like this one a dispatch takes at most."""
-        size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(batch))
-        if not self._stretches or size > _SMALL_BATCH_BYTES * len(self._placement.devices):
+        if not self._stretches or len(jax.tree.leaves(state)) > _FEW_ARRAYS:
             return 1
-        program = self._step.trace(state, self._placement.place_rows(batch)).jaxpr
-        return _STRETCH_STEPS if self._is_short(program.jaxpr) else 1
+        if _bytes_of(batch) > _SMALL_BATCH_BYTES * len(self._placement.devices):
+            return 1
+        traced = self._step.trace(state, self._placement.place_rows(batch))
+        is_small = _bytes_of(traced.out_info[1]) <= _SMALL_METRICS_BYTES  # A stretch holds those of all its steps.
+        return _STRETCH_STEPS if is_small and self._is_short(traced.jaxpr.jaxpr) else 1
 
     def run(self, state: PyTree, batches: Sequence["Batch"], room: int) -> tuple[PyTree, PyTree]:
         """The state after these steps, and their metrics, which have a leading axis if `room` is above 1."""
         if room == 1:
             return self._step(state, self._placement.place_rows(batches[0]))
         return self._stretch(state, self._placement.place_stacked(batches, room), np.int32(len(batches)))
+
+
+def _bytes_of(tree: PyTree) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def is_short(step: core.Jaxpr) -> bool:

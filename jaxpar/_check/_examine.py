@@ -13,7 +13,7 @@ from jaxpar._check._report import CheckReport, Outcome
 from jaxpar._check._subject import Subject
 from jaxpar._errors import InputError, shorten
 from jaxpar._trees import named_leaves
-from jaxpar.metrics._totals import to_lists
+from jaxpar.metrics._totals import to_vectors
 from jaxpar.parallel._placement import Placement
 from jaxpar.steps._compiled import Steps
 from jaxpar.steps._precision import Precision
@@ -64,6 +64,6 @@ def _real_step(subject: Subject, devices: Sequence[Any]) -> tuple[Any, Callable[
     def run() -> dict[str, np.ndarray]:
         with forward.precision.scope():
             after, totals = compiled(state, batch)
-        return named_leaves(jax.device_get(after)) | {"the metrics": np.concatenate(to_lists(totals))}
+        return named_leaves(jax.device_get(after)) | {"the metrics": np.concatenate(to_vectors(totals))}
 
     return compiled, run

@@ -46,12 +46,13 @@ class Feed:
             raise InputError("A mixture has no epochs, so fit would never end. Pass steps=.")
         self._schedule, self._loader, self._limit = schedule, loader, limit
         self.pause, self.name_of = loader.pause, loader.name_of
+        first_epoch_steps = schedule.epoch_steps(0)
         self._step, (self.epoch, self._number) = step, schedule.locate(step, stored)
         self._epoch_steps = schedule.epoch_steps(self.epoch)
         self._resume = stored if stored and stored["step"] == step else {}
         self.identity: dict[str, Any] = {
             "data_length": schedule.length,
-            "epoch_steps": schedule.epoch_steps(0) if self.epoch else self._epoch_steps,
+            "epoch_steps": first_epoch_steps,
             "shuffle": schedule.shuffle,
             "drop_last": schedule.drop_last,
             **({"files": loader.files} if loader.files else {}),
@@ -63,8 +64,9 @@ class Feed:
 
     @property
     def position(self) -> dict[str, Any]:
-        """As JSON. Only an iterable needs more than the step to find it again."""
-        return {**self._resume, "step": self._step, "epoch": self.epoch, "number": self._number}
+        """As JSON. The step alone leads there too, but with a sampler or an iterable only through all earlier epochs."""
+        place = {"step": self._step, "epoch": self.epoch, "number": self._number}
+        return {**self._resume, **place, "first_epoch_steps": self.identity["epoch_steps"]}
 
     def follow(self, earlier: dict[str, Any]) -> None:
         """Warns if the steps taken under the `earlier` identity count as another number of epochs now."""

@@ -1,5 +1,6 @@
 """From a step's number to its examples. Everything here is pure, so the step number is all the state a run needs."""
 
+import functools
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -89,7 +90,7 @@ class Schedule(ABC):
     def locate(self, step: int, stored: Mapping[str, Any] | None = None) -> tuple[int, int]:
         """The epoch of a step counted from the start of the run, and its place in that epoch.
 
-        `stored` is a feed's last position, which spares an iterable the replay.
+        `stored` is a feed's last position, which spares an iterable the replay and a sampler its earlier epochs.
         """
 
     @abstractmethod
@@ -107,12 +108,17 @@ class SizedSchedule(Schedule):
     def __init__(self, blocks: Blocks | None, *settings: Any) -> None:
         super().__init__(*settings)
         self._blocks = blocks
+        # A sampler may take minutes, so it is asked once for an epoch.
+        self._sampled = functools.lru_cache(maxsize=1)(functools.partial(_sample, self.sampler, self.seed))
+        self._counts: dict[int, int] = {}
 
     def describe(self) -> str:
         return f"{self.length} examples"
 
     def epoch_steps(self, epoch: int) -> int:
-        return len(self._steps(epoch, None))
+        if epoch not in self._counts:
+            self._counts[epoch] = len(self._steps(epoch, None))
+        return self._counts[epoch]
 
     def _order(self, epoch: int) -> Permutation | LaneOrder | None:
         if not self.shuffle or self.sampler is not None:
@@ -129,17 +135,15 @@ class SizedSchedule(Schedule):
                     f"{self.batch_size}. Lower the batch size or keep the last batch."
                 )
             return _EvenBatches(self.length, self.batch_size, self.drop_last, order)
-        steps: Any = self.sampler(self.seed, epoch)
-        if not (hasattr(steps, "__len__") and hasattr(steps, "__getitem__")):
-            steps = list(steps)
-        if not len(steps):
-            raise InputError(f"The sampler gave no step for epoch {epoch}. It must give at least one index array.")
-        return steps
+        return self._sampled(epoch)
 
     def locate(self, step: int, stored: Mapping[str, Any] | None = None) -> tuple[int, int]:
         if self.sampler is None:
             return divmod(step, self.epoch_steps(0))
         epoch = 0
+        # A position that was counted in epochs of another length says nothing about this sampler's.
+        if stored and stored["step"] <= step and stored.get("first_epoch_steps") == self.epoch_steps(0):
+            epoch, step = stored["epoch"], stored["number"] + step - stored["step"]
         while step and step >= (steps := self.epoch_steps(epoch)):
             epoch, step = epoch + 1, step - steps
         return epoch, step
@@ -197,3 +201,12 @@ class SizedSchedule(Schedule):
                 f"Indices are integers from 0 to {self.length - 1}."
             )
         return indices.astype(np.int64)
+
+
+def _sample(sampler: Any, seed: int, epoch: int) -> Sequence[Any]:
+    steps = sampler(seed, epoch)
+    if not (hasattr(steps, "__len__") and hasattr(steps, "__getitem__")):
+        steps = list(steps)
+    if not len(steps):
+        raise InputError(f"The sampler gave no step for epoch {epoch}. It must give at least one index array.")
+    return steps

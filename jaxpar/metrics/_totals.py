@@ -47,6 +47,7 @@ class _Index:
 
 
 _EXAMPLES, _SKIPPED, _FAULTS = range(3)
+_FEW_SUMS = 1 << 16
 
 
 @jax.tree_util.register_pytree_node_class
@@ -71,10 +72,7 @@ class Totals(Mapping[str, float]):
     def __add__(self, other: "Totals") -> "Totals":
         if not isinstance(other, Totals):
             return NotImplemented
-        if self._index is not other._index and self._index != other._index:
-            raise InputError("These steps give metrics of different names or shapes, so they can't be added.")
-        (floats, counts), (more_floats, more_counts) = self._vectors, other._vectors
-        return _on_host(self._index, floats + more_floats, counts + more_counts)
+        return add_into(add_into(None, self), other)
 
     def __radd__(self, other: object) -> "Totals":
         return self if other is None or other == 0 else NotImplemented
@@ -93,13 +91,16 @@ class Totals(Mapping[str, float]):
 
     @cached_property
     def _vectors(self) -> tuple[np.ndarray, np.ndarray]:
-        counts = np.asarray(self._counts).astype(np.int64, copy=False)
+        """Short ones are widened, since sums of one type are quicker. Long ones aren't worth a copy."""
+        floats, counts = np.asarray(self._floats), np.asarray(self._counts)
+        if floats.size + counts.size <= _FEW_SUMS:
+            floats, counts = floats.astype(np.float64), counts.astype(np.int64)
         if self._estimates is not None:
-            counts = counts.copy()
+            counts = counts.astype(np.int64)
             places = np.concatenate([np.arange(start, start + size) for start, size in self._index.estimated])
             turns = np.round((np.asarray(self._estimates, np.float64) - counts[..., places]) / 2**32)
             counts[..., places] += turns.astype(np.int64) << 32
-        return np.asarray(self._floats).astype(np.float64, copy=False), counts
+        return floats, counts
 
     @cached_property
     def _values(self) -> dict[str, float]:
@@ -107,8 +108,8 @@ class Totals(Mapping[str, float]):
         counts = self._vectors[1]
         examples = int(counts[_EXAMPLES])
         values = {"loss": 0.0 if examples else math.nan}
-        for entry, sums in unpack(self):
-            result = entry.finish(sums)
+        for entry in self._index.entries:
+            result = entry.finish(_sums_of(self, entry))
             if entry.is_term:
                 for name in dict.fromkeys(("loss", entry.named("loss"))):
                     values[name] = values.get(name, 0.0 if examples else math.nan) + result
@@ -124,16 +125,30 @@ class Totals(Mapping[str, float]):
 
 
 def _on_host(index: _Index, floats: np.ndarray, counts: np.ndarray, norms: Any = None) -> Totals:
-    """From vectors that are in 64 bits already. The journal makes three of these for each step."""
     totals = Totals(index, floats, counts, None, norms)
     totals._vectors = floats, counts
     return totals
+
+
+def add_into(total: Totals | None, step: Totals) -> Totals:
+    """Like `total + step`, in place: a confusion matrix may have millions of cells. Start with None."""
+    floats, counts = step._vectors
+    if total is None:
+        return _on_host(step._index, floats.astype(np.float64), counts.astype(np.int64))
+    if total._index is not step._index and total._index != step._index:
+        raise InputError("These steps give metrics of different names or shapes, so they can't be added.")
+    total._floats += floats
+    total._counts += counts
+    vars(total).pop("_values", None)
+    return total
 
 
 def _named_numbers(name: str, result: Any) -> Iterator[tuple[str, float]]:
     if isinstance(result, Mapping):
         for key, value in result.items():
             yield from _named_numbers(name if key == "" else f"{name}/{key}", value)
+    elif isinstance(result, np.ndarray) and result.ndim == 1 and result.dtype.kind in "biuf":
+        yield from ((f"{name}/{place}", number) for place, number in enumerate(result.astype(float).tolist()))
     elif isinstance(result, list | tuple) or np.ndim(result):
         yield from _named_numbers(name, dict(enumerate(result)))
     else:
@@ -196,13 +211,16 @@ def of_phases(parts: Mapping[str | None, Totals]) -> Totals:
 
 def unpack(totals: Totals) -> Iterator[tuple[_Entry, PyTree]]:
     """On the host, each term and metric with its unfinished sums."""
-    floats, counts = totals._vectors
-    for entry in totals._index.entries:
-        leaves = [
-            (counts if counted else floats)[start : start + math.prod(shape)].reshape(shape)
-            for counted, start, shape in entry.leaves
-        ]
-        yield entry, jax.tree.unflatten(entry.structure, leaves)
+    return ((entry, _sums_of(totals, entry)) for entry in totals._index.entries)
+
+
+def _sums_of(totals: Totals, entry: _Entry) -> PyTree:
+    """Copies in 64 bits, which a `finish` is free to change."""
+    leaves = [
+        totals._vectors[counted][start : start + math.prod(shape)].reshape(shape).astype("i8" if counted else "f8")
+        for counted, start, shape in entry.leaves
+    ]
+    return jax.tree.unflatten(entry.structure, leaves)
 
 
 def unless_skipped(totals: Totals, applied: jax.Array, norms: jax.Array) -> Totals:
@@ -238,15 +256,16 @@ def check_faults(totals: Totals) -> None:
             raise InputError(f"The metric {name!r} met {count} {text}")
 
 
-def to_lists(totals: Totals) -> list[list[float]]:
-    return [vector.tolist() for vector in totals._vectors]
+def to_vectors(totals: Totals) -> list[np.ndarray]:
+    """Not copies: `add_into` goes on changing them."""
+    return list(totals._vectors)
 
 
-def from_lists(lists: PyTree, like: Totals) -> Totals | None:
+def from_vectors(stored: PyTree, like: Totals) -> Totals | None:
     """Stored sums, laid out like `like`; None if the metrics have changed since."""
-    if [len(values) for values in lists] != [len(vector) for vector in like._vectors]:
+    if [len(values) for values in stored] != [len(vector) for vector in like._vectors]:
         return None
-    return Totals(like._index, np.array(lists[0], np.float64), np.array(lists[1], np.int64))
+    return _on_host(like._index, np.array(stored[0], np.float64), np.array(stored[1], np.int64))
 
 
 def with_reading(totals: Totals, name: str, value: jax.Array, phase: str | None = None) -> Totals:
@@ -260,4 +279,5 @@ def with_reading(totals: Totals, name: str, value: jax.Array, phase: str | None 
 
 
 def readings(totals: Totals) -> dict[str, float]:
-    return {entry.named(entry.name): divide(sums) for entry, sums in unpack(totals) if entry.is_reading}
+    entries = (entry for entry in totals._index.entries if entry.is_reading)
+    return {entry.named(entry.name): divide(_sums_of(totals, entry)) for entry in entries}

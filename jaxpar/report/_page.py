@@ -17,7 +17,7 @@ GENERATOR = '<meta name="generator" content="jaxpar">'
 
 Runs = Mapping[str, RunSummary]
 
-_LONGEST_CELL, _MOST_OPEN_ROWS = 300, 40
+_LONGEST_CELL, _MOST_OPEN_ROWS, _MOST_CELLS = 300, 40, 20_000
 
 
 def read_runs(folders: Sequence[PathLike | Location]) -> dict[str, RunSummary]:
@@ -122,7 +122,11 @@ def _by_class(runs: Runs) -> Iterator[str]:
             tables.setdefault(tuple(values), {})[f"{title} at step {run.best['step']}"] = values
     for classes, columns in tables.items():
         state = " open" * (len(classes) <= _MOST_OPEN_ROWS)
-        yield f"<details{state}><summary>{len(classes):,} rows</summary>{_columns(columns)}</details>"
+        rows, label = classes[: _MOST_CELLS // len(tables) // (1 + len(columns))], f"{len(classes):,} rows"
+        if len(rows) < len(classes):
+            label = f"The first {len(rows):,} of {label}; metrics.jsonl has all"
+        shown = {title: {name: values[name] for name in rows} for title, values in columns.items()}
+        yield f"<details{state}><summary>{label}</summary>{_columns(shown)}</details>"
 
 
 def _settings(runs: Runs) -> str:

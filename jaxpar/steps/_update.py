@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -22,6 +22,7 @@ from jaxpar.steps._review import faults_of_results, faults_of_state
 from jaxpar.steps._state import Ema, TrainState
 
 _log = logging.getLogger("jaxpar")
+_BUNDLE_ARRAYS, _SMALL_SIZE = 32, 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Update:
             before = so_far()
             sums, stats = Gradients(self.forward, phase)(before, batch)
             # Squares, because a gradient whose square overflows would ruin Adam's second moment for good.
-            squares = sum(jnp.sum(gradient * gradient.conj()).real for gradient in sums.gradients.values())
+            squares = jnp.stack([jnp.sum(each * each.conj()).real for each in _bundled(sums.gradients.values())]).sum()
             finite += [jnp.isfinite(sums.loss), jnp.isfinite(squares), *_stay_finite(stats, before.stats)]
             results[phase.name] = sums.totals
             norms.append(jnp.sqrt(squares))
@@ -117,7 +118,21 @@ def _optimized(phase: Phase, state: TrainState, sums: Sums, stats: Weights) -> T
 
 def _stay_finite(new: Weights, old: Weights) -> list[jax.Array]:
     """A constant such as an attention mask may hold infinities; only what turns non-finite counts."""
-    return [(jnp.isfinite(value) | (value == old[name])).all() for name, value in new.items()]
+    pairs = zip(_bundled(new.values()), _bundled(old[name].astype(new[name].dtype) for name in new), strict=True)
+    return [(jnp.isfinite(now) | (now == was)).all() for now, was in pairs]
+
+
+def _bundled(arrays: Iterable[jax.Array]) -> list[jax.Array]:
+    """Stacks small arrays that are alike. A reduction for each of thousands would triple the time to compile."""
+    alike: dict[Any, list[jax.Array]] = {}
+    for array in arrays:
+        alike.setdefault((array.shape, array.dtype), []).append(array)
+    bundles = []
+    for group in alike.values():
+        count = _BUNDLE_ARRAYS if group[0].size <= _SMALL_SIZE else 1
+        for start in range(0, len(group), count):
+            bundles.append(group[start] if count == 1 else jnp.stack(group[start : start + count]))
+    return bundles
 
 
 def _typed_like(old: TrainState, new: TrainState) -> TrainState:

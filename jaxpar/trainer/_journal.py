@@ -14,13 +14,14 @@ from jaxpar.data._feed import Feed
 from jaxpar.data._loader import Loaded
 from jaxpar.metrics._totals import (
     Totals,
+    add_into,
     by_step,
     check_faults,
-    from_lists,
+    from_vectors,
     gradient_norms,
     readings,
     skipped_steps,
-    to_lists,
+    to_vectors,
 )
 from jaxpar.report._progress import ProgressReport
 from jaxpar.report._records import summary
@@ -152,10 +153,11 @@ class Journal:
         if progress.skipped_in_a_row:
             self._skips.see(self._step, loaded, progress.skipped_in_a_row)
         if self._latest is None:
-            self._sums: dict[str, Any] = {span: from_lists(sums, totals) for span, sums in self._progress.sums.items()}
+            self._sums: dict[str, Any] = {span: from_vectors(sums, totals) for span, sums in progress.sums.items()}
+            progress.sums = {}
         self._latest = totals
         for span in ("epoch", "interval"):
-            self._sums[span] = self._sums.get(span) + totals
+            self._sums[span] = add_into(self._sums.get(span), totals)
         if self._step % self._log_every == 0:
             record = self._record(self._sums.pop("interval"))
             self._report.line(record)
@@ -190,7 +192,7 @@ class Journal:
         progress.epoch, progress.unreadable = self.epoch, sorted(self.unreadable.reasons.items())
         progress.position = self.position
         if self._latest is not None:
-            progress.sums = {span: to_lists(totals) for span, totals in self._sums.items()}
+            progress.sums = {span: to_vectors(totals) for span, totals in self._sums.items()}
             # The sums are missing if an error came with an epoch's first step.
             recorded = "epoch" not in self._sums or [self._step] == [x["step"] for x in self._history.recent[-1:]]
             progress.unfinished = None if recorded else self._record(self._sums["epoch"])

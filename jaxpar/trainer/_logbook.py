@@ -13,6 +13,7 @@ from jaxpar.report._callbacks import Callbacks
 from jaxpar.report._records import summary
 from jaxpar.trainer._saver import NoFolder
 
+_MANY_VALUES = 100_000
 _log = logging.getLogger("jaxpar")
 
 
@@ -34,6 +35,7 @@ class Logbook:
         self._saver, self._config = saver, config
         self._trackers = callbacks.trackers if cluster.rank() == 0 else []
         self._is_watched, self._is_open = bool(callbacks.hooks["on_log"]), False
+        self._has_warned = False
         self.undelivered: list[dict[str, Any]] = []
 
     def open(self) -> None:
@@ -48,6 +50,13 @@ class Logbook:
 
     def add(self, kind: str, record: Mapping[str, Any]) -> None:
         self.open()
+        if len(record) > _MANY_VALUES and not self._has_warned:
+            self._has_warned = True
+            _log.warning(
+                "Each logged line has %d numbers, such as %r, which is slow and fills the disk. "
+                "Give that metric a finish= that reduces it.",
+                *(len(record), list(record)[len(record) // 2]),
+            )
         self._saver.log(kind, record)
         for tracker in self._trackers:
             tracker._add(kind, record)

@@ -26,7 +26,7 @@ from jaxpar.data._loader import Collate, Loaded
 from jaxpar.data._samplers import Plan, Sampler
 from jaxpar.data._schedules import digest
 from jaxpar.data._sources import as_source
-from jaxpar.metrics._totals import Totals, check_faults
+from jaxpar.metrics._totals import Totals, add_into, check_faults
 from jaxpar.parallel._batch import layout_of
 from jaxpar.report._progress import ProgressReport
 from jaxpar.steps._forward import Call
@@ -57,7 +57,7 @@ class Pass:
         def merge(_: Loaded, totals: Totals) -> None:
             nonlocal merged
             check_faults(totals)
-            merged += totals
+            merged = add_into(merged, totals)
 
         steps = self._engine.steps
         self._run("evaluate", partial(steps.score, state), steps.eval_calls, self._schedule.single_pass(), 0, merge)
