@@ -45,8 +45,7 @@ lint: $(VENV)/.has-tools
 constraints:
 	uv pip compile pyproject.toml --universal --python-version 3.11 --no-header --no-annotate --quiet \
 		--extra dev --extra hub --extra video --extra regions --extra shards --extra plan --extra references \
-		--extra wandb --extra mlflow \
-		--extra meteor --output-file constraints.txt
+		--extra wandb --extra mlflow --extra meteor --output-file constraints.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxpar needs Python 3.11 or later: make PYTHON=...")'

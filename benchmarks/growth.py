@@ -3,11 +3,11 @@
 import functools
 import json
 import multiprocessing
+import resource
 import statistics
+import sys
 import tempfile
 import time
-import resource
-import sys
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -53,7 +53,9 @@ def first_fit(arrays: int, optimizer: optax.GradientTransformation) -> dict[str,
     return {"CPU seconds": ours, "by hand": by_hand, "ratio": ours / by_hand, "target below": 2}
 
 
-def _trainer(out: Path, metrics: Callable[[jax.Array], dict[str, Any]] = lambda _: {}, **options: Any) -> jaxpar.Trainer:
+def _trainer(
+    out: Path, metrics: Callable[[jax.Array], dict[str, Any]] = lambda _: {}, **options: Any
+) -> jaxpar.Trainer:
     def loss(weights: jax.Array, batch: Any) -> Any:
         error = (batch["x"] @ weights["w"]) ** 2
         return error, metrics(error)
@@ -110,7 +112,9 @@ def confusion(folder: Path, classes: int, finish: Any) -> dict[str, float]:
     _trainer(folder / "plain").fit(data, epochs=1, val=data)
     before = _peak_mb()
     saves = jaxpar.Checkpoints(every_steps=3)
-    _trainer(folder / "run", metrics, checkpoints=saves).fit(data, epochs=2 if finish else 1, val=data if finish else None)
+    _trainer(folder / "run", metrics, checkpoints=saves).fit(
+        data, epochs=2 if finish else 1, val=data if finish else None
+    )
     return {"more MB at the peak": _peak_mb() - before, "page MB": (folder / "run/report.html").stat().st_size / 1e6}
 
 
@@ -138,5 +142,7 @@ def run(rounds: int) -> list[Figures]:
     found.append(Figures("a confusion matrix of 1,000 classes, with no finish", apart(confusion, 1000, None)))
     for name, optimizer in {"SGD": optax.sgd(1e-3), "Adam": optax.adam(1e-3)}.items():
         first_fit(2, optimizer)  # Imports are no part of it.
-        found += [Figures(f"first fit, {arrays:,} arrays, {name}", first_fit(arrays, optimizer)) for arrays in (200, 2000)]
+        found += [
+            Figures(f"first fit, {arrays:,} arrays, {name}", first_fit(arrays, optimizer)) for arrays in (200, 2000)
+        ]
     return found

@@ -6,6 +6,7 @@ import math
 import os
 import reprlib
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ _DEVICES_TO_CHECK = 4
 _STEP_SETTINGS = ("batch_size", "strategy", "fsdp_group", "seed", "precision", "matmul_precision", "remat")
 _STEP_OPTIONS = ("sampler", "collate", "trainable", "scalars", "ema", "after_step")
 _MODEL_FACTS = ("arch", "width", "encoder", "decoder", "pretrained", "layout", "stem_relu", "shift_every")
+_TRACKERS = {"wandb": jaxpar.WandB, "mlflow": jaxpar.MLflow}
 _XLA_COUNT_FLAG = "xla_force_host_platform_device_count"
 
 
@@ -132,6 +134,7 @@ def _require_devices(devices: int | None) -> None:
 
 def _train(name: str, experiment: Experiment[Any], out: str | None) -> dict[str, float]:
     settings = experiment.settings
+    trackers = [_TRACKERS[settings.track]()] if settings.track else []
     if out is None:
         log.info("Nothing will be saved: give --out DIR to keep the run.")
     elif holds_results(out):
@@ -149,6 +152,7 @@ def _train(name: str, experiment: Experiment[Any], out: str | None) -> dict[str,
         experiment,
         lambda: experiment.initial_model(nnx.Rngs(settings.seed)),
         experiment.optimizer(_run_length(settings, train, fit_options)),
+        trackers=trackers,
         out=out,
         start_from=settings.start_from,
         accumulate=settings.accumulate,
@@ -248,9 +252,13 @@ def _export(name: str, experiment: Experiment[Any], model: nnx.Module) -> dict[s
 
 
 def _trainer(
-    experiment: Experiment[Any], model: Any, optimizer: optax.GradientTransformation, **options: Any
+    experiment: Experiment[Any],
+    model: Any,
+    optimizer: optax.GradientTransformation,
+    trackers: Sequence[Any] = (),
+    **options: Any,
 ) -> jaxpar.Trainer:
-    settings = experiment.settings
+    settings, own = experiment.settings, experiment.trainer_options()
     workers = experiment.default_workers() if settings.workers is None else settings.workers
     return jaxpar.Trainer(
         model,
@@ -261,7 +269,7 @@ def _trainer(
         tolerance=jaxpar.Tolerance(unreadable_examples=settings.skip_unreadable),
         **_step_settings(settings),
         **options,
-        **experiment.trainer_options(),
+        **own | {"callbacks": [*own.get("callbacks", ()), *trackers]},
     )
 
 

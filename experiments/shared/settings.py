@@ -46,6 +46,7 @@ class Settings:
         "predictions",
         "to",
         "overwrite",
+        "track",
         "profile",
         "compilation_cache",
         "cloud_tpu",
@@ -97,6 +98,8 @@ class Settings:
     """Leave out, and list, up to this many examples that can't be read."""
     log_every: int = 50
     """Steps between lines of metrics.jsonl."""
+    track: Literal["wandb", "mlflow"] | None = None
+    """Also send those lines to this tracker. Its own environment variables name the server and the project."""
     eval_every_epochs: int = 1
     """Epochs between validations."""
     eval_every_steps: int | None = None

@@ -10,6 +10,7 @@ import numpy as np
 import tyro
 
 from jaxpar._errors import InputError
+from jaxpar.checkpoint._bucket import SCHEMES
 from jaxpar.checkpoint._run_folder import read_config
 from jaxpar.checkpoint._weights import find_weights
 
@@ -32,6 +33,8 @@ def export(run: str, file: Path, /, checkpoint: str | None = None, ema: Flag = F
         ema: Export the moving average of the weights.
         overwrite: Replace the file if it exists.
     """
+    if file.as_posix().startswith(tuple(f"{scheme}:/" for scheme in SCHEMES)):
+        raise InputError(f"export writes to a disk. Name a file such as {file.name}, and copy that to the bucket.")
     if file.is_dir():
         raise InputError(f"{file} is a folder. Name the file, such as {file / 'model.safetensors'}.")
     if file.suffix.lower() in _OTHER_FORMATS:

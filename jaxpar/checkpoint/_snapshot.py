@@ -30,7 +30,10 @@ class Snapshot:
         read_config(run)
         catalog = Catalog(Location.of(run))
         manifest = catalog.choose(which)
-        reader, names = Reader(catalog, manifest), sorted(manifest["arrays"], key=lambda x: (not x.startswith(WEIGHTS), x))
+        reader, names = (
+            Reader(catalog, manifest),
+            sorted(manifest["arrays"], key=lambda x: (not x.startswith(WEIGHTS), x)),
+        )
         return cls(manifest["step"], {name: _digest(reader.whole(name)) for name in names}, reader)
 
     @property

@@ -16,6 +16,7 @@ from jaxpar.checkpoint import _bucket, _log
 from jaxpar.checkpoint._location import Location
 from tests.buckets.servers import BUCKET
 from tests.core.test_reruns import ONES, line
+from tests.experiments.shared import commands
 from tests.toy import Net, assert_close, logits_of, make_data, make_trainer, weights
 
 pytestmark = pytest.mark.external
@@ -51,6 +52,7 @@ def test_everything_that_takes_a_folder_takes_a_bucket(cloud, request, tmp_path,
 
     assert main(["export", run, "model.safetensors", "--checkpoint", "latest"]) == 0
     assert_close(load_file("model.safetensors"), weights(trainer.model), atol=0)
+    assert main(["export", run, f"{folder}/model.safetensors"]) == 2 and "to a disk" in capsys.readouterr().err
     assert main(["report", run]) == 0
     assert b"val/accuracy" in (Location.of(run) / "report.html").read()
     capsys.readouterr()
@@ -62,6 +64,20 @@ def test_everything_that_takes_a_folder_takes_a_bucket(cloud, request, tmp_path,
     trainer.fit(data, steps=7, log_every=1)
     assert logged_steps(run) == list(range(1, 8))
     assert (Location.of(run) / "checkpoints" / "set-aside").names() == ["9.1"]
+
+
+def test_an_experiment_trains_resumes_and_evaluates_in_a_bucket(s3, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    digits = ("--devices", 1, "--epochs", 1, "--batch-size", 256)
+    commands.run(capsys, "digits", *digits, "--steps", 2, "--out", s3)
+    scores = commands.run(capsys, "digits", *digits, "--out", s3)
+
+    assert scores == commands.run(capsys, "digits", *digits) and not list(tmp_path.iterdir())
+    assert commands.run(capsys, "digits", "eval", "--out", s3, "--checkpoint", "latest", "--devices", 1) == scores
+    assert commands.run(capsys, "digits", "predict", "--out", s3)["predictions"] == "predictions"
+    assert "on a disk" in commands.refusal(capsys, "digits", "predict", "--out", s3, "--predictions", f"{s3}-rows")
+    started = commands.run(capsys, "digits", *digits, "--start-from", f"{s3}/checkpoints/5")
+    assert started["loss"] < scores["loss"]
 
 
 def test_a_wrong_bucket_fails_before_the_first_step(relay):

@@ -34,7 +34,9 @@ def convolution(rng, large):
     taps, gaps = rng.integers(1, 4, axes), rng.integers(1, 3, axes)
     options = {
         "window_strides": rng.integers(1, 3, axes).tolist(),
-        "padding": [(int(gap * (tap - 1) - rng.integers(2)), int(rng.integers(3))) for tap, gap in zip(taps, gaps, strict=True)],
+        "padding": [
+            (int(gap * (tap - 1) - rng.integers(2)), int(rng.integers(3))) for tap, gap in zip(taps, gaps, strict=True)
+        ],
         "lhs_dilation": rng.choice([1, 1, 2], axes).tolist(),
         "rhs_dilation": gaps.tolist(),
         "feature_group_count": groups,
@@ -60,7 +62,9 @@ def total(rng, large):
 def case(seed, *, large, dtype=np.float32):
     rng = np.random.default_rng(seed)
     fn, shapes = (convolution, product, total)[seed % 3](rng, large)
-    inputs = [rng.normal(size=shape) + (1j * rng.normal(size=shape) if dtype == np.complex64 else 0) for shape in shapes]
+    inputs = [
+        rng.normal(size=shape) + (1j * rng.normal(size=shape) if dtype == np.complex64 else 0) for shape in shapes
+    ]
     return with_gradients(fn), [x.astype(dtype) for x in inputs]
 
 

@@ -37,7 +37,7 @@ class Run:
             fault = Fault.draw(self._rng, topology[0])
             self.starts.append(start := Start(self._out, *topology, self._rng.choice(STRATEGIES), fault))
             self._wake_the_frozen(start)
-            start.wait(lambda: start.is_left_frozen)  # noqa: B023
+            start.wait(lambda: start.is_left_frozen)
             self._check(start)
             if not start.is_over:
                 self._frozen = start
