@@ -258,7 +258,8 @@ def _trainer(
     trackers: Sequence[Any] = (),
     **options: Any,
 ) -> jaxpar.Trainer:
-    settings, own = experiment.settings, experiment.trainer_options()
+    settings, own = experiment.settings, dict(experiment.trainer_options())
+    own["callbacks"] = [*own.get("callbacks", ()), *trackers]
     workers = experiment.default_workers() if settings.workers is None else settings.workers
     return jaxpar.Trainer(
         model,
@@ -269,7 +270,7 @@ def _trainer(
         tolerance=jaxpar.Tolerance(unreadable_examples=settings.skip_unreadable),
         **_step_settings(settings),
         **options,
-        **own | {"callbacks": [*own.get("callbacks", ()), *trackers]},
+        **own,
     )
 
 

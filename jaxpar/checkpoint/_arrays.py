@@ -85,10 +85,12 @@ def write(folder: Path, share: Mapping[str, np.ndarray]) -> dict[str, int]:
     from etils import epath
 
     with private_names_of("orbax-checkpoint"):
+        # The second is never used, but without it Orbax warns at every save.
+        types = (np.ndarray, _OnAnyHost()), (jax.Array, ocp.type_handlers.ArrayHandler(array_metadata_store=None))
         handler = ocp.PyTreeCheckpointHandler(
             use_zarr3=True,
-            multiprocessing_options=ocp.options.MultiprocessingOptions(primary_host=None),
-            type_handler_registry=ocp.type_handlers.create_type_handler_registry((np.ndarray, _OnAnyHost())),
+            multiprocessing_options=ocp.options.MultiprocessingOptions(primary_host=ocp.multihost.process_index()),
+            type_handler_registry=ocp.type_handlers.create_type_handler_registry(*types),
         )
         chunks = dict.fromkeys(share, ocp.SaveArgs(chunk_byte_size=_CHUNK_BYTES))
         arguments = ocp.args.PyTreeSave(dict(share), save_args=chunks, ocdbt_target_data_file_size=_FILE_BYTES)

@@ -118,7 +118,7 @@ class Location(ABC):
 
 def crc32(file: BinaryIO) -> int:
     checksum = 0
-    while block := file.read(1 << 22):
+    while block := file.read(1 << 20):
         checksum = zlib.crc32(block, checksum)
     return checksum
 

@@ -64,7 +64,7 @@ class Feed:
 
     @property
     def position(self) -> dict[str, Any]:
-        """As JSON. The step alone leads there too, but with a sampler or an iterable only through all earlier epochs."""
+        """As JSON. The step alone leads there too, but a sampler or an iterable would replay all earlier epochs."""
         place = {"step": self._step, "epoch": self.epoch, "number": self._number}
         return {**self._resume, **place, "first_epoch_steps": self.identity["epoch_steps"]}
 

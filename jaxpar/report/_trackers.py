@@ -95,7 +95,7 @@ class Tracker(ABC):
         with doing(f"connecting to {label}", patient=True):
             is_known = bool(self._note.read())
             try:
-                connection = self._connect(self._note, folder and folder.name, json.loads(strict_json(config)))
+                connection = self._connect(self._note, folder.name if folder else None, json.loads(strict_json(config)))
                 self._sender = _Sender(label, connection, folder)
             except Exception as error:
                 if not is_known:

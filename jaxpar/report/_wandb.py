@@ -24,10 +24,10 @@ class WandB(Tracker):
         import wandb
 
         known = note.read()
-        options = {"id": uuid.uuid4().hex[:12], "name": None if known else name, "resume": "allow"}
+        options: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "name": None if known else name, "resume": "allow"}
         options |= self._options | known.get("run", {})
-        config |= options.pop("config", None) or {}
-        run = wandb.init(**options | {"config": config, "allow_val_change": True, "reinit": "create_new"})
+        options |= {"config": config | (options.get("config") or {}), "allow_val_change": True, "reinit": "create_new"}
+        run = wandb.init(**options)
         run.define_metric("step", hidden=True)
         run.define_metric("*", step_metric="step")
         return _Run(run, Note(None, self._PACKAGE) if run.disabled else note, known)
@@ -39,7 +39,8 @@ class _Run(Connection):
     def __init__(self, run: Any, note: Note, known: dict[str, Any]) -> None:
         self._run, self._note = run, note
         place = {key: value for key in ("id", "project", "entity") if (value := getattr(run, key))}
-        self._known = {"newest": {}, **known, "run": place, "rows": max(known.get("rows", 0), run.starting_step)}
+        rows = max(known.get("rows", 0), run.step if run.resumed else 0)
+        self._known = {"newest": {}, **known, "run": place, "rows": rows}
         note.write(self._known)
 
     def newest(self) -> dict[str, int]:

@@ -91,7 +91,7 @@ def seaweedfs():
 def gcs_emulator():
     """With the bucket `BUCKET`. Yields its endpoint."""
     from gcp_storage_emulator import server as emulator
-    from gcp_storage_emulator.handlers.objects import ls
+    from gcp_storage_emulator.handlers import objects
 
     def list_between(request, response, storage):
         """Google's API has `startOffset` and `endOffset`, and the emulator lacks them."""
@@ -99,8 +99,16 @@ def gcs_emulator():
         files, _ = storage.get_file_list(request.params["bucket_name"])
         response.json({"items": [file for file in files if first <= file["name"] < end]})
 
+    def get_with_generation(request, response, storage):
+        """It lacks this header too."""
+        objects.get(request, response, storage)
+        if response.status < 300:
+            place = request.params["bucket_name"], request.params["object_id"]
+            response["x-goog-generation"] = storage.get_file_obj(*place)["generation"]
+
+    mended = {objects.ls: list_between, objects.get: get_with_generation}
     for _, handlers in emulator.HANDLERS:
-        handlers.update({method: list_between for method, handler in handlers.items() if handler is ls})
+        handlers.update({method: mended.get(handler, handler) for method, handler in handlers.items()})
     (port,) = free_ports(1)
     server = emulator.create_server("127.0.0.1", port, in_memory=True, default_bucket=BUCKET)
     server.start()

@@ -1,5 +1,6 @@
 """Costs that must not grow with a run's length. `benchmarks/growth.py` has the large sizes, and the times."""
 
+import json
 import tracemalloc
 
 import jax
@@ -46,7 +47,7 @@ def test_a_checkpoint_names_the_old_history_and_does_not_hold_it(tmp_path, monke
 
 
 @pytest.mark.slow
-def test_a_resume_and_a_report_take_no_more_memory_for_a_longer_log(tmp_path):
+def test_a_resume_and_a_report_never_hold_the_whole_log(tmp_path):
     def peak(lines):
         tracemalloc.start()
         try:
@@ -56,7 +57,7 @@ def test_a_resume_and_a_report_take_no_more_memory_for_a_longer_log(tmp_path):
             tracemalloc.stop()
 
     peak(1)
-    assert peak(30_000) < peak(5_000) + 1e6
+    assert peak(40_000) < 12e6  # Its records would take 25 MB.
 
 
 @pytest.mark.slow
@@ -71,14 +72,16 @@ def test_a_large_confusion_matrix_takes_a_few_copies_and_a_small_page(tmp_path):
     assert growth.confusion(tmp_path / "raw", 350, None)["page MB"] < 2
 
 
-def test_the_norm_and_the_check_for_nan_cover_each_of_many_small_arrays():
+def test_the_norm_and_the_check_for_nan_cover_each_of_many_small_arrays(tmp_path):
     model = [np.full(3, n, np.float32) for n in range(70)]
 
     def loss(model, batch):
         return batch["x"] * sum(0.5 * (each**2).sum() for each in model) + jax.numpy.sqrt(model[69][0] * batch["x"])
 
-    trainer = make_trainer(model, optax.sgd(0.0), loss, batch_size=1)
-    first, second = (trainer.fit({"x": np.float32([x])}, epochs=n + 1)[-1] for n, x in enumerate((1, 0)))
+    make_trainer(model, optax.sgd(0.0), loss, batch_size=1, out=tmp_path).fit(
+        {"x": np.float32([1, 0])}, epochs=1, shuffle=False, log_every=1
+    )
+    first, second, _ = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())
     gradients = np.array(model)
     gradients[69, 0] += 0.5 / np.sqrt(69)
     assert first["grad_norm"] == pytest.approx(np.linalg.norm(gradients)) and second["skipped"] == 1

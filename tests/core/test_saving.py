@@ -39,6 +39,11 @@ def test_a_loop_of_ones_own_saves_logs_and_resumes(tmp_path):
     assert [(each["step"], each["mine"]) for each in lines_of(tmp_path, "log")] == [(n, 10 * n) for n in (1, 2, 3, 4)]
 
 
+def test_a_save_makes_no_library_warn(tmp_path, caplog):
+    line(out=tmp_path).fit(ONES, steps=1)
+    assert [record.getMessage() for record in caplog.records if record.levelname == "WARNING"] == []
+
+
 def test_a_callback_saves_between_the_intervals(tmp_path):
     class Saving(jaxpar.Callback):
         def on_step(self, trainer, logs):

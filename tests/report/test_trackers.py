@@ -132,7 +132,7 @@ def test_an_outage_of_the_tracker_stops_no_step_and_loses_no_line(tmp_path, monk
     line(out=tmp_path / "run", callbacks=[files.tracker()]).fit(ONES, steps=5, log_every=1)
 
     assert "MLflow failed, and will be tried again: down" in said
-    assert files.curves("train/loss") == [losses(5)] and len(files.curves("epoch/loss")[0]) == 3
+    assert files.curves("train/loss") == [losses(5)] and [step for step, _ in files.curves("epoch/loss")[0]] == [2, 4]
 
 
 @pytest.mark.external

@@ -87,7 +87,13 @@ def test_distilgpt2_gives_the_loss_of_transformers_and_lora_lowers_it(real_data,
 
     models, evaluate = [], Lm.evaluate
     monkeypatch.setattr(Lm, "evaluate", lambda self, t, data: models.append(t) or evaluate(self, t, data))
-    assert run(capsys, "lm", *flags, "--lora", 4, "--steps", 4, "--learning-rate", 0.003)["loss"] < before["loss"] - 0.1
+    flags += ["--lora", 4, "--steps", 4, "--learning-rate", 0.003, "--save-every-steps", 2, "--out", tmp_path / "run"]
+    assert run(capsys, "lm", *flags)["loss"] < before["loss"] - 0.1
+    folders = (tmp_path / "run/checkpoints").iterdir()
+    sizes = {each.name: sum(file.stat().st_size for file in each.rglob("*")) for each in folders}
+    print(sizes)
+    assert len(list((tmp_path / "run/checkpoints/frozen").iterdir())) == 1
+    assert sizes.pop("frozen") > 250e6 and len(sizes) > 1 and max(sizes.values()) < 5e6
     start = Lm(LmSettings(data=str(tmp_path), weights=GPT2, lora=4)).initial_model(nnx.Rngs(0))
     same = jax.tree.map(np.array_equal, nnx.state(start), nnx.state(models[-1].model))
     assert {path[-1] for path, equal in nnx.to_flat_state(same) if not equal.get_value()} == {"lora_a", "lora_b"}
