@@ -37,7 +37,8 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.py").write_text(code_of(page))
     done = python("page.py")
-    assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
+    said = re.sub(r"Warning: Training goes on from step.*", "", done.stderr)  # A rollback names what it sets aside.
+    assert done.returncode == 0 and "Warning" not in said, done.stderr
 
 
 @pytest.mark.parametrize("page", PAGES)
