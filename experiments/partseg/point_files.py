@@ -129,8 +129,10 @@ class Points:
             place for place in filled if not named or re.fullmatch(rf"n?[xyz]|V?\d+|{_LABEL.pattern}", names[place])
         ]
         for row, place in np.argwhere(~np.isfinite(values[:, read]))[:1]:
+            cell = texts[row][read[place]]
+            cell = cell if cell in rows[row].cells else cell.replace("_", " ")
             raise jaxpar.InputError(
-                f"{self.place(row)}: column {read[place] + 1} is {texts[row][read[place]][:40]!r}, "
+                f"{self.place(row)}: column {read[place] + 1} is {cell[:40]!r}, "
                 "not a finite number. Mend or remove the line."
             )
         return values[:, filled]

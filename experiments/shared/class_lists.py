@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jaxpar
 from experiments.shared.class_folders import canonical, visible_entries
-from experiments.shared.text_files import read_lines, unquoted
+from experiments.shared.text_files import read_lines, unquoted, warn_once
 
 _NUMBER = r'"?(?P<label>\d+)(?:\.0*)?"?'
 _NUMBERED = (
@@ -15,7 +15,8 @@ _NUMBERED = (
     re.compile(rf"(?P<name>.+?)\s*[\t,;:]\s*{_NUMBER}[\s,;]*"),
 )
 _NUMBER_AFTER_SPACE = re.compile(rf"\s*(?P<name>.+?) +{_NUMBER}\s*")
-_HEADING = re.compile(r"((class )?names?|classes|labels|categories|.*:)[\s,;]*", re.IGNORECASE)
+_HEADING = re.compile(r"(((class|label|category)[ _]?)?names?|classes|labels|categories|.*:)[\s,;]*", re.IGNORECASE)
+_HEADING_OR_CLASS = re.compile(r"label|class|category|id|0|x", re.IGNORECASE)  # The last two are pandas' and R's.
 _COLOUR = re.compile(r"\s*(\d+[\s,;]+){3}\D")
 
 
@@ -62,8 +63,9 @@ def _entries(texts: dict[int, str], file: Path, used: Set[str]) -> dict[int, tup
         raise jaxpar.InputError(
             f"The class in line {min(texts)} of {file} starts with a colour. Give its label instead."
         )
-    if re.match(r'("")?,[^,]+,[^,]', texts[min(texts)]):  # The row numbers of pandas or R, before the labels.
-        texts = {number: text.partition(",")[2] for number, text in texts.items()}
+    # The row numbers of pandas or R, before the labels.
+    if counted := re.match(r'(?:"")?([,;\t])[^\d,;\t][^,;\t]*\1[^,;\t]|(?:"")?,[^,]+,[^,]', texts[min(texts)]):
+        texts = {number: text.partition(counted[1] or ",")[2] for number, text in texts.items()}
     if len(texts) > 1 and _HEADING.fullmatch(unquoted(texts[min(texts)])):
         texts = dict(list(texts.items())[1:])
     names = {number: unquoted(text.rstrip(" \t,;")) for number, text in texts.items()}
@@ -91,4 +93,7 @@ def _entries(texts: dict[int, str], file: Path, used: Set[str]) -> dict[int, tup
         return found
     if all(plain_label(name).isdecimal() for name in names.values()):
         return {number: (int(plain_label(name)), plain_label(name)) for number, name in names.items()}
+    first, *others = names.values()
+    if _HEADING_OR_CLASS.fullmatch(first) and not {"1", "y", "Y"} & set(others if len(first) == 1 else ()):
+        warn_once("Taking %r in line %d of %s for a class. If it is a header, remove it.", first, min(texts), file)
     return whole

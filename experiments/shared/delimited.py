@@ -24,7 +24,7 @@ TITLE_ROWS = 10
 _SAMPLE_ROWS = 100
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)([eE][-+]?\d+)?")
 _NAME = re.compile(r"(?!(nan|n/?a|null|none|inf(inity)?)$|.* \d+$)([^\W\d][^./\\]{0,30})?", re.IGNORECASE)
-_WRITTEN_BY_R = re.compile(r'^"[^"\n]*"( "[^"\n]*")*\n"\d+" ', re.MULTILINE)
+_WRITTEN_BY_R = re.compile(r'^"[^"\n]*"( "[^"\n]*")*\n"\d+" |\A"[\w.]+"( "[\w.]+")+\n["\d-]', re.MULTILINE)
 _ALL_QUOTED = re.compile(r'^"[^"\n\t]*"\t"[^"\n\t]*"($|\t)|\A((\d+\t)?"([^"\t]|"")*+"(\t.*)?\n){3}', re.MULTILINE)
 _QUOTED_WITH_CAUSE = re.compile(r'(?<![^\t\n])"[^",;\t\n]*+(?!"[^"])(?:[^"]|"")*+"(?![^\t\n])')
 
@@ -67,6 +67,7 @@ class Delimited:
         top = "\n".join(_first_lines(lines)) + "\n"
         # Plain TSV has no quoting. But some tools quote all text, and others just the cells that need it.
         self._is_quoted = '"' not in top or _ALL_QUOTED.search(top) or '"' not in _QUOTED_WITH_CAUSE.sub("", top)
+        self._starts_quoted = _ALL_QUOTED.match(top)
         from_r = '"' in top and _WRITTEN_BY_R.search(top)
         usable = [mark for mark in MARKS if mark in top]
         samples = {mark: self._sample(lines, mark) for mark in (*usable, SPACE, ONE_COLUMN)}
@@ -134,7 +135,7 @@ class Delimited:
         a tab and a line break, so they must also have no phrase where the file has single words.
         """
         rows = [line.split("\t") for line in lines]
-        if any(len(cells) != (width or len(rows[0])) for cells in rows):
+        if (self._starts_quoted and not width) or any(len(cells) != (width or len(rows[0])) for cells in rows):
             return False
         plain = [row.cells for row in self._below if '"' not in self.lines[row.line - 1]] if width else []
         kinds = [max(map(_kind, column)) for column in zip(*plain, strict=False)]

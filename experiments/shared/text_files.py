@@ -37,9 +37,9 @@ def read_text(path: Path, encoding: str | None = None) -> str:
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:
-    """The lines, with `# ` comments, a spreadsheet's empty rows and its `sep=` line made empty."""
-    nothing = re.compile(r'[\s";,|]*$|\s*#(\s|$)|"?sep=."?\s*$')
-    return ["" if nothing.match(line) else line for line in read_text(path, encoding).split("\n")]
+    """The lines, with `# ` comments, code fences, a spreadsheet's empty rows and its `sep=` line made empty."""
+    nothing = re.compile(r'[\s";,|]*$|\s*#(\s|$)|"?sep=."?\s*$|```\w*\s*$')
+    return ["" if nothing.match(line) else line for line in read_text(path, encoding).replace("\0", "").split("\n")]
 
 
 def unquoted(cell: str) -> str:

@@ -124,6 +124,9 @@ def test_names_never_lead_out_of_a_folder():
         ("Boeing 737\nAirbus 320\nConcorde\n", {0: "Boeing 737", 1: "Airbus 320", 2: "Concorde"}),
         ("sky 0\nroad 1\nvoid 255\n", {0: "sky", 1: "road", 255: "void"}),
         (",id,name\n0,4,sky\n1,7,road\n", {4: "sky", 7: "road"}),
+        ("\tid\tname\n0\t4\tsky\n1\t7\troad\n", {4: "sky", 7: "road"}),
+        ("class_name\nsky\0\nroad\n", {0: "sky", 1: "road"}),
+        ("```csv\nid,name\n4,sky\n7,road\n```\n", {4: "sky", 7: "road"}),
         ("1) sky\n2) road\n", {1: "sky", 2: "road"}),
         ("1,sky,checked\n2,road,\n", {1: "sky", 2: "road"}),
         ("0\n12\n2.0\n", {0: "0", 12: "12", 2: "2"}),
@@ -153,6 +156,16 @@ def test_a_faulty_class_list_is_refused_with_its_line(tmp_path, text):
     (tmp_path / "labels.txt").write_text(text)
     with pytest.raises(jaxpar.InputError, match=r"line 3 of .*labels\.txt"):
         read_class_list(tmp_path / "labels.txt")
+
+
+@pytest.mark.parametrize(
+    ("text", "warns"),
+    [("0\nsky\nroad", True), ('"x"\n"sky"\n"road"', True), ("label\nsky\nroad", True), ("0\n1\nA", False)],
+)
+def test_a_first_class_that_may_be_a_header_is_pointed_out(tmp_path, caplog, text, warns):
+    (tmp_path / "labels.txt").write_text(text)
+    assert len(read_class_list(tmp_path / "labels.txt")) == 3
+    assert ("If it is a header" in caplog.text) == warns
 
 
 def test_labels_have_one_spelling():

@@ -108,6 +108,14 @@ def test_quotes_as_r_escapes_them(tmp_path):
     assert cells(read(tmp_path, '"text" "label"\n"1" "a \\"b\\" c" 1\n')) == [["1", 'a "b" c', "1"]]
 
 
+@pytest.mark.parametrize("mark", [" ", "\t"])
+@pytest.mark.parametrize("numbered", [False, True])
+def test_rs_write_table_with_a_line_break_in_a_text(tmp_path, mark, numbered):
+    rows = [[str(n)] * numbered + [text, "1"] for n, text in enumerate(["a good film", "two\nlines", "fine"], 1)]
+    lines = [[*(f'"{cell}"' for cell in row[:-1]), row[-1]] for row in rows]
+    assert cells(read(tmp_path, "\n".join(map(mark.join, [['"text"', '"label"'], *lines])))) == rows
+
+
 @pytest.mark.timeout(20)
 def test_quotes_that_never_close_take_linear_time(tmp_path):
     assert len(cells(read(tmp_path, "text,label\n" + 'x","y\n' * 20_000))) == 20_000
