@@ -66,14 +66,24 @@ class Bucket:
             raise FileNotFoundError(2, "No such file", f"{self}/{key}")
         return found.value
 
-    def write(self, key: str, content: bytes, *, only_if_new: bool = False) -> None:
-        def request() -> None:
-            found = self.store.read(key).result(_REQUEST_SECONDS) if only_if_new else None
-            if found is None or found.state == "missing":
-                condition = None if found is None else found.stamp.generation
-                self.store.write(key, content, if_equal=condition).result(_REQUEST_SECONDS)
+    def write(self, key: str, content: bytes) -> None:
+        self.patiently(lambda: self.store.write(key, content).result(_REQUEST_SECONDS))
 
-        self.patiently(request)
+    def create(self, key: str, content: bytes) -> None:
+        found = self.patiently(lambda: self.store.read(key).result(_REQUEST_SECONDS))
+        if found.state == "missing":
+            self.patiently(lambda: self._write_if(key, content, found.stamp.generation))
+
+    def write_confirmed(self, key: str, content: bytes, confirm: Callable[[], None]) -> None:
+        """Replaces only what was there before `confirm`, so a process that freezes after that undoes nothing newer."""
+        while True:
+            seen = self.patiently(lambda: self.store.read(key).result(_REQUEST_SECONDS)).stamp.generation
+            confirm()
+            if self.patiently(functools.partial(self._write_if, key, content, seen)):
+                return
+
+    def _write_if(self, key: str, content: bytes, generation: bytes) -> bool:
+        return bool(self.store.write(key, content, if_equal=generation).result(_REQUEST_SECONDS).generation)
 
     def delete(self, key: str) -> None:
         self.patiently(lambda: self.store.write(key, None).result(_REQUEST_SECONDS))

@@ -224,7 +224,7 @@ class InBucket(Location):
         self.bucket.write(self.key, content.encode() if isinstance(content, str) else content)
 
     def create(self, content: bytes) -> None:
-        self.bucket.write(self.key, content, only_if_new=True)
+        self.bucket.create(self.key, content)
 
     def delete(self) -> None:
         keys = self.bucket.keys(self.key)

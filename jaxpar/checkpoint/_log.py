@@ -6,7 +6,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 
-from jaxpar.checkpoint._location import Location, OnDisk
+from jaxpar.checkpoint._location import InBucket, Location, OnDisk
 
 Position = tuple[int, int]
 """A segment's number, and an offset in it."""
@@ -68,13 +68,20 @@ class Log:
         else:
             segment.delete()
 
+    def pin(self) -> tuple[int, bytes]:
+        """Fixes the end that appends go on from. In a bucket, they replace what a run taken for dead adds later."""
+        if self._last is None:
+            numbers = self._numbers()
+            is_read = numbers and isinstance(self._folder, InBucket)
+            self._last = max(numbers, default=0), self._segment(numbers[-1]).read() if is_read else b""
+        return self._last
+
     def append(self, content: bytes) -> None:
         """Never waits for a bucket, which gets it within seconds or at `flush`."""
         if isinstance(self._folder, OnDisk):
             if self._last is None:
                 self._folder.path.mkdir(parents=True, exist_ok=True)
-                self._last = max(self._numbers(), default=0), b""
-            with (self._folder.path / self._segment(self._last[0]).name).open("ab") as file:
+            with (self._folder.path / self._segment(self.pin()[0]).name).open("ab") as file:
                 file.write(content)
             return
         with self._adding:
@@ -96,12 +103,12 @@ class Log:
                 timer.cancel()
             if not content:
                 return
-            self._may_write()
-            if self._last is None:
-                numbers = self._numbers()
-                self._last = (numbers[-1], self._segment(numbers[-1]).read()) if numbers else (0, b"")
-            number, earlier = self._last if len(self._last[1]) < _SEGMENT_BYTES else (self._last[0] + 1, b"")
-            self._segment(number).write(earlier + content)
+            number, earlier = self.pin()
+            if len(earlier) >= _SEGMENT_BYTES:
+                number, earlier = number + 1, b""
+            segment = self._segment(number)
+            assert isinstance(segment, InBucket)
+            segment.bucket.write_confirmed(segment.key, earlier + content, self._may_write)
             self._last = number, earlier + content
             with self._adding:
                 del self._waiting[: len(content)]

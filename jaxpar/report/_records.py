@@ -120,6 +120,7 @@ class MetricsFile:
 
         With `is_validating`, so does the step's own record, and all that follows it.
         """
+        self.file.pin()
         if not (start := self._start_of_lines_after(step - is_validating)):
             return
         kept, last = [], step
@@ -133,4 +134,5 @@ class MetricsFile:
                 self._superseded.append(line)
         self._superseded.close()
         self.file.cut(start)
+        self.file.pin()
         self.file.append(b"".join(kept))

@@ -1,5 +1,6 @@
 """Runs and predictions in a real S3 server and in an emulator of Google's, in one process."""
 
+import contextlib
 import json
 import subprocess
 import sys
@@ -14,6 +15,7 @@ import jaxpar
 from jaxpar.__main__ import main
 from jaxpar.checkpoint import _bucket, _log
 from jaxpar.checkpoint._location import Location
+from jaxpar.report._records import MetricsFile
 from tests.buckets.servers import BUCKET
 from tests.core.test_reruns import ONES, line
 from tests.experiments.shared import commands
@@ -139,6 +141,30 @@ def test_two_runs_cannot_write_one_folder(s3):
 
     line(out=s3, callbacks=[Intruder()]).fit(ONES, steps=1)
     assert line(out=s3).step == 1
+
+
+@pytest.mark.parametrize("successor_has_written", [False, True])
+def test_a_run_that_freezes_just_before_an_upload_adds_no_line_and_drops_none(s3, successor_has_written):
+    successor, asked = MetricsFile(Location.of(s3)), []
+
+    def freeze_once_confirmed():
+        asked.append(True)
+        if len(asked) == 2:
+            successor.rewind(1)
+            successor.append("train", {"step": 2})
+            successor.append("train", {"step": 3})
+            if successor_has_written:
+                successor.file.flush()
+        elif len(asked) > 2:
+            raise jaxpar.InputError("taken over")
+
+    frozen = MetricsFile(Location.of(s3), freeze_once_confirmed)
+    for step in (1, 2):
+        frozen.append("train", {"step": step})
+        with contextlib.suppress(jaxpar.InputError):
+            frozen.file.flush()
+    successor.file.close()
+    assert logged_steps(s3) == [1, 2, 3]
 
 
 def test_the_manifest_is_written_last_and_no_array_is_read_back(s3, relay):

@@ -58,7 +58,7 @@ class Trap:
         sys.addaudithook(
             lambda event, given: event in _DISK_EVENTS and str(given[0]).startswith(out) and self._touch(str(given[0]))
         )
-        for name in ("read", "write", "delete", "keys"):
+        for name in ("read", "write", "create", "_write_if", "delete", "keys"):
             setattr(Bucket, name, self._watching(getattr(Bucket, name)))
 
     def _watching(self, request):
