@@ -76,7 +76,9 @@ def _product(x: jax.Array, y: jax.Array, *, dimension_numbers: Any, **options: A
     (summed, of_y), (batch, batch_of_y) = dimension_numbers
     free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
     if (order := [*batch, *free, *summed]) != sorted(order):
-        x = jax.lax.optimization_barrier(x.transpose(order))
+        x = x.transpose(order)
+        matrix = x.reshape(math.prod(x.shape[: x.ndim - len(summed)]), -1)  # With more axes, XLA copies it twice.
+        x = jax.lax.optimization_barrier(matrix).reshape(x.shape)
     numbers = (range(x.ndim - len(summed), x.ndim), of_y), (range(len(batch)), batch_of_y)
     return jax.lax.dot_general(x, y, numbers, options["precision"], options["preferred_element_type"])
 

@@ -73,7 +73,7 @@ def distilled(model, batch, ctx):
 
 def in_a_branch(model, batch, ctx):
     logits = model(batch["x"])
-    logits = jax.lax.cond(ctx.step % 2 == 0, lambda: logits - ctx.mean(logits), lambda: logits)
+    logits = jax.lax.cond(ctx.step % 2 == 0, lambda: logits - ctx.mean(logits).astype(logits.dtype), lambda: logits)
     return optax.softmax_cross_entropy_with_integer_labels(logits, batch["label"])
 
 
