@@ -19,7 +19,7 @@ import optax
 
 import jaxpar
 from benchmarks.timing import Figures
-from jaxpar._commands.report import report
+from jaxpar.report._page import page, read_runs
 
 ROWS, WIDTH = 8, 8
 DATA = {"x": np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype(np.float32)}
@@ -77,7 +77,7 @@ def per_class(folder: Path, epochs: int, classes: int = 1000) -> dict[str, float
         resumes.append(_cpu_seconds(trainer.restore))
         trainer.set_scalar("lr_scale", 1.0)
         saves.append(_cpu_seconds(trainer.save))
-        reports.append(_cpu_seconds(lambda: report([str(folder)])))
+        reports.append(_cpu_seconds(lambda: page(read_runs([folder]))))
     times = {"save": saves, "resume": resumes, "report": reports}
     manifest = folder / "checkpoints" / str(epochs) / "checkpoint.json"
     return {f"{name} CPU seconds": statistics.median(each) for name, each in times.items()} | {

@@ -203,7 +203,9 @@ def _as_json(progress: Mapping[str, Any], folder: str) -> tuple[dict[str, Any], 
     def plain(value: Any) -> Any:
         if not isinstance(value, np.ndarray) or value.size <= _MOST_NUMBERS_IN_JSON:
             return jsonable(value)
-        attachments[name := f"{folder}/{len(attachments)}.npy"] = value.copy()
+        are_counts = value.dtype.kind == "i" and value.min() >= 0  # Those of a confusion matrix are mostly small.
+        dtype = np.min_scalar_type(value.max()) if are_counts else value.dtype
+        attachments[name := f"{folder}/{len(attachments)}.npy"] = value.astype(dtype)
         return {ARRAY_FILE: name}
 
     return json.loads(json.dumps(progress, default=plain)), attachments

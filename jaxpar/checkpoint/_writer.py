@@ -134,9 +134,9 @@ class Writer:
                 del share
             while save.attachments:
                 name, array = save.attachments.popitem()
-                np.save(content := io.BytesIO(), array)
-                self._catalog.file(save.step, name).write(content.getvalue())
-                files[name] = zlib.crc32(content.getbuffer())
+                np.save(buffer := io.BytesIO(), array)
+                self._catalog.file(save.step, name).write(content := buffer.getvalue())
+                files[name] = zlib.crc32(content)
             self._receipt(save).write(json.dumps(files))
         release_freed_memory()
 

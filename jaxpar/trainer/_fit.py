@@ -19,7 +19,7 @@ from jaxpar.data._feed import Feed
 from jaxpar.report._callbacks import Hooks, Logs
 from jaxpar.report._profile import Profile
 from jaxpar.report._progress import ProgressReport
-from jaxpar.report._time import CALLBACKS, SAVING, VALIDATING, Stopwatch, describe_time
+from jaxpar.report._time import CALLBACKS, SAVING, STEPPING, VALIDATING, Stopwatch, describe_time
 from jaxpar.trainer._engine import Engine
 from jaxpar.trainer._identity import Fingerprints
 from jaxpar.trainer._journal import Journal, StepLogs
@@ -200,6 +200,7 @@ class Fit:
     def _close_record(self, step: int, validates: bool, finished_epoch: int | None) -> dict[str, float]:
         scores = self._validate(step, finished_epoch) if validates and self.validate else None
         record = self.journal.close_record(scores or {})
+        self._watch.charge(STEPPING)  # Or logging it would count as a wait for data.
         for hook, due in (("on_eval", scores is not None), ("on_epoch", finished_epoch)):
             if due:
                 self._call(hook, record)

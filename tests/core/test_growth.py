@@ -72,6 +72,17 @@ def test_a_large_confusion_matrix_takes_a_few_copies_and_a_small_page(tmp_path):
     assert growth.confusion(tmp_path / "raw", 350, None)["page MB"] < 2
 
 
+def test_a_large_matrix_goes_on_from_a_checkpoint_inside_an_epoch(tmp_path):
+    def loss(params, batch):
+        matrix = jaxpar.metrics.confusion_matrix(batch["x"], batch["x"], 70, finish=np.max)
+        return params["w"] * batch["x"], {"most": matrix}
+
+    for steps in (1, 2):
+        trainer = make_trainer({"w": np.float32(0)}, loss=loss, batch_size=200, out=tmp_path)
+        history = trainer.fit({"x": np.full(400, 69)}, steps=steps)
+    assert list(tmp_path.glob("checkpoints/1/progress-*/*.npy")) and history[-1]["most"] == 400
+
+
 def test_the_norm_and_the_check_for_nan_cover_each_of_many_small_arrays(tmp_path):
     model = [np.full(3, n, np.float32) for n in range(70)]
 
