@@ -6,6 +6,7 @@ from typing import Any
 import jax
 from jax.extend import core
 from jax.extend.core import primitives
+from jax.interpreters import partial_eval
 from jax.typing import DTypeLike
 
 from jaxpar._trees import PyTree
@@ -28,6 +29,11 @@ def run_edited(fn: Callable[[PyTree], PyTree], inputs: PyTree, edits: Sequence[C
 
 def bare(program: Program) -> Any:
     return getattr(program, "jaxpr", program)
+
+
+def pruned(program: Program) -> Any:
+    """Its jaxpr without what nothing reads, such as the weights that NNX's transforms hand back."""
+    return partial_eval.dce_jaxpr(bare(program), [True] * len(bare(program).outvars), instantiate=True)[0]
 
 
 def with_equations(program: Program, equations: Sequence[core.JaxprEqn]) -> Program:

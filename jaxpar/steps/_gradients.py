@@ -15,7 +15,7 @@ from jaxpar._trees import PyTree
 from jaxpar.metrics._totals import Totals
 from jaxpar.parallel._batch import Batch, layout_of
 from jaxpar.parallel._collectives import ratio
-from jaxpar.parallel._programs import used_only_as
+from jaxpar.parallel._programs import pruned, used_only_as
 from jaxpar.steps import _fp8 as fp8
 from jaxpar.steps._forward import Call, Forward
 from jaxpar.steps._model import Weights
@@ -65,7 +65,7 @@ class Gradients:
         first = jax.tree.map(lambda slots: layout.split(slots)[0], batch)
         names = list(sums.gradients)
         program = jax.make_jaxpr(lambda own: self._terms(state.with_weights(dict(zip(names, own, strict=True))), first))
-        is_cast = used_only_as(program([state.weights[name] for name in names]), dtype)
+        is_cast = used_only_as(pruned(program([state.weights[name] for name in names])), dtype)
         narrow = {name: sums.gradients[name].astype(dtype) for name in itertools.compress(names, is_cast)}
         return sums._replace(gradients=sums.gradients | narrow)
 

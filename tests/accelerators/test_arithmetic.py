@@ -44,7 +44,7 @@ def test_the_log_says_what_float32_means_on_each_platform():
 def test_pmap_sums_each_gradient_in_its_layers_type():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(
-        models.scanned(), nnx.Linear(16, 7, dtype=jnp.float32, rngs=rngs), nnx.Linear(7, 16, rngs=rngs)
+        models.scanned(remat=True), nnx.Linear(16, 7, dtype=jnp.float32, rngs=rngs), nnx.Linear(7, 16, rngs=rngs)
     )
     text = lowered(trainer_for(model, strategy="pmap", precision="bfloat16", accumulate=2))
 

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import json
+import logging
 import os
 import tempfile
 import time
@@ -23,6 +24,15 @@ from tests.core.test_reruns import ONES, line, slope
 NAMES = st.text(st.sampled_from("[]*?{}%#:\\'\"~ \n.$&é字-a1") | st.characters(codec="utf-8"), min_size=1, max_size=12)
 
 
+@pytest.fixture
+def unlogged():
+    """pytest-xdist dies of a captured line that isn't UTF-8."""
+    logging.disable()
+    yield
+    logging.disable(logging.NOTSET)
+
+
+@pytest.mark.usefixtures("unlogged")
 @settings(max_examples=8)
 @given(NAMES.filter(lambda name: name not in (".", "..") and not {"/", "\0"} & set(name)))
 @example("sweep[1]")

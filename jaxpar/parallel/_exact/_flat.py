@@ -8,11 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend import core, source_info_util
 from jax.extend.core import primitives
-from jax.interpreters import partial_eval
 
 from jaxpar._trees import PyTree
 from jaxpar.parallel._collectives import LANE_AXIS, Axis
-from jaxpar.parallel._programs import Program, bare
+from jaxpar.parallel._programs import Program, bare, pruned
 
 StandIn = Callable[[core.JaxprEqn], Callable[..., jax.Array] | None]
 """For an equation, a function to call in its place, if any."""
@@ -38,8 +37,7 @@ def flat_program(
     jaxpr = bare(program)
     names = jaxpr.debug_info.with_unknown_names()
     jaxpr = core.Jaxpr([], [*jaxpr.constvars, *jaxpr.invars], jaxpr.outvars, jaxpr.eqns, jaxpr.effects, names)
-    jaxpr, _ = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)
-    return jaxpr, list(program.consts), jax.tree.structure(shapes)
+    return pruned(jaxpr), list(program.consts), jax.tree.structure(shapes)
 
 
 def names_lanes(equation: core.JaxprEqn) -> bool:
