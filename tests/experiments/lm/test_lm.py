@@ -65,7 +65,9 @@ def test_refusals(rows, flags, message, tmp_path, capsys):
 
 
 @pytest.mark.external
-def test_distilgpt2_gives_the_loss_of_transformers_and_lora_lowers_it(real_data, tmp_path, capsys, monkeypatch):
+def test_distilgpt2_gives_the_loss_of_transformers_and_lora_lowers_it(
+    real_data, tmp_path, tmp_path_factory, capsys, monkeypatch
+):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     texts = [line.split("\t")[0].strip() for line in (real_data / "sst2/SST-2/dev.tsv").read_text().splitlines()[1:]]
     texts = [text for text in texts if len(text) < 70][:40]
@@ -85,14 +87,14 @@ def test_distilgpt2_gives_the_loss_of_transformers_and_lora_lowers_it(real_data,
         assert before["tokens"] == sum(counts)
         assert before["loss"] == pytest.approx(np.average(losses, weights=counts), abs=1e-3)
 
-    models, evaluate = [], Lm.evaluate
+    out, models, evaluate = tmp_path_factory.mktemp("run"), [], Lm.evaluate
     monkeypatch.setattr(Lm, "evaluate", lambda self, t, data: models.append(t) or evaluate(self, t, data))
-    flags += ["--lora", 4, "--steps", 4, "--learning-rate", 0.003, "--save-every-steps", 2, "--out", tmp_path / "run"]
+    flags += ["--lora", 4, "--steps", 4, "--learning-rate", 0.003, "--save-every-steps", 2, "--out", out]
     assert run(capsys, "lm", *flags)["loss"] < before["loss"] - 0.1
-    folders = (tmp_path / "run/checkpoints").iterdir()
+    folders = (out / "checkpoints").iterdir()
     sizes = {each.name: sum(file.stat().st_size for file in each.rglob("*")) for each in folders}
     print(sizes)
-    assert len(list((tmp_path / "run/checkpoints/frozen").iterdir())) == 1
+    assert len(list((out / "checkpoints/frozen").iterdir())) == 1
     assert sizes.pop("frozen") > 250e6 and len(sizes) > 1 and max(sizes.values()) < 5e6
     start = Lm(LmSettings(data=str(tmp_path), weights=GPT2, lora=4)).initial_model(nnx.Rngs(0))
     same = jax.tree.map(np.array_equal, nnx.state(start), nnx.state(models[-1].model))

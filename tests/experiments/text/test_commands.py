@@ -9,7 +9,7 @@ from sklearn.metrics import f1_score
 
 import jaxpar
 from experiments.shared.experiment import RunLength
-from experiments.text.experiment import Text
+from experiments.text.experiment import Text, _logits
 from experiments.text.settings import TextSettings
 from tests.experiments.shared.commands import python, refusal, run, snapshot
 from tests.experiments.text.files import distilbert, reviews, write_tsv
@@ -89,7 +89,7 @@ def test_a_step_with_dropout_is_the_same_on_one_and_four_devices(tmp_path, data)
     assert loss == pytest.approx(split_loss, rel=1e-5)
     np.testing.assert_allclose(table, split_table, atol=1e-5)
     batch = options["collate"]([text.train_data()[row] for row in range(64)])
-    logits = np.asarray(nnx.jit(type(model).__call__)(model, batch["ids"], batch["length"], batch["first_length"]))
+    logits = np.asarray(nnx.jit(_logits)(model, batch))
     without_dropout = np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(64), batch["label"]])
     assert abs(loss - without_dropout) > 1e-4
 
