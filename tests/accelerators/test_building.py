@@ -12,7 +12,7 @@ from safetensors.flax import load_file
 
 import jaxpar
 from jaxpar.__main__ import main
-from jaxpar.checkpoint import _arrays
+from jaxpar.checkpoint._reading import Reader
 from tests import toy
 from tests.accelerators import models
 from tests.accelerators.models import assert_same_weights, rows, trainer_for, weights_of
@@ -97,7 +97,7 @@ def test_a_frozen_base_keeps_its_type_and_stays_split_wherever_it_goes(tmp_path,
     assert exported["base/kernel"].dtype == jnp.bfloat16
     assert_same_weights(exported, expected, atol=0)
 
-    read, held = _arrays.read, []
+    read, held = Reader.placed, []
 
     def watched(*args):
         gc.collect()
@@ -107,7 +107,7 @@ def test_a_frozen_base_keeps_its_type_and_stays_split_wherever_it_goes(tmp_path,
     del again, model, kernel, widened, reference, exported, trainer, expected
     gc.collect()
     before = sum(array.shape == TABLE.shape for array in jax.live_arrays())
-    monkeypatch.setattr(_arrays, "read", watched)
+    monkeypatch.setattr(Reader, "placed", watched)
     resumed = trainer_for(lambda: Pretrained(), optax.sgd(0.01, 0.9), out=run, **options)
     resumed.restore()
     assert resumed.step == 2 and held == [before, before]

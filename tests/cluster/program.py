@@ -241,7 +241,7 @@ def predict(folder, batch_size, die_at=None):
     def hook(index):
         if index == 223:
             raise OSError("truncated")
-        if die_at and index >= die_at and cluster.rank() == cluster.world_size() - 1:
+        if die_at and 0 <= index - die_at < 64 and cluster.rank() == cluster.world_size() - 1:
             os.kill(os.getpid(), signal.SIGKILL)
 
     data = Watched(32_711, hook)

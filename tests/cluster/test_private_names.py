@@ -1,12 +1,11 @@
 """A release of JAX or Orbax that has moved a private name gets an error which says so."""
 
-import types
-
 import jax
+import numpy as np
 import pytest
 from jax._src import xla_bridge
 from jaxlib import _jax
-from orbax.checkpoint.experimental.v1._src.saving import execution
+from orbax.checkpoint._src.serialization import tensorstore_utils
 
 import jaxpar
 from jaxpar._backend import _runtime
@@ -26,7 +25,6 @@ def test_a_signature_that_jax_has_changed(monkeypatch):
 
 
 def test_a_name_that_orbax_has_dropped(monkeypatch, tmp_path):
-    monkeypatch.delattr(execution, "_check_directory_consistency")
-    monkeypatch.setattr(jax, "devices", lambda: [types.SimpleNamespace(process_index=host) for host in (0, 1, 1)])
+    monkeypatch.delattr(tensorstore_utils, "build_array_write_spec")
     with pytest.raises(jaxpar.InputError, match="can't work with orbax-checkpoint"):
-        _arrays.start_writing(tmp_path, {})
+        _arrays.write(tmp_path, {"w": np.ones(2)})

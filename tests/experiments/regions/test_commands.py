@@ -76,6 +76,7 @@ def test_a_stopped_prediction_continues_on_other_devices_with_the_same_reports(t
             raise jaxpar.InputError("The disk went away.")
         return read(self, index)
 
+    monkeypatch.setattr("jaxpar.data._fingerprints._SAMPLE", 1)  # Or comparing the data would read most of it.
     monkeypatch.setattr(Images, "__getitem__", failing)
     refusal(capsys, "regions", "predict", "--out", trained, "--predictions", tmp_path / "parts", "--devices", 1)
     monkeypatch.setattr(Images, "__getitem__", lambda self, index: loaded.append(index) or read(self, index))
