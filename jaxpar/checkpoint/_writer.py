@@ -31,7 +31,7 @@ from jaxpar.checkpoint._manifest import folder_of
 from jaxpar.checkpoint._policy import Checkpoints, Score
 from jaxpar.cluster._group import on_first_rank
 
-_GRACE_SECONDS = 30.0
+_GRACE_SECONDS, _LONGEST_PAUSE_SECONDS = 30.0, 0.5
 
 
 @dataclass
@@ -146,8 +146,12 @@ class Writer:
         with self._giving_up_on_failure():
             folder, pause = self._catalog.at(save.step), 0.005
             while len(receipts := folder.names(f"{save.token}-done-")) < cluster.world_size():
-                if self._given_up.wait(pause := min(2 * pause, 0.5)):
+                if self._given_up.wait(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS)):
                     raise OSError("another host didn't write its share")
+                if pause == _LONGEST_PAUSE_SECONDS:
+                    save.confirm()  # A run that has taken the folder over deletes the receipts.
+                    if not self._receipt(save).exists():
+                        raise OSError("another process has deleted its files")
             named = {info["folder"] for info in save.content["arrays"].values()}
             files = {name: crc for name, crc in self.files.items() if folder_of(name) in named}
             for receipt in for_each(lambda name: json.loads((folder / name).read()), receipts):

@@ -5,6 +5,7 @@ import fcntl
 import json
 import logging
 import os
+import shutil
 import tempfile
 import time
 from pathlib import Path
@@ -18,6 +19,7 @@ from hypothesis import strategies as st
 import jaxpar
 from jaxpar.checkpoint import _claim
 from jaxpar.checkpoint._location import Location
+from jaxpar.checkpoint._writer import Writer
 from tests.core.test_checkpoints import steps_in
 from tests.core.test_reruns import ONES, line, slope
 
@@ -97,6 +99,21 @@ def test_a_run_that_was_taken_for_dead_makes_nothing_final(tmp_path, no_flock):
     with pytest.raises(OSError, match="Another run has taken over"):
         line(out=tmp_path, callbacks=[Frozen()]).fit(ONES, epochs=3)
     assert [path.parent.name for path in sorted(tmp_path.glob("checkpoints/*/checkpoint.json"))] == ["2", "3"]
+
+
+@pytest.mark.parametrize(("taken_over", "message"), [(True, "has taken over"), (False, "has deleted its files")])
+def test_a_save_whose_receipt_is_deleted_ends(tmp_path, no_flock, monkeypatch, taken_over, message):
+    commit = Writer._commit
+
+    def after_a_freeze(writer, save):
+        shutil.rmtree(tmp_path / "checkpoints")
+        if taken_over:
+            (tmp_path / ".lease" / "2").write_text("{}")
+        commit(writer, save)
+
+    monkeypatch.setattr(Writer, "_commit", after_a_freeze)
+    with pytest.raises(OSError, match=message):
+        line(out=tmp_path).fit(ONES, steps=1)
 
 
 def test_a_file_system_that_cannot_rename_folders_saves_and_rolls_back(tmp_path, monkeypatch):
