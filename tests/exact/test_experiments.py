@@ -103,8 +103,9 @@ def test_a_run_that_is_killed_five_times_ends_as_one_that_never_stopped(data, tm
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", program.SETTINGS)
-def test_in_float64_it_is_the_usual_training(name, data):
+def test_in_float64_it_is_the_usual_training(name, data, monkeypatch):
     """Plain SGD, since Adam would hide a wrong factor."""
+    monkeypatch.setattr("experiments.cifar.experiment.normalise", lambda images: images.astype(float) / 64 - 2)
     if name == "partseg" and os.environ["XLA_FLAGS"]:
         pytest.skip("the quick compiler gets the gradient of its maximum wrong; set XLA_FLAGS=")
     experiment, model, examples = program.job(name, data)

@@ -1,5 +1,6 @@
 """`exact=` gives the same bytes on any number of devices, under any strategy."""
 
+import numpy as np
 import pytest
 
 import jaxpar
@@ -19,3 +20,14 @@ def all_results(devices, strategy, **options):
 @pytest.mark.promise
 def test_state_logs_scores_and_predictions_have_the_same_bytes():
     assert differing(all_results(1, "sharded"), all_results(3, "fsdp")) == []
+
+
+@pytest.mark.promise
+def test_a_division_by_a_constant_array_rounds_alike_on_one_device_and_on_two():
+    def loss(model, batch):
+        return toy.loss(model, batch | {"x": batch["x"] / np.linspace(0.2, 0.3, toy.FEATURES, dtype=np.float32)})
+
+    trainers = [trainer_on(devices, loss=loss) for devices in (1, 2)]
+    for trainer in trainers:
+        trainer.fit(toy.make_data(), steps=2)
+    assert differing(*(trainer.state for trainer in trainers)) == []

@@ -18,7 +18,7 @@ from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
 from jaxpar.parallel._batch import Batch, layout_of
 from jaxpar.parallel._exact._flat import StandIn, Values, flat_program
-from jaxpar.parallel._exact._sealing import hidden_zero, sealed, zeros_for
+from jaxpar.parallel._exact._sealing import hidden, hidden_zero, sealed, zeros_for
 from jaxpar.parallel._exact._stages import (
     Equations,
     Stage,
@@ -56,7 +56,7 @@ def over_lanes(
     def on_one_device(whole: list[jax.Array], rows: list[jax.Array], marks: jax.Array) -> list[jax.Array]:
         crossing = Crossing(lanes, mesh.size, mesh.axis_names, hidden_zero(marks[0]))
         each = [_Each(x.reshape(crossing.turns, layout.device_slots, *x.shape[1:])) for x in rows]
-        results = _run(jaxpr, [*constants, *whole, *each], crossing)
+        results = _run(jaxpr, [*hidden(constants, crossing.zero), *whole, *each], crossing)
         if per_row:
             return [jax.lax.collapse(_by_turn(x, crossing), 0, 2) for x in results]
         # What differs though it shouldn't has been warned of. It is the first lane's, wherever that runs.

@@ -19,6 +19,11 @@ def hidden_zero(integer: jax.Array) -> jax.Array:
     return (integer * integer) & 2
 
 
+def hidden(constants: Sequence[Any], zero: jax.Array) -> list[jax.Array]:
+    """XLA moves a constant into a branch only for one device, and there turns a division by it into a product."""
+    return [jnp.where(zero == 0, x, jnp.zeros_like(x)) for x in constants]
+
+
 def sealed(
     program: Program, inputs: Sequence[Any], zero: jax.Array, edge: Callable[[Any], Any] = list
 ) -> list[jax.Array]:

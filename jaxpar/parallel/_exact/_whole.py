@@ -14,7 +14,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxpar._trees import PyTree
 from jaxpar.parallel._exact._flat import StandIn, Values, as_part_of, bound, flat_program
-from jaxpar.parallel._exact._sealing import hidden_zero, pinned, sealed
+from jaxpar.parallel._exact._sealing import hidden, hidden_zero, pinned, sealed
 from jaxpar.parallel._exact._stages import Equations, part_of
 from jaxpar.parallel._programs import bare, variables
 
@@ -28,7 +28,8 @@ def on_any_slices(
 ) -> PyTree:
     """`fn(*inputs)`, with the same bits however they are split. `integer` is any that is known only at run time."""
     jaxpr, constants, structure = flat_program(fn, inputs, stand_in, 1)
-    results = _run(jaxpr, mesh, hidden_zero(integer), *constants, *jax.tree.leaves(inputs))
+    zero = hidden_zero(integer)
+    results = _run(jaxpr, mesh, zero, *hidden(constants, zero), *jax.tree.leaves(inputs))
     return jax.tree.unflatten(structure, results)
 
 
