@@ -105,6 +105,8 @@ def test_a_run_that_is_killed_five_times_ends_as_one_that_never_stopped(data, tm
 @pytest.mark.parametrize("name", program.SETTINGS)
 def test_in_float64_it_is_the_usual_training(name, data, monkeypatch):
     """Plain SGD, since Adam would hide a wrong factor."""
+    # Both compute in float32 at any precision, and so round as the compiler likes.
+    monkeypatch.setitem(program.SETTINGS["cifar"], "mix_alpha", 0.0)
     monkeypatch.setattr("experiments.cifar.experiment.normalise", lambda images: images.astype(float) / 64 - 2)
     if name == "partseg" and os.environ["XLA_FLAGS"]:
         pytest.skip("the quick compiler gets the gradient of its maximum wrong; set XLA_FLAGS=")
