@@ -241,6 +241,8 @@ def predict(folder, batch_size, die_at=None):
     def hook(index):
         if index == 223:
             raise OSError("truncated")
+        if die_at and index == die_at // 2:
+            time.sleep(1.5)  # Rows are marked once a second, and a fast machine would die before that.
         if die_at and 0 <= index - die_at < 64 and cluster.rank() == cluster.world_size() - 1:
             os.kill(os.getpid(), signal.SIGKILL)
 
