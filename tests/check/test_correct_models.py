@@ -271,6 +271,7 @@ print(jaxpar.check(Net(nnx.Rngs(0)), lambda model, x: model(x) ** 2, np.arange(2
 """
 
 
+@pytest.mark.slow
 def test_with_one_device_it_emulates_four_in_another_process():
     done = python("-c", ON_A_LAPTOP)
     assert "FAILED  one device against 4" in done.stdout and "input of the layer 'layer'" in done.stdout, done.stderr

@@ -71,6 +71,7 @@ def test_a_mean_between_two_layers():
     assert "input of the layer 'head' (Linear), computed in the model (With)" in found[FILLINGS]
 
 
+@pytest.mark.slow
 def test_a_draw_that_ignores_the_rows_keys():
     found = faults(With(Noise(), dropout=0.25))
     assert set(found) == {DEVICES}
@@ -108,6 +109,7 @@ def mining(pool):
     return loss
 
 
+@pytest.mark.slow
 def test_mining_within_one_shard():
     found = faults(loss=mining(lambda ctx, own, labels: (own, labels, ctx.valid)))
     assert set(found) == {DEVICES}

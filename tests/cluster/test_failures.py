@@ -24,6 +24,8 @@ def assert_same_run(result, undisturbed, atol=1e-5):
     assert_close((result["weights"], result["history"]), (undisturbed["weights"], undisturbed["history"]), atol)
 
 
+@pytest.mark.slow
+@pytest.mark.gpu
 @pytest.mark.promise
 def test_sigkill_in_mid_epoch_then_a_rerun(tmp_path, undisturbed):
     with jobs.start("train", tmp_path, 1, 1, pause=0.02, every_steps=3, every_epochs=None) as job:
@@ -39,7 +41,7 @@ def test_sigkill_in_mid_epoch_then_a_rerun(tmp_path, undisturbed):
 
 
 @pytest.mark.parametrize(
-    ("number", "target"), [(signal.SIGTERM, 1), exhaustive(signal.SIGINT, 0), slow(signal.SIGINT, None)]
+    ("number", "target"), [slow(signal.SIGTERM, 1), exhaustive(signal.SIGINT, 0), exhaustive(signal.SIGINT, None)]
 )
 def test_a_signal_to_one_process_saves_all_at_one_step(tmp_path, undisturbed, number, target):
     with jobs.start("train", tmp_path, flags=["--max-restarts", "1"], pause=0.02, every_epochs=None) as job:
@@ -99,6 +101,7 @@ def test_max_restarts_continues_from_the_last_checkpoint(tmp_path, undisturbed, 
     assert_same_run(ranks[1], undisturbed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, exhaustive(2)])
 def test_a_full_disk_leaves_the_earlier_checkpoints_whole(tmp_path, processes):
     with jobs.start("full_disk", tmp_path, processes) as job:

@@ -10,7 +10,6 @@ import pytest
 from tests.cluster import jobs, program
 from tests.toy import Net, assert_close, make_data
 
-slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
@@ -19,7 +18,7 @@ def one_process():
     return program.one_result(None, devices=4)["results"]
 
 
-@pytest.mark.parametrize(("processes", "devices"), [pytest.param(2, 2, marks=pytest.mark.promise), slow(4, 1)])
+@pytest.mark.parametrize(("processes", "devices"), [pytest.param(2, 2, marks=pytest.mark.promise), exhaustive(4, 1)])
 def test_hosts_give_the_result_of_one_process_under_every_strategy(one_process, tmp_path, processes, devices):
     ranks = jobs.run("one_result", tmp_path, processes, devices)
     for rank in ranks:
@@ -89,6 +88,7 @@ def test_rank_0_has_the_console_and_every_rank_a_log(together):
         assert "epoch 1" in (folder / "run" / "logs" / f"rank-{rank}.log").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("batch_size", "before", "after"),
     [(16, (1, 2), (1, 3)), exhaustive(4, (2, 1), (1, 4)), exhaustive(16, (1, 1), (2, 2))],

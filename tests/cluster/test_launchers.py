@@ -116,6 +116,7 @@ sys.exit(7)
 """
 
 
+@pytest.mark.slow
 def test_the_launcher_restarts_and_leaves_no_orphans(tmp_path):
     with jobs.Job([*jobs.launcher(2, 1, "--max-restarts", "1"), "-c", SPAWNS_A_CHILD], tmp_path / "log") as job:
         assert job.finish() == 7

@@ -210,7 +210,7 @@ make_trainer(optimizer=jaxpar.optim.optimizer("sgd", 0.25), quiet=False).fit(slo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
 def test_memory_is_flat_over_10_000_steps(devices):
     readings = []
 

@@ -49,6 +49,8 @@ def test_without_dropout_it_is_the_plain_unpadded_loop(strategy, devices):
     assert_close(trainer.model, plain_run())
 
 
+@pytest.mark.slow
+@pytest.mark.gpu
 @settings(max_examples=8)
 @given(st.integers(1, 30), st.integers(1, 12), st.integers(1, 8), st.sampled_from(STRATEGIES))
 @example(1, 1, 8, "pmap")

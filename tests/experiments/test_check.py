@@ -31,12 +31,12 @@ SMALL = {
     "text": (lambda root: write_tsv(root / "train.tsv", reviews(32)), ["--weights", "model"]),
     "video": (lambda root: write_fades(root, {"train": 8, "val": 2}), [*TINY, "--image-size", 16, "--frames", 3]),
 }
-MARKS = {"digits": (), "imagenet": pytest.mark.exhaustive, "video": pytest.mark.exhaustive}
+MARKS = {"digits": (), **dict.fromkeys(["cifar", "lm", "reid", "text"], pytest.mark.slow)}
 
 
 @pytest.mark.usefixtures("shallow")
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.slow)) for name in catalog.names()]
+    "name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.exhaustive)) for name in catalog.names()]
 )
 def test_every_experiment_passes(name, tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)

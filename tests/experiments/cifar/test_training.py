@@ -87,6 +87,7 @@ def test_train_eval_and_predict_on_class_folders(tmp_path, capsys, monkeypatch):
     assert snapshot(out) == before
 
 
+@pytest.mark.slow
 def test_a_superclass_tree_learns_and_is_rebuilt_from_the_run(tmp_path, capsys):
     colours = np.uint8([[255, 0, 0], [0, 0, 255], [255, 255, 0]])
     labels = [0, 1, 2] * 8

@@ -62,6 +62,7 @@ def test_logits_equal_pytorchs(sample, name, reference):
     assert (logits.argmax(-1) == [example["label"] for example in examples]).sum() >= 5
 
 
+@pytest.mark.exhaustive
 def test_one_device_and_three_count_the_same_hits(sample, capsys):
     command = ["imagenet", "eval", "--weights", "timm/resnet18.a1_in1k", "--data", sample, "--batch-size", 32]
 

@@ -25,7 +25,7 @@ print(json.dumps(found | {"growth MB": late - warm}))
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_imagenets_number_of_files_starts_in_seconds_and_memory_stays_flat(tmp_path):
     (tmp_path / "val").mkdir()
     for label in range(1000):

@@ -35,6 +35,7 @@ def shapes(count, points):
     return np.stack([normalised(generate.table(rng, points)[:, :6]) for _ in range(count)]).astype(float)
 
 
+@pytest.mark.exhaustive
 def test_the_benchmarks_peer_is_the_same_model(torch):
     from benchmarks.peers.pointnet2_torch import PointNet2Msg
 

@@ -153,7 +153,7 @@ def test_requests_that_cannot_be_met_are_refused(trained, data, tmp_path, capsys
     assert "only for predict" in refusal(capsys, "regions", "eval", "--out", trained, "--regions", "A1")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_two_processes_give_the_same_metrics(trained, capsys):
     alone = run(capsys, "regions", "eval", "--out", trained, "--devices", 4)
 

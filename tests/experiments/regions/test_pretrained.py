@@ -40,7 +40,7 @@ def small_gpt2(tmp_path_factory):
     return model, folder
 
 
-@pytest.mark.parametrize("beams", [1, 4])
+@pytest.mark.parametrize("beams", [pytest.param(1, marks=pytest.mark.exhaustive), 4])
 def test_distilgpt2_gives_the_tokens_of_transformers_on_20_prompts(beams):
     from benchmarks.peers import generation_transformers
 

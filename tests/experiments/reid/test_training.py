@@ -54,6 +54,7 @@ def test_unusable_data_is_explained(tmp_path, capsys, names, flags, message):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_devices_agree_with_each_identity_split_over_them_and_a_padded_last_batch(people):
     settings = ReidSettings(data=str(people), arch="resnet18", width=2, image_size=(32, 16), batch_size=12, epochs=1)
     experiment = Reid(settings)

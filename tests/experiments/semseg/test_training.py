@@ -19,6 +19,7 @@ from tests.experiments.shared.commands import run, snapshot
 pytestmark = pytest.mark.usefixtures("shallow")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "strategy"), [("unet", "sharded"), pytest.param("resnet18", "pmap", marks=pytest.mark.exhaustive)]
 )
@@ -30,6 +31,7 @@ def test_one_device_and_three_agree_with_padding_and_a_wholly_ignored_image(tmp_
     assert_devices_agree(experiment(root, arch=arch, batch_size=4, image_size=(34, 40)), devices=3, strategy=strategy)
 
 
+@pytest.mark.slow
 def test_train_resume_eval_and_predict(tmp_path, capsys):
     root, out = write_set(tmp_path / "set", {"train": 8, "val": 5}, values=(1, 2, 3)), tmp_path / "run"
     (root / "labels.txt").write_text("1 red\n2 =green\n3 bleu é\n", encoding="utf-8")

@@ -64,7 +64,7 @@ def test_under_15_percent_of_sst2s_training_tokens_are_padding(real_data):
     assert len(data) == 10_000 and 1 - real / computed < 0.15
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_sst2_predictions_on_three_devices(capsys, tmp_path, real_data):
     pytest.importorskip("transformers")
     from benchmarks.peers.distilbert_transformers import Peer

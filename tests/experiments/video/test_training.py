@@ -30,12 +30,14 @@ def test_the_shortcut_takes_the_unshifted_input():
     np.testing.assert_array_equal(nnx.jit(lambda block: block(x, lambda y: temporal_shift(y, 3)))(block), x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["sharded", pytest.param("pmap", marks=pytest.mark.exhaustive)])
 def test_one_device_and_three_agree_with_padding_and_folded_frames(tmp_path, strategy):
     found = experiment(write_fades(tmp_path, {"train": 7, "val": 5}), batch_size=4)
     assert_devices_agree(found, devices=3, strategy=strategy)
 
 
+@pytest.mark.slow
 def test_train_resume_eval_and_predict(tmp_path, capsys):
     root, out = write_fades(tmp_path / "set", {"train": 8, "val": 6}), tmp_path / "run"
     train = ["video", "--data", root, "--out", out, "--arch", "resnet18", "--width", 8, "--image-size", 16]
