@@ -36,7 +36,9 @@ def on_any_slices(
 def _run(jaxpr: Any, mesh: Mesh, zero: jax.Array, *arguments: Any) -> list[Any]:
     values = Values(zip(jaxpr.invars, arguments, strict=True))
     whole = functools.partial(jax.lax.with_sharding_constraint, shardings=NamedSharding(mesh, PartitionSpec()))
-    for part in _parts(jaxpr):
+    parts = _parts(jaxpr)
+    read_whole = {variable for part in parts if hasattr(part, "eqns") for variable in part.invars}
+    for part in parts:
         inputs = values.of(part.invars)
         if hasattr(part, "eqns"):
             results = whole(sealed(part, whole(inputs), zero, whole))
@@ -46,6 +48,8 @@ def _run(jaxpr: Any, mesh: Mesh, zero: jax.Array, *arguments: Any) -> list[Any]:
         else:
             with as_part_of(part):
                 results = _rounded(part, inputs, zero)
+            # Otherwise XLA slices a gradient that each device has whole, only to gather it again for its norm.
+            results = [whole(x) if own in read_whole else x for own, x in zip(part.outvars, results, strict=True)]
         values.set(part.outvars, results)
     return values.of(jaxpr.outvars)
 
