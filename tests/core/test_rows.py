@@ -128,7 +128,7 @@ MODELS = {
 
 
 @pytest.mark.slow
-@settings(max_examples=6)
+@settings(max_examples=12)
 @given(arrangement=st.sampled_from(list(ARRANGEMENTS)), **MODELS)
 def test_drawn_models_have_one_result(**drawn):
     assert_one_result(**drawn)

@@ -115,11 +115,7 @@ def test_the_default_step_keeps_shapes_on_their_devices(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model", "device_counts"),
-    [
-        ("pointnet2-ssg", [3]),
-        *(pytest.param(name, [4], marks=pytest.mark.exhaustive) for name in ("pointnet", "pointnet2-ssg")),
-    ],
+    ("model", "device_counts"), [pytest.param("pointnet", [4], marks=pytest.mark.exhaustive), ("pointnet2-ssg", [3, 4])]
 )
 def test_several_devices_match_one_in_float64(tmp_path, model, device_counts):
     experiment = Partseg(PartsegSettings(data=str(write_dataset(tmp_path)), model=model, points=24))
