@@ -1,8 +1,14 @@
 """The exceptions that jaxpar raises on purpose, and checks that several modules share."""
 
 import difflib
+import linecache
 import numbers
+import sys
+import traceback
 from collections.abc import Collection, Iterable
+from pathlib import Path
+
+_LIBRARIES = ("jaxpar", "jax", "flax", "optax", "equinox", "numpy")
 
 
 class InputError(ValueError):
@@ -32,3 +38,16 @@ def shorten(items: Iterable[object], most: int = 5, separator: str = ", ") -> st
     texts = [str(item) for item in items]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return separator.join(texts[:most]) + rest
+
+
+def users_line(frames: Iterable[tuple[str, int | None]] | None = None) -> str:
+    """Names the first of these files and lines that is in the user's own code. By default they are the callers'."""
+    if frames is None:
+        frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(sys._getframe()))
+    folders = [Path(sys.modules[name].__path__[0]) for name in _LIBRARIES if name in sys.modules]
+    for file, line in frames:
+        is_python = file.startswith("<frozen") or Path(file).parent == Path(traceback.__file__).parent
+        if not is_python and not any(map(Path(file).is_relative_to, folders)):
+            code = linecache.getline(file, line or 0).strip()
+            return f"{file}:{line}" + (f" (`{code}`)" if code else "")
+    return "an unknown line"

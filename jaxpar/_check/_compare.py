@@ -1,9 +1,8 @@
 """The comparisons of one step, and the likely cause when one fails."""
 
-import contextlib
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,23 +20,10 @@ _TOLERANCE, _LOOSE_TOLERANCE = 1e-4, 3e-2
 _STEPS, _SECONDS_TO_REPEAT = 16, 5
 
 _PADDING = (
-    "It reads the padding: a mean over the batch axis, or mining among rows that aren't real. Return one value per "
-    "example or jaxpar.Mean(values, weights), normalise with BatchNorm, and mask other rows with ctx.gather(ctx.valid)."
+    "It reads the padding. Mask the rows of ctx.gather with ctx.gather(ctx.valid), and keep rows apart inside "
+    "per_device and in a custom gradient."
 )
-_SIZE = "It uses the number of local rows, which counts padding. Count the real ones: ctx.gather(ctx.valid).sum()."
-_SHARD = (
-    "It combines the rows of one device only: mining within one shard, or a mean over the batch axis. Take all rows "
-    "with ctx.gather(x), and find each local row among them by ctx.index."
-)
-_DRAW = (
-    "It depends on where a row sits: a random draw that ignores ctx.keys, or rows paired by their local order. Draw "
-    "row by row, as in jax.vmap(lambda key: jax.random.normal(key, shape))(ctx.keys), and pair rows by ctx.index."
-)
-_TRACE = (
-    "The loss is another program each time it is traced: a random draw from np.random or random, which is then frozen "
-    "for the whole run. Draw from ctx.keys for each row, or from ctx.key for the whole batch."
-)
-_SHAPE = "Take the number of rows from the arrays, since it changes with padding and devices. Only ctx.gather fixes it."
+_DEVICES = "It combines the rows of one device. Keep rows apart inside per_device and in a custom gradient."
 
 
 class _Difference(NamedTuple):
@@ -45,20 +31,13 @@ class _Difference(NamedTuple):
     share: float
 
 
-class _Fault(Exception):
-    """The step can't be compared at all."""
-
-    def __init__(self, comparison: str, text: str) -> None:
-        self.outcome = Outcome(comparison, text)
-
-
 def compare_steps(subject: Subject, phase: Phase, devices: Sequence[Any]) -> list[Outcome]:
     """float32 is fast, but a network can amplify its rounding. So what differs there is judged again in float64."""
     try:
         narrow = _Trial(subject, phase, devices, "float32")
         outcomes = narrow.outcomes()
-    except _Fault as fault:
-        return [fault.outcome]
+    except InputError as error:  # The step can't be compared at all.
+        return [Outcome("one step on one device", str(error))]
     if not any(outcome.fault for outcome in outcomes):
         return outcomes
     try:
@@ -76,18 +55,12 @@ class _Trial:
         self._rows, self._step = np.arange(count), subject.step
         # Every device gets real rows if there are enough, and the last always has padding.
         slots = (count // len(devices) + 1) * len(devices)
-        try:
-            self._plain = Probe(subject, phase, one, precision, count, count)
-            unpadded = self._plain.observe(self._rows)
-        except InputError as error:
-            raise _Fault("one step on one device", str(error)) from None
-        for place, reading in unpadded.results.items():
+        self._plain = Probe(subject, phase, one, precision, count, count)
+        for place, reading in self._plain.observe(self._rows).results.items():
             if not np.isfinite(reading.values).all() and not place.description.startswith(("the metric", "the stat")):
-                raise _Fault("one step on one device", f"There is a NaN or an infinity in {place.description}.")
-        with _must_trace("a padded batch against an unpadded one"):
-            self._padded = Probe(subject, phase, one, precision, count, slots)
-        with _must_trace(f"one device against {len(devices)}"):
-            self._several = Probe(subject, phase, devices, precision, count, slots)
+                raise InputError(f"There is a NaN or an infinity in {place.description}.")
+        self._padded = Probe(subject, phase, one, precision, count, slots)
+        self._several = Probe(subject, phase, devices, precision, count, slots)
         self.tolerance = _LOOSE_TOLERANCE if self._plain.is_coarse else _TOLERANCE
 
     def outcomes(self, steps: int = _STEPS) -> list[Outcome]:
@@ -109,26 +82,10 @@ class _Trial:
         by_filling = self._first(self._padded.observe(short), self._padded.observe(short, np.roll(rows, -len(short))))
         by_devices = self._first(padded, self._several.observe(rows))
         return [
-            Outcome(
-                "a padded batch against an unpadded one",
-                by_padding and _fault(by_padding, _PADDING if by_filling else self._cause(by_padding, _SIZE)),
-            ),
+            Outcome("a padded batch against an unpadded one", by_padding and _fault(by_padding, _PADDING)),
             Outcome("two fillings of the padding", by_filling and _fault(by_filling, _PADDING)),
-            Outcome(
-                f"one device against {self._devices}",
-                by_devices and _fault(by_devices, self._cause(by_devices, _SHARD)),
-            ),
+            Outcome(f"one device against {self._devices}", by_devices and _fault(by_devices, _DEVICES)),
         ]
-
-    def _cause(self, difference: _Difference, otherwise: str) -> str:
-        """Rows take their keys along, so reversing a batch changes only what depends on a row's place."""
-        if self._plain.lower().as_text() != self._plain.program:
-            return _TRACE
-        forwards, backwards = (self._plain.observe(order) for order in (self._rows, self._rows[::-1]))
-        moved = [each.place for each in self._differences(forwards, backwards)]
-        if difference.place not in moved:
-            return otherwise
-        return _DRAW if moved[0] == difference.place else f"{_DRAW}\nOr: {otherwise}"
 
     def _first(self, one: Observation, other: Observation) -> _Difference | None:
         differences = self._differences(one, other)
@@ -138,15 +95,6 @@ class _Trial:
         ours, theirs = one.layers | one.results, other.layers | other.results
         shares = ((place, _share(reading, theirs[place])) for place, reading in ours.items() if place in theirs)
         return [_Difference(place, share) for place, share in shares if share > self.tolerance]
-
-
-@contextlib.contextmanager
-def _must_trace(comparison: str) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError, IndexError, AssertionError) as error:
-        text = f"The step fails with another number of local rows: {type(error).__name__}: {error}\n{_SHAPE}"
-        raise _Fault(comparison, text) from None
 
 
 def _share(one: Reading, other: Reading) -> float:

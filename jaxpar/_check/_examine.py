@@ -32,9 +32,7 @@ def examine(subject: Subject, devices: Sequence[Any]) -> CheckReport:
     try:
         compiled, run = _real_step(subject, devices)
     except InputError as error:
-        if subject.exact is None:
-            raise
-        return CheckReport((*outcomes, Outcome("an exact step", str(error))))
+        return CheckReport((*outcomes, Outcome("an exact step" if subject.exact else "the whole step", str(error))))
     if subject.exact:
         outcomes += (_compare_bits(_real_step(subject, devices[:1])[1](), run(), len(devices)),)
     setting = (
@@ -59,6 +57,8 @@ def _real_step(subject: Subject, devices: Sequence[Any]) -> tuple[Any, Callable[
     forward, state = subject.start(placement, Precision(subject.precision, subject.matmul_precision), optimizes=True)
     steps = Steps(Update(forward, subject.phases, subject.ema, subject.after_step), state)
     batch = subject.batch(forward, *placement.layout.fill(subject.rows), placement.layout)
+    with forward.precision.scope():
+        batch = forward.reviewer.counted(steps.update.calls, state, batch, subject.rows)
     compiled = steps.train.lower(state, batch).compile()
 
     def run() -> dict[str, np.ndarray]:

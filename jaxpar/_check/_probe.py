@@ -54,7 +54,7 @@ class Observation:
 
 
 class Probe:
-    """One compiled program: a microbatch of `rows` rows in `slots` slots, on these devices."""
+    """A microbatch of `rows` rows in `slots` slots, on these devices."""
 
     def __init__(
         self, subject: Subject, phase: Phase, devices: Sequence[Any], precision: str, rows: int, slots: int
@@ -67,28 +67,25 @@ class Probe:
             self._placement, Precision(precision, subject.matmul_precision), optimizes=False
         )
         self._places: list[Any] = []
-        self.program = (lowered := self.lower()).as_text()
-        self._compiled = lowered.compile()
+        self._call = Gradients(self._forward, phase).call
+        gradients = Gradients(self._forward, dataclasses.replace(phase, loss=self._tapped_loss), self._call)
+        self._step = jax.jit(lambda state, batch: gradients(state, batch))
 
     @property
     def is_coarse(self) -> bool:
         """Whether the model computes in a narrower type than it was asked to."""
-        narrow_product = self._forward.precision.name == "float64" and re.search(_FLOAT32_PRODUCT, self.program)
-        return bool(narrow_product or re.search(r"[x<]b?f16>", self.program))
+        with self._forward.precision.scope(), self._forward.precision.products():
+            program = self._step.lower(self._state, self._batch(np.arange(self._rows))).as_text()
+        narrow_product = self._forward.precision.name == "float64" and re.search(_FLOAT32_PRODUCT, program)
+        return bool(narrow_product or re.search(r"[x<]b?f16>", program))
 
     def go_to(self, step: int) -> None:
         self._state = dataclasses.replace(self._state, step=self._placement.replicate(np.int32(step)))
 
-    def lower(self) -> Any:
-        gradients = Gradients(self._forward, dataclasses.replace(self._phase, loss=self._tapped_loss))
-        batch = self._batch(np.arange(self._rows))
-        with self._forward.precision.scope(), self._forward.precision.products():
-            return jax.jit(lambda state, batch: gradients(state, batch)).lower(self._state, batch)
-
     def observe(self, real: np.ndarray, filling: np.ndarray | None = None) -> Observation:
         """Runs the `real` rows in this order. Padding repeats `filling`, by default the last real row."""
-        with self._forward.precision.scope():
-            (_, gradients, totals), stats = self._compiled(self._state, self._batch(real, filling))
+        with self._forward.precision.scope(), self._forward.precision.products():
+            (_, gradients, totals), stats = self._step(self._state, self._batch(real, filling))
         check_faults(totals)
         layers: dict[Place, Reading] = {}
         results: dict[Place, Reading] = {}
@@ -107,7 +104,8 @@ class Probe:
 
     def _batch(self, real: np.ndarray, filling: np.ndarray | None = None) -> Batch:
         rows = np.concatenate([real, np.resize(real[-1:] if filling is None else filling, self.slots - len(real))])
-        return self._subject.batch(self._forward, rows, np.arange(self.slots) < len(real), self._placement.layout)
+        batch = self._subject.batch(self._forward, rows, np.arange(self.slots) < len(real), self._placement.layout)
+        return self._forward.reviewer.counted([self._call], self._state, batch, len(real))
 
     def _tapped_loss(self, model: Any, batch: PyTree, ctx: Context) -> Any:
         digests = Digests(len(ctx.valid))

@@ -1,6 +1,7 @@
 """The public function."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,10 +17,11 @@ from jaxpar._errors import InputError, check_count
 from jaxpar._plan._report import Plan
 from jaxpar._trees import PyTree
 from jaxpar.data._loader import Collate
-from jaxpar.data._samplers import Sampler
+from jaxpar.data._samplers import Sampler, Schedule
 from jaxpar.data._schedules import schedule_for
 from jaxpar.data._sources import as_source
 from jaxpar.nn._remat import parts_named
+from jaxpar.parallel._batch import count_of
 from jaxpar.parallel._exact._setting import Exact
 from jaxpar.parallel._placement import Placement
 from jaxpar.steps._build import shapes_of
@@ -67,7 +69,9 @@ def plan(
     target = Hardware.parse(hardware)
     placement = Placement(strategy, absent_devices(target), batch_size, accumulate, fsdp_group, exact)
     numbers = Precision(precision, matmul_precision)
-    rows, examples = _first_rows(as_source(data), batch_size, seed, sampler, collate)
+    source = as_source(data)
+    schedule = schedule_for(source, batch_size, seed, shuffle=False, sampler=sampler)
+    rows, examples = _first_rows(source, schedule, collate)
     model = shapes_of(model)
     architecture, phases = take_apart(model, optimizer, loss, trainable)
     if not architecture.params:
@@ -77,15 +81,20 @@ def plan(
         state = state_shapes(weights, architecture, phases, placement, numbers, ema=ema, scalars=scalars or {})
         batch = placement.batch_shapes(examples, rows)
         forward = Forward(architecture, placement, numbers, seed, parts_named(remat, model, weights))
-        traced = Steps(Update(forward, phases, ema, as_hook(after_step)), state).train.trace(state, batch)
+        steps = Steps(Update(forward, phases, ema, as_hook(after_step)), state)
+        counted = functools.partial(forward.reviewer.counted, steps.update.calls, state, batch)
+        traced = steps.train.trace(state, counted(rows))
         compiled = traced.lower().compile()
+        text, total, for_short = compiled.as_text(), memory_of(compiled), 0
+        if (short := _short_rows(schedule, rows)) and count_of(counted(short)):
+            for_short = memory_of(steps.train.lower(state, counted(short)).compile()) - total
 
-    text, total = compiled.as_text(), memory_of(compiled)
     parts = {"weights": (state.params, state.stats), "frozen weights": state.frozen, "optimizer": state.opt_state}
     memory = {name: _bytes_on_a_device(part) for name, part in (parts | {"average": state.ema, "batch": batch}).items()}
+    memory["temporaries"] = max(total - sum(memory.values()), 0)
     return Plan(
         hardware=str(target),
-        memory=memory | {"temporaries": max(total - sum(memory.values()), 0)},
+        memory=memory | ({"more for a short batch": for_short} if for_short > 0 else {}),
         available=target.chip.available,
         traffic=tuple(collectives_in(text, target.count)),
         flops=flops_of(traced.jaxpr),
@@ -95,13 +104,18 @@ def plan(
     )
 
 
-def _first_rows(source: Any, batch_size: int, seed: int, sampler: Any, collate: Collate | None) -> tuple[int, PyTree]:
+def _first_rows(source: Any, schedule: Schedule, collate: Collate | None) -> tuple[int, PyTree]:
     """The rows of the first step, padding included, and some of them."""
-    plans = schedule_for(source, batch_size, seed, shuffle=False, sampler=sampler).plans(0, until_epoch=1)
-    if (first := next(plans, None)) is None:
+    if (first := next(schedule.plans(0, until_epoch=1), None)) is None:
         raise InputError("The data gives no batch. Check the data, and the sampler.")
     some = first if collate else dataclasses.replace(first, indices=first.indices[:1], positions=first.positions[:1])
-    return first.padded_rows, load(source, some, seed, collate)
+    return first.padded_rows, load(source, some, schedule.seed, collate)
+
+
+def _short_rows(schedule: Schedule, rows: int) -> int:
+    """The most rows that a short step has, or 0. An iterable's last step may have any number."""
+    counts = schedule.row_counts(0) or (() if schedule.is_endless else [rows - 1])
+    return max((count for count in counts if count < rows), default=0)
 
 
 def _bytes_on_a_device(tree: PyTree) -> int:

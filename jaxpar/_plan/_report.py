@@ -11,7 +11,8 @@ class Plan:
     """What the compiler says of one train step. It prints as a table. Sizes are bytes on each device.
 
     Attributes:
-        memory: By what takes it. "temporaries" are activations, gradients and gathered weights.
+        memory: By what takes it. "temporaries" are activations, gradients and gathered weights. A loss that crosses
+            rows gets a short batch without padding, and what that step needs beyond the others is listed too.
         available: What JAX may use of a device.
         traffic: Each collective, with its `kind`, its `arrays`, its `group` of devices, the `times` that it runs in a
             step, and the bytes that a device has `sent` for it by then.
@@ -48,7 +49,7 @@ class Plan:
         lines = [f"A train step on {self.hardware}: {self._setting}.", "These are compiled figures, not timings.", ""]
         lines.append("Memory on each device")
         sizes = {**self.memory, "total": self.memory_per_device, "available": self.available}
-        lines += [f"  {name:<20}{_size(size):>18}" for name, size in sizes.items() if size]
+        lines += [f"  {name:<24}{_size(size):>14}" for name, size in sizes.items() if size]
         lines.append("It fits." if self.fits else f"It doesn't fit. {self._advice()}")
         if self.traffic:
             lines += ["", f"{'Collectives':<22}{'in a step':>10}{'devices':>10}{'each sends':>14}"]

@@ -2,40 +2,99 @@
 
 import enum
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-UNEVEN = -1
+from jaxpar._errors import users_line
 
 
 class Trait(enum.Flag):
     LOCAL = enum.auto()  # It depends on the rows that this device holds.
-    MIXED = enum.auto()  # It combines different ones of those rows, or depends on their number.
-    COMBINED = enum.auto()  # It depends on `ctx.gather`, `ctx.sum` or `ctx.mean`.
     NOISE = enum.auto()  # It depends on a draw that has an axis of rows but no key for each.
-    PLACE = enum.auto()  # It depends on where a row sits among the local ones, other than as an index.
-    CUT = enum.auto()  # A slice or a reshape has cut the rows at a place that doesn't grow with their number.
+    VALID = enum.auto()  # It depends on `ctx.valid`.
+    MASKED = enum.auto()  # It depends on which of all devices' rows are real, as `ctx.gather(ctx.valid)` tells.
+    INDEX = enum.auto()  # It depends on `ctx.index`.
+
+
+class Kind(enum.Enum):
+    """The ways in which code can need more than its own row. Each value says what the code does."""
+
+    COMBINES = "combines different rows of the batch"
+    DRAWS = "draws random numbers for all rows from one key"
+    PLACE = "depends on a row's place in the batch"
+    COUNT = "depends on the number of rows"
+    UNEVEN = "joins arrays that have unequal numbers of entries for each row"
+    UNKNOWN = "passes the rows through an operation that jaxpar can't follow"
+    CONTEXT = "reads the whole batch through ctx"
+    UNMASKED = "uses the rows of ctx.gather without asking which are real"
+    PER_DEVICE = "combines rows, or draws for them from one key, inside per_device"
+
+
+@dataclass(frozen=True, eq=False)
+class Crossing:
+    """A place in the user's code where a row's result comes to depend on the rest of the batch.
+
+    Attributes:
+        frames: The files and lines of the calls that led there, from the innermost.
+    """
+
+    kind: Kind
+    frames: Sequence[tuple[str, int | None]]
+    detail: str = ""
+
+    @property
+    def line(self) -> str:
+        return users_line(self.frames)
+
+    def __str__(self) -> str:
+        return f"The code at {self.line} {self.kind.value}{self.detail}"
+
+
+def frames_of(equations: Sequence[Any]) -> list[tuple[str, int | None]]:
+    """For an equation and the blocks around it, listed from the outermost."""
+    tracebacks = (equation.source_info.traceback for equation in reversed(equations))
+    return [(frame.file_name, frame.line_num) for each in tracebacks if each for frame in each.frames]
 
 
 class Fact(NamedTuple):
     """
     Attributes:
         fields: The batch's fields that it depends on.
+        crossing: The first place where it came to depend on other rows. None proves that it doesn't.
+        combined: The first place where it came to depend on them through `ctx`.
+        runs: How its axis of rows is laid out. Each run goes through all rows once, with so many entries of each side
+            by side. Two views that are joined end to end have (1, 1). None fits any layout.
         copy_of: The weight whose unchanged values it holds, if any.
-        run: On its axis of rows, how many neighbouring entries belong to one row; None if all of a row's do,
-            and UNEVEN if parts with different counts were joined.
-        is_tail: Whether it is a slice that leaves out the first rows.
+        place: Where it was made, if it is `arange(len(x))`. That crosses no rows while it only picks each one's own.
+        columns: The entries of its last axis that hold that place; None for all.
+        is_false: Whether it is False everywhere, as the test for a negative place is.
+        is_sum: Whether it is linear in results of `ctx.sum`, so that those of microbatches add up.
+        adds_to: The weight that it is, plus such a sum.
     """
 
     traits: Trait = Trait(0)
     fields: frozenset[str] = frozenset()
+    crossing: Crossing | None = None
+    combined: Crossing | None = None
+    runs: tuple[int, ...] | None = None
     copy_of: str | None = None
-    run: int | None = None
-    is_tail: bool = False
+    place: Crossing | None = None
+    columns: tuple[int, ...] | None = None
+    is_false: bool = False
+    is_sum: bool = False
+    adds_to: str | None = None
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it is the same for any batch."""
+        return not (self.traits or self.crossing or self.combined or self.place)
 
 
 def merged(facts: Sequence[Fact]) -> Fact:
-    traits, fields = Trait(0), frozenset[str]()
+    """For a value that is computed from these."""
+    traits, fields, crossing, combined = Trait(0), frozenset[str](), None, None
     for fact in facts:
-        if fact.traits:
+        if not fact.is_shared:
             traits, fields = traits | fact.traits, fields | fact.fields
-    return Fact(traits, fields)
+            crossing, combined = crossing or fact.crossing or fact.place, combined or fact.combined
+    return Fact(traits, fields, crossing, combined)

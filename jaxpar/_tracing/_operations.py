@@ -1,115 +1,192 @@
-"""What one operation does to the rows.
+"""What one operation does to the rows. An operation keeps them apart only if a rule here proves it.
 
 The trace has a large prime number of rows, so an axis holds the rows exactly if that prime divides its size.
 """
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxpar._tracing._facts import UNEVEN, Fact, Trait, merged
+from jaxpar._tracing._facts import Crossing, Fact, Kind, Trait, merged
+from jaxpar._tracing._spans import COPIES, indexed_axes, shape_of, spanned
 
-# Each only moves or casts its first input.
-_COPIES = {"broadcast_in_dim", "convert_element_type", "copy", "name", "reshape", "squeeze", "stop_gradient"}
-_COPIES |= {"reshard", "sharding_constraint", "transpose"}
-_KEEP_ROWS_APART = {"concatenate", "slice", "split", "tile"}
-_DRAWS = {"random_bits", "random_fold_in", "random_gamma", "random_split"}
+Runs = tuple[int, ...]
+Here = Callable[[Kind], Crossing | None]
+"""Makes a crossing at the present equation; None where the user vouches for the code."""
 
 
-def shape_of(variable: Any) -> tuple[int, ...]:
-    return getattr(variable.aval, "shape", ())
+class _CrossesError(Exception):
+    def __init__(self, kind: Kind = Kind.COMBINES) -> None:
+        self.kind = kind
 
 
 class Operations:
-    def __init__(self, rows: int) -> None:
-        self._rows = rows
+    def __init__(self, rows: int, here: Here, *, are_gathered: bool) -> None:
+        self._rows, self._here, self._are_gathered = rows, here, are_gathered
 
     def axis_in(self, shape: Sequence[int]) -> int | None:
         return next((axis for axis, size in enumerate(shape) if size and size % self._rows == 0), None)
 
     def constant(self, value: Any) -> Fact:
-        if not np.ndim(value) and not isinstance(value, jax.Array) and value == self._rows:
-            # This is `len(x)`. As an integer, it usually only makes an index positive.
-            return Fact(Trait.LOCAL | Trait.MIXED if np.asarray(value).dtype.kind == "f" else Trait.LOCAL)
         if isinstance(value, jax.Array) or (axis := self.axis_in(np.shape(value))) is None:
             return Fact()
-        by_row = np.moveaxis(np.asarray(value), axis, 0)  # From NumPy, such as its random numbers.
-        return Fact(Trait.PLACE if (by_row != by_row[0]).any() else Trait(0))
+        by_row = np.moveaxis(np.asarray(value), axis, -1)
+        if (by_row == by_row[..., :1]).all():
+            return Fact(is_false=by_row.dtype == bool and not by_row.any())
+        is_place = (by_row == np.arange(by_row.shape[-1])).all()
+        return Fact(place=self._here(Kind.PLACE)) if is_place else Fact(crossing=self._here(Kind.PLACE))
 
-    def result(self, equation: Any, inputs: list[Fact], shape: tuple[int, ...]) -> Fact:
-        """The fact of the output that has this shape."""
-        name, axis = equation.primitive.name, self.axis_in(shape)
-        if name.startswith(("gather", "scatter")):
-            inputs = [inputs[0], inputs[1]._replace(traits=inputs[1].traits & ~Trait.PLACE), *inputs[2:]]
-        operands = list(zip(inputs, map(shape_of, equation.invars), strict=True))
-        with_rows = [(fact, own) for fact, own in operands if self.axis_in(own) is not None]
-        has_local_rows = any(Trait.LOCAL in fact.traits for fact, _ in with_rows)
-        run = None if axis is None else self._run(equation, with_rows, shape, axis)
+    def results(self, equation: Any, inputs: list[Fact]) -> list[Fact]:
+        name = equation.primitive.name
+        if name == "optimization_barrier":
+            return inputs
+        if place := self._place(equation, inputs):
+            return [place]
+        exempt = name.startswith(("gather", "scatter")) and self._picks_own_row(equation, inputs[1])
+        if exempt:
+            inputs = [inputs[0], inputs[1]._replace(place=None), *inputs[2:]]
+        fact = _with_sums(name, inputs, merged(inputs))
+        try:
+            return [fact._replace(runs=runs) for runs in self._runs(equation, inputs, exempt)]
+        except _CrossesError as error:
+            traits = fact.traits | Trait.NOISE if error.kind is Kind.DRAWS else fact.traits
+            fact = fact._replace(traits=traits, crossing=fact.crossing or self._here(error.kind))
+            return [fact] * len(equation.outvars)
 
-        traits, fields, *_ = merged(inputs)
-        if (has_local_rows and self._combines(equation, shape)) or self._rejoins(equation, operands, axis):
-            traits |= Trait.MIXED
-        if name == "iota" and self.axis_in([shape[equation.params["dimension"]]]) is not None:
-            traits |= Trait.PLACE
-        if name in _DRAWS and axis is not None and not has_local_rows:
-            traits |= Trait.NOISE
-        if has_local_rows and ((name == "reshape" and not run) or (name in ("slice", "split") and axis is None)):
-            starts = zip(equation.params.get("start_indices", ()), operands[0][1], strict=False)
-            return Fact(
-                traits | Trait.CUT, fields, is_tail=any(start and not size % self._rows for start, size in starts)
-            )
-        return Fact(traits, fields, inputs[0].copy_of if name in _COPIES else None, run)
+    def _place(self, equation: Any, inputs: list[Fact]) -> Fact | None:
+        """Follows `arange(len(x))` on its way into `x[arange(len(x)), labels]`."""
+        name, params, shape = equation.primitive.name, equation.params, shape_of(equation.outvars[0])
+        if name == "iota":
+            return Fact(place=self._here(Kind.PLACE)) if self.axis_in([shape[params["dimension"]]]) == 0 else None
+        if not any(fact.place for fact in inputs):
+            return None
+        if name == "select_n" and inputs[0].is_false:
+            return inputs[1]
+        first, own = inputs[0], shape_of(equation.invars[0])
+        if name in COPIES and self._size_in(own) == self._size_in(shape) and (not first.columns or own == shape):
+            return first if name != "reshape" or _without_ones(own) == _without_ones(shape) else None
+        if (
+            name == "lt"
+            and first.place
+            and first.columns is None
+            and np.all(getattr(equation.invars[1], "val", 1) == 0)
+        ):
+            return Fact(is_false=True)
+        if name == "concatenate" and params["dimension"] == len(shape) - 1 and shape[-1] == len(inputs):
+            columns = tuple(n for n, fact in enumerate(inputs) if fact.place and fact.columns is None)
+            others = [fact for n, fact in enumerate(inputs) if n not in columns]
+            if columns and len(runs := {fact.runs for fact in others} - {None}) < 2:
+                return merged(others)._replace(
+                    place=inputs[columns[0]].place, columns=columns, runs=next(iter(runs), None)
+                )
+        return None
 
-    def _combines(self, equation: Any, shape: tuple[int, ...]) -> bool:
-        """For an operation on local rows: whether one row's result depends on another row."""
-        if math.prod(shape) and math.prod(shape) % self._rows**2 == 0:  # Each row meets each.
-            return True
-        if equation.primitive.name.startswith("scatter"):
-            return self.axis_in(shape) is None
-        first = shape_of(equation.invars[0])
-        return self.axis_in([first[axis] for axis in _spanned(equation)]) is not None
-
-    def _rejoins(self, equation: Any, operands: list[tuple[Fact, Any]], axis: int | None) -> bool:
-        """Whether rows that were cut out come back in another place, as in `x - x[0]` or `jnp.roll`."""
-        if axis is None:
+    def _picks_own_row(self, equation: Any, indices: Fact) -> bool:
+        operand, own = shape_of(equation.invars[0]), shape_of(equation.invars[1])
+        if (axis := self.axis_in(operand)) is None or axis not in (axes := indexed_axes(equation)):
             return False
-        if equation.primitive.name == "concatenate":
-            return axis == equation.params["dimension"] and operands[0][0].is_tail
-        return any(Trait.LOCAL | Trait.CUT in fact.traits and self.axis_in(own) is None for fact, own in operands)
+        if self._are_gathered and Trait.INDEX in indices.traits:  # It points at real rows.
+            return True
+        columns = tuple(range(len(axes))) if indices.columns is None else indices.columns
+        is_one_row = equation.params.get("slice_sizes", [1] * len(operand))[axis] == 1
+        return bool(indices.place) and columns == (axes.index(axis),) and is_one_row and operand[axis] in own
 
-    def _run(self, equation: Any, inputs: list[tuple[Fact, Any]], shape: tuple[int, ...], axis: int) -> int | None:
-        name, runs = equation.primitive.name, []
-        for fact, own in inputs:
-            own_axis = self.axis_in(own)
-            assert own_axis is not None
-            run, is_alike = fact.run or own[own_axis] // self._rows, own[own_axis] == shape[axis]
-            if run == UNEVEN:
-                if is_alike or name not in ("slice", "split"):
-                    return UNEVEN
-                continue
-            if name == "reshape":
-                run, rest = divmod(run * math.prod(own[own_axis + 1 :]), max(math.prod(shape[axis + 1 :]), 1))
-                run = 0 if rest else run
-            elif name not in _KEEP_ROWS_APART and not (fact.run and is_alike):
-                continue
-            runs.append(run)
-        if name == "concatenate" and equation.params["dimension"] == axis and len(set(runs)) > 1:
-            return UNEVEN
-        return next((run for run in runs if run and shape[axis] % (self._rows * run) == 0), None)
+    def _size_in(self, shape: Sequence[int]) -> int | None:
+        axis = self.axis_in(shape)
+        return None if axis is None else shape[axis]
+
+    def _runs(self, equation: Any, inputs: list[Fact], picks_own_row: bool) -> list[Runs | None]:
+        """The layout of each output. It raises unless each of their entries depends on one row alone."""
+        name, params, shapes = equation.primitive.name, equation.params, list(map(shape_of, equation.outvars))
+        is_draw = name.startswith("random_") and name != "random_fold_in"
+        if is_draw and self._size_in(shapes[0]) != self._size_in(shape_of(equation.invars[0])):
+            raise _CrossesError(Kind.DRAWS)
+        if any(math.prod(shape) and math.prod(shape) % self._rows**2 == 0 for shape in shapes):
+            raise _CrossesError  # Each row meets each.
+        held = []
+        for number, (fact, shape) in enumerate(zip(inputs, map(shape_of, equation.invars), strict=True)):
+            if (axis := self.axis_in(shape)) is not None:
+                if (axes := spanned(equation, number)) is None:
+                    raise _CrossesError(Kind.UNKNOWN)
+                if axis in axes and not (picks_own_row and number == 0):
+                    raise _CrossesError
+                held.append((fact.runs, shape, axis))
+        sizes = [self._size_in(shape) for shape in shapes]
+        if not held:
+            if any(sizes) and name not in ("broadcast_in_dim", "empty", "empty2", "iota", "tile"):
+                raise _CrossesError(Kind.PLACE)
+            return [None] * len(shapes)
+        if not all(map(math.prod, shapes)) or (picks_own_row and self._are_gathered):
+            return [None] * len(shapes)
+        if not all(sizes):
+            raise _CrossesError
+        runs, shape, axis = held[0]
+        if name == "reshape":
+            return [self._reshaped(runs, shape, shapes[0], params["dimensions"])]
+        if name == "concatenate" and params["dimension"] == axis:
+            return [tuple(itertools.chain(*(self._known(runs, shape[axis]) for runs, shape, _ in held)))]
+        if name == "tile" and runs:
+            return [runs * params["reps"][axis]]
+        if name == "slice" and shape[axis] != sizes[0]:
+            step = (params["strides"] or [1] * len(shape))[axis]
+            return [self._cut(runs, params["start_indices"][axis], params["limit_indices"][axis], step)]
+        if name == "split" and params["axis"] == axis:
+            ends = itertools.pairwise([0, *itertools.accumulate(params["sizes"])])
+            return [self._cut(runs, start, stop, 1) for start, stop in ends]
+        if name == "conv_general_dilated" and axis == params["dimension_numbers"][0][1]:
+            if params["feature_group_count"] % self._rows or any(runs and len(runs) > 1 for runs, *_ in held):
+                raise _CrossesError
+            return [self._known(None, sizes[0] or 0)]
+        layouts = {runs for runs, *_ in held} - {None}
+        if len(layouts) > 1 or (layouts and len({*sizes, *(shape[axis] for _, shape, axis in held)}) > 1):
+            raise _CrossesError
+        return [next(iter(layouts), None)] * len(shapes)
+
+    def _known(self, runs: Runs | None, size: int) -> Runs:
+        return runs or (size // self._rows,)
+
+    def _cut(self, runs: Runs | None, start: int, stop: int, step: int) -> Runs | None:
+        if runs is None:
+            return None
+        if step > 1 and len(runs) == 1 and runs[0] % step == 0 and start < step and stop > runs[0] * self._rows - step:
+            return (runs[0] // step,)
+        ends = [0, *itertools.accumulate(run * self._rows for run in runs)]
+        if step > 1 or start not in ends or stop not in ends:
+            raise _CrossesError
+        return runs[ends.index(start) : ends.index(stop)]
+
+    def _reshaped(self, runs: Runs | None, old: Sequence[int], new: Sequence[int], order: Any) -> Runs | None:
+        old = old if order is None else [old[axis] for axis in order]
+        was, now = self.axis_in(old) or 0, self.axis_in(new) or 0
+        if runs is None and old[was] % new[now] == 0:
+            return None
+        # In memory, the runs follow one another once for each entry of the axes before theirs.
+        passes, new_passes, width = math.prod(old[:was]), math.prod(new[:now]), math.prod(new[now + 1 :])
+        flat = [run * math.prod(old[was + 1 :]) for run in self._known(runs, old[was])]
+        shared = math.gcd(passes, new_passes)
+        flat, groups = flat * (passes // shared), new_passes // shared
+        first = flat[: len(flat) // groups]
+        if first * groups != flat or any(run % width for run in first):
+            raise _CrossesError
+        return tuple(run // width for run in first)
 
 
-def _spanned(equation: Any) -> Sequence[int]:
-    """The axes of its first input along which an operation combines entries."""
-    name, params = equation.primitive.name, equation.params
-    if name == "dot_general":
-        return params["dimension_numbers"][0][0]
-    if name.startswith(("reduce_", "argm")):
-        return params.get("axes", ())
-    if name.endswith("top_k"):
-        return [params.get("axis", params.get("reduction_dimension", -1))]
-    if name == "rev":
-        return params["dimensions"]
-    return [params["axis"]] if name.startswith("cum") else [params["dimension"]] if name == "sort" else ()
+def _without_ones(shape: Sequence[int]) -> list[int]:
+    return [size for size in shape if size != 1]
+
+
+def _with_sums(name: str, inputs: list[Fact], fact: Fact) -> Fact:
+    """Follows unchanged weights, and results of `ctx.sum` on their way into `variable += ...`."""
+    if name in COPIES:
+        return fact._replace(copy_of=inputs[0].copy_of, is_sum=inputs[0].is_sum, adds_to=inputs[0].adds_to)
+    if not any(each.is_sum for each in inputs):
+        return fact
+    others = [each for each in inputs if not each.is_sum]
+    if name in ("add", "sub") and others and (name == "add" or others[0] is inputs[0]):
+        return fact._replace(adds_to=others[0].copy_of or others[0].adds_to)
+    is_scaled = len(others) == 1 and others[0].is_shared and (name == "mul" or (name == "div" and inputs[0].is_sum))
+    return fact._replace(is_sum=is_scaled or (not others and name in ("add", "neg", "reduce_sum", "slice", "sub")))

@@ -6,22 +6,22 @@ A `Recorder` notes the sites of an abstract trace, and `KnownSites` answers for 
 import itertools
 from collections import Counter
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxpar._tracing._facts import UNEVEN, Fact, Trait
-from jaxpar._tracing._flow import PREFIX, ROW_BY_ROW, STATISTIC, Flow
-from jaxpar._trees import PyTree
-from jaxpar.parallel._row_axis import Holds, RowAxis, Sites, through_vmaps
+from jaxpar._tracing._facts import Crossing, Fact, Kind, Trait, frames_of, merged
+from jaxpar._tracing._flow import PREFIX, STATISTIC, Flow
+from jaxpar.parallel._row_axis import VOUCHED, Holds, Role, RowAxis, Sites, through_vmaps
 
 
 @dataclass
 class Site:
     """
     Attributes:
-        is_result: Whether the user's function returned its array.
         parts: How many entries `mask_rows` had in scope for each row.
         where: None if the trace doesn't tell.
         maps: The sizes of the `vmap`s that its array goes through, from the outermost.
@@ -29,8 +29,9 @@ class Site:
 
     what: str
     shape: tuple[int, ...]
-    is_result: bool
+    role: Role
     parts: int
+    marker: str
     maps: tuple[int, ...] = ()
     fact: Fact = field(default_factory=Fact)
     where: RowAxis | None = None
@@ -39,6 +40,8 @@ class Site:
 class Recorder(Sites):
     """
     Attributes:
+        results: The arrays that the user's function returned.
+        has_inner_counts: As in `Survey`.
         momenta: By marker, that of each batch norm whose variance is the fast one.
     """
 
@@ -46,18 +49,21 @@ class Recorder(Sites):
 
     def __init__(self, rows: int, gathered_rows: int) -> None:
         self.rows, self.gathered_rows = rows, gathered_rows
-        self._sites: list[Site] = []
+        self.sites: list[Site] = []
+        self.results: list[jax.Array] = []
+        self.has_inner_counts = False
         self._norms = itertools.count()
         self.momenta: dict[str, float] = {}
 
-    def find(self, x: jax.Array, what: str, count: int, *, is_result: bool = False) -> RowAxis:
-        site = Site(what, x.shape, is_result, count // self.rows or 1)
-        self._sites.append(site)
+    def find(self, x: jax.Array, what: str, count: int, role: Role = Role.INPUT) -> RowAxis:
+        site = Site(what, x.shape, role, count // self.rows or 1, f"{PREFIX}{len(self.sites)}")
+        self.sites.append(site)
 
         def note(maps: tuple[int, ...]) -> None:
             site.maps = max(site.maps, maps, key=len)
 
-        marked = checkpoint_name(x, f"{PREFIX}{len(self._sites) - 1}")
+        marked = checkpoint_name(x, site.marker)
+        self.results += [marked] if role is Role.RESULT else []
         through_vmaps(x, note)
         return RowAxis(Holds.UNKNOWN, marked=marked)
 
@@ -68,64 +74,69 @@ class Recorder(Sites):
             self.momenta[name] = fast_momentum
         return checkpoint_name(mean, f"{name} mean"), checkpoint_name(var, f"{name} var")
 
-    def row_by_row(self, results: PyTree) -> PyTree:
-        return checkpoint_name(results, ROW_BY_ROW)
+    def vouching(self) -> AbstractContextManager[Any]:
+        return jax.named_scope(VOUCHED)
 
-    def resolved(self, flow: Flow, gathered_flow: Callable[[], Flow]) -> list[Site]:
+    def resolve(self, flow: Flow, gathered_flow: Callable[[], Flow]) -> None:
         """The flows follow the local rows and the gathered ones."""
-        for number, site in enumerate(self._sites):
-            marker = f"{PREFIX}{number}"
-            site.fact = flow.marked.get(marker, (Fact(),))[0]
-            where = self._where(site, marker, flow, gathered_flow)
-            site.where = where and replace(where, nested=marker in flow.nested, noisy=Trait.NOISE in site.fact.traits)
-        return self._sites
+        for site in self.sites:
+            site.fact = merged([flow.marked.get(site.marker, (Fact(),))[0]])
+            where = self._where(site, flow, gathered_flow) if flow.axis_in([self.rows]) == 0 else self._by_size(site)
+            noisy, repeated = Trait.NOISE in site.fact.traits, site.marker in flow.repeated
+            site.where = where and replace(where, repeated=repeated, noisy=noisy, maps=len(site.maps))
+            if site.role is Role.KEYED:  # What reaches its output counts. Its key does only if each row's can't serve.
+                needs_key = noisy and repeated and where is not None and where.holds is Holds.MAPPED
+                site.fact = site.fact if needs_key else Fact()
+            is_lost = site.role is Role.RESULT and where is not None and where.holds is Holds.LOST
+            if site.what and (where is None or is_lost) and not site.fact.crossing:
+                kind = Kind.PER_DEVICE if is_lost else Kind.UNEVEN
+                site.fact = site.fact._replace(crossing=Crossing(kind, frames_of(flow.paths[site.marker])))
 
-    def _where(self, site: Site, marker: str, flow: Flow, gathered_flow: Callable[[], Flow]) -> RowAxis | None:
-        traits = site.fact.traits
+    def _where(self, site: Site, flow: Flow, gathered_flow: Callable[[], Flow]) -> RowAxis | None:
         for holds, sizes in ((Holds.LOCAL, site.shape), (Holds.MAPPED, site.maps)):
             if (axis := flow.axis_in(sizes)) is not None:
                 # A mask with several entries for each row is in the array's own order already.
-                run = _run_of(flow, marker, sizes[axis]) if site.parts == 1 else None
-                repeats = sizes[axis] // (self.rows * run) if run else 1
-                return None if run == UNEVEN else RowAxis(holds, axis, repeats, len(site.maps))
-        if Trait.LOCAL in traits:  # Cut at a fixed place, it may hold the rows of the batch size that it was made for.
-            return None if Trait.CUT in traits and not site.maps else RowAxis(Holds.LOST)
-        for axis, size in enumerate(site.shape if Trait.COMBINED in traits else ()):
+                runs = _runs_of(flow, site.marker, sizes[axis]) if site.parts == 1 else (1,)
+                return RowAxis(holds, axis, len(runs)) if len(set(runs)) == 1 else None
+        if Trait.LOCAL in site.fact.traits:
+            return RowAxis(Holds.LOST)
+        for axis, size in enumerate(site.shape if site.fact.combined else ()):
             if size and size % self.gathered_rows == 0:
                 entries = size // self.gathered_rows
-                run = _run_of(gathered_flow(), marker, size) or entries if entries > 1 else 1
-                return None if run == UNEVEN else RowAxis(Holds.GATHERED, axis, entries // run, entries=run)
+                runs = _runs_of(gathered_flow(), site.marker, size) if entries > 1 else (1,)
+                where = RowAxis(Holds.GATHERED, axis, len(runs), entries=entries // len(runs))
+                return where if len(set(runs)) == 1 else None
         return RowAxis(Holds.NONE)
 
+    def _by_size(self, site: Site) -> RowAxis:
+        """For a trace with the real rows, whose number may be any other axis's too. With no padding, a wrong axis
+        changes only which key draws a dropout's mask."""
+        for holds, sizes in ((Holds.MAPPED, site.maps), (Holds.LOCAL, site.shape)):
+            if sizes and sizes[0] and sizes[0] % (self.rows * site.parts) == 0:
+                return RowAxis(holds)
+        return RowAxis(Holds.LOST if Trait.LOCAL in site.fact.traits else Holds.NONE)
 
-def _run_of(flow: Flow, marker: str, size: int) -> int | None:
+
+def _runs_of(flow: Flow, marker: str, size: int) -> tuple[int, ...]:
     fact, shape = flow.marked.get(marker, (Fact(), ()))
     axis = flow.axis_in(shape)
-    return fact.run if axis is not None and shape[axis] == size else None
+    return fact.runs if fact.runs and axis is not None and shape[axis] == size else (1,)
 
 
 class KnownSites(Sites):
-    """For one real trace. Sites are matched by name and shape, and those alike in both by their order.
-
-    Attributes:
-        assumed: The sites that the survey couldn't answer for, apart from those with no name.
-    """
+    """For one real trace. Sites are matched by name and shape, and those alike in both by their order."""
 
     def __init__(self, sites: list[Site], rows: int, gathered_rows: tuple[int, int]) -> None:
         """`rows` is the survey's count. `gathered_rows` has the survey's and the real one."""
         self._sites, self._rows, self._gathered_rows = sites, rows, gathered_rows
         self._by_shape: dict[tuple[str, int], dict[tuple[int, ...], list[Site]]] = {}
         self._seen: Counter[tuple[str, int, tuple[int, ...]]] = Counter()
-        self.assumed: list[str] = []
 
-    def find(self, x: jax.Array, what: str, count: int, *, is_result: bool = False) -> RowAxis | None:
+    def find(self, x: jax.Array, what: str, count: int, role: Role = Role.INPUT) -> RowAxis | None:
         alike = self._alike(what, count).get(x.shape)
         where = alike[self._seen[what, count, x.shape] % len(alike)].where if alike else None
         self._seen[what, count, x.shape] += 1
-        if where is None:
-            self.assumed += [f"{what}, of shape {x.shape},"] if what else []
-            return super().find(x, what, count)
-        return None if where.holds is Holds.LOCAL and x.shape[where.axis] % (count * where.repeats) else where
+        return None if where and where.holds is Holds.LOCAL and x.shape[where.axis] % (count * where.repeats) else where
 
     def _alike(self, what: str, count: int) -> dict[tuple[int, ...], list[Site]]:
         """The sites of this name, by the shape that they have when `count` rows are in scope."""

@@ -90,6 +90,11 @@ class Feed:
             ends.append(self._step + (self._limit.epochs - self.epoch) * self._epoch_steps - self._number)
         return min(ends, default=None)
 
+    def row_counts(self, first: Plan) -> set[int]:
+        """Those of the steps in the epoch of the first one given, if the run gets to that epoch's end."""
+        end = self._step - first.number - 1 + (first.epoch_steps or 0)
+        return self._schedule.row_counts(first.epoch) if end <= (self._limit.steps or end) else set()
+
     def batches(self) -> Generator[Loaded, None, None]:
         plans = self._schedule.plans(self.epoch, self._number, until_epoch=self._limit.epochs)
         loading = self._loader.batches(itertools.islice(plans, self._limit.steps and self._limit.steps - self._step))

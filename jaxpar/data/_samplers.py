@@ -86,6 +86,10 @@ class Schedule(ABC):
     def epoch_steps(self, epoch: int) -> int | None:
         return None
 
+    def row_counts(self, epoch: int) -> set[int]:
+        """The numbers of rows that the epoch's steps have; none if only reading the data would tell."""
+        return set()
+
     @abstractmethod
     def locate(self, step: int, stored: Mapping[str, Any] | None = None) -> tuple[int, int]:
         """The epoch of a step counted from the start of the run, and its place in that epoch.
@@ -111,14 +115,21 @@ class SizedSchedule(Schedule):
         # A sampler may take minutes, so it is asked once for an epoch.
         self._sampled = functools.lru_cache(maxsize=1)(functools.partial(_sample, self.sampler, self.seed))
         self._counts: dict[int, int] = {}
+        self._row_counts: dict[int, set[int]] = {}
 
     def describe(self) -> str:
         return f"{self.length} examples"
 
     def epoch_steps(self, epoch: int) -> int:
         if epoch not in self._counts:
-            self._counts[epoch] = len(self._steps(epoch, None))
+            steps = self._steps(epoch, None)
+            seen = steps if isinstance(steps, list) else (steps[0], steps[len(steps) - 1])  # Others are made on demand.
+            self._counts[epoch], self._row_counts[epoch] = len(steps), set(map(np.size, seen))
         return self._counts[epoch]
+
+    def row_counts(self, epoch: int) -> set[int]:
+        self.epoch_steps(epoch)
+        return self._row_counts[epoch]
 
     def _order(self, epoch: int) -> Permutation | LaneOrder | None:
         if not self.shuffle or self.sampler is not None:

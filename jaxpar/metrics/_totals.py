@@ -178,6 +178,19 @@ def pack(terms: Mapping[str, Tally], metrics: Mapping[str, Tally], examples: jax
     return Totals(index, jnp.concatenate(floats), jnp.concatenate(counts), _joined(estimates))
 
 
+def with_fault(totals: Totals, name: str, text: str, count: jax.Array) -> Totals:
+    """In traced code, adds a count of bad inputs to one phase's totals. The metrics' counts move one place on."""
+    old = totals._index
+    entries = tuple(
+        replace(entry, leaves=tuple((counted, start + counted, shape) for counted, start, shape in entry.leaves))
+        for entry in old.entries
+    )
+    estimated = tuple((start + 1, size) for start, size in old.estimated)
+    counts = jnp.insert(totals._counts, _FAULTS + len(old.faults), count.astype(jnp.int32))
+    index = _Index(entries, (*old.faults, (name, text)), old.training, estimated)
+    return Totals(index, totals._floats, counts, totals._estimates)
+
+
 def _joined(vectors: list[jax.Array]) -> jax.Array | None:
     return jnp.concatenate(vectors) if vectors else None
 

@@ -125,7 +125,7 @@ def _summing(
     """How to add up the real elements of an array like `x` here, and then across maps and devices."""
     if rows is None or where is None:
         return lambda values: values.sum(reduced, keepdims=True), Axis(layer.axis_name).sum
-    if where.holds is Holds.LOST or (where.holds is Holds.MAPPED and layer.axis_name is None):
+    if (where.holds is Holds.LOST and not rows.are_whole) or (where.holds is Holds.MAPPED and layer.axis_name is None):
         raise InputError(
             f"BatchNorm's {x.shape} input has no axis of rows, so it can't see the batch. Under a vmap over the "
             "examples, give the vmap and the layer the same axis_name."
@@ -142,7 +142,7 @@ def _summing(
 
     if where.holds is Holds.LOCAL:
         return by_row, rows.axis.sum
-    real, maps = rows.real(x, where), Axis(layer.axis_name if where.holds is Holds.MAPPED else None)
+    real, maps = rows.real(x, where), Axis(layer.axis_name if where.maps else None)
     return lambda values: jnp.where(real, values, 0).sum(reduced, keepdims=True), lambda s: rows.axis.sum(maps.sum(s))
 
 

@@ -1,7 +1,6 @@
 """Dropout whose mask for a row depends on that row's key alone, not on where the row sits."""
 
 import inspect
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,11 +11,10 @@ from flax import errors, nnx
 from jax.extend import core
 
 from jaxpar._backend._tuning import drawn_once
+from jaxpar._errors import InputError, users_line
 from jaxpar.parallel._programs import Program, bare, equation_of, run_edited, with_equations
-from jaxpar.parallel._row_axis import Holds, RowAxis
+from jaxpar.parallel._row_axis import Holds, Role, RowAxis
 from jaxpar.parallel._rows import Rows, current_rows
-
-_log = logging.getLogger("jaxpar")
 
 
 class Dropout(nnx.Dropout):
@@ -50,9 +48,9 @@ def drop_by_row(layer: Any, inputs: jax.Array, rows: Rows, key: jax.Array | None
     shared = [axis % inputs.ndim for axis in layer.broadcast_dims]
     shape = [1 if axis in shared else size for axis, size in enumerate(inputs.shape)]
     site = _depending_on(salt, inputs)
-    where = rows.sites.find(site, "Dropout's input", count)
+    where = rows.find(site, "Dropout's input", Role.KEYED, count)
     if where is None:
-        where = RowAxis(Holds.NONE) if 0 in shared else rows.locate(site, "Dropout's input", count=count)
+        where = RowAxis(Holds.NONE) if 0 in shared else rows.locate(site, "Dropout's input", Role.KEYED, count)
     if where.holds is Holds.UNKNOWN:
         return inputs / (1 - layer.rate)
     salt = _same_on_all_devices(salt, rows, where, is_counted=key is None)
@@ -75,14 +73,14 @@ def _depending_on(salt: jax.Array | int, x: jax.Array) -> jax.Array:
 
 def _same_on_all_devices(salt: jax.Array | int, rows: Rows, where: RowAxis, *, is_counted: bool) -> jax.Array | int:
     """Keys that a `vmap` has split by local row are left out: each row has a key of its own anyway."""
-    is_split = where.holds is Holds.MAPPED and where.noisy
-    if where.nested and (is_counted or is_split):
-        _log.warning(
-            "A Dropout inside a scan, a remat or a jit has no key of its own for each run of that block, so all would "
-            "drop the same units. Build it with rngs and use Flax's transforms, with no split of the keys by example; "
-            "or call it with rngs=jax.random.fold_in(ctx.key, number)."
+    if where.repeated and is_counted:
+        raise InputError(
+            f"The Dropout that is called at {users_line()} has no key of its own for each run of the scan, remat or "
+            "jit around it, so all would drop the same units. Build it with rngs and use Flax's transforms, or call it "
+            "with rngs=jax.random.fold_in(ctx.key, number)."
         )
-    return next(rows.draws) if is_split else salt
+    # In a block that runs several times, only those keys tell the runs apart. The survey then asks for the whole batch.
+    return next(rows.draws) if where.holds is Holds.MAPPED and where.noisy and not where.repeated else salt
 
 
 def _one_key(x: jax.Array, rows: Rows, where: RowAxis) -> jax.Array:
@@ -114,7 +112,7 @@ class AttentionByRow:
 
         count, salt = len(rows.keys), jax.random.bits(options.pop("dropout_rng"), dtype=jnp.uint32)
         site = _depending_on(salt, query)
-        where = rows.locate(site, "MultiHeadAttention's input", count=count)
+        where = rows.locate(site, "MultiHeadAttention's input", Role.KEYED, count)
         if where.holds is Holds.UNKNOWN:
             return self.attend(query, key, value, **options | {"deterministic": True})
         if where.holds is not Holds.LOCAL or where.axis >= query.ndim - 3:

@@ -1,14 +1,21 @@
 """A padded batch, as the steps take it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxpar._trees import PyTree
 from jaxpar.parallel._layout import Layout
+
+
+class Count(NamedTuple):
+    """The rows that a step was `planned` to have, and how many of those are `real` since they could be read."""
+
+    planned: int
+    real: int
 
 
 @jax.tree_util.register_dataclass
@@ -24,6 +31,8 @@ class Batch:
     # Each slot's position, which keys its random draws, with the bits flipped on padding: one transfer, not two.
     _marks: Any
     _layout: Layout = field(metadata={"static": True})
+    # Only for a function that needs its real rows alone, since each count is compiled for.
+    _count: Count | None = field(default=None, metadata={"static": True})
 
     @property
     def valid(self) -> jax.Array:
@@ -72,6 +81,25 @@ def mark(positions: np.ndarray, valid: np.ndarray) -> np.ndarray:
 
 def layout_of(batch: Batch) -> Layout:
     return batch._layout
+
+
+def with_count(batch: Batch, planned: int, real: int | None = None) -> Batch:
+    return replace(batch, _count=Count(planned, planned if real is None else real))
+
+
+def count_of(batch: Batch) -> Count | None:
+    return batch._count
+
+
+def real_slots(batch: Batch) -> Any:
+    """In traced code, an index that picks the real rows in their order; or one row of padding, if none is real."""
+    assert batch._count is not None
+    (planned, real), layout = batch._count, layout_of(batch)
+    slots = slice(planned) if layout.microbatches == 1 else layout.in_order(planned)[1]
+    if real == planned:
+        return slots
+    unreadable_last = jax.numpy.argsort(~batch.valid[slots], stable=True)
+    return jax.numpy.arange(layout.slots)[slots][unreadable_last[: max(real, 1)]]
 
 
 def positions_of(batch: Batch) -> jax.Array:

@@ -64,6 +64,12 @@ class Layout:
         row, inside = (array[slots] for array in self._full)
         return np.minimum(row, rows - 1), inside & (row < rows)
 
+    def in_order(self, rows: int, slots: slice = slice(None)) -> tuple[np.ndarray, np.ndarray]:
+        """Which of a batch's `rows` real rows these slots hold, in order, and where each is among the slots."""
+        held, real = self.fill(rows, slots)
+        places = np.flatnonzero(real)[np.argsort(held[real])]
+        return held[places], places
+
     def split(self, slots: jax.Array) -> jax.Array:
         """`[slots, ...]` to `[microbatches, slots / microbatches, ...]`; nothing moves between devices."""
         rest = slots.shape[1:]
@@ -73,6 +79,8 @@ class Layout:
     def join(self, microbatches: jax.Array) -> jax.Array:
         """The inverse of `split`."""
         count, rows, *rest = microbatches.shape
+        if count == 1:  # Its rows may have lost their padding.
+            return microbatches[0]
         by_device = microbatches.reshape(count, rows // self.device_share, self.device_share, *rest)
         return by_device.swapaxes(0, 1).reshape(count * rows, *rest)
 

@@ -27,13 +27,15 @@ def per_device(fn: Callable[..., Any], *shared: Any) -> Callable[..., Any]:
         rows = current_rows()
         if rows is None:
             return fn(*shared, *arrays)
-        if (split := rows.axis.split) is None or split.mesh.size == 1:  # Under "pmap", the rows are split already.
-            return rows.sites.row_by_row(fn(*shared, *arrays))
+        # Under "pmap", the rows are split already. Without their padding, they may not divide.
+        if (split := rows.axis.split) is None or split.mesh.size == 1 or len(rows.valid) % split.mesh.size:
+            with rows.sites.vouching():
+                return fn(*shared, *arrays)
 
         def on_one_device(whole: PyTree, own: PyTree) -> Any:
             (shared, count, key, momentum), (arrays, valid, keys) = whole, own
             scope = {"valid": valid, "count": count, "keys": keys, "key": key, "momentum": momentum}
-            with using(dataclasses.replace(rows, axis=Axis(split.spec[0]), overflows=[], **scope)):
+            with using(dataclasses.replace(rows, axis=Axis(split.spec[0]), overflows=[], are_whole=False, **scope)):
                 return fn(*shared, *arrays)
 
         return jax.shard_map(

@@ -1,5 +1,6 @@
 """The mesh, which rows and which slices of weights are where, and the three ways to run one function on them."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -70,6 +71,12 @@ class Placement:
         self._layouts = {batch_size: self.layout}
         self._replicate = jax.jit(lambda array: array, out_shardings=self.replicated)
 
+    def undivided(self) -> "Placement":
+        """On the same devices, for one program that sees all rows: what "sharded" is to "pmap"."""
+        whole = copy.copy(self)
+        whole.axis, whole.shares = Axis(split=self.by_rows), Shares(len(self.devices))
+        return whole
+
     def describe(self, padded_rows: int | None = None) -> str:
         layout = self._layout_for(padded_rows or self.layout.batch_size)
         padding = f", {layout.slots - layout.batch_size} of padding in all" if layout.slots > layout.batch_size else ""
@@ -108,7 +115,7 @@ class Placement:
         """Runs `fn(shared, batch)`, whose result is the same on all devices or, if `per_row`, split like the batch."""
         if self.lanes:
             return functools.partial(over_lanes, fn, self.mesh, self._stand_in, per_row)
-        if self.strategy != "pmap":
+        if self.axis.name is None:
             return fn
         # Without check_vma, gradients stay per-device until we sum them, and users' loops need no `pcast`.
         return jax.shard_map(
@@ -174,20 +181,18 @@ class Placement:
 
     def rows_to_host(self, per_slot: PyTree, layout: Layout, rows: int) -> PyTree:
         """NumPy copies of a step's `rows` real rows, in the batch's order."""
-        held, real = layout.fill(rows)
-        slots = np.flatnonzero(real)[np.argsort(held[real])]
+        _, slots = layout.in_order(rows)
         return jax.tree.map(lambda array: self.to_host(array)[slots], per_slot)
 
     def own_rows_to_host(self, per_slot: PyTree, layout: Layout, rows: int) -> tuple[np.ndarray, PyTree]:
         """Which of those rows this host holds, and copies of them alone. Nothing passes between hosts."""
-        held, real = layout.fill(rows, layout.of_devices(self.host_devices))
-        slots = np.flatnonzero(real)[np.argsort(held[real])]
+        held, slots = layout.in_order(rows, layout.of_devices(self.host_devices))
 
         def own(array: jax.Array) -> np.ndarray:
             shards = sorted(array.addressable_shards, key=lambda shard: shard.index[0].start or 0)
             return np.concatenate([shard.data for shard in shards])[slots]
 
-        return held[slots], jax.tree.map(own, per_slot)
+        return held, jax.tree.map(own, per_slot)
 
 
 @functools.lru_cache(maxsize=16)  # Most steps are like the last.

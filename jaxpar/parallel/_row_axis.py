@@ -1,5 +1,6 @@
 """How an array holds the batch's rows: on which axis, folded with what, or hidden by a `vmap`."""
 
+import contextlib
 import enum
 import math
 from collections.abc import Callable
@@ -9,7 +10,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxpar._trees import PyTree
+VOUCHED = "jaxpar_row_by_row"
+"""In an abstract trace, the scope of code whose results depend on their own row alone, by the user's word."""
+
+
+class Role(enum.Enum):
+    """What an array is whose rows must be found."""
+
+    INPUT = enum.auto()  # Of a batch norm, or of a function of `ctx`.
+    KEYED = enum.auto()  # The input of a dropout, which stands for its key too.
+    RESULT = enum.auto()  # A term, a metric or an output.
 
 
 class Holds(enum.Enum):
@@ -30,7 +40,7 @@ class RowAxis:
             may have several entries side by side, such as its frames.
         maps: How many `vmap`s the array goes through.
         entries: For GATHERED, how many entries each row has side by side.
-        nested: Whether the array is in a block that is traced once and may run often.
+        repeated: Whether the array is in a block that is traced once and runs several times.
         noisy: Whether it depends on keys that were dealt out by local row.
         marked: For UNKNOWN, the array, which the caller goes on with.
     """
@@ -40,7 +50,7 @@ class RowAxis:
     repeats: int = 1
     maps: int = 0
     entries: int = 1
-    nested: bool = False
+    repeated: bool = False
     noisy: bool = False
     marked: Any = None
 
@@ -104,13 +114,12 @@ class Sites:
 
     is_survey = False
 
-    def find(self, x: jax.Array, what: str, count: int, *, is_result: bool = False) -> RowAxis | None:
+    def find(self, x: jax.Array, what: str, count: int, role: Role = Role.INPUT) -> RowAxis | None:
         """None if `x` doesn't fit the `count` rows that are in scope."""
         return RowAxis(Holds.LOCAL) if x.ndim and len(x) and len(x) % count == 0 else None
 
     def statistics(self, mean: jax.Array, var: jax.Array, fast_momentum: float | None) -> tuple[jax.Array, jax.Array]:
         return mean, var
 
-    def row_by_row(self, results: PyTree) -> PyTree:
-        """For results that, by the user's word, depend on their own row alone."""
-        return results
+    def vouching(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()

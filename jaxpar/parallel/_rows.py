@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxpar._errors import InputError
+from jaxpar._errors import InputError, users_line
 from jaxpar.parallel._collectives import Axis
-from jaxpar.parallel._row_axis import Holds, RowAxis, Sites
+from jaxpar.parallel._row_axis import Holds, Role, RowAxis, Sites
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,16 +27,24 @@ class Rows:
     key: jax.Array | None = None
     momentum: jax.Array | None = None  # A negative one leaves each batch norm its own.
     sites: Sites = dataclasses.field(default_factory=Sites)
+    are_whole: bool = False  # Whether they are exactly the batch's real rows, so that no entry needs a mask.
     draws: Iterator[int] = dataclasses.field(default_factory=itertools.count)
     overflows: list[jax.Array] = dataclasses.field(default_factory=list)  # Whether each `ctx.sum` has wrapped.
 
-    def locate(self, x: jax.Array, what: str, *, count: int | None = None, is_result: bool = False) -> RowAxis:
-        """How `x` holds these rows. `what` names it in messages, and tells it from other sites."""
+    def find(self, x: jax.Array, what: str, role: Role, count: int | None = None) -> RowAxis | None:
+        """How `x` holds these rows, if that can be told. `what` tells it from other sites."""
         count = count or len(self.valid)
-        if (where := self.sites.find(x, what, count, is_result=is_result)) is None:
+        where = self.sites.find(x, what, count, role)
+        if where is None and self.are_whole:
+            return Sites().find(x, what, count) or RowAxis(Holds.NONE)
+        return where
+
+    def locate(self, x: jax.Array, what: str, role: Role = Role.INPUT, count: int | None = None) -> RowAxis:
+        if (where := self.find(x, what, role, count)) is None:
             raise InputError(
-                f"{what} has shape {x.shape}, but its leading axis must be the batch's {count} local rows, or a "
-                "multiple with frames or regions folded in batch-major. Move the batch axis to the front."
+                f"{what} has shape {x.shape} at {users_line()}, but its leading axis must be the batch's "
+                f"{count or len(self.valid)} local rows, or a multiple with frames or regions folded in batch-major. "
+                "Move the batch axis to the front."
             )
         return where
 
@@ -56,19 +64,19 @@ class Rows:
             valid = jnp.asarray(self.axis.is_first)
         return valid.reshape(shape)
 
-    def real_in_result(self, x: jax.Array, what: str, *, leading: bool = False, is_result: bool = True) -> jax.Array:
-        """Like `real`, for what is summed over the rows: along its `leading` axis only, or along all."""
-        where = self.locate(x, what, is_result=is_result)
-        if where.holds is Holds.LOST or (leading and (where.axis or where.holds is Holds.MAPPED)):
+    def real_in_front(self, x: jax.Array, what: str, role: Role = Role.INPUT) -> jax.Array:
+        """Like `real`, for what is summed along its leading axis."""
+        where = self.locate(x, what, role)
+        if not x.ndim or where.axis or where.holds in (Holds.LOST, Holds.MAPPED):
             raise InputError(
                 f"{what} has shape {x.shape}, but its leading axis isn't the batch's rows. Give one value or one array "
                 "for each example, with the batch axis in front; jaxpar sums over the real rows itself."
             )
         return self.real(x, where)
 
-    def require_leading(self, x: jax.Array, what: str, fix: str, *, is_result: bool = True) -> jax.Array:
+    def require_leading(self, x: jax.Array, what: str, fix: str, role: Role = Role.INPUT) -> jax.Array:
         """Returns `x` if it has exactly one entry for each row, on its leading axis."""
-        where = self.sites.find(x, what, len(self.valid), is_result=is_result) if x.ndim else None
+        where = self.find(x, what, role) if x.ndim else None
         if where is not None and where.holds is Holds.UNKNOWN:
             return where.marked
         if where is None or where.axis or where.holds in (Holds.MAPPED, Holds.LOST) or len(x) != len(self.valid):
@@ -125,5 +133,5 @@ def mask_rows(present: ArrayLike) -> AbstractContextManager[None]:
     rows = current_rows()
     if rows is None:
         return batch_rows(present)
-    valid = present & rows.real_in_result(present, "The mask given to mask_rows", leading=True, is_result=False)
-    return using(dataclasses.replace(rows, valid=valid, count=rows.axis.sum(valid.sum())))
+    valid = present & rows.real_in_front(present, "The mask given to mask_rows")
+    return using(dataclasses.replace(rows, valid=valid, count=rows.axis.sum(valid.sum()), are_whole=False))

@@ -15,7 +15,7 @@ from jaxpar.optim._schedule_free import evaluation_inputs, evaluation_weights
 from jaxpar.parallel._batch import Batch
 from jaxpar.steps._context import with_context
 from jaxpar.steps._forward import Call, Forward
-from jaxpar.steps._infer import EvalStep, PredictStep, read_outputs
+from jaxpar.steps._infer import EvalStep, PredictStep, predict_call
 from jaxpar.steps._objective import read_for_evaluation
 from jaxpar.steps._phases import eval_losses
 from jaxpar.steps._state import TrainState
@@ -73,7 +73,7 @@ class Steps:
         return self._remembered(fn)
 
     def _compile_predict(self, fn: Callable[..., Any]) -> tuple[Any, Call]:
-        call = Call(with_context(fn, "predict function"), read_outputs, training=False)
+        call = predict_call(with_context(fn, "predict function"))
 
         def predict_step(state: TrainState, batch: Batch, seed: jax.Array) -> Any:
             return PredictStep(self._forward, call)(state, batch, seed)

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import checkify
 from jax.extend import core
 
 from jaxpar._errors import InputError
@@ -59,13 +60,16 @@ class Context(StepContext):
         # XLA drops all of this unless `gather` or `index` is used.
         all_valid = rows.axis.gather(rows.valid)
         self._real_first = jnp.argsort(~all_valid, stable=True)[:gathered_rows]
-        self.index = rows.axis.own(jnp.maximum(jnp.cumsum(all_valid, dtype=jnp.int32) - 1, 0))
+        self._index = rows.axis.own(jnp.maximum(jnp.cumsum(all_valid, dtype=jnp.int32) - 1, 0))
+
+    @property
+    def index(self) -> jax.Array:
+        return self._index
 
     def sum(self, x: PyTree) -> PyTree:
         """From `[local rows, ...]` to `[...]`: the sum over the real rows of all devices. Differentiable.
 
         Floats are added in at least float32, and booleans are counted. An integer sum that passes 32 bits is an error.
-        With `accumulate`, it spans one microbatch.
         """
         leaves, structure = jax.tree.flatten(x)
         leaves = [jnp.asarray(leaf) for leaf in leaves]
@@ -73,11 +77,15 @@ class Context(StepContext):
         sums, estimates = self._rows.axis.sum(
             jax.tree.map(lambda leaf: self._own_sum(leaf, "sum")[0], (leaves, counts))
         )
-        if core.get_opaque_trace_state() == self._trace:  # Nothing can leave a scan or a vmap.
-            self._rows.overflows.extend(
-                (jnp.abs(estimates[n] - sums[n]) > 2.0**30).any() for n in counts if sums[n].dtype.itemsize == 4
-            )
+        is_inside = core.get_opaque_trace_state() != self._trace
+        for n in (n for n in counts if sums[n].dtype.itemsize == 4):
+            has_wrapped = (jnp.abs(estimates[n] - sums[n]) > 2.0**30).any()
+            (self._check_inside if is_inside else self._rows.overflows.append)(has_wrapped)
         return jax.tree.unflatten(structure, sums)
+
+    def _check_inside(self, has_wrapped: jax.Array) -> None:
+        """Only `checkify` can bring a value out of a scan or a `vmap`."""
+        checkify.debug_check(~has_wrapped, "ctx.sum")
 
     def mean(self, x: PyTree) -> PyTree:
         """Like `sum`, divided by the number of real rows."""
@@ -86,7 +94,7 @@ class Context(StepContext):
         return jax.tree.unflatten(structure, [ratio(total, count) for total, count in sums])
 
     def _own_sum(self, x: jax.Array, what: str) -> tuple[jax.Array, jax.Array]:
-        real = self._rows.real_in_result(x, f"The input of ctx.{what}", leading=True, is_result=False)
+        real = self._rows.real_in_front(x, f"The input of ctx.{what}")
         return self._sum_rows(x, real), jnp.broadcast_to(real.ravel(), len(x)).sum()
 
     @staticmethod
@@ -96,13 +104,13 @@ class Context(StepContext):
     def gather(self, x: PyTree) -> PyTree:
         """From `[local rows, ...]` to exactly `batch_size` rows of all devices, real ones first. Differentiable.
 
-        `gather(valid)` tells which are real. With `accumulate=k`, it gives one microbatch: ⌈batch_size / k⌉ rows.
-        If the sampler has `padded_rows`, that count stands for `batch_size`.
+        `gather(valid)` tells which are real. If the sampler has `padded_rows`, that count stands for `batch_size`.
+        A function that is given the real rows alone, since it crosses rows by itself, gets only those here too.
         """
         return jax.tree.map(lambda leaf: self._gathered(jnp.asarray(leaf)), x)
 
     def _gathered(self, x: jax.Array) -> jax.Array:
-        self._rows.require_leading(x, "The input of ctx.gather", "Move the batch axis to the front.", is_result=False)
+        self._rows.require_leading(x, "The input of ctx.gather", "Move the batch axis to the front.")
         return self._rows.axis.gather(x)[self._real_first]
 
 

@@ -1,6 +1,7 @@
 """Why a step was skipped: the step again, with every layer watched. It is compiled only once a step has failed."""
 
 import dataclasses
+import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,10 +14,11 @@ from jaxpar.metrics._kinds import Mean
 from jaxpar.nn._equinox import without_state
 from jaxpar.nn._taps import watching
 from jaxpar.parallel._batch import Batch, layout_of
-from jaxpar.parallel._row_axis import Holds
+from jaxpar.parallel._row_axis import Holds, Role
 from jaxpar.parallel._rows import Rows, current_rows
 from jaxpar.steps._context import Context
-from jaxpar.steps._forward import Call, Forward
+from jaxpar.steps._forward import Call, Forward, each_microbatch
+from jaxpar.steps._gradients import Gradients
 from jaxpar.steps._objective import Penalty, read_for_training, terms_and_metrics
 from jaxpar.steps._phases import Phase
 from jaxpar.steps._state import TrainState
@@ -41,8 +43,8 @@ class Finding:
 
 def diagnose(forward: Forward, phase: Phase, state: TrainState, batch: Batch, rows: int) -> Finding:
     """On all hosts together. `rows` counts the batch's real rows."""
-    watch = _Watch(forward, phase)
-    step = jax.jit(forward.placement.over_batch(watch.flags, per_row=True))
+    watch = _Watch(phase)
+    step = jax.jit(functools.partial(forward.over_batch, [Gradients(forward, phase).call], watch.flags, per_row=True))
     flags = forward.placement.rows_to_host((*step(state, batch), batch.valid), layout_of(batch), rows)
     forwards, backwards, gradients = (each & flags[-1][:, None] for each in flags[:-1])
     parameters = [name for name, is_hit in zip(phase.learners.names, gradients.any(0), strict=True) if is_hit]
@@ -56,21 +58,21 @@ def diagnose(forward: Forward, phase: Phase, state: TrainState, batch: Batch, ro
 class _Watch:
     """Adds a zero for each row to each watched array. That zero's gradient shows where the backward pass fails."""
 
-    def __init__(self, forward: Forward, phase: Phase) -> None:
-        self._forward, self._phase = forward, phase
+    def __init__(self, phase: Phase) -> None:
+        self._phase = phase
         self._call = Call(self._watched_loss, self._read, training=True, phase=phase.number)
         self.places: list[str] = []
         self._flags: list[jax.Array] = []
 
-    def flags(self, state: TrainState, batch: Batch) -> tuple[jax.Array, ...]:
+    def flags(self, forward: Forward, state: TrainState, batch: Batch) -> tuple[jax.Array, ...]:
         """For each slot: which places are non-finite, forwards and backwards, and which parameters' gradients."""
-        each = self._forward.each_microbatch(lambda rows: self._microbatch(state, rows), batch)
+        each = each_microbatch(lambda rows: self._microbatch(forward, state, rows), batch)
         return jax.tree.map(layout_of(batch).join, each)
 
-    def _microbatch(self, state: TrainState, batch: Batch) -> tuple[jax.Array, ...]:
+    def _microbatch(self, forward: Forward, state: TrainState, batch: Batch) -> tuple[jax.Array, ...]:
         def loss(learning: PyTree, zeros: jax.Array) -> tuple[jax.Array, jax.Array]:
             watched = dataclasses.replace(batch, data=(batch.data, zeros))
-            return self._forward(self._call, state.with_weights(learning), watched)[0]
+            return forward(self._call, state.with_weights(learning), watched)[0]
 
         slots, learners = len(batch.valid), self._phase.learners
         (gradients, backwards), forwards = jax.grad(loss, (0, 1), has_aux=True)(
@@ -103,7 +105,7 @@ class _Watch:
         is_float = isinstance(x, jax.Array) and x.ndim and x.size and jnp.issubdtype(x.dtype, jnp.floating)
         if rows is None or not is_float or len(self.places) == _MOST_PLACES - 1:
             return x
-        where = rows.sites.find(x, "", count)
+        where = rows.find(x, "", Role.INPUT, count)
         if where is None or where.holds is not Holds.LOCAL:
             return x
         by_row = where.by_row(x, count)

@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-import logging
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import checkify
 
 from jaxpar._backend._repeatable import repeatable_options
 from jaxpar._backend._tuning import Tuning, tuning_for
@@ -17,7 +17,7 @@ from jaxpar._trees import PyTree
 from jaxpar.nn._adopt import Mode
 from jaxpar.nn._linen import adopt_linen
 from jaxpar.nn._remat import marking, recompute_marked
-from jaxpar.parallel._batch import Batch, layout_of, positions_of
+from jaxpar.parallel._batch import Batch, count_of, layout_of, positions_of, real_slots
 from jaxpar.parallel._collectives import Axis
 from jaxpar.parallel._ordering import kernel_gradients_first
 from jaxpar.parallel._placement import Placement
@@ -26,12 +26,10 @@ from jaxpar.parallel._row_axis import Sites
 from jaxpar.parallel._rows import Rows, using
 from jaxpar.steps._context import Context, StepContext, UserFunction
 from jaxpar.steps._model import Architecture, Weights
+from jaxpar.steps._objective import with_overflows
 from jaxpar.steps._precision import Precision
-from jaxpar.steps._review import faults_of_sites
+from jaxpar.steps._review import Reviewer
 from jaxpar.steps._state import TrainState, shown_scalars
-from jaxpar.steps._survey import Survey, shapes_for_survey, survey
-
-_log = logging.getLogger("jaxpar")
 
 
 @dataclass(frozen=True)
@@ -41,24 +39,30 @@ class Call:
     Attributes:
         read: Turns what `fn` returns into arrays, given the rows.
         phase: Its place in the step, which keys its draws.
+        with_overflows: Adds to those arrays how many integer sums of `ctx.sum` have wrapped.
     """
 
     fn: UserFunction
     read: Callable[[Any, Rows], PyTree]
     training: bool
     phase: int = 0
+    with_overflows: Callable[[PyTree, jax.Array], PyTree] = with_overflows
 
 
 @dataclass(frozen=True, eq=False)
 class Forward:
-    """What all three steps share."""
+    """What all three steps share.
+
+    Attributes:
+        _divided: For one that is given all real rows of a batch at once and no padding, the one that it stands in for.
+    """
 
     architecture: Architecture
     placement: Placement
     precision: Precision
     seed: int
     remat: frozenset[str] = frozenset()
-    _told: set[str] = field(default_factory=set)
+    _divided: "Forward | None" = None
 
     @cached_property
     def tuning(self) -> Tuning:
@@ -69,25 +73,68 @@ class Forward:
         needed = repeatable_options(self.placement.platform) if self.placement.lanes else {}
         return self.tuning.compiler_options | needed
 
-    def __call__(self, call: Call, state: TrainState, batch: Batch, seed: Any = None) -> tuple[PyTree, Weights]:
-        """Returns the function's result as `call` reads it, and the statistics as it left them."""
-        mode = self._mode(state, call.training, self.tuning.convolution)
-        survey = self.survey(call, state, batch)
-        sites = survey.known_sites()
-        scope = _Scope(self.placement.axis, self.remat if call.training else frozenset(), sites, Context)
+    @cached_property
+    def reviewer(self) -> Reviewer:
+        def traced(call: Call, state: TrainState, batch: Batch, *, sites: Sites, context: Any) -> Weights:
+            scope = _Scope(Axis(), frozenset(), sites, context)
+            after = self._run(call, self._mode(state, call.training), scope, state, batch, 0)[1]
+            return after if call.training else state.weights
 
-        def run(state: TrainState) -> tuple[PyTree, Weights]:
-            result, after = self._run(call, mode, scope, state, batch, self.seed if seed is None else seed)
-            return result, {name: jnp.asarray(after.get(name, old), old.dtype) for name, old in state.stats.items()}
+        return self._divided.reviewer if self._divided else Reviewer(traced, self.architecture.stats)
+
+    def over_batch(
+        self,
+        calls: Sequence[Call],
+        fn: Callable[..., PyTree],
+        state: TrainState,
+        batch: Batch,
+        *more: PyTree,
+        per_row: bool = False,
+    ) -> PyTree:
+        """Runs `fn(forward, state, batch, *more)` as `Placement.over_batch` does, on the rows that `calls` need."""
+        forward, slots, count = self, None, len(batch.valid)
+        if sum(self.reviewer.needs_whole_batch(call, state, batch) for call in calls):  # Any of them may be refused.
+            forward = dataclasses.replace(self, placement=self.placement.undivided(), _divided=self)
+            if layout_of(batch).microbatches > 1 or count_of(batch) != (count, count):
+                slots, layout = real_slots(batch), dataclasses.replace(layout_of(batch), microbatches=1)
+                real = jax.tree.map(lambda field: forward.placement.axis.own(field[slots]), batch)
+                batch = dataclasses.replace(real, _layout=layout)
+
+        def of_rows(shared: tuple[Any, ...], batch: Batch) -> PyTree:
+            return fn(forward, shared[0], batch, *shared[1:])
+
+        results = forward.placement.over_batch(of_rows, per_row=per_row)((state, *more), batch)
+        if slots is None or not per_row:
+            return results
+        return jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype).at[slots].set(x), results)
+
+    def __call__(self, call: Call, state: TrainState, batch: Batch, seed: Any = None) -> tuple[PyTree, Weights]:
+        """Inside `over_batch`: the function's result as `call` reads it, and the statistics as it left them."""
+        mode, count = self._mode(state, call.training, self.tuning.convolution), count_of(batch)
+        survey, is_whole = self.reviewer.survey(call, state, batch), self._divided is not None
+        gathered_rows = len(batch.valid) if is_whole else layout_of(batch).microbatch_size
+        remat = self.remat if call.training else frozenset()
+        scope = _Scope(self.placement.axis, remat, survey.known_sites(gathered_rows), Context, is_whole)
+
+        def run(state: TrainState) -> tuple[PyTree, Weights, list[jax.Array]]:
+            result, after, overflows = self._run(call, mode, scope, state, batch, self.seed if seed is None else seed)
+            stats = {name: jnp.asarray(after.get(name, old), old.dtype) for name, old in state.stats.items()}
+            return result, stats, overflows
+
+        def checked(state: TrainState) -> tuple[PyTree, Weights, list[jax.Array]]:
+            error, (result, stats, overflows) = checkify.checkify(run)(state)
+            return result, stats, [*overflows, *(x for x in jax.tree.leaves(error) if x.dtype == bool)]
 
         edits: list[Callable[[Program], Program]] = [recompute_marked] if scope.remat else []
         if self.tuning.kernels_first and call.training:
             edits.append(functools.partial(kernel_gradients_first, self.placement.axis.split))
         if self.placement.gathers_by_layer:
             edits.append(self.placement.gathering(state.weights, in_turn=self.tuning.gathers_in_turn))
-        results = _run_edited(run, state, edits) if edits else run(state)
-        self.warn(faults_of_sites(survey, sites.assumed))
-        return results
+        fn = checked if survey.has_inner_counts else run
+        result, stats, overflows = _run_edited(fn, state, edits) if edits else fn(state)
+        if overflows:
+            result = call.with_overflows(result, jnp.stack(overflows).sum() * self.placement.axis.is_first)
+        return result, state.stats if is_whole and count and not count.real else stats
 
     def _mode(self, state: TrainState, training: bool, convolution: Callable[..., Any] | None = None) -> Mode:
         dtype = self.precision.compute_type
@@ -95,46 +142,23 @@ class Forward:
             dtype = jnp.float32  # Left alone, their layers would compute in the weights' own type.
         return Mode(training, dtype, convolution)
 
-    def survey(self, call: Call, state: TrainState, batch: Batch) -> Survey:
-        """It is made once for each function and each shape of an example."""
-        leaves, structure = jax.tree.flatten(shapes_for_survey(state, batch))
-        return self._surveys(call, structure, tuple(leaves))
-
-    @cached_property
-    def _surveys(self) -> Callable[..., Survey]:
-        @functools.lru_cache(maxsize=64)
-        def surveyed(call: Call, structure: Any, leaves: tuple[Any, ...]) -> Survey:
-            def traced(state: TrainState, batch: Batch, *, sites: Sites, context: Any) -> tuple[PyTree, Weights]:
-                mode = self._mode(state, call.training)
-                return self._run(call, mode, _Scope(Axis(), frozenset(), sites, context), state, batch, 0)
-
-            return survey(traced, *jax.tree.unflatten(structure, leaves))
-
-        return surveyed
-
-    def warn(self, faults: Iterable[str]) -> None:
-        """Says each thing once, however many steps meet it."""
-        for fault in faults:
-            if fault not in self._told:
-                self._told.add(fault)
-                _log.warning("%s", fault)
-
     def _run(
         self, call: Call, mode: Mode, scope: "_Scope", state: TrainState, batch: Batch, seed: Any
-    ) -> tuple[PyTree, Weights]:
+    ) -> tuple[PyTree, Weights, list[jax.Array]]:
         _, user_key, layer_key, stream_key = _keys(seed, state, call.training, call.phase)
         per_row = jax.vmap(jax.random.fold_in, in_axes=(None, 0))
         axis, valid, positions = scope.axis, batch.valid, positions_of(batch)
 
         model = self.architecture.for_step(state.weights, mode, stream_key)
         momentum = state.scalars["batch_norm_momentum"]
-        rows = Rows(valid, axis.sum(valid.sum()), axis, per_row(layer_key, positions), layer_key, momentum, scope.sites)
+        keys = per_row(layer_key, positions)
+        rows = Rows(valid, axis.sum(valid.sum()), axis, keys, layer_key, momentum, scope.sites, scope.is_whole)
         step = self._step_context(state, mode, seed)
         ctx = scope.context(step, rows, per_row(user_key, positions), layout_of(batch).microbatch_size)
         with using(rows), adopt_linen(mode, model), marking(model, scope.remat), self.precision.explaining():
             result = call.fn(model, batch.data, ctx)
         result, after = self.architecture.weights_left(model, result)
-        return call.read(result, rows), after
+        return call.read(result, rows), after, rows.overflows
 
     def step_context(self, state: TrainState) -> StepContext:
         return self._step_context(state, self._mode(state, True), self.seed)
@@ -148,11 +172,12 @@ class Forward:
 
         return StepContext(shared_key, state.step, mode.training, shown_scalars(state.scalars), averaged)
 
-    def each_microbatch(self, fn: Callable[[Batch], PyTree], batch: Batch) -> PyTree:
-        """`fn`'s results for one microbatch after another, stacked."""
-        if self.placement.layout.microbatches == 1:
-            return jax.tree.map(lambda leaf: leaf[None], fn(batch))
-        return jax.lax.map(fn, jax.tree.map(layout_of(batch).split, batch))
+
+def each_microbatch(fn: Callable[[Batch], PyTree], batch: Batch) -> PyTree:
+    """`fn`'s results for one microbatch after another, stacked."""
+    if layout_of(batch).microbatches == 1:
+        return jax.tree.map(lambda leaf: leaf[None], fn(batch))
+    return jax.lax.map(fn, jax.tree.map(layout_of(batch).split, batch))
 
 
 @dataclass(frozen=True)
@@ -163,6 +188,7 @@ class _Scope:
     remat: frozenset[str]
     sites: Sites
     context: type[Context]
+    is_whole: bool = False
 
 
 def _run_edited(fn: Callable[[TrainState], PyTree], state: TrainState, edits: list[Callable[..., Program]]) -> PyTree:

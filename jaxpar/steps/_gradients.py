@@ -17,7 +17,7 @@ from jaxpar.parallel._batch import Batch, layout_of
 from jaxpar.parallel._collectives import ratio
 from jaxpar.parallel._programs import pruned, used_only_as
 from jaxpar.steps import _fp8 as fp8
-from jaxpar.steps._forward import Call, Forward
+from jaxpar.steps._forward import Call, Forward, each_microbatch
 from jaxpar.steps._model import Weights
 from jaxpar.steps._objective import read_for_training
 from jaxpar.steps._phases import Phase
@@ -34,8 +34,14 @@ class Sums(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Gradients:
+    """
+    Attributes:
+        reviewed: The call that decides which rows the loss is given, if the phase's loss only watches that one.
+    """
+
     forward: Forward
     phase: Phase
+    reviewed: Call | None = None
 
     @property
     def call(self) -> Call:
@@ -43,11 +49,14 @@ class Gradients:
 
     def __call__(self, state: TrainState, batch: Batch) -> tuple[Sums, Weights]:
         """The whole batch's loss, gradients and metrics, and the statistics that it leaves."""
-        sums, stats = self.forward.placement.over_batch(self._of_all_devices)(state, batch)
+        sums, stats = self.forward.over_batch([self.reviewed or self.call], self._with_forward, state, batch)
         gradients = {name: gradient.astype(state.params[name].dtype) for name, gradient in sums.gradients.items()}
         if state.loss_scale is not None:
             gradients = {name: gradient / state.loss_scale.factor for name, gradient in gradients.items()}
         return sums._replace(gradients=gradients), stats
+
+    def _with_forward(self, forward: Forward, state: TrainState, batch: Batch) -> tuple[Sums, Weights]:
+        return dataclasses.replace(self, forward=forward)._of_all_devices(state, batch)
 
     def _of_all_devices(self, state: TrainState, batch: Batch) -> tuple[Sums, Weights]:
         placement = self.forward.placement
@@ -77,11 +86,16 @@ class Gradients:
             sums, totals, _ = self._terms(state, microbatch)
             return {name: weight for name, (_, weight) in sums.items()}, totals
 
-        weights, totals = self.forward.each_microbatch(weigh, batch)
+        weights, totals = each_microbatch(weigh, batch)
         weights = axis.sum({name: each.sum() for name, each in weights.items()})
 
+        # Each microbatch finds the user's own variables as the step did, so that they move once. Only sums add up.
+        written = self.forward.reviewer.survey(self.call, state, batch).written
+        own = {name: stat for name, stat in state.stats.items() if name in written}
+
         def add(carry: tuple[Sums, Weights], microbatch: Batch) -> tuple[Sums, Weights]:
-            sums, stats = self._microbatch(dataclasses.replace(state, stats=carry[1]), microbatch, weights)
+            sums, stats = self._microbatch(dataclasses.replace(state, stats=carry[1] | own), microbatch, weights)
+            stats |= {name: carry[1][name] + (stats[name] - own[name]) for name in own if written[name].adds_to == name}
             return jax.tree.map(lambda old, new: old + new.astype(old.dtype), carry[0], sums), stats
 
         def add_unless_empty(carry: tuple[Sums, Weights], microbatch: Batch) -> tuple[tuple[Sums, Weights], None]:

@@ -1,6 +1,7 @@
 """The eval and predict steps. Neither changes the state."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,10 @@ from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, name_of
 from jaxpar.metrics._totals import Totals, of_phases
 from jaxpar.parallel._batch import Batch, layout_of
+from jaxpar.parallel._row_axis import Role
 from jaxpar.parallel._rows import Rows
-from jaxpar.steps._forward import Call, Forward
-from jaxpar.steps._review import faults_of_results
+from jaxpar.steps._context import UserFunction
+from jaxpar.steps._forward import Call, Forward, each_microbatch
 from jaxpar.steps._state import TrainState
 
 
@@ -21,17 +23,21 @@ class EvalStep:
     losses: dict[str | None, Call]  # By phase.
 
     def __call__(self, state: TrainState, batch: Batch) -> Totals:
-        totals = self.forward.placement.over_batch(self._totals)(state, batch)
-        for call in self.losses.values():
-            _review(self.forward, call, state, batch)
-        return totals
+        return self.forward.over_batch(list(self.losses.values()), self._totals, state, batch)
 
-    def _totals(self, state: TrainState, batch: Batch) -> Totals:
+    def _totals(self, forward: Forward, state: TrainState, batch: Batch) -> Totals:
         def score(microbatch: Batch) -> Totals:
-            return of_phases({name: self.forward(call, state, microbatch)[0] for name, call in self.losses.items()})
+            return of_phases({name: forward(call, state, microbatch)[0] for name, call in self.losses.items()})
 
-        each = self.forward.each_microbatch(score, batch)
-        return self.forward.placement.axis.sum(jax.tree.map(lambda sums: sums.sum(0, dtype=sums.dtype), each))
+        each = each_microbatch(score, batch)
+        return forward.placement.axis.sum(jax.tree.map(lambda sums: sums.sum(0, dtype=sums.dtype), each))
+
+
+class Outputs(NamedTuple):
+    """A predict function's `arrays`, and for each of their rows whether a `ctx.sum` has wrapped, if any could."""
+
+    arrays: PyTree
+    overflowed: jax.Array | None = None
 
 
 @dataclass(frozen=True)
@@ -41,30 +47,31 @@ class PredictStep:
     forward: Forward
     call: Call
 
-    def __call__(self, state: TrainState, batch: Batch, seed: jax.Array) -> tuple[PyTree, jax.Array]:
-        outputs = self.forward.placement.over_batch(self._outputs, per_row=True)((state, seed), batch)
-        _review(self.forward, self.call, state, batch)
-        return outputs, batch.valid
+    def __call__(self, state: TrainState, batch: Batch, seed: jax.Array) -> tuple[Outputs, jax.Array]:
+        return self.forward.over_batch([self.call], self._outputs, state, batch, seed, per_row=True), batch.valid
 
-    def _outputs(self, shared: tuple[TrainState, jax.Array], batch: Batch) -> PyTree:
-        state, seed = shared
-        each = self.forward.each_microbatch(lambda rows: self.forward(self.call, state, rows, seed)[0], batch)
+    def _outputs(self, forward: Forward, state: TrainState, batch: Batch, seed: jax.Array) -> Outputs:
+        each = each_microbatch(lambda rows: forward(self.call, state, rows, seed)[0], batch)
         return jax.tree.map(layout_of(batch).join, each)
 
 
-def read_outputs(outputs: PyTree, rows: Rows) -> PyTree:
+def predict_call(fn: UserFunction) -> Call:
+    return Call(fn, _read_outputs, training=False, with_overflows=_with_overflows)
+
+
+def _read_outputs(outputs: PyTree, rows: Rows) -> Outputs:
     if not jax.tree.leaves(outputs):
         raise InputError("The predict function returned no array. Return what should be kept for each example.")
 
     def per_row(path: jax.tree_util.KeyPath, output: jax.Array) -> jax.Array:
         output = jnp.asarray(output)
         what = f"The predict function's output {name_of(path)!r}"
-        rows.require_leading(output, what, "Return one row per example, and unfold frames or regions.")
+        rows.require_leading(output, what, "Return one row per example, and unfold frames or regions.", Role.RESULT)
         # NumPy's files can't hold bfloat16.
         return output.astype(jnp.float32) if output.dtype == jnp.bfloat16 else output
 
-    return jax.tree.map_with_path(per_row, outputs)
+    return Outputs(jax.tree.map_with_path(per_row, outputs))
 
 
-def _review(forward: Forward, call: Call, state: TrainState, batch: Batch) -> None:
-    forward.warn(faults_of_results(forward.survey(call, state, batch), forward.placement.layout.microbatches))
+def _with_overflows(outputs: Outputs, count: jax.Array) -> Outputs:
+    return outputs._replace(overflowed=jnp.full(len(jax.tree.leaves(outputs)[0]), count > 0))

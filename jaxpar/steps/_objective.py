@@ -9,17 +9,20 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxpar._errors import InputError
-from jaxpar.metrics._kinds import Mean, Metric, Tally
-from jaxpar.metrics._totals import Totals, pack
+from jaxpar._trees import PyTree
+from jaxpar.metrics._kinds import Mean, Metric, Tally, divide
+from jaxpar.metrics._totals import Totals, pack, with_fault
 from jaxpar.parallel._collectives import sum_type
+from jaxpar.parallel._row_axis import Holds, Role
 from jaxpar.parallel._rows import Rows
 
+OVERFLOW = "integer sum(s) beyond 32 bits. Give it floats instead."
 _RESERVED = ("loss", "examples", "skipped", "unreadable", "step", "epoch", "learning_rate", "loss_scale")
 
 
 @dataclass(frozen=True)
 class Penalty:
-    """A scalar loss term that is the same on all devices: of the parameters, or of `ctx.mean`. It counts once."""
+    """A loss term that is one number, such as one of the parameters. It means the same as the bare number."""
 
     value: ArrayLike
 
@@ -33,7 +36,7 @@ def terms_and_metrics(result: Any) -> tuple[Mapping[str, Any], Mapping[str, Any]
         )
     terms = terms if isinstance(terms, Mapping) else {"loss": terms}
     if not terms:
-        raise InputError("The loss returned no term. Return one value per example, or a dict of such terms.")
+        raise InputError("The loss returned no term. Return a number, one value per example, or a dict of those.")
     for name in [*([] if list(terms) == ["loss"] else terms), *metrics]:
         if not isinstance(name, str) or name in _RESERVED or (name in terms and name in metrics):
             raise InputError(f"Rename {name!r}: terms and metrics need distinct names, and none of {_RESERVED}.")
@@ -52,26 +55,28 @@ def read_for_evaluation(result: Any, rows: Rows) -> Totals:
     return pack(*_tallies(result, rows), rows.valid.sum(), training=False)
 
 
+def with_overflows(result: PyTree, count: jax.Array) -> PyTree:
+    """Lets the totals in `result` tell the host how many integer sums of `ctx.sum` have wrapped."""
+
+    def is_totals(part: Any) -> bool:
+        return isinstance(part, Totals)
+
+    return jax.tree.map(
+        lambda x: with_fault(x, "ctx.sum", OVERFLOW, count) if is_totals(x) else x, result, is_leaf=is_totals
+    )
+
+
 def _tallies(result: Any, rows: Rows) -> tuple[dict[str, Tally], dict[str, Tally]]:
     terms, metrics = terms_and_metrics(result)
     of_terms = {name: _term(name, term, rows) for name, term in terms.items()}
     tallies = {name: _metric(f"The metric {name!r}", metric, rows) for name, metric in metrics.items()}
-    if rows.overflows:
-        wrapped = jnp.stack(rows.overflows).sum() * rows.axis.is_first
-        tallies["ctx.sum"] = Tally((), tuple, {"integer sum(s) beyond 32 bits. Give it floats instead.": wrapped})
     return of_terms, tallies
 
 
 def _term(name: str, term: Any, rows: Rows) -> Tally:
     what = f"The loss term {name!r}"
-    if isinstance(term, Penalty):
-        value = jnp.asarray(term.value)
-        if value.ndim:
-            raise InputError(f"{what} is a Penalty of shape {value.shape}. Sum it to a scalar.")
-        rows.sites.find(value, what, len(rows.valid), is_result=True)
-        # Weighed by real rows, the shares of all devices and microbatches add up to one penalty.
-        count = rows.valid.sum(dtype=jnp.int32)
-        return Tally((value.astype(sum_type(value.dtype)) * count, count), _term_value)
+    if isinstance(term, Penalty) and (term := jnp.asarray(term.value)).ndim:
+        raise InputError(f"{what} is a Penalty of shape {term.shape}. Sum it to a scalar.")
     if isinstance(term, Metric) and not isinstance(term, Mean):
         raise InputError(f"{what} is a metric. Return it in the second place: `terms, {{{name!r}: ...}}`.")
     return replace(_metric(what, term, rows), finish=_term_value)
@@ -82,16 +87,25 @@ def _term_value(sums: tuple[Any, Any]) -> float:
 
 
 def _metric(what: str, metric: Any, rows: Rows) -> Tally:
-    def real_rows(values: jax.Array, *, leading: bool = False) -> jax.Array:
-        if not values.ndim:
-            raise InputError(
-                f"{what} is a scalar, so it has averaged the padding in. Return one value per example (drop the "
-                ".mean()), or jaxpar.Mean(values, weights). For a term of the parameters alone, use jaxpar.Penalty."
-            )
-        if jnp.iscomplexobj(values):
-            raise InputError(f"{what} is complex. Return its real part or its absolute value.")
-        return rows.real_in_result(values, what, leading=leading)
-
     if not (isinstance(metric, (Metric, int, float)) or hasattr(metric, "shape")):
-        raise InputError(f"{what} is a {type(metric).__name__}. Return an array with one value per example.")
+        raise InputError(f"{what} is a {type(metric).__name__}. Return a number, or one value per example.")
+    if not isinstance(metric, Metric):
+        value = _real_number(what, jnp.asarray(metric))
+        where = rows.find(value, what, Role.RESULT)
+        if not value.ndim or (where and where.holds is Holds.LOST):
+            # Weighed by real rows, the shares of all devices and microbatches add up to the number itself.
+            count, value = rows.valid.sum(dtype=jnp.int32), value.astype(sum_type(value.dtype))
+            return Tally(((value.mean() if value.ndim else value) * count, count), divide)
+
+    def real_rows(values: jax.Array, *, leading: bool = False) -> jax.Array:
+        if leading:
+            return rows.real_in_front(_real_number(what, values), what, Role.RESULT)
+        return rows.real(values, rows.locate(_real_number(what, values), what, Role.RESULT))
+
     return (metric if isinstance(metric, Metric) else Mean(metric))._tally(real_rows)
+
+
+def _real_number(what: str, values: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(values):
+        raise InputError(f"{what} is complex. Return its real part or its absolute value.")
+    return values

@@ -1,89 +1,129 @@
-"""What a survey finds that would go wrong without a word. Each is a warning, since some set-ups get a right result."""
+"""The one rule: a step gives what the user's function gives on one device and the real rows, or it is refused."""
 
-from collections.abc import Collection, Iterator, Sequence
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any
 
-from jaxpar._errors import shorten
-from jaxpar._tracing._facts import Trait, merged
-from jaxpar.steps._model import Architecture
-from jaxpar.steps._survey import Survey
+import jax
 
+from jaxpar._errors import InputError, shorten, users_line
+from jaxpar._tracing._facts import Crossing, Kind
+from jaxpar.parallel._batch import Batch, count_of, layout_of, with_count
+from jaxpar.parallel._layout import Layout
+from jaxpar.steps._model import Weights
+from jaxpar.steps._state import TrainState
+from jaxpar.steps._survey import Survey, shapes_for_survey, survey
 
-def faults_of_results(survey: Survey, microbatches: int) -> Iterator[str]:
-    """For any of the user's functions."""
-    if survey.failure:
-        yield (
-            f"The model or the loss fails with another number of rows ({survey.failure}), so jaxpar can't see which "
-            "axis is the batch. It assumes the leading one, and makes none of its other checks. Take the number of "
-            "rows from the arrays: it changes with padding and devices."
-        )
-    traits = merged([survey.results, *survey.written.values()]).traits
-    if Trait.NOISE in traits:
-        yield (
-            "Random numbers are drawn for all rows from one key, such as ctx.key or the model's Rngs. They then repeat "
-            "across devices and microbatches, and change with their number. Draw row by row from ctx.keys: "
-            "jax.vmap(lambda key: jax.random.normal(key, shape))(ctx.keys)."
-        )
-    mixed = [site.what for site in survey.sites if site.is_result and Trait.MIXED in site.fact.traits]
-    if mixed:
-        yield (
-            f"{mixed[0]} combines rows along the batch axis (by a mean, a sort, a shift, their number, or a broadcast "
-            'of [rows, 1] against [rows]). That axis holds padding, and under "pmap" or exact= only some of the rows. '
-            "If you mean to combine them, use ctx.sum, ctx.mean, or ctx.gather with ctx.valid."
-        )
-    if Trait.PLACE in survey.results.traits and Trait.NOISE not in traits and not mixed:
-        yield (
-            "A result depends on where a row sits among the local ones, which changes with devices and microbatches: "
-            "on arange(len(x)), or on a NumPy array such as np.random's, which is also the same in every step. Use "
-            "ctx.index for a row's place, and ctx.keys for its random numbers."
-        )
-    if microbatches > 1 and Trait.COMBINED in survey.results.traits:
-        yield (
-            f"With accumulate={microbatches}, ctx.gather, ctx.sum and ctx.mean see one microbatch, 1/{microbatches} of "
-            "the batch, in evaluate and predict too. If rows must see the whole batch, use accumulate=1."
-        )
+if TYPE_CHECKING:
+    from jaxpar.steps._forward import Call
+
+_VOUCH = "If each row's result does depend on that row alone, put the code into jaxpar.parallel.per_device."
+_FIXES = {
+    Kind.COMBINES: "For a loss or a metric, drop the .mean() and return one value per example, or "
+    f"jaxpar.Mean(values, weights). {_VOUCH}",
+    Kind.DRAWS: "Draw row by row, as in jax.vmap(lambda key: jax.random.normal(key, shape))(ctx.keys).",
+    Kind.PLACE: "Keep what differs by row in the data, or draw it from ctx.keys.",
+    Kind.COUNT: "Take the number of rows from the arrays, and use it for shapes only.",
+    Kind.UNEVEN: "Join only arrays with equally many entries for each row.",
+    Kind.UNKNOWN: _VOUCH,
+    Kind.CONTEXT: "To set a variable, let the loss only add ctx.sum(...) to it, and apply that in after_step.",
+    Kind.UNMASKED: "A batch is short, so mask its padding with ctx.gather(ctx.valid).",
+}
 
 
-def faults_of_state(
-    survey: Survey, architecture: Architecture, microbatches: int, settled: Collection[str]
-) -> Iterator[str]:
-    """For a loss in training. `settled` has the weights that `after_step` writes."""
-    stats = set(architecture.stats)
-    own = [name for name in survey.written if name in stats and name not in survey.batch_statistics]
+class Reviewer:
+    """Surveys each function once for each shape of an example, and tells from that how a step must run it."""
+
+    def __init__(self, traced: Callable[..., Weights], stats: Collection[str]) -> None:
+        """`traced` takes a call, and then what a survey passes."""
+
+        @functools.lru_cache(maxsize=64)
+        def surveyed(call: "Call", structure: Any, leaves: tuple[Any, ...], real_rows: int | None) -> Survey:
+            state, batch = jax.tree.unflatten(structure, leaves)
+            return survey(functools.partial(traced, call), state, batch, real_rows)
+
+        self._surveyed, self._stats = surveyed, stats
+
+    def survey(self, call: "Call", state: TrainState, batch: Batch) -> Survey:
+        """That of a function which fails with other numbers of rows is made with the batch's own, if that is known."""
+        found, count = self._survey(call, state, batch), count_of(batch)
+        if found.error is None or count is None:
+            return found
+        return dataclasses.replace(self._survey(call, state, batch, max(count.real, 1)), crossing=found.crossing)
+
+    def _survey(self, call: "Call", state: TrainState, batch: Batch, real_rows: int | None = None) -> Survey:
+        leaves, structure = jax.tree.flatten(shapes_for_survey(state, batch))
+        return self._surveyed(call, structure, tuple(leaves), real_rows)
+
+    def needs_count(self, calls: Sequence["Call"], state: TrainState, batch: Batch) -> bool:
+        """Whether a step must be told how many rows of such a batch are real."""
+        surveys = (self._survey(call, state, batch) for call in calls)
+        return any(x.crossing or x.unmasked or (x.combined and layout_of(batch).microbatches > 1) for x in surveys)
+
+    def counted(self, calls: Sequence["Call"], state: TrainState, batch: Batch, rows: int) -> Batch:
+        return with_count(batch, rows) if self.needs_count(calls, state, batch) else batch
+
+    def needs_whole_batch(self, call: "Call", state: TrainState, batch: Batch) -> bool:
+        """Whether the function must get all real rows at once and no padding. If it can't, it is refused."""
+        layout, count, found = layout_of(batch), count_of(batch), self.survey(call, state, batch)
+        if count is None and self.needs_count([call], state, batch):
+            raise InputError(
+                "This function must know how many rows of its batch are real, but the batch was made for another. "
+                "Take batches from the trainer whose step you call."
+            )
+        if call.training:
+            _refuse_lost_writes(found, self._stats)
+        rows = layout.batch_size if count is None else count.real
+        need = _need(found, layout, is_short=rows < layout.batch_size)
+        if need is None:
+            return False
+        is_divided = layout.lanes or (layout.microbatches > 1 and call.training)
+        if found.error and is_divided and self._survey(call, state, batch, layout.batch_size).error:
+            raise found.error  # The number of rows isn't at fault.
+        if is_divided or need.kind is Kind.PER_DEVICE:
+            raise InputError(_refusal(need, layout))
+        short = self._survey(call, state, batch, max(rows, 1)) if rows < layout.batch_size else Survey()
+        if short.error and not self._survey(call, state, batch, layout.batch_size).error:
+            raise InputError(
+                f"{short.crossing}. It fails on a batch of {rows} in place of {layout.batch_size}. Take sizes from the "
+                "arrays, or give it only full batches: pass drop_last=True to fit, and evaluate or predict a multiple "
+                "of batch_size."
+            ) from short.error
+        return True
+
+
+def _need(found: Survey, layout: Layout, *, is_short: bool) -> Crossing | None:
+    if layout.microbatches == 1:
+        return found.crossing or (found.unmasked if is_short else None)
+    # What microbatches only add to a variable comes to the same as what the whole batch would.
+    replaced = (fact.combined for name, fact in found.written.items() if fact.adds_to != name)
+    return found.crossing or found.combined or next(filter(None, replaced), None)
+
+
+def _refusal(need: Crossing, layout: Layout) -> str:
+    if need.kind is Kind.PER_DEVICE:
+        return f"{need}, so its result would change with the devices. Move it out of per_device."
+    if layout.microbatches > 1:
+        limit = f"with accumulate={layout.microbatches} it would see one microbatch at a time"
+        return f"{need}, but {limit}. {_FIXES[need.kind]} Otherwise, use accumulate=1."
+    return (
+        f"{need}, but with exact= it would see one lane's rows at a time. {_FIXES[need.kind]} To reach other rows, "
+        "use ctx.sum, ctx.mean, ctx.gather and ctx.index. Otherwise, leave out exact=."
+    )
+
+
+def _refuse_lost_writes(found: Survey, stats: Collection[str]) -> None:
     # NNX's SpectralNorm and WeightNorm overwrite the weights of their `layer_instance` for one call, as they should.
-    if parameters := [name for name in survey.written if name not in stats and "layer_instance/" not in name]:
-        yield (
-            f"The loss writes to the parameter(s) {shorten(parameters)}, and that is dropped after each step. Write "
-            "them in a function that you give as Trainer(after_step=...)."
+    if parameters := [name for name in found.written if name not in stats and "layer_instance/" not in name]:
+        line = users_line(found.written_at[parameters[0]] or None)
+        raise InputError(
+            f"The loss writes to the parameter(s) {shorten(parameters)} at {line}, which would be lost after each "
+            "step. Write them in a function that you give as Trainer(after_step=...), or use a local variable."
         )
-    if local := [name for name in own if Trait.LOCAL in survey.written[name].traits]:
-        yield (
-            f"The loss sets the variable(s) {shorten(local)} from the batch's local rows, so padding is counted and "
-            'under "pmap" the devices\' copies drift apart, while exact= counts only the first lane. Add the rows up '
-            "with ctx.sum or ctx.mean first."
-        )
-    if microbatches > 1 and (repeated := [name for name in own if name not in settled]):
-        yield (
-            f"With accumulate={microbatches}, the loss updates the variable(s) {shorten(repeated)} {microbatches} "
-            "times in each step. For one update, let the loss only add to a variable, and apply that in after_step."
-        )
-    if survey.dropped:
-        yield (
-            f"Updates of {shorten(survey.dropped)} never reach the model. Return an Equinox State after the loss's "
-            "terms and metrics. Pass an NNX module through nnx.remat, nnx.vmap or nnx.jit, not through JAX's own."
-        )
-    if drifting := [name for name in architecture.frozen_in_eval_mode if name in survey.written]:
-        yield (
-            f"The statistics {shorten(drifting)} belong to batch norms that are in eval mode and outside trainable, "
-            "but fit puts the whole model in train mode, so they will change. To keep them, call "
-            "jaxpar.nn.pin_eval(part); to let them change without this warning, call model.train()."
-        )
-
-
-def faults_of_sites(survey: Survey, assumed: Sequence[str]) -> Iterator[str]:
-    """For the real trace's sites that a survey which didn't fail couldn't answer for."""
-    if assumed and not survey.failure:
-        yield (
-            f"{assumed[0]} holds the rows in a way that jaxpar can't follow, so it assumes that each row's entries lie "
-            "side by side on the leading axis. Otherwise padding is counted. Take sizes from the arrays, not from "
-            "batch_size, and join only arrays with equally many entries for each row."
+    if found.dropped:
+        line = users_line(next(iter(found.dropped.values())) or None)
+        raise InputError(
+            f"The updates of {shorten(found.dropped)} at {line} never reach the model. Return an Equinox State after "
+            "the loss's terms and metrics. Pass an NNX module through nnx.remat, nnx.vmap or nnx.jit, not JAX's own."
         )

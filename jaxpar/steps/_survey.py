@@ -1,11 +1,12 @@
-"""One abstract trace of a user's function with another number of rows, and all that it shows.
+"""Abstract traces of a user's function with other numbers of rows, and all that they show. Nothing is compiled.
 
-It tells the real trace which axis is the batch, and it finds what would go wrong without a word. It compiles nothing.
+A survey tells the real trace which axis is the batch, and whether a row's result depends on the rest of the batch.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,77 +14,93 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxpar._tracing._facts import Fact, Trait, merged
-from jaxpar._tracing._flow import COMBINED, STATISTIC, Flow
+from jaxpar._errors import InputError, users_line
+from jaxpar._tracing._changes import changes
+from jaxpar._tracing._facts import Crossing, Fact, Kind, Trait, frames_of, merged
+from jaxpar._tracing._flow import COMBINED, INDEX, STATISTIC, SUMMED, VALID, Flow
+from jaxpar._tracing._generators import generator_states, noting_draws
 from jaxpar._tracing._sites import KnownSites, Recorder, Site
-from jaxpar._trees import PyTree, named_leaves
+from jaxpar._trees import named_leaves
 from jaxpar.parallel._batch import Batch, layout_of
 from jaxpar.parallel._layout import Layout
+from jaxpar.parallel._row_axis import Role
 from jaxpar.parallel._rows import Rows
 from jaxpar.steps._context import Context, StepContext
 from jaxpar.steps._model import Weights
 from jaxpar.steps._state import TrainState
 
 _PRIMES = (613, 617, 619, 631, 641, 643, 647, 653)
+_FEW_ROWS = 3  # Far from the primes, so that even `if len(x) < batch_size` shows.
 
-Traced = Callable[..., tuple[PyTree, Weights]]
-"""Of the state, the batch, `sites` and the class of `context`."""
+Traced = Callable[..., Weights]
+"""Of the state, the batch, `sites` and the class of `context`. It gives the weights that a step would keep."""
 
 
 @dataclass(frozen=True)
 class Survey:
     """
     Attributes:
-        failure: Why the function can't be traced with another number of rows. Nothing else is known then.
-        rows, gathered_rows: The local rows that it was traced with; the gathered ones there, and in the real trace.
-        results: What the function returns, all together.
-        written: Each weight that the function changes.
+        error: Why the function can't be traced with this number of rows. Apart from `crossing`, nothing is known then.
+        crossing: Where a result or a variable comes to depend on other rows. None proves that none does.
+        unmasked: Where a result uses the rows of `ctx.gather` as if all were real.
+        combined: Where a result comes to depend on the batch through `ctx`.
+        rows, gathered_rows: Those that it was traced with.
+        fields: Those of the batch that anything kept depends on.
+        written: Each weight that the function changes, apart from the statistics of stock batch norms.
+        written_at: For each, the frames of the code that gave its new value.
         dropped: The statistics whose updates don't reach the model.
-        batch_statistics: Those that a stock batch norm updates.
+        has_inner_counts: Whether `ctx.sum` adds integers inside a scan, a `vmap` or the like.
         fast_norms: For each batch norm with the fast variance: its mean's name, its variance's, and its momentum.
     """
 
-    failure: str | None = None
+    error: Exception | None = None
+    crossing: Crossing | None = None
+    unmasked: Crossing | None = None
+    combined: Crossing | None = None
     sites: list[Site] = field(default_factory=list)
     rows: int = _PRIMES[0]
-    gathered_rows: tuple[int, int] = (1, 1)
-    results: Fact = field(default_factory=Fact)
+    gathered_rows: int = 1
+    fields: frozenset[str] = frozenset()
     written: dict[str, Fact] = field(default_factory=dict)
-    dropped: list[str] = field(default_factory=list)
-    batch_statistics: frozenset[str] = frozenset()
+    written_at: dict[str, Any] = field(default_factory=dict)
+    dropped: dict[str, Any] = field(default_factory=dict)
+    has_inner_counts: bool = False
     fast_norms: list[tuple[str, str, float]] = field(default_factory=list)
 
-    def known_sites(self) -> KnownSites:
-        return KnownSites(self.sites, self.rows, self.gathered_rows)
+    def known_sites(self, gathered_rows: int) -> KnownSites:
+        return KnownSites(self.sites, self.rows, (self.gathered_rows, gathered_rows))
 
     def reads(self, name: str) -> bool:
-        """Whether anything that a step keeps depends on this field of the batch."""
-        return self.failure is not None or name in merged([self.results, *self.written.values()]).fields
+        return self.error is not None or name in self.fields
 
 
 class _SurveyContext(Context):
     """Marks what crosses devices, in place of computing it."""
 
     def __init__(self, step: StepContext, rows: Rows, keys: jax.Array, gathered_rows: int) -> None:
-        vars(self).update(vars(step))
-        self.valid, self.keys, self._rows, self._gathered_rows = rows.valid, keys, rows, gathered_rows
-        self.index, self._trace = rows.valid.astype(jnp.int32), None
+        super().__init__(step, rows, keys, gathered_rows)
+        self.valid, self._gathered_rows = checkpoint_name(rows.valid, VALID), gathered_rows
+
+    @property
+    def index(self) -> jax.Array:
+        return checkpoint_name(self._rows.valid.astype(jnp.int32), INDEX)
 
     def _own_sum(self, x: jax.Array, what: str) -> tuple[jax.Array, jax.Array]:
         like = jax.eval_shape(lambda x: self._sum_rows(x, True), x)
         return self._combined(x, what).astype(like.dtype), jnp.ones((), jnp.int32)
 
+    def _check_inside(self, has_wrapped: jax.Array) -> None:
+        assert isinstance(self._rows.sites, Recorder)
+        self._rows.sites.has_inner_counts = True
+
     def _gathered(self, x: jax.Array) -> jax.Array:
         return jnp.broadcast_to(self._combined(x, "gather"), (self._gathered_rows, *x.shape[1:]))
 
     def _combined(self, x: jax.Array, what: str) -> jax.Array:
-        return checkpoint_name(self._rows.locate(x, f"The input of ctx.{what}").marked[0], COMBINED)
-
-
-def _unused_primes(state: TrainState, batch: Batch) -> list[int]:
-    sizes = {size for leaf in jax.tree.leaves(state.weights) for size in leaf.shape}
-    sizes |= {size for leaf in jax.tree.leaves(batch) for size in leaf.shape[1:]}
-    return sorted(_PRIMES, key=lambda prime: any(size and size % prime == 0 for size in sizes))
+        marked = self._rows.locate(x, f"The input of ctx.{what}").marked
+        with self._rows.sites.vouching():
+            one = marked[0]
+        return checkpoint_name(one, SUMMED if what == "sum" else COMBINED)
 
 
 def shapes_for_survey(state: TrainState, batch: Batch) -> tuple[TrainState, Batch]:
@@ -92,63 +109,137 @@ def shapes_for_survey(state: TrainState, batch: Batch) -> tuple[TrainState, Batc
     def like(leaf: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True))
 
-    rows = _unused_primes(state, batch)[0]
-    batch = jax.tree.map(lambda leaf: like(leaf, (rows, *leaf.shape[1:])), batch)
+    example = Batch(batch.data, batch._marks, Layout(layout_of(batch).microbatch_size, 1, 1))
     state = jax.tree.map(lambda leaf: like(leaf, leaf.shape), dataclasses.replace(state, opt_state=None))
-    return state, dataclasses.replace(batch, _layout=Layout(layout_of(batch).microbatch_size, 1, 1))
+    return state, jax.tree.map(lambda leaf: like(leaf, (0, *leaf.shape[1:])), example)
 
 
-def survey(traced: Traced, state: TrainState, batch: Batch) -> Survey:
-    """`traced` gives the function's results, and the weights as it left them."""
+def survey(traced: Traced, state: TrainState, batch: Batch, real_rows: int | None = None) -> Survey:
+    """With `real_rows`, it is one trace with so many, which proves nothing about other rows."""
+    sizes = {size for leaf in jax.tree.leaves((state.weights, batch)) for size in leaf.shape}
+    prime, other_prime, *_ = sorted(_PRIMES, key=lambda prime: any(size and size % prime == 0 for size in sizes))
+    trace, before = functools.partial(_Trace.of, traced, state, batch), generator_states()
     # `ctx.gather` promises a number of rows, so a loss may count on it; but a prime shows better where they are.
-    for gathered_rows in (_unused_primes(state, batch)[1], layout_of(batch).batch_size):
-        recorder = Recorder(batch._marks.shape[0], gathered_rows)
-        trace = jax.make_jaxpr(functools.partial(traced, sites=recorder, context=_SurveyContext), return_shape=True)
+    for gathered_rows in (real_rows,) if real_rows else (other_prime, layout_of(batch).batch_size):
+        first = trace(real_rows or prime, gathered_rows)
+        if isinstance(first, _Trace):
+            break
+    else:
+        return Survey(error=first, crossing=_failure(first))
+
+    again = functools.partial(trace, real_rows or prime, gathered_rows)
+    if generator_states() != before:
+        with noting_draws() as lines:
+            again()
+        _refuse_randomness(lines)
+    if real_rows:
+        found = first.read(Flow(prime), None)
+    elif isinstance(few := trace(_FEW_ROWS, gathered_rows), _Trace):
+        counts, frames, have_parted = changes(first.program, few.program)
+        found = first.read(Flow(prime, counts), other_prime)
+        if have_parted and not found.crossing:
+            found = dataclasses.replace(found, crossing=Crossing(Kind.COUNT, frames))
+    else:
+        found = dataclasses.replace(first.read(Flow(prime), other_prime), crossing=_failure(few))
+    if (found.crossing or real_rows) and isinstance(second := again(), _Trace):
+        constants, frames, have_parted = changes(first.program, second.program)
+        _refuse_randomness([users_line(frames)] if constants or have_parted else [])
+    return found
+
+
+def _failure(error: Exception) -> Crossing:
+    frames = [(frame.filename, frame.lineno) for frame in reversed(traceback.extract_tb(error.__traceback__))]
+    return Crossing(Kind.COUNT, frames, f" ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})")
+
+
+def _refuse_randomness(lines: list[str]) -> None:
+    if lines:
+        raise InputError(
+            f"The code at {lines[0]} uses a value that changes whenever Python runs it, such as a number from "
+            "np.random or random. JAX runs it once, so every step would get the same one. Draw with jax.random, from "
+            "ctx.keys for each row or from ctx.key for the whole batch."
+        )
+
+
+@dataclass(frozen=True)
+class _Trace:
+    program: Any
+    recorder: Recorder
+    kept: list[str]
+    state: TrainState
+    batch: Batch
+
+    @classmethod
+    def of(cls, traced: Traced, state: TrainState, batch: Batch, rows: int, gathered_rows: int) -> "_Trace | Exception":
+        recorder, kept = Recorder(rows, gathered_rows), list[str]()
+        batch = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct((rows, *leaf.shape[1:]), leaf.dtype), batch)
+        batch = dataclasses.replace(batch, _layout=Layout(gathered_rows, 1, 1))
+
+        def outputs(state: TrainState, batch: Batch) -> list[Any]:
+            after = traced(state, batch, sites=recorder, context=_SurveyContext)
+            kept.extend(name for name in after if name in state.weights)
+            return [*(after[name] for name in kept), *recorder.results]
+
         try:
             with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):  # Not that of a "pmap" around it.
-                jaxpr, outputs = trace(state, dataclasses.replace(batch, _layout=Layout(gathered_rows, 1, 1)))
+                return cls(jax.make_jaxpr(outputs)(state, batch), recorder, kept, state, batch)
         except Exception as error:  # If the number of rows isn't at fault, the real trace raises it with real shapes.
-            failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-        else:
-            return _read(jaxpr, outputs, recorder, state, batch)
-    return Survey(failure=failure)
+            return error
+
+    def read(self, flow: Flow, gathered_prime: int | None) -> Survey:
+        inputs, recorder = self._first_facts(), self.recorder
+
+        @functools.cache
+        def gathered_flow() -> Flow:
+            (other := Flow(recorder.gathered_rows, are_gathered=True)).through(self.program, inputs)
+            return other
+
+        after = dict(zip(self.kept, flow.through(self.program, inputs), strict=False))
+        recorder.resolve(flow, gathered_flow)
+        normed = {weight: marker for marker, weight in flow.copied.items() if marker.startswith(STATISTIC)}
+        changed = {name: fact for name, fact in after.items() if fact.copy_of != name}
+        written = {name: fact for name, fact in changed.items() if name not in normed}
+        makers = {output: equation for equation in self.program.eqns for output in map(id, equation.outvars)}
+        outputs = dict(zip(self.kept, map(id, self.program.jaxpr.outvars), strict=False))
+        written_at = {name: frames_of([makers[outputs[name]]] if outputs[name] in makers else []) for name in written}
+        # With no operation to blame, such a variable holds the local rows themselves.
+        local = (Crossing(Kind.PLACE, written_at[name]) for name in written if Trait.LOCAL in written[name].traits)
+        everything = merged([*(site.fact for site in recorder.sites), *written.values()])
+        results = [site for site in recorder.sites if site.role is Role.RESULT]
+        facts = {site.marker: site.fact for site in results} if recorder.gathered_rows == gathered_prime else {}
+        unmasked = [marker for marker, fact in facts.items() if fact.combined and Trait.MASKED not in fact.traits]
+        use = _first(merged([gathered_flow().marked[marker][0]]).crossing for marker in unmasked)
+        return Survey(
+            crossing=flow.misuse or everything.crossing or _first(local),
+            unmasked=use and Crossing(Kind.UNMASKED, use.frames),
+            combined=_first(site.fact.combined for site in results),
+            sites=recorder.sites,
+            rows=recorder.rows,
+            gathered_rows=recorder.gathered_rows,
+            fields=everything.fields,
+            written=written,
+            written_at=written_at,
+            dropped={
+                name: frames_of(flow.paths.get(normed.get(name, ""), []))
+                for name in self.state.stats
+                if name not in after or (name in normed and name not in changed)
+            },
+            has_inner_counts=recorder.has_inner_counts,
+            fast_norms=[
+                (flow.copied[f"{marker} mean"], flow.copied[f"{marker} var"], momentum)
+                for marker, momentum in recorder.momenta.items()
+                if f"{marker} mean" in flow.copied and f"{marker} var" in flow.copied
+            ],
+        )
+
+    def _first_facts(self) -> list[Fact]:
+        """In the order of the program's inputs."""
+        weights = {name: Fact(copy_of=name) for name in self.state.weights}
+        state = jax.tree.map(lambda _: Fact(), self.state).with_weights(weights)
+        fields = [Fact(Trait.LOCAL, frozenset([name]), runs=(1,)) for name in named_leaves(self.batch.data)]
+        facts = jax.tree.leaves(state, is_leaf=lambda node: isinstance(node, Fact))
+        return [*facts, *fields, Fact(Trait.LOCAL, runs=(1,))]
 
 
-def _read(jaxpr: Any, outputs: PyTree, recorder: Recorder, state: TrainState, batch: Batch) -> Survey:
-    inputs, flow = jax.tree.leaves(_first_facts(state, batch), is_leaf=_is_fact), Flow(recorder.rows)
-
-    @functools.cache
-    def gathered_flow() -> Flow:
-        (other := Flow(recorder.gathered_rows)).through(jaxpr, inputs)
-        return other
-
-    facts = flow.through(jaxpr, inputs)
-    results, after = jax.tree.unflatten(jax.tree.structure(outputs), facts)
-    written = {name: fact for name, fact in after.items() if name in state.weights and fact.copy_of != name}
-    normed = frozenset(weight for marker, weight in flow.copied.items() if marker.startswith(STATISTIC))
-    return Survey(
-        sites=recorder.resolved(flow, gathered_flow),
-        rows=recorder.rows,
-        gathered_rows=(recorder.gathered_rows, layout_of(batch).batch_size),
-        results=merged(jax.tree.leaves(results, is_leaf=_is_fact)),
-        written=written,
-        dropped=[name for name in state.stats if name not in after or (name in normed and name not in written)],
-        batch_statistics=normed,
-        fast_norms=[
-            (flow.copied[f"{marker} mean"], flow.copied[f"{marker} var"], momentum)
-            for marker, momentum in recorder.momenta.items()
-            if f"{marker} mean" in flow.copied and f"{marker} var" in flow.copied
-        ],
-    )
-
-
-def _is_fact(node: object) -> bool:
-    return isinstance(node, Fact)
-
-
-def _first_facts(state: TrainState, batch: Batch) -> tuple[TrainState, Batch]:
-    fields = [Fact(Trait.LOCAL, frozenset([name])) for name in named_leaves(batch.data)]
-    data = jax.tree.unflatten(jax.tree.structure(batch.data), fields)
-    weights = {name: Fact(copy_of=name) for name in state.weights}
-    state = jax.tree.map(lambda _: Fact(), state).with_weights(weights)
-    return state, dataclasses.replace(batch, data=data, _marks=Fact(Trait.LOCAL))
+def _first(crossings: Iterable[Crossing | None]) -> Crossing | None:
+    return next(filter(None, crossings), None)

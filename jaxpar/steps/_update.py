@@ -18,7 +18,6 @@ from jaxpar.steps._forward import Call, Forward
 from jaxpar.steps._gradients import Gradients, Sums
 from jaxpar.steps._model import Weights
 from jaxpar.steps._phases import Phase
-from jaxpar.steps._review import faults_of_results, faults_of_state
 from jaxpar.steps._state import Ema, TrainState
 
 _log = logging.getLogger("jaxpar")
@@ -40,7 +39,7 @@ class Update:
         """The finiteness checks see the same values on every device, so all devices skip together."""
         results: dict[str | None, Totals] = {}
         finite: list[jax.Array] = []
-        norms, written = [], {}
+        norms = []
 
         def so_far() -> TrainState:  # A function, so that a backend which branches leaves a skipped update undone.
             return state
@@ -59,7 +58,6 @@ class Update:
             written = self._written_after_step(before)
             finite += _stay_finite(written, before.weights)
             so_far = functools.partial(before.with_weights, written)
-        self._review(state, batch, written)
 
         applied = jnp.stack(finite).all()
         kept = self.forward.tuning.choose(applied, lambda: _typed_like(state, self._averaged(so_far())), lambda: state)
@@ -67,12 +65,6 @@ class Update:
         if state.loss_scale is not None:
             kept = dataclasses.replace(kept, loss_scale=state.loss_scale.after(applied))
         return dataclasses.replace(kept, step=state.step + 1, skipped=state.skipped + ~applied), totals
-
-    def _review(self, state: TrainState, batch: Batch, settled: Weights) -> None:
-        forward, microbatches = self.forward, self.forward.placement.layout.microbatches
-        for survey in (forward.survey(call, state, batch) for call in self.calls):
-            forward.warn(faults_of_results(survey, microbatches))
-            forward.warn(faults_of_state(survey, forward.architecture, microbatches, settled))
 
     def _written_after_step(self, state: TrainState) -> Weights:
         assert self.after_step is not None

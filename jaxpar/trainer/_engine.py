@@ -1,6 +1,7 @@
 """What `fit`, `evaluate` and `predict` all work with: the state, the steps that take it, and how data is loaded."""
 
 import contextlib
+import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -9,12 +10,14 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxpar import cluster
+from jaxpar._activity import waiting_for
 from jaxpar._errors import InputError
 from jaxpar.data._loader import Collate, Loaded, Loader, map_on
 from jaxpar.data._native import native
 from jaxpar.data._samplers import Schedule
 from jaxpar.data._schedules import StreamSchedule, schedule_for
-from jaxpar.parallel._batch import Batch
+from jaxpar.parallel._batch import Batch, with_count
 from jaxpar.steps._compiled import Steps
 from jaxpar.steps._forward import Call
 from jaxpar.steps._state import TrainState
@@ -30,8 +33,9 @@ class Engine:
         forward = steps.update.forward
         self.placement, self.precision, self.seed = forward.placement, forward.precision, forward.seed
         self.between_batches: Callable[[], None] = lambda: None  # Of a pass. It may raise to end that.
-        self._state = state
+        self._state, self._reviewer = state, forward.reviewer
         self._changed_fields: set[tuple[Any, ...]] = set()
+        self._needs_count: dict[tuple[Any, ...], bool] = {}
         self._step: int | None = 0
         self._unfinished: StreamSchedule | None = None
 
@@ -98,12 +102,35 @@ class Engine:
             for loaded in batches:
                 unreadable.add(loaded.unreadable)
                 self.check_values(self.steps.update.calls, loaded)
-                yield self.place(loaded.batch)
+                yield self.place(self.counted([*self.steps.update.calls, *self.steps.eval_calls], loaded).batch)
         unreadable.share()
+
+    def needs_count(self, calls: Sequence[Call], loaded: Loaded) -> bool:
+        """Whether these functions must be told how many rows of such a batch are real."""
+        key = *calls, *[(field.shape, field.dtype) for field in jax.tree.leaves(loaded.batch)]
+        if key not in self._needs_count:
+            with self.precision.scope(), waiting_for("a step"):
+                self._needs_count[key] = self._reviewer.needs_count(calls, self._state, loaded.batch)
+        return self._needs_count[key]
+
+    def counted(self, calls: Sequence[Call], loaded: Loaded) -> Loaded:
+        """On all hosts. Each knows only of its own unreadable examples."""
+        if not self.needs_count(calls, loaded):
+            return loaded
+        real = sum(cluster.gather(int(loaded.batch.valid.sum()))) if self.tolerance.unreadable_examples else None
+        return dataclasses.replace(loaded, batch=with_count(loaded.batch, len(loaded.plan.indices), real))
+
+    def rehearse(self, calls: Sequence[Call], loaded: Loaded, row_counts: set[int]) -> None:
+        """Raises now if these functions would be refused on the shortest of the batches to come."""
+        rows = min(row_counts, default=0)
+        if 0 < rows < loaded.plan.padded_rows and self.needs_count(calls, loaded):
+            with self.precision.scope(), waiting_for("a step"):
+                for call in calls:
+                    self._reviewer.needs_whole_batch(call, self._state, with_count(loaded.batch, rows))
 
     def surveys(self, calls: Sequence[Call], loaded: Loaded) -> list[Survey]:
         with self.precision.scope():
-            return [self.steps.update.forward.survey(call, self._state, loaded.batch) for call in calls]
+            return [self._reviewer.survey(call, self._state, loaded.batch) for call in calls]
 
     def reads(self, calls: Sequence[Call], loaded: Loaded, field: str) -> bool:
         return any(survey.reads(field) for survey in self.surveys(calls, loaded))

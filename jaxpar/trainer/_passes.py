@@ -30,6 +30,8 @@ from jaxpar.metrics._totals import Totals, add_into, check_faults
 from jaxpar.parallel._batch import layout_of
 from jaxpar.report._progress import ProgressReport
 from jaxpar.steps._forward import Call
+from jaxpar.steps._infer import Outputs
+from jaxpar.steps._objective import OVERFLOW
 from jaxpar.steps._state import TrainState
 from jaxpar.trainer._engine import Engine
 from jaxpar.trainer._queue import InFlight
@@ -137,13 +139,15 @@ class Pass:
         """With `own`, each host's sink gets only the rows of its devices."""
         first_forms: dict[str, str] = {}
 
-        def unpad(loaded: Loaded, result: tuple[PyTree, jax.Array]) -> None:
+        def unpad(loaded: Loaded, result: tuple[Outputs, jax.Array]) -> None:
             indices, layout, placement = loaded.plan.indices, layout_of(loaded.batch), self._engine.placement
             if own:
-                rows, (outputs, readable) = placement.own_rows_to_host(result, layout, len(indices))
+                rows, ((outputs, overflowed), readable) = placement.own_rows_to_host(result, layout, len(indices))
                 indices = indices[rows]
             else:
-                outputs, readable = placement.rows_to_host(result, layout, len(indices))
+                (outputs, overflowed), readable = placement.rows_to_host(result, layout, len(indices))
+            if np.any(overflowed):
+                raise InputError(f"In the predict function, ctx.sum met {OVERFLOW}")
             for name, output in named_leaves(outputs).items():
                 if first_forms.setdefault(name, form := f"{output.dtype} {output.shape[1:]}") != form:
                     raise InputError(
@@ -184,6 +188,8 @@ class Pass:
                 if number == 0:
                     agree_on_examples(loaded.plan)
                     agree_on_batch(loaded.plan.indices, loaded.batch.data)
+                    self._engine.rehearse(calls, loaded, self._schedule.row_counts(0))
+                loaded = self._engine.counted(calls, loaded)
                 with waiting_for(what):
                     result = step(self._engine.place(loaded.batch))
                 running.add(loaded, result)

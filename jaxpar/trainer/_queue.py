@@ -52,6 +52,11 @@ class InFlight(Generic[Work]):
             self._read(work, result)
 
 
+def _form_of(loaded: Loaded) -> tuple[Any, ...]:
+    leaves, structure = jax.tree.flatten(loaded.batch)
+    return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
+
+
 class TrainQueue:
     """Takes a `fit`'s batches and moves the engine's state on. Call `flush` before anything else uses that state."""
 
@@ -71,8 +76,8 @@ class TrainQueue:
     def add(self, loaded: Loaded) -> None:
         if loaded.changes:
             self._engine.check_values(self._engine.steps.update.calls, loaded)
-        leaves, structure = jax.tree.flatten(loaded.batch)
-        form = structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
+        if (form := _form_of(loaded)) != self._form:  # A form with a count never matches, so each such batch gets one.
+            form = _form_of(loaded := self._engine.counted(self._engine.steps.update.calls, loaded))
         if form != self._form:
             self.flush()
             if form not in self._room:

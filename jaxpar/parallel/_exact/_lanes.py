@@ -59,7 +59,7 @@ def over_lanes(
         results = _run(jaxpr, [*hidden(constants, crossing.zero), *whole, *each], crossing)
         if per_row:
             return [jax.lax.collapse(_by_turn(x, crossing), 0, 2) for x in results]
-        # What differs though it shouldn't has been warned of. It is the first lane's, wherever that runs.
+        # A result that was computed in each lane is the same in all, so the first lane's serves.
         return [crossing.of_all_lanes(x.by_turn)[0] if isinstance(x, _Each) else jnp.asarray(x) for x in results]
 
     jaxpr, whole = _narrowed(jaxpr, whole, len(constants))

@@ -1,0 +1,113 @@
+"""The one rule: code that crosses rows gives plain JAX's result on the real rows, or is refused before any step."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jaxpar
+from tests import toy
+from tests.toy import assert_close, in_order, make_trainer
+
+KEY = jax.random.key(7)
+
+# Each turns `[rows, 4]` into `[rows, 4]`.
+CROSSING = {
+    "centre": lambda h: h - h.mean(0),
+    "standardise": lambda h: h / (1 + h.std()),
+    "sort": lambda h: jnp.sort(h, 0),
+    "rank": lambda h: h * h[:, :1].argsort(0).argsort(0) / 4,
+    "roll": lambda h: h * jnp.roll(h, 1, 0),
+    "difference": lambda h: jnp.concatenate([h[:1], jnp.diff(h, axis=0)]),
+    "reverse": lambda h: h + h[::-1] / 2,
+    "count of classes": lambda h: h / jnp.bincount(h.argmax(1), length=4)[h.argmax(1), None],
+    "number of rows": lambda h: h * (len(h) + 1) ** -0.5,
+    "short batches differ": lambda h: h if len(h) >= 8 else jnp.sin(h),
+    "attention": lambda h: jax.nn.softmax(h @ h.T) @ h,
+    "column against vector": lambda h: h * jnp.tanh(h[:, :1] * h[:, 1]).mean(1, keepdims=True),
+    "mixup": lambda h: 0.7 * h + 0.3 * h[jax.random.permutation(KEY, len(h))],
+    "partner from the data": lambda h: h + h[h.argmax(1)],
+    "noise from one key": lambda h: h + jax.random.normal(KEY, h.shape),
+    "cox": lambda h: h - jax.lax.cumlogsumexp(h, 0),
+    "first row": lambda h: h * h[0],
+    "place": lambda h: h * jnp.cos(jnp.arange(len(h)))[:, None],
+    "scan over rows": lambda h: jax.lax.scan(lambda c, row: (c / 2 + row, c + row), jnp.zeros(4), h)[1],
+    "moving average": lambda h: jax.lax.reduce_window(h, 0.0, jax.lax.add, (2, 1), (1, 1), "SAME"),
+    "scramble": lambda h: h.T.reshape(h.shape),
+    "branch": lambda h: jax.lax.cond(h.sum() > 0, jnp.sin, jnp.cos, h),
+}
+APART = {
+    "tanh": jnp.tanh,
+    "own entry": lambda h: h * h[jnp.arange(len(h)), h.argmax(1), None],
+    "two views": lambda h: sum(jnp.split(jnp.sin(jnp.concatenate([h, 2 * h])), 2)),
+    "sort within": lambda h: jnp.sort(h, 1),
+}
+ENDINGS = {
+    "per example": lambda h: h**2,
+    "mean": lambda h: jnp.mean(h**2),
+    "in-batch negatives": lambda h: -jnp.diagonal(jax.nn.log_softmax(h @ jnp.tanh(h).T)),
+}
+SETTINGS = {
+    "sharded": {},
+    "fsdp": {"strategy": "fsdp"},
+    "pmap": {"strategy": "pmap"},
+    "exact": {"exact": jaxpar.Exact(lanes=8)},
+    "accumulate": {"accumulate": 2},
+}
+PARAMS = {"w": np.random.default_rng(0).normal(0, 0.5, size=(6, 4)).astype(np.float32)}
+
+
+def plain(loss, x, steps):
+    """`jax.grad` on one device: the weights after SGD, and each step's loss."""
+    params, losses, step = PARAMS, [], jax.jit(jax.value_and_grad(lambda params, x: loss(params, x).mean()))
+    for rows in steps:
+        value, gradient = step(params, x[rows])
+        params, losses = {"w": params["w"] - 0.1 * gradient["w"]}, [*losses, value]
+    return params, losses
+
+
+def assert_right_or_refused(names, ending, setting, devices, batch_size, length):
+    def features(params, x):
+        h = x @ params["w"]
+        for name in names:
+            h = (CROSSING | APART)[name](h)
+        return h
+
+    def loss(params, x):
+        return ENDINGS[ending](features(params, x))
+
+    x, steps = toy.make_data(length)["x"], in_order(length, batch_size)
+    trainer = make_trainer(PARAMS, loss=loss, batch_size=batch_size, devices=devices, **SETTINGS[setting])
+    if setting in ("exact", "accumulate") and (ending != "per example" or CROSSING.keys() & names):
+        with pytest.raises(jaxpar.InputError, match=rf"test_crossing.py:\d+ .*{setting}="):
+            trainer.fit(x, epochs=1)
+        assert trainer.step == 0
+        return
+    [record] = trainer.fit(x, epochs=1, shuffle=False)
+    params, losses = plain(loss, x, steps)
+    assert_close(trainer.model, params)
+    assert record["loss"] == pytest.approx(np.average(losses, weights=list(map(len, steps))), rel=1e-5)
+
+
+@pytest.mark.promise
+@pytest.mark.parametrize("seed", [*range(5), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(5, 45))])
+def test_drawn_losses_agree_with_plain_jax_or_are_refused(seed):
+    rng = np.random.default_rng(seed)
+    names = [*rng.choice(list(CROSSING), rng.integers(3)), *rng.choice(list(APART), 1)]
+    batch_size = int(rng.choice([8, 10]))
+    setting, devices = list(SETTINGS)[seed % 5], (8, 3, 1)[seed % 3]
+    length = batch_size + int(rng.integers(1, batch_size))
+    assert_right_or_refused(rng.permutation(names), rng.choice(list(ENDINGS)), setting, devices, batch_size, length)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CROSSING)
+def test_each_piece_alone_is_right(name):
+    assert_right_or_refused([name], "per example", "sharded", 3, 8, 13)
+
+
+@pytest.mark.parametrize("name", CROSSING)
+def test_each_piece_alone_is_refused_where_rows_are_divided(name):
+    assert_right_or_refused([name], "per example", ("exact", "accumulate")[len(name) % 2], 1, 8, 13)
