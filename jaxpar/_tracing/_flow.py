@@ -9,8 +9,8 @@ from jax.extend import core
 from jaxpar._tracing._changes import is_vouched_for
 from jaxpar._tracing._facts import Crossing, Fact, Kind, Trait, frames_of, merged
 from jaxpar._tracing._operations import Operations
-from jaxpar._tracing._spans import blocks_of, shape_of
-from jaxpar.parallel._programs import bare
+from jaxpar._tracing._spans import shape_of
+from jaxpar.parallel._programs import bare, blocks_of
 
 PREFIX = "jaxpar/"
 COMBINED, SUMMED, VALID, INDEX, STATISTIC = (PREFIX + x for x in ("combined", "summed", "valid", "index", "statistic"))

@@ -19,12 +19,6 @@ COPIES |= {"reshard", "sharding_constraint", "transpose"}
 """Each only moves or casts its first input."""
 
 
-def blocks_of(equation: Any) -> list[Any]:
-    """The jaxprs inside it, with their constants."""
-    values = (value if isinstance(value, tuple) else (value,) for value in equation.params.values())
-    return [each for value in values for each in value if hasattr(each, "eqns")]
-
-
 def shape_of(variable: Any) -> tuple[int, ...]:
     return getattr(variable.aval, "shape", ())
 

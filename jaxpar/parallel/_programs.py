@@ -45,6 +45,30 @@ def with_body(equation: core.JaxprEqn, body: Program) -> core.JaxprEqn:
     return equation.replace(params=equation.params | {"jaxpr": body})
 
 
+def blocks_of(equation: core.JaxprEqn) -> list[Program]:
+    """The programs inside it, with their constants."""
+    values = (value if isinstance(value, tuple) else (value,) for value in equation.params.values())
+    return [each for value in values for each in value if hasattr(each, "eqns")]
+
+
+def with_int32_scatters(program: Program) -> Program:
+    """Before jax 0.12, XLA aborts on a scatter with other indices, such as a sort's gradient, if rows don't divide."""
+
+    def edited(value: Any) -> Any:
+        if type(value) is tuple:
+            return tuple(map(edited, value))
+        return with_int32_scatters(value) if hasattr(value, "eqns") else value
+
+    equations = []
+    for equation in bare(program).eqns:
+        if equation.primitive.name.startswith("scatter") and equation.invars[1].aval.dtype != "int32":
+            operand, indices, updates = equation.invars
+            equations.append(equation_of(lambda x: jax.lax.convert_element_type(x, "int32"), [indices], equation))
+            equation = equation.replace(invars=[operand, *equations[-1].outvars, updates])
+        equations.append(equation.replace(params={name: edited(value) for name, value in equation.params.items()}))
+    return with_equations(program, equations)
+
+
 def variables(atoms: Iterable[Any]) -> list[core.Var]:
     """Each once, in order, and without the literals."""
     return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, core.Var)))

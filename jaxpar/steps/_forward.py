@@ -21,7 +21,7 @@ from jaxpar.parallel._batch import Batch, count_of, layout_of, positions_of, rea
 from jaxpar.parallel._collectives import Axis
 from jaxpar.parallel._ordering import kernel_gradients_first
 from jaxpar.parallel._placement import Placement
-from jaxpar.parallel._programs import Program, run_edited
+from jaxpar.parallel._programs import Program, run_edited, with_int32_scatters
 from jaxpar.parallel._row_axis import Sites
 from jaxpar.parallel._rows import Rows, using
 from jaxpar.steps._context import Context, StepContext, UserFunction
@@ -103,7 +103,11 @@ class Forward:
         def of_rows(shared: tuple[Any, ...], batch: Batch) -> PyTree:
             return fn(forward, shared[0], batch, *shared[1:])
 
-        results = forward.placement.over_batch(of_rows, per_row=per_row)((state, *more), batch)
+        run, inputs = forward.placement.over_batch(of_rows, per_row=per_row), ((state, *more), batch)
+        if len(batch.valid) % len(self.placement.devices) and jax.__version_info__ < (0, 12):
+            results = run_edited(lambda inputs: run(*inputs), inputs, [with_int32_scatters])
+        else:
+            results = run(*inputs)
         if slots is None or not per_row:
             return results
         return jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype).at[slots].set(x), results)
