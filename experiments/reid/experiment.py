@@ -48,8 +48,6 @@ class Reid(VisionExperiment[ReidSettings]):
     def find_facts(self) -> dict[str, Any]:
         if not self.settings.weights:
             log.info("The recipe starts from ImageNet weights: give --weights microsoft/resnet-50, for instance.")
-        if self.settings.accumulate > 1:
-            log.warning("With --accumulate, triplets are mined within each microbatch, which is an easier loss.")
         weights = self.weights
         is_earlier = weights and (weights.experiment == "reid" or (weights.has_our_names and not weights.experiment))
         stem_relu = bool(weights and is_earlier and weights.facts.get("stem_relu", True))

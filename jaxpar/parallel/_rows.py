@@ -51,6 +51,8 @@ class Rows:
     def real(self, x: jax.Array, where: RowAxis) -> jax.Array:
         """Booleans with `x`'s number of axes, True where an entry counts on this device."""
         shape, count = [1] * x.ndim, len(self.valid)
+        if where.holds is Holds.UNKNOWN:
+            return jnp.ones(x.shape, bool)
         if where.holds is Holds.LOCAL:
             shape[where.axis] = size = x.shape[where.axis]
             valid = jnp.broadcast_to(self.valid[:, None], (where.repeats, count, size // (where.repeats * count)))

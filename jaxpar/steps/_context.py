@@ -1,5 +1,6 @@
 """The optional last argument of a loss, a predict function or `after_step`."""
 
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -122,15 +123,15 @@ def with_context(fn: Callable[..., Any], role: str, takes: tuple[str, ...] = ("m
     listed = ", ".join(takes)
     if not callable(fn):
         raise InputError(f"The {role} must be a function of ({listed}), not {fn!r}.")
-    signature = inspect.signature(fn)
+    signature, standing_in = inspect.signature(fn), functools.wraps(fn, assigned=(), updated=())
     if "ctx" in signature.parameters and signature.parameters["ctx"].kind != inspect.Parameter.POSITIONAL_ONLY:
-        return lambda *arguments: fn(*arguments[:-1], ctx=arguments[-1])
+        return standing_in(lambda *arguments: fn(*arguments[:-1], ctx=arguments[-1]))
     for count in (len(takes), len(takes) + 1):
         try:
             signature.bind(*range(count))
         except TypeError:
             continue
-        return fn if count > len(takes) else lambda *arguments: fn(*arguments[:-1])
+        return fn if count > len(takes) else standing_in(lambda *arguments: fn(*arguments[:-1]))
     raise InputError(f"The {role} must take ({listed}) or ({listed}, ctx), but it takes {signature}.")
 
 

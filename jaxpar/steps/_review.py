@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -73,7 +74,7 @@ class Reviewer:
                 "Take batches from the trainer whose step you call."
             )
         if call.training:
-            _refuse_lost_writes(found, self._stats)
+            _refuse_lost_writes(found, self._stats, _definition(call))
         rows = layout.batch_size if count is None else count.real
         need = _need(found, layout, is_short=rows < layout.batch_size)
         if need is None:
@@ -82,7 +83,7 @@ class Reviewer:
         if found.error and is_divided and self._survey(call, state, batch, layout.batch_size).error:
             raise found.error  # The number of rows isn't at fault.
         if is_divided or need.kind is Kind.PER_DEVICE:
-            raise InputError(_refusal(need, layout))
+            raise InputError(_refusal(dataclasses.replace(need, frames=[*need.frames, *_definition(call)]), layout))
         short = self._survey(call, state, batch, max(rows, 1)) if rows < layout.batch_size else Survey()
         if short.error and not self._survey(call, state, batch, layout.batch_size).error:
             raise InputError(
@@ -91,6 +92,12 @@ class Reviewer:
                 "of batch_size."
             ) from short.error
         return True
+
+
+def _definition(call: "Call") -> list[tuple[str, int]]:
+    """The line to name if no operation inside the function is to blame."""
+    code = getattr(inspect.unwrap(call.fn), "__code__", None)
+    return [(code.co_filename, code.co_firstlineno)] if code else []
 
 
 def _need(found: Survey, layout: Layout, *, is_short: bool) -> Crossing | None:
@@ -113,16 +120,16 @@ def _refusal(need: Crossing, layout: Layout) -> str:
     )
 
 
-def _refuse_lost_writes(found: Survey, stats: Collection[str]) -> None:
+def _refuse_lost_writes(found: Survey, stats: Collection[str], definition: list[tuple[str, int]]) -> None:
     # NNX's SpectralNorm and WeightNorm overwrite the weights of their `layer_instance` for one call, as they should.
     if parameters := [name for name in found.written if name not in stats and "layer_instance/" not in name]:
-        line = users_line(found.written_at[parameters[0]] or None)
+        line = users_line([*found.written_at[parameters[0]], *definition])
         raise InputError(
             f"The loss writes to the parameter(s) {shorten(parameters)} at {line}, which would be lost after each "
             "step. Write them in a function that you give as Trainer(after_step=...), or use a local variable."
         )
     if found.dropped:
-        line = users_line(next(iter(found.dropped.values())) or None)
+        line = users_line([*next(iter(found.dropped.values())), *definition])
         raise InputError(
             f"The updates of {shorten(found.dropped)} at {line} never reach the model. Return an Equinox State after "
             "the loss's terms and metrics. Pass an NNX module through nnx.remat, nnx.vmap or nnx.jit, not JAX's own."

@@ -155,6 +155,19 @@ def test_a_plan_makes_no_weight_reads_one_example_and_says_what_does_not_fit():
     assert re.search(r"weights +68.72 GB", str(found)) and "It doesn't fit." in str(found)
 
 
+def test_a_plan_counts_the_short_batch_of_a_loss_that_crosses_rows(monkeypatch):
+    sizes, memory_of = [], _plan.memory_of
+    monkeypatch.setattr(_plan, "memory_of", lambda step: sizes.append(memory_of(step)) or sizes[-1])
+
+    def loss(params, x):
+        h = jax.nn.tanh(x @ params["w"])
+        return ((h - h.mean(0)) ** 2).mean()
+
+    params, x = {"w": np.ones((8, 512), np.float32)}, np.ones((31, 1024, 8), np.float32)
+    found = jaxpar.plan(params, optax.sgd(0.1), loss, x, batch_size=16, hardware="h100:4")
+    assert len(sizes) == 2 and found.memory_per_device == max(sizes) < 2 * min(sizes)
+
+
 def test_every_gpu_can_be_described():
     for name, chip in CHIPS.items():
         if isinstance(chip, Gpu):

@@ -1,9 +1,10 @@
 """The one rule: code that crosses rows gives plain JAX's result on the real rows, or is refused before any step."""
 
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 from flax import nnx
 
@@ -111,3 +112,102 @@ def test_each_piece_alone_is_right(name):
 @pytest.mark.parametrize("name", CROSSING)
 def test_each_piece_alone_is_refused_where_rows_are_divided(name):
     assert_right_or_refused([name], "per example", ("exact", "accumulate")[len(name) % 2], 1, 8, 13)
+
+
+def centred(params, x):
+    return CROSSING["centre"](x @ params["w"])
+
+
+def contrastive(params, x):
+    return ENDINGS["in-batch negatives"](centred(params, x)).mean()
+
+
+@pytest.mark.promise
+@pytest.mark.parametrize("setting", ["pmap", "accumulate"])
+def test_evaluate_and_predict_see_each_batchs_real_rows(setting):
+    x, steps = toy.make_data(13)["x"], in_order(13, 8)
+    loss = lambda params, x: (contrastive(params, x), {"largest": x.max()})  # noqa: E731
+    trainer = make_trainer(PARAMS, loss=loss, batch_size=8, devices=3, **SETTINGS[setting])
+    by_row = np.average([[contrastive(PARAMS, x[rows]), x[rows].max()] for rows in steps], 0, [8, 5])
+    assert trainer.evaluate(x) == pytest.approx({"loss": by_row[0], "largest": by_row[1], "examples": 13}, rel=1e-5)
+    assert_close(trainer.predict(x, centred), np.concatenate([centred(PARAMS, x[rows]) for rows in steps]))
+
+
+def test_your_own_loop_and_an_unmasked_gather():
+    def loss(params, x, ctx):
+        h = x @ params["w"]
+        return jax.nn.logsumexp(h @ ctx.gather(h).T, 1)
+
+    x, trainer = toy.make_data(13)["x"], make_trainer(PARAMS, loss=loss, batch_size=8, devices=4, strategy="pmap")
+    for batch in trainer.batches(x, shuffle=False):
+        trainer.state, _ = trainer.train_step(trainer.state, batch)
+    whole = types.SimpleNamespace(gather=lambda h: h)
+    assert_close(trainer.model, plain(lambda params, x: loss(params, x, whole), x, in_order(13, 8))[0])
+
+
+class Codebook(nnx.Module):
+    def __init__(self):
+        self.w, self.mean, self.rngs = nnx.Param(PARAMS["w"]), nnx.Variable(jnp.zeros(6)), nnx.Rngs(0)
+
+    def loss(self, x):
+        self.mean[...] = self.mean[...] / 2 + x.mean(0)
+        return ((x + self.rngs.normal(x.shape)) @ self.w[...]) ** 2
+
+
+class Damaged(list):
+    def __getitem__(self, index):
+        if index in (2, 8, 9, 10, 11, 12, 13, 14, 15):
+            raise OSError("damaged")
+        return super().__getitem__(index)
+
+
+def test_variables_and_noise_come_from_the_readable_rows_on_any_topology():
+    x, models = toy.make_data(19)["x"], []
+    for options in ({}, {"devices": 3, "strategy": "pmap"}):
+        tolerance = jaxpar.Tolerance(unreadable_examples=9)
+        trainer = make_trainer(Codebook(), loss=Codebook.loss, batch_size=8, tolerance=tolerance, **options)
+        trainer.fit(Damaged(x), epochs=1, shuffle=False)
+        models.append(trainer.model)
+    assert_close(*models)
+    assert_close(models[1].mean[...], np.delete(x[:8], 2, 0).mean(0) / 2 + x[16:].mean(0))
+
+
+def test_a_function_for_one_batch_size_is_right_on_full_batches_and_refused_ahead_of_a_short_one():
+    def pairs(params, x):
+        return jnp.prod((x @ params["w"]).reshape(4, 2, 4), 1)
+
+    x, trainer = toy.make_data(19)["x"], make_trainer(PARAMS, loss=pairs, batch_size=8, devices=3, strategy="pmap")
+    with pytest.raises(jaxpar.InputError, match=r"reshape\(4, 2, 4\).* batch of 3 .* drop_last=True"):
+        trainer.fit(x, epochs=1)
+    assert trainer.step == 0
+    trainer.fit(x, epochs=1, shuffle=False, drop_last=True)
+    assert_close(trainer.model, plain(pairs, x, in_order(16, 8))[0])
+
+
+def summed_in_a_scan(ctx, n):
+    return jax.lax.scan(lambda total, _: (total + ctx.sum(n).astype(float), None), 0.0, length=1)[0]
+
+
+@pytest.mark.parametrize(
+    ("add", "setting"),
+    [
+        (summed_in_a_scan, "fsdp"),
+        (lambda ctx, n: jax.vmap(ctx.sum)(n[None])[0], "pmap"),
+        pytest.param(summed_in_a_scan, "exact", marks=pytest.mark.slow),
+        pytest.param(lambda ctx, n: ctx.sum(n), "sharded", marks=pytest.mark.slow),
+    ],
+)
+def test_an_integer_sum_that_wraps_is_an_error_wherever_it_is(add, setting):
+    def loss(params, n, ctx):
+        return 0 * params["w"] * n + add(ctx, n), {"count": jaxpar.metrics.Sum(n > 0)}
+
+    def output(params, n, ctx):
+        return 0 * n + add(ctx, n)
+
+    trainer = make_trainer({"w": 1.0}, loss=loss, devices=2, **SETTINGS[setting])
+    small, large = (np.full(16, value, np.int32) for value in (2**20, 300_000_000))
+    [record] = trainer.fit(small, steps=1)
+    assert (record["loss"], record["count"], trainer.predict(small, output)[0]) == (2**24, 16, 2**24)
+    for action in (lambda: trainer.fit(large, steps=2), lambda: trainer.predict(large, output)):
+        with pytest.raises(jaxpar.InputError, match=r"ctx\.sum'? met .*beyond 32 bits"):
+            action()

@@ -89,10 +89,10 @@ def test_only_arrays_learn():
     assert trainer.model[0].dropout.p == 0.3 and not any("dropout" in name for name in trainer.state.weights)
 
 
-def test_a_state_that_is_not_returned_is_named(said):
+def test_a_state_that_is_not_returned_is_refused():
     trainer = make_trainer(eqx.nn.make_with_state(Cnn)(0.0), loss=lambda *arguments, ctx: loss(*arguments, ctx)[0])
-    trainer.fit(DATA, steps=1)
-    assert len(said) == 1 and "Return an Equinox State" in said[0]
+    with pytest.raises(jaxpar.InputError, match=r"test_equinox.py:\d+ .* Return an Equinox State"):
+        trainer.fit(DATA, steps=1)
 
 
 def test_another_stateful_layer_under_pmap(said):

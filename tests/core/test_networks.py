@@ -177,7 +177,7 @@ def test_the_codebooks_counts_equal_numpys(devices, strategy, accumulate):
 
 def test_check_names_the_faulty_phase():
     def centred(model, batch):
-        return model.g_loss({"z": batch["z"] - batch["z"].mean(0)})
+        return model.g_loss({"z": jaxpar.parallel.per_device(lambda z: z - z.max(0))(batch["z"])})
 
     options = {"trainable": {"d": "d", "g": "g"}, "batch_size": 8, "devices": 2}
     report = str(jaxpar.check(Gan(), {"d": Gan.d_loss, "g": centred}, DATA, **options))

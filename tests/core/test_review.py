@@ -1,4 +1,6 @@
-"""What `fit` warns of from a trace alone: state that isn't kept alike, draws that repeat, and rows that are mixed."""
+"""What a trace alone decides: which code keeps its padding, and which is refused, with its line and the fix."""
+
+import random
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +10,13 @@ import pytest
 from flax import nnx
 
 import jaxpar
+from jaxpar.parallel import per_device
 from tests import toy
 from tests.toy import Net, make_data, make_trainer
 
 DATA = make_data(20)
+EXACT, MICROBATCHES = {"exact": jaxpar.Exact(lanes=4)}, {"accumulate": 4}
+GENERATOR = np.random.default_rng(0)
 
 
 class Stateful(Net):
@@ -20,16 +25,14 @@ class Stateful(Net):
         self.counts, self.teacher, self.rngs = nnx.Variable(jnp.zeros(6)), nnx.Param(jnp.zeros(3)), nnx.Rngs(1)
 
 
-def traced(extra, model=None, **options):
-    """Traces the train step, with `extra(model, x, ctx)` in place of the input."""
+def trainer_with(extra, **options):
+    """With `extra(model, x, ctx)` in place of the input."""
 
     def loss(model, batch, ctx):
         x = extra(model, batch["x"], ctx)
         return toy.loss(model, {**batch, "x": batch["x"] if x is None else x})
 
-    trainer = make_trainer(model or Stateful(), loss=loss, **{"trainable": ["hidden", "norm", "head"], **options})
-    trainer.train_step.trace(trainer.state, next(trainer.batches(DATA)))
-    return trainer
+    return make_trainer(Stateful(), loss=loss, trainable=["hidden", "norm", "head"], **options)
 
 
 def count_locally(model, x, ctx):
@@ -37,136 +40,140 @@ def count_locally(model, x, ctx):
 
 
 def count_rows(model, x, ctx):
-    model.counts[...] += len(x)
+    model.counts[...] = jnp.full(6, len(x), float)
 
 
 def count_globally(model, x, ctx):
-    model.counts[...] += ctx.sum(x > 0)
+    model.counts[...] += 2 * ctx.sum(x > 0)
 
 
-def reset(model):
-    model.counts[...] = jnp.zeros(6)
+def average(model, x, ctx):
+    model.counts[...] = 0.9 * model.counts[...] + 0.1 * ctx.sum(x)
+
+
+def add_means(model, x, ctx):
+    model.counts[...] += ctx.mean(x)
+
+
+def read_counts(model, x, ctx):
+    model.counts[...] += ctx.sum(x)
+    return x + model.counts[...]
 
 
 def teach(model, x, ctx):
     model.teacher[...] = 0.9 * model.teacher[...] + 0.1 * model.head.bias[...]
 
 
-def by_row(model, x, ctx):
-    return x + jax.vmap(lambda key: jax.random.normal(key, (6,)))(ctx.keys)
+def drop_in_a_loop(model, x, ctx):
+    return jax.lax.fori_loop(0, 2, lambda _, x: jaxpar.nn.Dropout(0.5)(x, deterministic=False), x)
 
 
-FAULTS = {
-    "a variable set from the batch": (count_locally, {}, ["counts", "ctx.sum"]),
-    "a teacher written by the loss": (teach, {}, ["teacher", "after_step"]),
-    "a variable under accumulate": (count_globally, {"accumulate": 4}, ["counts 4 times", "after_step"]),
-    "gather under accumulate": (lambda m, x, ctx: x - ctx.gather(x)[0], {"accumulate": 4}, ["1/4 of the batch"]),
-    "noise from Rngs": (lambda m, x, ctx: x + m.rngs.normal(x.shape), {}, ["ctx.keys"]),
-    "noise from ctx.key": (lambda m, x, ctx: x * jax.random.gamma(ctx.key, 1.0, (len(x), 1)), {}, ["ctx.keys"]),
-    "keys split by local row": (
-        lambda m, x, ctx: x + jax.vmap(jax.random.normal)(jax.random.split(ctx.key, len(x)))[:, None],
-        {},
-        ["ctx.keys"],
-    ),
+REFUSED = {
+    "a variable set from the batch": (count_locally, EXACT, "ctx.sum"),
+    "a count of the rows": (count_rows, EXACT, "number of rows"),
+    "a moving average": (average, MICROBATCHES, "after_step"),
+    "a sum of means": (add_means, MICROBATCHES, "after_step"),
+    "a sum that is read": (read_counts, MICROBATCHES, "accumulate=1"),
+    "gather": (lambda m, x, ctx: x - ctx.gather(x)[0], MICROBATCHES, "accumulate=1"),
+    "mean": (lambda m, x, ctx: x - ctx.mean(x), MICROBATCHES, "accumulate=1"),
+    "index": (lambda m, x, ctx: x + ctx.index[:, None], MICROBATCHES, "accumulate=1"),
+    "gathered padding": (lambda m, x, ctx: x - ctx.gather(x).mean(0), EXACT, r"ctx.gather\(ctx.valid\)"),
+    "noise from Rngs": (lambda m, x, ctx: x + m.rngs.normal(x.shape), MICROBATCHES, "ctx.keys"),
+    "noise from ctx.key": (lambda m, x, ctx: x * jax.random.gamma(ctx.key, 1.0, (len(x), 1)), EXACT, "ctx.keys"),
     "noise inside a scan": (
         lambda m, x, ctx: jax.lax.fori_loop(0, 2, lambda _, x: x + jax.random.normal(ctx.key, x.shape), x),
-        {},
-        ["ctx.keys"],
+        EXACT,
+        "ctx.keys",
     ),
-    "a mean over the batch": (lambda m, x, ctx: x - x.mean(0), {}, ["'loss' combines rows", "ctx.mean"]),
-    "a column against a vector": (lambda m, x, ctx: (x[:, :1] - x[:, 0])[:, :6], {}, ["combines rows"]),
-    "mixup with the reversed batch": (lambda m, x, ctx: x + x[::-1], {}, ["combines rows"]),
-    "negatives by a roll": (lambda m, x, ctx: x + jnp.roll(x, 1, 0), {}, ["combines rows"]),
-    "counts of the classes": (lambda m, x, ctx: x / jnp.bincount(x.argmax(1), length=6), {}, ["combines rows"]),
-    "the number of rows": (lambda m, x, ctx: x / len(x), {}, ["combines rows"]),
-    "the first row": (lambda m, x, ctx: x - x[0], {}, ["combines rows"]),
-    "the largest row": (lambda m, x, ctx: x / jax.lax.top_k(x[:, 0], 1)[0], {}, ["combines rows"]),
-    "a scan over rows": (lambda m, x, ctx: jax.lax.scan(lambda c, r: (c + r, c), jnp.zeros(6), x)[1], {}, ["combines"]),
-    "the first rows": (lambda m, x, ctx: x * (jnp.arange(len(x)) < 3)[:, None], {}, ["ctx.index"]),
-    "noise from NumPy": (lambda m, x, ctx: x + np.random.default_rng(0).random(x.shape), {}, ["ctx.keys"]),
-    "a count of the rows": (count_rows, {}, ["counts", "ctx.sum"]),
-    "rows attending to rows": (lambda m, x, ctx: nnx.softmax(x @ x.T) @ x, {}, ["along the batch axis"]),
+    "a batch size in the code": (lambda m, x, ctx: x.reshape(16, 6), MICROBATCHES, "number of rows"),
+    "an unknown operation": (lambda m, x, ctx: jax.pure_callback(np.sin, jax.typeof(x), x), EXACT, "per_device"),
+    "a view of other rows": (lambda m, x, ctx: (jnp.tile(x, (2, 1)) + x.repeat(2, 0))[::2], EXACT, "combines"),
+    "a mean before per_device": (lambda m, x, ctx: per_device(jnp.sin)(x - x.mean(0)), EXACT, "combines"),
+    "a mean inside per_device": (lambda m, x, ctx: per_device(lambda x: x - x.mean(0))(x), {}, "out of per_device"),
+    "a parameter": (teach, {}, "after_step"),
+    "one mask for all turns": (drop_in_a_loop, {}, "same units"),
+    "NumPy's noise": (lambda m, x, ctx: x + np.random.normal(size=x.shape), {}, "ctx.keys"),
+    "NumPy's number": (lambda m, x, ctx: x * np.random.beta(1, 1), {}, "ctx.key for the whole batch"),
+    "a generator's number": (lambda m, x, ctx: x * GENERATOR.random(), {}, "np.random"),
+    "a generator's order": (lambda m, x, ctx: x[GENERATOR.permutation(len(x))], {}, "np.random"),
+    "a rare branch": (lambda m, x, ctx: -x if random.random() < 1e-9 else x, {}, "random"),
 }
 
 
-@pytest.mark.parametrize("strategy", ["pmap", *(pytest.param(s, marks=pytest.mark.slow) for s in ("sharded", "fsdp"))])
-@pytest.mark.parametrize("case", FAULTS)
-def test_a_fault_gets_one_warning_that_names_the_fix(case, strategy, said):
-    extra, options, words = FAULTS[case]
-    traced(extra, devices=2, strategy=strategy, **options)
-    [warning] = said
-    assert all(word in warning for word in words)
+@pytest.mark.parametrize("case", REFUSED)
+def test_a_refusal_comes_before_any_step_and_names_the_line_and_the_fix(case):
+    extra, options, fix = REFUSED[case]
+    trainer = trainer_with(extra, devices=2, **options)
+    with pytest.raises(jaxpar.InputError, match=fix) as refusal:
+        trainer.fit(DATA, epochs=1)
+    lines = [f"test_review.py:{extra.__code__.co_firstlineno + later} " for later in (0, 1)]
+    assert trainer.step == 0 and any(line in str(refusal.value) for line in lines)
+
+
+def chunked(x):
+    return jax.lax.map(jnp.sin, x, batch_size=3)
 
 
 @pytest.mark.parametrize(
-    ("extra", "options"),
+    "extra",
     [
-        (count_globally, {}),
-        (count_globally, {"accumulate": 4, "after_step": reset}),
-        (by_row, {"accumulate": 4}),
-        (lambda m, x, ctx: x + jax.random.normal(ctx.key, (6,)), {}),
-        (lambda m, x, ctx: ctx.gather(x)[jax.random.permutation(ctx.key, len(ctx.gather(x)))][ctx.index], {}),
-        (lambda m, x, ctx: x - ctx.mean(x), {}),
-        (lambda m, x, ctx: jnp.asarray(x).at[np.arange(len(x)), x.argmax(1)].set(np.ones(len(x))), {}),
-        (lambda m, x, ctx: jnp.take_along_axis(x, x.argsort(1), 1) + jax.vmap(jnp.roll)(x, x.argmax(1)), {}),
-        (lambda m, x, ctx: jax.nn.one_hot(ctx.index, 16) @ ctx.gather(x), {}),
-        (lambda m, x, ctx: x * x[jnp.arange(len(x)), x.argmax(1), None], {}),
-        (lambda m, x, ctx: jax.lax.map(jnp.sin, x, batch_size=3), {}),
-        (lambda m, x, ctx: jax.grad(lambda x: m.dropout(x).sum())(x), {}),
-        (lambda m, x, ctx: jax.lax.cond(jnp.any(x > 9), lambda: x.clip(max=9), lambda: x), {}),
-        (lambda m, x, ctx: jax.grad(lambda x: m.hidden(x).sum())(x), {}),
-        (lambda m, x, ctx: nnx.remat(lambda m, x: x + m.teacher[0])(m, x), {"precision": "bfloat16"}),
-        (lambda m, x, ctx: nnx.scan(lambda c, _: ((c[0], c[1] + 1), None), length=2)((m, x), None)[0][1], {}),
+        count_globally,
+        lambda m, x, ctx: x + jax.vmap(lambda key: jax.random.gamma(key, 1.0, (6,)))(ctx.keys),
+        lambda m, x, ctx: x + jax.random.normal(ctx.key, (6,)) + np.random.default_rng(0).random(6),
+        lambda m, x, ctx: ctx.gather(x)[(ctx.index + 1) % ctx.sum(ctx.valid)] - ctx.mean(x),
+        lambda m, x, ctx: x - jnp.where(ctx.gather(ctx.valid)[:, None], ctx.gather(x), 0).sum(0),
+        lambda m, x, ctx: jnp.asarray(x).at[np.arange(len(x)), x.argmax(1)].set(np.ones(len(x))),
+        lambda m, x, ctx: jnp.take_along_axis(x, x.argsort(1), 1) + jax.vmap(jnp.roll)(x, x.argmax(1)),
+        lambda m, x, ctx: jax.nn.one_hot(ctx.index, 16) @ ctx.gather(x),
+        lambda m, x, ctx: x[jnp.arange(len(x))[:, None], x.argsort(1)] * jax.lax.top_k(x, 1)[0],
+        lambda m, x, ctx: jax.lax.map(jnp.cumsum, x) + per_device(chunked)(x),
+        lambda m, x, ctx: jax.vmap(lambda row: jax.lax.while_loop(lambda r: r @ r > 1, lambda r: r / 2, row))(x),
+        lambda m, x, ctx: jax.vmap(lambda row: jnp.linalg.solve(jnp.outer(row, row) + jnp.eye(6), row))(x),
+        lambda m, x, ctx: jax.vmap(lambda row: jnp.convolve(row, row[:3], "same"))(x) + jnp.fft.fft(x).real,
+        lambda m, x, ctx: jnp.einsum("ri,ij,jk->rk", x, m.hidden.kernel[...], m.hidden.kernel[...].T),
+        lambda m, x, ctx: jnp.sin(jnp.concatenate([x, x.repeat(3, 0)]))[: len(x)] + x.repeat(2, 0)[1::2],
+        lambda m, x, ctx: jax.grad(lambda x: m.dropout(x).sum() + m.hidden(x).sum())(x),
+        lambda m, x, ctx: jax.checkpoint(lambda x: jaxpar.nn.Dropout(0.5)(x, deterministic=False))(x),
+        lambda m, x, ctx: nnx.remat(lambda m, x: x + m.teacher[0])(m, x),
+        lambda m, x, ctx: nnx.scan(lambda c, _: ((c[0], c[1] + 1), None), length=2)((m, x), None)[0][1],
     ],
 )
-def test_right_code_gets_none(extra, options, said):
-    traced(extra, devices=4, strategy="pmap", **options)
-    assert not said
+def test_code_that_keeps_rows_apart_has_one_program_for_all_batches(extra):
+    trainer = trainer_with(extra, devices=4, strategy="pmap")
+    full, short = trainer.batches(DATA)
+    assert jax.tree.structure(full) == jax.tree.structure(short)
+    assert "shard_map" in str(trainer.train_step.trace(trainer.state, short).jaxpr)
 
 
-def test_fit_and_evaluate_say_each_thing_once_and_the_check_compiles_nothing(said, caplog):
-    trainer = make_trainer(loss=lambda m, b, ctx: toy.loss(m, {**b, "x": ctx.gather(b["x"])[ctx.index]}), accumulate=4)
-    with jax.log_compiles():
-        trainer.evaluate(DATA)
-    assert len(said) == 1 and caplog.text.count("Finished XLA compilation") <= 1
-    trainer.fit(DATA, epochs=2, val=DATA)
-    assert len(said) == 1
+def test_a_draw_in_a_loader_thread_is_not_taken_for_the_losss():
+    def noisy(example, rng):
+        return {**example, "x": example["x"] + np.random.normal(size=100_000).mean()}
+
+    assert make_trainer(workers=2).evaluate(jaxpar.data.map(make_data(200), noisy))["examples"] == 200
 
 
-def test_weights_that_count_the_batch_are_seen_and_spectral_norm_is_not_a_lost_write(said):
-    def loss(model, batch):
-        return jaxpar.Mean(model(batch["x"]), 1 / jax.nn.one_hot(batch["label"], 3).sum(0)[batch["label"]])
-
-    trainer = make_trainer(nnx.SpectralNorm(nnx.Linear(6, 3, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0)), loss=loss)
-    trainer.train_step.trace(trainer.state, next(trainer.batches(DATA)))
-    assert len(said) == 1 and "combines rows" in said[0]
+def test_a_fault_that_has_nothing_to_do_with_rows_is_raised_as_it_is():
+    with pytest.raises(KeyError, match="image"):
+        make_trainer(loss=lambda model, batch: model(batch["image"]), accumulate=2).fit(DATA, steps=1)
 
 
-def test_statistics_that_a_plain_transform_loses(said):
-    trainer = make_trainer(loss=lambda model, batch: jax.checkpoint(toy.loss)(model, batch))
-    trainer.train_step.trace(trainer.state, next(trainer.batches(DATA)))
-    [warning] = said
-    assert "norm/mean" in warning and "nnx.remat" in warning
+def test_spectral_norm_is_no_lost_write_and_iterates_once_in_a_step():
+    model = nnx.SpectralNorm(nnx.Linear(6, 3, rngs=nnx.Rngs(0)), rngs=nnx.Rngs(0))
+    trainers = [make_trainer(model, loss=lambda model, x: model(x) ** 2, accumulate=count) for count in (1, 4)]
+    for trainer in trainers:
+        trainer.fit(DATA["x"], epochs=1)
+    toy.assert_close(trainers[1].model, trainers[0].model)
 
 
-@pytest.mark.parametrize("pinned", [False, True])
-def test_a_frozen_batch_norm_in_eval_mode(pinned, said):
-    model = Net()
-    model.eval()
-    traced(lambda *_: None, jaxpar.nn.pin_eval(model) if pinned else model, trainable="head")
-    assert len(said) == (not pinned) and all("norm/mean" in each and "pin_eval" in each for each in said)
+def test_statistics_that_a_plain_transform_loses():
+    with pytest.raises(jaxpar.InputError, match=r"norm/mean.* at .*toy.py:\d+ .*nnx.remat"):
+        make_trainer(loss=lambda model, batch: jax.checkpoint(toy.loss)(model, batch)).fit(DATA, steps=1)
 
 
-@pytest.mark.parametrize(("mean", "fast", "warns"), [(1000, True, True), (1000, False, False), (3, True, False)])
-@pytest.mark.parametrize("strategy", ["sharded", "pmap"])
-def test_a_variance_that_rounding_ruins(mean, fast, warns, strategy, said):
-    x = np.random.default_rng(0).normal(mean, 0.1, size=(32, 2)).astype(np.float32)
-    norm = nnx.BatchNorm(2, use_fast_variance=fast, rngs=nnx.Rngs(0))
-    trainer = make_trainer(norm, loss=lambda model, x: model(x), batch_size=32, devices=2, strategy=strategy)
-    trainer.fit(x, epochs=3)
-    assert len(said) == warns and all("use_fast_variance" in each for each in said)
-    if not warns:
-        np.testing.assert_allclose((trainer.model.var[...] - 0.99**3) / (1 - 0.99**3), x.var(0, np.float64), rtol=0.02)
+def test_a_batch_from_a_trainer_that_counts_no_rows_is_refused():
+    trainer = trainer_with(count_locally)
+    with pytest.raises(jaxpar.InputError, match="made for another"):
+        trainer.train_step(trainer.state, next(make_trainer().batches(DATA)))
 
 
 def test_predict_takes_a_seed_for_keys_and_transforms(tmp_path):

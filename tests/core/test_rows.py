@@ -70,9 +70,9 @@ def loss_of(arrangement, wrapper="bare", time_major_term=False):
     return loss
 
 
-def trained(model, loss, data, **options):
+def trained(model, loss, data, shuffle=True, **options):
     trainer = make_trainer(model, loss=loss, **options)
-    history = trainer.fit(data, epochs=1)
+    history = trainer.fit(data, epochs=1, shuffle=shuffle)
     return weights(trainer.model), history
 
 
@@ -221,7 +221,6 @@ def test_linen_under_its_own_vmap(splits, said):
     ("action", "message"),
     [
         (lambda m, x, ctx: (m(x), {"sum": jaxpar.metrics.Sum(swap(x))}), "'sum' has shape .* leading axis isn't"),
-        (lambda m, x, ctx: m(x).mean(0), "'loss' has shape .* leading axis isn't"),
         (lambda m, x, ctx: m(x) + ctx.gather(swap(x)).sum(), "ctx.gather has shape"),
         (lambda m, x, ctx: m(x) + ctx.sum(swap(x)).sum(), "ctx.sum has shape"),
         (lambda m, x, ctx: jax.vmap(m)(x), "give the vmap and the layer the same axis_name"),
@@ -237,16 +236,45 @@ def test_a_time_major_prediction_is_refused():
         make_trainer(Block()).predict(sequences(16, 16), lambda model, x: swap(model(x)))
 
 
-def test_a_batch_size_written_into_the_model_goes_on_with_a_warning(said):
-    trainer = make_trainer({"w": 1.0}, loss=lambda params, x: params["w"] * x.reshape(16, -1))
-    assert trainer.fit(np.full((16, 2), 3.0), steps=1)[0]["loss"] == 3
-    assert len(said) == 1 and "can't see which axis is the batch" in said[0]
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda x: jnp.concatenate([x, 2 * x])[:8],
+        lambda x: jnp.concatenate([x[:, 0], x.ravel()]),
+        lambda x: x[1:] - x[:-1],
+        lambda x: x[:, :1] * x[:, 1],
+        lambda x: x.max(0),
+    ],
+)
+def test_a_term_whose_rows_cannot_be_followed_is_the_mean_of_its_entries(term):
+    x = sequences(5, 1)[:, 0]
+    trainer = make_trainer({"w": 1.0}, loss=lambda params, x: params["w"] * term(x), devices=3, strategy="pmap")
+    assert trainer.evaluate(x)["loss"] == pytest.approx(float(term(x).mean()), rel=1e-5)
 
 
 @pytest.mark.parametrize(
-    "term", [lambda x: jnp.concatenate([x, x])[:16], lambda x: jnp.concatenate([x[:, 0], x.ravel()])]
+    "join",
+    [
+        lambda x: jnp.concatenate([x[:, 0], x.reshape(-1, WIDTH)]),
+        pytest.param(lambda x: jnp.concatenate([x[:, 0], jnp.ones((3, WIDTH))]), marks=pytest.mark.slow),
+        pytest.param(lambda x: x[1:, 0], marks=pytest.mark.slow),
+    ],
 )
-def test_rows_that_cannot_be_followed_go_on_with_a_warning(term, said):
-    trainer = make_trainer({"w": 1.0}, loss=lambda params, x: params["w"] * term(x))
-    assert trainer.evaluate(np.full((16, 2), 3.0))["loss"] == 3
-    assert len(said) == 1 and "in a way that jaxpar can't follow" in said[0]
+def test_batches_that_are_joined_before_a_batch_norm_give_stock_statistics(join):
+    x, stock = sequences(5, 2), Block(dropout=0)
+    ours, _ = trained(Block(dropout=0), lambda m, x: m(join(x)) ** 3, x, batch_size=8, devices=3, shuffle=False)
+    nnx.Optimizer(stock, optax.sgd(0.1), wrt=nnx.Param).update(
+        stock, nnx.grad(lambda m: (m(join(x)) ** 3).mean())(stock)
+    )
+    assert_close(ours, weights(stock))
+
+
+def test_a_mapped_batch_norm_in_a_model_that_fits_one_batch_size():
+    x, stock = sequences(6, 1), Block(dropout=0)
+
+    def loss(model, x):
+        return jax.vmap(model, axis_name="rows")(x.reshape(6, WIDTH)) ** 3
+
+    ours, _ = trained(Block(dropout=0, axis_name="rows"), loss, x, batch_size=6, devices=4, strategy="pmap")
+    nnx.Optimizer(stock, optax.sgd(0.1), wrt=nnx.Param).update(stock, nnx.grad(lambda m: (m(x) ** 3).mean())(stock))
+    assert_close(ours, weights(stock))

@@ -1,7 +1,6 @@
 """Natural ways to write a model or a run that would go wrong without a word."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -80,14 +79,11 @@ def test_a_type_that_precision_changed_is_pointed_out():
         trainer.evaluate(LINE)
 
 
-def test_warnings_of_repeated_masks_unwatched_stopping_and_recounted_epochs(caplog, monkeypatch):
-    def loss(params, batch):
-        return jax.checkpoint(jaxpar.nn.Dropout(0.5, deterministic=False))(params["w"] * jnp.asarray(batch["x"]))
-
-    trainer = make_trainer({"w": 1.0}, loss=loss, callbacks=[jaxpar.EarlyStopping()])
+def test_warnings_of_unwatched_stopping_and_recounted_epochs(caplog, monkeypatch):
+    trainer = make_trainer({"w": 1.0}, loss=lambda p, batch: p["w"] * batch["x"], callbacks=[jaxpar.EarlyStopping()])
     monkeypatch.setattr("jaxpar.trainer._fit._log.propagate", True)
     trainer.fit(LINE, epochs=2)
     trainer.fit({"x": np.ones(40, np.float32)}, epochs=1)
 
-    for warning in ("drop the same units", "EarlyStopping watches validations", "now has 3 steps, not 1"):
+    for warning in ("EarlyStopping watches validations", "now has 3 steps, not 1"):
         assert warning in caplog.text
