@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 import jaxpar
+from experiments.shared.extras import require
 
 DICOM_SUFFIXES = (".dcm", ".dicom")
 
@@ -17,8 +18,7 @@ def is_dicom(file: Path | bytes) -> bool:
 
 def read_dicom(file: Path | bytes, name: str | None, most_pixels: int) -> np.ndarray:
     """uint8, grey or RGB."""
-    import pydicom
-
+    pydicom = require("pydicom", extra="dicom", purpose="Reading DICOM")
     try:
         scan = pydicom.dcmread(file if isinstance(file, Path) else io.BytesIO(file))
         if "Rows" not in scan:

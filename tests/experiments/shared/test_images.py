@@ -1,4 +1,5 @@
 import io
+import sys
 
 import cv2
 import numpy as np
@@ -94,6 +95,16 @@ def test_dicom_is_read_as_a_viewer_shows_it(tmp_path, values, tags, shown):
 
     for source in (file, file.read_bytes()):
         np.testing.assert_array_equal(read_pixels(source), np.dstack([shown] * 3))
+
+
+def test_only_a_dicom_file_needs_the_dicom_extra(tmp_path, monkeypatch):
+    file = write_dicom(tmp_path / "a.dcm", RAMP.astype("u2"))
+    Image.new("RGB", (4, 4)).save(tmp_path / "a.png")
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+
+    assert read_image(tmp_path / "a.png").size == (4, 4)
+    with pytest.raises(jaxpar.InputError, match=r"Reading DICOM needs the dicom extra .* jaxpar\[dicom\]"):
+        read_image(file)
 
 
 def test_dicom_that_is_no_single_whole_picture_is_refused(tmp_path):
