@@ -1,28 +1,28 @@
 """Files of numbers with one point per line: which columns hold what. Every fault is reported with its file and line."""
 
 import contextlib
-import logging
 import re
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 import jaxpar
-from experiments.shared.delimited import SPACE, Delimited
+from experiments.shared.delimited import MARKS, NUMBER, SPACE, Row, cut, fitted, usual_width
 from experiments.shared.text_files import read_text
-
-log = logging.getLogger("jaxpar.experiments")
 
 XYZ, NORMALS = ["x", "y", "z"], ["nx", "ny", "nz"]
 _LABEL = re.compile(r"labels?|part(_id)?|seg(ment)?|class(ification)?")
-_MEASURED = re.compile(r"|n?[xyz]|[rgb]f?|red|green|blue|a|alpha|i|intensity|reflect\w+|id|index|\w*time\w*")
+_MEASURED = re.compile(r"n?[xyz]|[rgb]f?|red|green|blue|a|alpha|i|intensity|reflect\w+|id|index|\w*time\w*")
 _SPELLINGS = {  # Of a header's names. CloudCompare's may hold spaces.
     r"^[/# ]+|\s*(\[.*?\]|\(.*?\))": "",
     r"\bnormal[_ ]?([xyz])\b": r"n\1",
     r"scalar field( #\d+)?": "scalar_field",
 }
-_MOST_PARTS = 50  # Of one shape. More distinct values are rather a measurement.
+# A comment needs its space, or a row that starts with a spreadsheet's #N/A would vanish.
+_NOTHING = re.compile(r"\s*#(\s|$)|[\s,;|]*$")
+_FEW_PARTS, _MOST_PARTS = 8, 50  # Of one shape.
 
 
 class Points:
@@ -33,17 +33,20 @@ class Points:
 
     def __init__(self, path: Path, encoding: str | None = None) -> None:
         self.path = path
-        lines, self._is_counted = _header_and_rows(read_text(path, encoding))
-        self._sheet = Delimited(path, lines, _known, spaces=True, telling=_without_decimal_commas)
-        header = self._sheet.names or []
-        header = [] if header == XYZ else header  # A label may follow without a name.
-        self.values = self._numbers(header)
-        if header[:1] == [""]:  # The row numbers of pandas or R.
-            header, self.values = header[1:], self.values[:, 1:]
-        self._names = header if _known(header) else []
+        lines = read_text(path, encoding).replace("\N{MINUS SIGN}", "-").split("\n")
+        start = next((at for at in range(len(lines)) if not _is_heading(*lines[at : at + 2])), len(lines))
+        self._is_counted = bool(re.match(r"\s*\d+\s*\n\s*\S+[ ,;\t]+\S", "\n".join(lines[start : start + 2])))
+        self._start = start + self._is_counted
+        self._lines = ["" if _NOTHING.match(line) else line for line in lines]
+        self._mark = max((*MARKS, SPACE), key=self._count_numbers)  # The header may have another.
+        if not (sample := list(islice(self._rows(), 10))):
+            raise jaxpar.InputError(f"{path} holds no points. Each line should start with `x y z`.")
+        names, is_numbered = _header(lines[:start], sample)
+        self._names = names
+        self.values = self._numbers(len(names) + is_numbered if names else usual_width(sample), is_numbered)
 
     def place(self, row: int) -> str:
-        return f"{self.path}, line {next(islice(self._sheet.rows(), row, None)).line}"
+        return f"{self.path}, line {next(islice(self._rows(), row, None)).line}"
 
     def points(self, normals: bool) -> np.ndarray:
         """`[rows, 3]`, or with `normals` `[rows, 6]`."""
@@ -61,41 +64,37 @@ class Points:
         """Whole numbers. `alone` is for a file of labels without points."""
         if alone and self.values.shape[1] != 1:
             raise jaxpar.InputError(f"{self.place(0)}: {self.values.shape[1]} columns, but a label is one number.")
-        column = self.values[:, 0 if alone else self._label_column()]
-        bad = np.flatnonzero((column != np.round(column)) | (np.abs(column) >= 2**31))
-        if bad.size:
+        place = 0 if alone else self._label_column()
+        column = self.values[:, place]
+        for row in np.flatnonzero((column != np.round(column)) | (np.abs(column) >= 2**31))[:1]:
             raise jaxpar.InputError(
-                f"{self.place(bad[0])}: a part label must be a whole number below 2**31, not {column[bad[0]]:g}."
+                f"{self.place(row)}: a part label must be a whole number below 2**31, not {column[row]:g}."
             )
+        is_named = alone or any(map(_LABEL.fullmatch, self._names))
+        if not is_named and not _are_parts(column, self.points(normals=False)):
+            raise self._unclear(f"and column {place + 1} varies like an intensity or a colour, not like a label")
         return column.astype(np.int32)
 
     def _normals(self) -> np.ndarray:
         if set(NORMALS) <= set(self._names):
             return self.values[:, [self._names.index(name) for name in NORMALS]]
-        triples = [self.values[:, start : start + 3] for start in range(3, self.values.shape[1] - 2)]
-        if not triples:
-            raise self._unclear("and no normals, which a run with --normals needs")
-        for triple in [] if self._names else triples:
-            # Directions that were never scaled still point both ways, which colours don't.
-            if _are_unit(triple) or (self.values.shape[1] < 8 and (triple < 0).any(0).all()):
-                return triple
+        for start in () if self._names else range(3, self.values.shape[1] - 2):
+            if np.mean(np.abs(np.linalg.norm(self.values[:, start : start + 3], axis=1) - 1) < 0.02) >= 0.5:
+                return self.values[:, start : start + 3]
         raise self._unclear("and no normals for --normals: those after z aren't unit vectors named nx ny nz")
 
     def _label_column(self) -> int:
-        if self._names:
-            places = [place for place, name in enumerate(self._names) if _LABEL.fullmatch(name)][:1]
-            places = places or [place for place, name in enumerate(self._names) if not _MEASURED.fullmatch(name)]
-            if len(places) != 1:
+        names, width = self._names, self.values.shape[1]
+        if names:
+            found = list(filter(_LABEL.fullmatch, names)) or [name for name in names if not _MEASURED.fullmatch(name)]
+            if len(found) != 1 and found.count("label") != 1:
                 raise self._unclear("and none is clearly the label")
-            return places[0]
-        width, last = self.values.shape[1], self.values[:, -3:]
-        many = len(np.unique(last[:, -1])) > _MOST_PARTS
+            return names.index("label" if "label" in found else found[0])
         if width < 4 or width in (6, 9) or (self._is_counted and width in (4, 7)):
             raise self._unclear("and no label" + " (the PTS format has none)" * self._is_counted)
-        if width == 7 and _are_bytes(last) and last[:, :2].max() > 1 and (many or not _are_bytes(self.values[:, 3])):
+        colours, intensity = self.values[:, 4:], self.values[:, 3]
+        if width == 7 and _are_bytes(colours) and colours[:, :2].max() > 1 and not _are_bytes(intensity):
             raise self._unclear("which seem to be a scanner's `x y z intensity r g b`, with no label")
-        if many:
-            log.warning("The last column of %s has over %d values. Is it really the label?", self.path, _MOST_PARTS)
         return width - 1
 
     def _unclear(self, fault: str) -> jaxpar.InputError:
@@ -105,99 +104,71 @@ class Points:
             "x, y, z, nx, ny, nz and label are read, and others are ignored."
         )
 
-    def _numbers(self, names: list[str]) -> np.ndarray:
-        sheet, named = self._sheet, len(names)
-        if not any(sheet.rows()):
-            raise jaxpar.InputError(f"{self.path} holds no points. Each line should start with `x y z`.")
-        mark = None if sheet.separator == SPACE else sheet.separator
+    def _rows(self) -> Iterator[Row]:
+        return cut(self.path, self._lines, self._mark, self._start)
+
+    def _count_numbers(self, mark: str) -> int:
+        rows = cut(self.path, self._lines[: self._start + 10], mark, self._start, strict=False)
+        return sum(bool(NUMBER.fullmatch(cell)) for row in rows for cell in row.cells)
+
+    def _numbers(self, width: int, is_numbered: bool) -> np.ndarray:
         with contextlib.suppress(ValueError):  # The quick way, for a file of plain numbers.
-            values = np.loadtxt(sheet.lines[sheet.start :], delimiter=mark, comments=None, ndmin=2)
-            if values.shape[1] == (named or values.shape[1]) and np.isfinite(values).all():
-                return values
-        rows = list(sheet.rows())
-        # Spaces may part some cells and tabs or commas others, but a named column may hold words.
-        texts = [_plain_cells(row.cells, whole=len(row.cells) == named or mark == ";") for row in rows]
-        width = named or int(np.bincount([len(" ".join(cells).rstrip().split(" ")) for cells in texts]).argmax())
-        for row, cells in zip(rows, texts, strict=True):
-            if len(cells) < width or any(cells[width:]):
-                others = f"the header has {width}" if named else f"the other lines have {width}"
-                raise jaxpar.InputError(f"{self.path}, line {row.line}: {len(cells)} columns, but {others}.")
-        values = np.array([[_number(cell) for cell in cells[:width]] for cells in texts])
-        filled = [place for place in range(width) if named or any(cells[place] for cells in texts)]
+            mark = None if self._mark == SPACE else self._mark
+            values = np.loadtxt(self._lines[self._start :], delimiter=mark, comments=None, ndmin=2)
+            if values.shape[1] == width and np.isfinite(values).all():
+                return values[:, is_numbered:]
+        rows = [fitted(row, width, self._mark).cells[is_numbered:] for row in self._rows()]
         # Under a header, columns that aren't read may hold anything.
-        read = [
-            place for place in filled if not named or re.fullmatch(rf"n?[xyz]|V?\d+|{_LABEL.pattern}", names[place])
-        ]
-        for row, place in np.argwhere(~np.isfinite(values[:, read]))[:1]:
-            cell = texts[row][read[place]]
-            cell = cell if cell in rows[row].cells else cell.replace("_", " ")
+        read = [at for at, name in enumerate(self._names) if name in XYZ + NORMALS or _LABEL.fullmatch(name)]
+        read = read or list(range(width - is_numbered))
+        comma = "." if _has_decimal_commas([cells[at] for cells in rows for at in read]) else ","
+        values = np.array([[_number(cell.replace(",", comma)) for cell in cells] for cells in rows])
+        for row, at in np.argwhere(~np.isfinite(values[:, read]))[:1]:
             raise jaxpar.InputError(
-                f"{self.place(row)}: column {read[place] + 1} is {cell[:40]!r}, "
-                "not a finite number. Mend or remove the line."
+                f"{self.place(row)}: column {read[at] + is_numbered + 1} is {rows[row][read[at]][:40]!r}, not a finite "
+                "number. Write numbers like 1250.5, with nothing between the thousands, or remove the line."
             )
-        return values[:, filled]
-
-
-def _header_and_rows(text: str) -> tuple[list[str], bool]:
-    """The lines, with titles and comments blanked and the header in one spelling; and whether one counted the rows."""
-    if '"' in text:  # A spreadsheet held the whole line in one cell.
-        text = re.sub(r'(?m)^"([^"\n]*)"$', r"\1", text)
-    lines = text.replace("\N{MINUS SIGN}", "-").split("\n")
-    first = next((number for number, line in enumerate(lines) if not _is_heading(_words(line))), len(lines))
-    line, following, *_ = *lines[first : first + 2], "", ""
-    is_counted = line.strip().isdecimal() and len(_words(following)) > 2
-    width = len(_words(_without_decimal_commas(following if is_counted else line)))
-    for number, line in enumerate(lines[: first + is_counted]):
-        spelled = line.lower()
-        for pattern, plain in _SPELLINGS.items():
-            spelled = re.sub(pattern, plain, spelled)
-        # NumPy writes its header as a comment. pandas and R leave their row numbers without a name.
-        is_header = _known(_words(spelled)) and (not line.startswith("# ") or len(_words(spelled)) == width)
-        if is_header:  # An earlier line that names x, y and z was a title.
-            lines[:number] = [""] * number
-        lines[number] = spelled if is_header else line if re.match(r'("")?[,;\t]\S|"V1"\s', line) else ""
-    if "#" in text:  # A comment needs its space, or a row that starts with a spreadsheet's #N/A would vanish.
-        lines = ["" if line.lstrip()[:2].rstrip() == "#" else line for line in lines]
-    return lines, is_counted
+        return values
 
 
 def _words(line: str) -> list[str]:
     return re.findall(r'[^\s,;|"]+', line)
 
 
-def _known(names: list[str]) -> int:
-    return 3 * (set(XYZ) <= set(names))
-
-
-def _is_heading(cells: list[str]) -> bool:
-    """Mostly words. A first row with one mistyped cell must be reported, not passed over."""
-    if not cells or cells[0] == "#":
+def _is_heading(line: str, following: str = "") -> bool:
+    """Mostly words, or the numbers that pandas writes for names. A first row with one mistyped cell is no heading."""
+    cells = _words(line)
+    if _NOTHING.match(line) or not cells or (cells == list(map(str, range(max(3, len(cells))))) and "." in following):
         return True
     words = np.isnan([_number(cell) for cell in cells])
     missing = re.fullmatch(r"#?N/?A|null|nan|#[A-Z/0]+[!?]", cells[0], re.IGNORECASE)
     return bool(words[0] and 2 * words.sum() >= len(cells) and not missing)
 
 
-def _without_decimal_commas(line: str) -> str:
-    """A comma belongs to a number only if something else parts the line's cells."""
-    return re.sub(r"(?<=\d),(?=\d)", ".", line) if "," in line and re.search(r"\d[\s;]+\S*\d[\s;]+\S", line) else line
+def _header(headings: list[str], rows: list[Row]) -> tuple[list[str], bool]:
+    """The names in the last line that has x, y and z; and whether the row numbers of pandas or R come before them."""
+    width, names, is_numbered = usual_width(rows), [], False
+    may_be_numbered = width > 3 and len({row.cells[0] for row in rows if row.cells[0].isdecimal()}) == len(rows)
+    for line in headings:
+        spelled = line.lower()
+        for pattern, plain in _SPELLINGS.items():
+            spelled = re.sub(pattern, plain, spelled)
+        words = _words(spelled)
+        is_numbered |= may_be_numbered and len(words) == width - 1 and line[0] in '\t ,;|"'
+        # NumPy writes its header as a comment. A label may follow x, y and z without a name.
+        if set(XYZ) <= set(words) and (len(words) + is_numbered == width or not (words == XYZ or line[:2] == "# ")):
+            names = words
+    return names, is_numbered
 
 
-def _plain_cells(cells: list[str], *, whole: bool) -> list[str]:
-    """With decimal points. Unless three or more cells are `whole`, they are cut again at the other separators."""
-    cells = re.split("[,;]", cells[0]) if len(cells) == 1 else cells
-    line = " ".join(("_" if whole and len(cells) > 2 else " ").join(cell.split()) for cell in cells)
-    line = re.sub(r"(?<![\d.,])\d{1,3}(\.\d{3})+,", lambda match: match[0].replace(".", ""), line)
-    # Beside a decimal point, 1,250 could mean either. It stays, and is reported as no number.
-    return (line if "." in line else line.replace(",", ".")).split(" ")
+def _has_decimal_commas(cells: list[str]) -> bool:
+    """Not beside a decimal point, nor if all commas might be between thousands. They are then reported as no number."""
+    thousands = re.compile(r"[^,]*|[-+]?[1-9]\d{0,2}(,\d{3})+")
+    return not all(map(thousands.fullmatch, cells)) and all("," in cell for cell in cells if "." in cell)
 
 
 def _number(cell: str) -> float:
-    """NaN for anything else."""
-    try:
-        return float(cell) if cell.isascii() and "_" not in cell else np.nan
-    except ValueError:
-        return np.nan
+    return float(cell) if NUMBER.fullmatch(cell) and "," not in cell else np.nan
 
 
 def _fractions(columns: np.ndarray) -> int:
@@ -208,8 +179,14 @@ def _are_bytes(values: np.ndarray) -> bool:
     return bool((values == values.clip(0, 255).round()).all())
 
 
-def _are_unit(vectors: np.ndarray) -> bool:
-    return bool(np.mean(np.abs(np.linalg.norm(vectors, axis=1) - 1) < 0.02) >= 0.5)
+def _are_parts(labels: np.ndarray, xyz: np.ndarray) -> bool:
+    """A shape has few parts. If it has more than a few, most points must be in the same part as their neighbour."""
+    count = len(np.unique(labels))
+    if count <= _FEW_PARTS and (2 * count <= len(labels) or np.abs(labels).max() < _MOST_PARTS):
+        return True
+    some = np.linspace(0, len(labels) - 1, 50).astype(int)
+    neighbours = [np.linalg.norm(xyz - xyz[row], axis=1).argsort()[:2][-1] for row in some]
+    return count <= _MOST_PARTS and bool(np.mean(labels[neighbours] == labels[some]) > 0.5)
 
 
 def normalised(points: np.ndarray) -> np.ndarray:

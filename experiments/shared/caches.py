@@ -12,7 +12,7 @@ import jaxpar
 
 log = logging.getLogger("jaxpar.experiments")
 
-_VERSION = 2  # Raise it when a reader gives another result for the same file.
+_VERSION = 3  # Raise it when a reader gives another result for the same file.
 
 
 def cached(kind: str, inputs: object, build: Callable[[Path], Any]) -> tuple[Path, Any]:

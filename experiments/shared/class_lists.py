@@ -6,18 +6,18 @@ from pathlib import Path
 
 import jaxpar
 from experiments.shared.class_folders import canonical, visible_entries
-from experiments.shared.text_files import read_lines, unquoted, warn_once
+from experiments.shared.text_files import read_lines, unquoted
 
-_NUMBER = r'"?(?P<label>\d+)(?:\.0*)?"?'
-_NUMBERED = (
-    re.compile(rf'\s*{_NUMBER} *(?P<mark>[\t,;]) *(?P<name>"[^"]+"|[^\s,;"](?:(?!(?P=mark)).)*)(?:(?P=mark).*)?\s*'),
-    re.compile(rf"\s*{_NUMBER}[\s,;:)]+(?P<name>[^\s,;].*?)[\s,;]*"),
-    re.compile(rf"(?P<name>.+?)\s*[\t,;:]\s*{_NUMBER}[\s,;]*"),
+_LABEL = r'"?(?P<label>\d+)(?:\.0*)?"?'
+_WITH_MARK = (
+    re.compile(rf'{_LABEL} *(?P<mark>[\t,;|:)]) *(?P<name>"[^"]+"|[^\s,;"](?:(?!(?P=mark)).)*)(?:(?P=mark).*)?'),
+    re.compile(rf"(?P<name>.+?)\s*[\t,;|:]\s*{_LABEL}"),
 )
-_NUMBER_AFTER_SPACE = re.compile(rf"\s*(?P<name>.+?) +{_NUMBER}\s*")
-_HEADING = re.compile(r"(((class|label|category)[ _]?)?names?|classes|labels|categories|.*:)[\s,;]*", re.IGNORECASE)
-_HEADING_OR_CLASS = re.compile(r"label|class|category|id|0|x", re.IGNORECASE)  # The last two are pandas' and R's.
-_COLOUR = re.compile(r"\s*(\d+[\s,;]+){3}\D")
+_WITH_SPACE = re.compile(rf"{_LABEL}\s+(?P<name>.+)"), re.compile(rf"(?P<name>.+?)\s+{_LABEL}")
+_HEADING = re.compile(r"(class|label|category)[ _]?names?|names|classes|labels|categories|.*:", re.IGNORECASE)
+# R heads unnamed columns with x or V1, and pandas with 0 and 1.
+_HEADING_OR_CLASS = re.compile(r'((label|class|category|name|id)\b[\s,;|"]*)+|x|V1|0([\s,;|"]+1)?', re.IGNORECASE)
+_ROW_NUMBERS = re.compile(r'(?:"")?([\t,;| ])(?:(?!\1).)+\1.+\n"?\d+"?\1')  # Before two columns, with no heading.
 
 
 def find_class_list(folders: Iterable[Path], names: Sequence[str]) -> Path | None:
@@ -59,41 +59,52 @@ def plain_label(cell: str) -> str:
 
 def _entries(texts: dict[int, str], file: Path, used: Set[str]) -> dict[int, tuple[int, str]]:
     """The label and the name, by line number."""
-    if all(map(_COLOUR.match, texts.values())):
-        raise jaxpar.InputError(
-            f"The class in line {min(texts)} of {file} starts with a colour. Give its label instead."
+
+    def refusal(number: int, fault: str) -> jaxpar.InputError:
+        return jaxpar.InputError(
+            f"{texts[number]!r} in line {number} of {file} {fault}. Remove any title or header, and write each class "
+            "as its label, a comma and its name, like `0,Archery`."
         )
-    # The row numbers of pandas or R, before the labels.
-    if counted := re.match(r'(?:"")?([,;\t])[^\d,;\t][^,;\t]*\1[^,;\t]|(?:"")?,[^,]+,[^,]', texts[min(texts)]):
-        texts = {number: text.partition(counted[1] or ",")[2] for number, text in texts.items()}
-    if len(texts) > 1 and _HEADING.fullmatch(unquoted(texts[min(texts)])):
-        texts = dict(list(texts.items())[1:])
-    names = {number: unquoted(text.rstrip(" \t,;")) for number, text in texts.items()}
-    whole = {number: (place, name) for place, (number, name) in enumerate(names.items())}
 
-    def fit(entries: dict[int, tuple[int, str]]) -> int:
-        return len(used & {canonical(str(part)) for entry in entries.values() for part in entry})
+    if counted := _ROW_NUMBERS.match("\n".join(texts.values())):
+        texts = {number: text.partition(counted[1])[2] for number, text in texts.items()}
+    texts = {number: text.strip().rstrip(" \t,;") for number, text in texts.items()}
+    if len(texts) > 1 and (counted or _HEADING.fullmatch(unquoted(texts[min(texts)]))):
+        del texts[min(texts)]
+    names = {number: unquoted(text) for number, text in texts.items()}
+    first, used_whole = names[min(names)], used & set(map(plain_label, names.values()))
 
-    for pattern in (*_NUMBERED, _NUMBER_AFTER_SPACE):
+    for pattern in (*_WITH_MARK, *_WITH_SPACE):
         matches = {number: pattern.fullmatch(text) for number, text in texts.items()}
         found = {number: (int(match["label"]), unquoted(match["name"])) for number, match in matches.items() if match}
-        if 2 * len(found) <= len(texts):
+        by_spaces = pattern in _WITH_SPACE
+        if 2 * len(found) <= len(texts) or (by_spaces and used_whole & {canonical(names[n]) for n in found}):
             continue
-        # With only a space beside it, a number may be part of the name, as in `Boeing 737`, `class 1` or `10 m dive`.
-        if pattern is _NUMBER_AFTER_SPACE:
-            labels, stems = zip(*found.values(), strict=True)
-            counts_up = min(labels) <= 1 and sorted(labels)[-2:][0] < len(labels)  # But for one, such as 255.
-            if len(set(stems)) < len(texts) or fit(found) + counts_up <= fit(whole):
-                continue
-        elif fit(found) < fit(whole) == len(used) and all(re.match(r"\d+ +\w", name) for name in names.values()):
+        rows = [re.split(r"\s+" if by_spaces else r"[\t,;|]", texts[number]) for number in found]
+        if all(len(row) > 2 and sum(unquoted(cell).isdecimal() for cell in row) > 1 for row in rows):
+            raise refusal(min(found), "has several numbers, such as a colour or the row's number")
+        if by_spaces and not (are_labels := _are_labels(found.values(), len(texts), used)):
+            if are_labels is None:
+                raise refusal(min(found), "has a number that may be a label or part of a name")
             continue
-        for number in texts:
-            if number not in found and number > min(found):
-                raise jaxpar.InputError(f"Unlike the others, line {number} of {file} lacks a number or a name.")
-        return found
+        for number in sorted(texts.keys() - found.keys()):
+            # Above the classes stands a header. If it has a third column, spaces don't tell where a name ends.
+            if number > min(found) or (by_spaces and len(texts[number].split()) > 2):
+                raise refusal(number, "lacks a number or a name, unlike the other lines")
+        if min(texts) not in found or not _HEADING_OR_CLASS.fullmatch(first):
+            return found
+    # Data that is labelled by number has a 0 whatever the first line is, so it must use a second line too.
+    if _HEADING_OR_CLASS.fullmatch(first) and not (first in used_whole and len(used_whole) > 1):
+        raise refusal(min(names), "may be a header or a class")
     if all(plain_label(name).isdecimal() for name in names.values()):
         return {number: (int(plain_label(name)), plain_label(name)) for number, name in names.items()}
-    first, *others = names.values()
-    if _HEADING_OR_CLASS.fullmatch(first) and not {"1", "y", "Y"} & set(others if len(first) == 1 else ()):
-        warn_once("Taking %r in line %d of %s for a class. If it is a header, remove it.", first, min(texts), file)
-    return whole
+    return {number: (place, name) for place, (number, name) in enumerate(names.items())}
+
+
+def _are_labels(entries: Iterable[tuple[int, str]], count: int, used: Set[str]) -> bool | None:
+    """Beside a space, a number may be part of the name, as in `Boeing 737` or `class 1`. None if nothing tells."""
+    labels, names = zip(*entries, strict=True)
+    if min(labels) <= 1 and sorted(labels)[-2:][0] < len(labels):  # They count up, but for one such as 255.
+        return len(set(names)) > 1
+    fits = used <= {*map(str, labels), *map(canonical, names)}
+    return None if fits == (used <= set(map(str, range(count)))) else fits

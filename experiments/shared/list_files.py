@@ -5,8 +5,10 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
 import jaxpar
-from experiments.shared.delimited import MARKS, SPACE, Delimited, Row
+from experiments.shared.delimited import MARKS, SPACE, Row, cut, find_header, find_separator, fitted
 from experiments.shared.text_files import read_lines, unquoted
+
+_ROW_NUMBERS = ("", "id", "idx", "index")
 
 
 def read_list(
@@ -24,30 +26,32 @@ def read_list(
         split_plain: Cuts a line that has only spaces, and none of `suffixes`.
     """
     ending = re.compile(rf"(?:{'|'.join(map(re.escape, suffixes))})[\"'\u201d]?(?=[\s;,|]|$)", re.IGNORECASE)
-    sheet = Delimited(
-        file,
-        read_lines(file, encoding),
-        lambda cells: 2 * sum(place is not None for place in _column_order(cells, columns)),
-        spaces=True,
-        telling=lambda line: "path" + ending.split(line, 1)[-1].rstrip(),
+    lines = read_lines(file, encoding)
+    names, start, mark = find_header(
+        file, lines, lambda cells: len(set(_column_order(cells, columns)) - {None}), spaces=True
     )
-    order = _order_under_header(sheet, columns)
-    is_numbered = (sheet.names or ["none"])[0] == ""  # By pandas or R.
+    order = _order_under_header(Row(names, start, file), columns)
+    if mark not in MARKS:  # A path may hold commas, so only what follows it tells the separator.
+        tails = ["path" + ending.split(line, 1)[1] if ending.search(line) else line for line in lines]
+        mark = find_separator(file, [""] * start + tails[start:]) or SPACE
     rows = []
-    for row in sheet.rows():
-        cells, text = row.cells, sheet.lines[row.line - 1].strip(" \t;,")
-        if (sheet.separator == SPACE or len(cells) == 1) and not ((order or is_numbered) and len(cells) == sheet.width):
+    for row in cut(file, lines, mark, start):
+        cells, text = row.cells, lines[row.line - 1].strip(" \t;,")
+        if cells == names and order:  # Lists that were joined end to end repeat their header.
+            continue
+        if (mark == SPACE or len(cells) == 1) and not row.width == len(names) > 1:
             if "\t" in text:
                 cells = text.split("\t")
             elif ending.search(text):
                 cells = ending.sub("\\g<0>\n", text).split("\n")
-            elif sheet.separator == SPACE:
+            elif mark == SPACE:
                 cells = split_plain(text)
         cells = [unquoted(cell) for cell in cells]
         if order:
-            cells = [cells[place] if place is not None and place < len(cells) else "" for place in order]
+            cells = fitted(row._replace(cells=cells + [""] * len(names)), len(names), mark).cells
+            cells = ["" if place is None else cells[place] for place in order]
         else:
-            cells = [cell for cell in cells[is_numbered:] if cell]
+            cells = [cell for cell in cells[names[:1] == [""] :] if cell]  # Without the row names of pandas or R.
         if not any(cells[:1]):
             raise jaxpar.InputError(f"There is no path in {row}. Give one, or remove the line.")
         rows.append(row._replace(cells=cells))
@@ -64,19 +68,14 @@ def _column_order(cells: list[str], columns: Sequence[Collection[str]]) -> list[
     return [] if order[0] is None or any(re.search(r"[./\\]|^\d+$", name) for name in names) else order
 
 
-def _order_under_header(sheet: Delimited, columns: Sequence[Collection[str]]) -> list[int | None]:
-    """Beside a lone known name, another may be that of the labels. With only spaces between them, it is a title."""
-    names = sheet.names or []
-    order = _column_order(names, columns)
-    if not order or any(place is not None for place in order[1:]):
-        return order
-    others = [name for place, name in enumerate(names) if place != order[0]]
-    if not (others := [name for name in others if name.lower() not in ("", "id", "idx", "index")]):
-        return order
-    if not set(MARKS).intersection(sheet.lines[sheet.start - 1].rstrip()):
-        return []
-    wanted = next(iter(columns[-1]))
-    raise jaxpar.InputError(
-        f"The header in {sheet.header} has the unknown column {others[0]!r}, and none named {wanted}. "
-        f"Rename it to {wanted}, or remove it."
-    )
+def _order_under_header(header: Row, columns: Sequence[Collection[str]]) -> list[int | None]:
+    """Beside a lone known name, an unknown one may be that of the labels."""
+    order = _column_order(header.cells, columns) if header.width > 1 else []
+    others = [x for place, x in enumerate(header.cells) if place not in order and x.lower() not in _ROW_NUMBERS]
+    if order and others and set(order[1:]) == {None}:
+        wanted = next(iter(columns[-1]))
+        raise jaxpar.InputError(
+            f"The header in {header} has the unknown column {others[0]!r}, and none named {wanted}. "
+            f"Rename it to {wanted}, or remove it. If the line is a title, start it with '# '."
+        )
+    return order

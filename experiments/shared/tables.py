@@ -5,17 +5,20 @@ import re
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import jaxpar
-from experiments.shared.delimited import MARKS, TITLE_ROWS, Delimited, Row
+from experiments.shared import delimited
+from experiments.shared.delimited import NUMBER, ONE_COLUMN, SAMPLE_ROWS, Row
 from experiments.shared.extras import require
 from experiments.shared.text_files import read_text
 
 JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 TABLE_SUFFIXES = (".tsv", ".csv", ".tab", ".txt", *JSON_SUFFIXES)
 
+_NUMBER_OR_MISSING = re.compile(rf"{NUMBER.pattern}|nan|n/?a|null|none|", re.IGNORECASE)
 _Records = Callable[[], Iterator[tuple[int, Any]]]
 
 
@@ -48,36 +51,50 @@ def read_table(file: Path, names: Collection[str], encoding: str | None = None, 
     """
     if file.suffix.lower() == ".parquet":
         return _from_records(file, partial(_parquet_records, file), "record")
-    text = read_text(file, encoding).replace("\0", "")  # Fixed-width exports leave a few.
-    if not text or text.isspace():
+    text = re.sub(r'\A"?sep=."?[ \t]*(?=\n)', "", read_text(file, encoding))  # A hint that Excel obeys.
+    if not text.strip():
         raise jaxpar.InputError(f"{file} is empty.")
     if file.suffix.lower() in JSON_SUFFIXES or re.match(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:', text):
         return _json_table(file, text)
-    wanted = set(map(_plain, names))
-    prose = prose and file.suffix.lower() != ".csv"
-    sheet = Delimited(file, text.split("\n"), lambda cells: len(wanted.intersection(map(_plain, cells))), prose=prose)
-    return Table(file, sheet.names, sheet.width, lambda: (_fitted(row, sheet) for row in sheet.rows()))
+    return _delimited_table(file, text.split("\n"), set(map(_plain, names)), prose and file.suffix.lower() != ".csv")
 
 
 def _plain(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip(" #\"'").casefold())
 
 
-def _fitted(row: Row, sheet: Delimited) -> Row:
-    count, width, mark = len(row.cells), sheet.width, sheet.separator
-    if count >= width and not any(row.cells[width:]):
-        return row if count == width else row._replace(cells=row.cells[:width])
-    if count > width:
-        fix = f"Put text with a {mark!r} in double quotes"
-    elif sheet.header is None and row.line <= TITLE_ROWS:
-        fix = "Complete the row or, if it is a title, remove it or put a header below it"
-    else:
-        fix = "Complete the row or remove it"
-    raise jaxpar.InputError(
-        f"There are too {'many' if count > width else 'few'} columns in {row}: {count} where "
-        f"{'the header has' if sheet.header else 'most rows have'} {width}, separated by {MARKS.get(mark, 'spaces')}. "
-        f"{fix}."
-    )
+def _delimited_table(file: Path, lines: list[str], wanted: set[str], prose: bool) -> Table:
+    def known(cells: list[str]) -> int:
+        return len(wanted.intersection(map(_plain, cells)))
+
+    # Prose has no title above its header, since any later line may well be "Quality".
+    prose = prose and not delimited.find_separator(file, lines, "\t")
+    names, start, mark = delimited.find_header(file, lines, known, within=1 if prose else 10)
+    mark = mark or (not prose and delimited.find_separator(file, lines)) or ONE_COLUMN
+    width = len(names) or delimited.usual_width(delimited.cut(file, lines, mark))
+
+    def rows() -> Iterator[Row]:
+        # Files that were joined end to end repeat their header.
+        found = (row for row in delimited.cut(file, lines, mark, start) if width == 1 or row.cells != names)
+        return (delimited.fitted(row, width, mark) for row in found)
+
+    if (first := next(rows(), None)) and _stands_out(first, rows) and not delimited.recurs(first, rows()):
+        raise jaxpar.InputError(
+            f"The cells in {first} are unlike those below them. If that line is a header, rename its columns or name "
+            "them in flags such as --text-column. If it holds units, remove it. If it is an example, move it down."
+        )
+    return Table(file, names or None, width, rows)
+
+
+def _stands_out(first: Row, rows: Callable[[], Iterator[Row]]) -> bool:
+    """Whether the first row is all in brackets, or has a word above numbers or above classes that it isn't one of."""
+    below = list(islice(rows(), 1, SAMPLE_ROWS))
+    for place, cell in enumerate(first.cells if len(first.cells) > 1 else ()):
+        column = [row.cells[place] for row in below if row.cells[place]]
+        are_alike = all(map(NUMBER.fullmatch, column)) or len(column) >= max(4, 2 * len(set(column)))
+        if len(column) > 1 and are_alike and cell not in column and not _NUMBER_OR_MISSING.fullmatch(cell):
+            return True
+    return any(first.cells) and all(re.fullmatch(r"|-|\(.*\)|\[.*\]", cell) for cell in first.cells)
 
 
 def _json_table(file: Path, text: str) -> Table:

@@ -10,36 +10,34 @@ from pathlib import Path
 import jaxpar
 
 warn_once = cache(logging.getLogger("jaxpar.experiments").warning)
-# Among all encodings, a short Windows-1252 file is often taken for a neighbour's.
-_CODE_PAGES = ("cp1252", "cp1251", "gb18030", "big5", "cp932", "cp949")
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", *_CODE_PAGES)
 _QUOTES = "\"'\u201c\u201d"
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    """A file's text, without its byte-order mark and with `\\n` line ends. `encoding` overrules the detected one."""
-    import chardet  # Not for `--help`.
-
+    """A file's text, in UTF-8 unless `encoding` is given, without byte-order marks and with `\\n` line ends."""
     try:
-        raw = path.read_bytes()
-        used = encoding or chardet.detect(raw, max_bytes=len(raw) + 1, include_encodings=_ENCODINGS)["encoding"]
-        text = raw.decode(used or "utf-8")
+        text = path.read_text(encoding or "utf-8")
     except OSError as error:
         raise jaxpar.InputError(f"Can't read {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise jaxpar.InputError(
-            f"{path} is not {used or 'plain'} text. Save or export it as text in UTF-8, or give its --encoding."
-        ) from None
-    if not encoding and not text.isascii() and used and not used.lower().startswith("utf"):
-        sample = re.findall(r"[^\0-\x7f].{0,30}", text)[0].strip()
-        warn_once("Reading %s as %s, which gives %r. If that is wrong, give --encoding.", path, used, sample)
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeError as error:
+        raise _not_text(path, encoding, getattr(error, "object", b"")[: getattr(error, "start", 0)]) from None
+    if "\0" in text:  # UTF-16 without its mark is valid UTF-8.
+        raise _not_text(path, encoding, text.partition("\0")[0].encode())
+    return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # Files that were joined have a mark each.
+
+
+def _not_text(path: Path, encoding: str | None, before: bytes) -> jaxpar.InputError:
+    return jaxpar.InputError(
+        f"{path} is not {encoding or 'UTF-8'} text: line {len((before + b'.').splitlines())} has a byte that such "
+        'text never has. Save it as UTF-8, which Excel calls "CSV UTF-8". For a data set\'s tables and lists, you '
+        "can name their --encoding instead, such as cp1252 or utf-16."
+    )
 
 
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:
     """The lines, with `# ` comments, code fences, a spreadsheet's empty rows and its `sep=` line made empty."""
     nothing = re.compile(r'[\s";,|]*$|\s*#(\s|$)|"?sep=."?\s*$|```\w*\s*$')
-    return ["" if nothing.match(line) else line for line in read_text(path, encoding).replace("\0", "").split("\n")]
+    return ["" if nothing.match(line) else line for line in read_text(path, encoding).split("\n")]
 
 
 def unquoted(cell: str) -> str:

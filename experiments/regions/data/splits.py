@@ -9,10 +9,10 @@ from pathlib import Path
 import jaxpar
 from experiments.regions.data.records import CHEST_REGIONS, Record, read_records
 from experiments.shared.class_folders import SPLIT_NAMES, below_top_folders, canonical, image_names, visible_entries
+from experiments.shared.class_lists import read_class_list
 from experiments.shared.images import SUFFIXES
 from experiments.shared.list_layout import locate
 from experiments.shared.tables import JSON_SUFFIXES
-from experiments.shared.text_files import read_text
 
 NAMES_FILE = "regions.txt"
 
@@ -64,14 +64,10 @@ def split_readers(root: Path, encoding: str | None = None, *, or_images: bool = 
 def region_names(train: Split) -> list[str]:
     """Those of `regions.txt`; else the 29 of the chest, if they fit; else the training data's, as they first occur."""
     listed = train.folder / NAMES_FILE
-    if listed.is_file():
-        names = [
-            canonical(" ".join(line.split())) for line in read_text(listed, train.encoding).split("\n") if line.strip()
-        ]
-        if not names or len(set(names)) < len(names):
-            raise jaxpar.InputError(f"{listed} must name each region once, one on each line.")
-        return names
     keys = list({key: None for record in train.records for key in record.regions or ()})
+    if listed.is_file():
+        names = read_class_list(listed, set(map(str, keys)), train.encoding).values()
+        return [canonical(" ".join(name.split())) for name in names]
     if not keys:
         raise jaxpar.InputError(f"No training image in {train.folder} has a region. There is nothing to learn.")
     if keys == list(range(len(CHEST_REGIONS))) or set(keys) <= set(CHEST_REGIONS):

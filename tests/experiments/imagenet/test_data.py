@@ -110,7 +110,7 @@ def test_pretrained_outputs_are_matched_to_folders_or_refused(tmp_path):
         b'{"1": ["n01443537", "goldfish"], "0": ["n01440764", "tench, Tinca"]}',
         b"n01440764 tench, Tinca\nn01443537 goldfish\n",
         b'synset,name\nn01440764,"tench, Tinca"\nn01443537,goldfish\n',
-        "\r\n n01440764\ttench, Tinca \r\n\r\nn01443537 ; goldfish".encode("utf-16"),
+        "\r\n n01440764\ttench, Tinca \r\n\r\nn01443537 ; goldfish".encode("utf-8-sig"),
     ],
 )
 def test_class_indexes_as_people_save_them(tmp_path, content):

@@ -38,13 +38,11 @@ def refusal(*pieces):
         CLEAN.replace(" ", ";").replace(".", ",").encode(),
         CLEAN.replace(".", ",").encode(),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
-        CLEAN.encode("utf-16"),
         ("\n" + CLEAN.replace("\n", "\n \n,,,\n")).encode(),
         CLEAN.replace(" 3\n", " 3.000000\n").strip().encode(),
         ("Scan of bay 4\n//X,Y,Z,Label\n# a comment\n" + CLEAN).encode(),
         ("Scanned on 25.12.\n" + CLEAN.replace(" ", ";").replace(".", ",")).encode(),
         b'"0,5","-1,25",2,3\n"1e-3",0,"7,5",4\n',
-        b'"0.5,-1.25,2,3"\n"1e-3,0,7.5,4"\n',
         b"# label x y z\n3 0.5 -1.25 2\n4 1e-3 0 7.5\n",
         ("# x y z in metres, then the part\n" + CLEAN).encode(),
         ("x y z\n" + CLEAN).encode(),
@@ -65,7 +63,11 @@ def refusal(*pieces):
         b"//X Y Z R G B Scalar field\n0.5 -1.25 2 255 0 0 3.000000\n1e-3 0 7.5 9 9 9 4.000000\n",
         b"//X Y Z Intensity Scalar_field Nx Ny Nz\n2\n0.5 -1.25 2 nan 3 0 0 1\n1e-3 0 7.5 9 4 0 1 0\n",
         b"Id;X [m];Y [m];Z [m];Class\r\n7;0,5;-1,25;2;3\r\n9;0,001;0;7,5;4\r\n",
-        b",0.5,-1.25,2,3\n,1e-3,0,7.5,4\n",
+        b" x y z label\n0 0.5 -1.25 2 3\n1 0.001 0 7.5 4\n",
+        (" x y z\n" + CLEAN).encode(),
+        b",label,x,y,z\n,-,m,m,m\n0,3,0.5,-1.25,2\n1,4,0.001,0,7.5\n",
+        b"x,y,z,label\nm,m,m,-\n0.5,-1.25,2,3\n0.001,0,7.5,4\n",
+        b"x y z class label\n0.5 -1.25 2 9 3\n1e-3 0 7.5 9 4\n",
     ],
 )
 def test_files_as_people_save_them(tmp_path, raw):
@@ -109,10 +111,28 @@ def test_normals_must_be_unit_vectors(tmp_path, header, colour):
     assert read(tmp_path / "a.txt", normals=True) == [[1, 2, 3, 0.6, 0, 0.8, 4]]
 
 
-def test_points_between_thousands_do_not_turn_four_columns_into_seven(tmp_path):
-    (tmp_path / "a.txt").write_text("1.304,5;0,25;-2,5;3\n")
+def scan(path, last, header=""):
+    """200 points along a helix."""
+    turns = np.linspace(0, 6, 200)
+    np.savetxt(path, np.column_stack([np.sin(turns), np.cos(turns), turns, last]), ["%.4f"] * 3 + ["%d"], header=header)
+    return path
 
-    assert read(tmp_path / "a.txt") == [[1304.5, 0.25, -2.5, 3]]
+
+@pytest.mark.parametrize(
+    "intensity",
+    [np.random.default_rng(0).integers(256, size=200), np.random.default_rng(0).integers(20, size=200), np.arange(200)],
+    ids=["noisy", "noisy and dim", "smooth"],
+)
+def test_an_intensity_is_not_taken_for_the_label(tmp_path, intensity):
+    with refusal("a.txt, line 1", "column 4 varies like an intensity", "name them in a header"):
+        read(scan(tmp_path / "a.txt", intensity))
+    assert len(Points(tmp_path / "a.txt").points(normals=False)) == 200  # Prediction needs no label.
+    assert Points(scan(tmp_path / "a.txt", intensity, "x y z label")).labels().tolist() == intensity.tolist()
+
+
+def test_a_shape_of_many_parts_needs_no_header(tmp_path):
+    parts = np.arange(200) // 10 + 100
+    assert Points(scan(tmp_path / "a.txt", parts)).labels().tolist() == parts.tolist()
 
 
 def test_commas_between_whole_numbers_part_cells(tmp_path):
@@ -126,8 +146,10 @@ def test_commas_between_whole_numbers_part_cells(tmp_path):
     [
         ("\n" + CLEAN + "0 nan 0 1\n", "line 4: column 2 is 'nan'"),
         (CLEAN + "0 0 1e999 1\n", "line 3: column 3"),
-        (CLEAN + "0 0 1\n", "line 3: 3 columns, but the other lines have 4"),
-        ("0 0 1\n" + CLEAN, "line 1: 3 columns"),
+        ("1.304,5;0,25;-2,5;3\n", "line 1: column 1 is '1.304,5'"),
+        ("1,250\t980\t1,020\t3\n", "line 1: column 1 is '1,250'"),
+        ("0.1 0.2 0.3 812\n0.4 0.5 0.6 97\n", "varies like an intensity"),
+        ("x y z class part\n0 0 0 1 2\n", "none is clearly the label"),
         ("0,,0,1\n1,2,3,4\n", "line 1: column 2 is ''"),
         ("0 0 0 0 0 1\n" * 2, "line 1: 6 columns"),
         ("O.5 0 0 1\n" + CLEAN, "line 1: column 1 is 'O.5'"),
@@ -137,7 +159,6 @@ def test_commas_between_whole_numbers_part_cells(tmp_path):
         ("#N/A #N/A #N/A 1\n" + CLEAN, "line 1: column 1 is '#N/A'"),
         ("x y z intensity\n" + CLEAN, "line 2: the columns are x y z intensity"),
         ("id x y z\n" + CLEAN, "line 2: the columns are id x y z"),
-        ("label x y z\n" + CLEAN + "1 2 3\n", "line 4: 3 columns, but the header has 4"),
         ("1,250\t0.5\t2\t3\n", "line 1: column 1 is '1,250'"),
         ("x,y,z,label\n1 234.5,0,0,1\n", "line 2: column 1 is '1 234.5'"),
         ("2\n0 0 0 -1200\n1 1 1 -900\n", "line 2: 4 columns, and no label (the PTS format has none)"),
@@ -152,6 +173,16 @@ def test_faults_are_named_with_file_and_line(tmp_path, text, message):
     (tmp_path / "a.txt").write_text(text)
 
     with refusal(tmp_path / "a.txt", message):
+        read(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize(
+    ("text", "line"), [(CLEAN + "0 0 1\n", 3), ("0 0 1\n" + CLEAN, 1), ("x y z a label\n" + CLEAN, 2)]
+)
+def test_a_line_that_lacks_a_column_is_named(tmp_path, text, line):
+    (tmp_path / "a.txt").write_text(text)
+
+    with refusal(f"too few columns in line {line} of {tmp_path / 'a.txt'}"):
         read(tmp_path / "a.txt")
 
 
@@ -218,7 +249,7 @@ def test_lists_and_tables_as_people_save_them(tmp_path):
     expected = experiment(root)
     (root / layout.CATEGORY_TABLE).write_bytes("\r\nSteel beam, 0042\r\n\r\nTräger  mein Ordner ".encode("utf-8-sig"))
     entries = json.loads(list_path(root, "train").read_text())
-    list_path(root, "train").write_text(json.dumps([e.replace("/", "\\") + ".txt" for e in entries * 2]), "utf-16")
+    list_path(root, "train").write_text(json.dumps([e.replace("/", "\\") + ".txt" for e in entries * 2]), "utf-8-sig")
 
     found = experiment(root)
 

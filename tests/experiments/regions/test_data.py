@@ -82,9 +82,7 @@ def test_both_layouts_give_the_same_arrays(root):
     np.testing.assert_equal(examples_in(root)[0], examples_in(root, "val")[0])
 
 
-@pytest.mark.parametrize(
-    "options", [{"delimiter": ";", "encoding": "utf-8-sig"}, {"delimiter": "\t", "encoding": "utf-16"}]
-)
+@pytest.mark.parametrize("options", [{"delimiter": ";", "encoding": "utf-8-sig"}, {"delimiter": "\t"}])
 def test_a_table_saved_by_a_spreadsheet_reads_the_same(tmp_path, options):
     clean = write_csv(tmp_path / "a.csv", [original_row([1, 2])])
     saved = write_csv(tmp_path / "b.csv", [{k.upper(): v for k, v in original_row([1, 2]).items()}], **options)
@@ -119,6 +117,9 @@ def test_names_come_from_the_list_the_chest_or_the_data(root):
     assert names("door") == ["door", "tür"]
     with pytest.raises(jaxpar.InputError, match=r"'roof' in line 1 of .* not one of"):
         names("roof"), examples_in(root)
+    (root / "regions.txt").write_text("label\ndoor\n")
+    with pytest.raises(jaxpar.InputError, match="may be a header or a class"):
+        names("door")
 
 
 @pytest.mark.parametrize(

@@ -40,7 +40,7 @@ def test_steps_alone_replace_the_default_epochs():
     ("name", "content"),
     [
         ("a.toml", b"batch-size = 8\nseed = 3\nlearning_rate = 1"),
-        ("a.toml", "batch_size = 8\r\nseed = 3\r\nlearning_rate = 1.0\r\n".encode("utf-16")),
+        ("a.toml", "batch_size = 8\r\nseed = 3\r\nlearning_rate = 1.0\r\n".encode("utf-8-sig")),
         ("a.json", '{"batch_size": 8.0, "seed": 3, "learning_rate": 1}'.encode("utf-8-sig")),
         ("a.txt", b' {"batch_size": 8, "seed": 3, "learning_rate": 1}'),
         ("a.yaml", b"# Mine\r\nbatch-size: 8\r\nseed: 5\r\nlearning_rate: 1e0\r\n"),

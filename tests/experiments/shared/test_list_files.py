@@ -27,7 +27,6 @@ SAME_AS_CLEAN = {
     "spaces": joined(" "),
     "bom": codecs.BOM_UTF8 + joined(" ").encode(),
     "crlf": joined(" ", end="\r\n"),
-    "utf-16": joined("\t", end="\r\n").encode("utf-16"),
     "blank lines": "\n" + joined(" ", end="\n \n"),
     "no final newline": joined(" ").rstrip(),
     "spaces around cells": joined(";", cell="  {} "),
@@ -44,7 +43,7 @@ SAME_AS_CLEAN = {
     "pandas without names": ",0,1\n" + joined(",", [[n, *row] for n, row in enumerate(ROWS)], '"{}"'),
     "r": '"image" "mask"\n' + joined(" ", [[n, *row] for n, row in enumerate(ROWS)], '"{}"'),
     "title": "Exported 2024\n\nimage;mask\n" + joined(";"),
-    "title that starts like a header": "Image list for training\n" + joined(";"),
+    "pandas between spaces": " image mask\n" + joined(" ", [[n, *row] for n, row in enumerate(ROWS)], '"{}"'),
     "comment": "# split 1\n" + joined(" "),
     "excel's hint": "sep=;\n" + joined(";"),
 }
@@ -67,6 +66,7 @@ def test_an_open_quote_stays_in_its_line(tmp_path):
         ("image,mask\n", "lists nothing"),
         ("image,truth\na.jpg,a.png\n", "line 1 .* unknown column 'truth'.*Rename it to mask"),
         ("image,mask\na.jpg,a.png\n,b.png\n", "no path in line 3"),
+        ("image,mask\na.jpg,a.png\nb.jpg,b.png,c.png\n", "too many columns in line 3"),
     ],
 )
 def test_a_faulty_list_is_refused(tmp_path, content, message):
@@ -116,20 +116,18 @@ def test_names_never_lead_out_of_a_folder():
         ("1 Archery\r\n2 3 point shot\r\n", {1: "Archery", 2: "3 point shot"}),
         ('id,name\n0,"tench, a fish"\n1.0,NA\n', {0: "tench, a fish", 1: "NA"}),
         ("name;id\nsky;3\nroad;1", {3: "sky", 1: "road"}),
-        ("__ignore__\nlabel\n\n class 1 \n3 point shot\n", {0: "label", 1: "class 1", 2: "3 point shot"}),
+        ("__ignore__\nsign\n\n class 1 \n3 point shot\n", {0: "sign", 1: "class 1", 2: "3 point shot"}),
         ("Classes:\nsky\nroad\n", {0: "sky", 1: "road"}),
         ("sky 1\nside road 2\n", {1: "sky", 2: "side road"}),
         ("class 1\nclass 2\n", {0: "class 1", 1: "class 2"}),
-        ("Boeing 737\nAirbus 320\nCessna 172\n", {0: "Boeing 737", 1: "Airbus 320", 2: "Cessna 172"}),
-        ("Boeing 737\nAirbus 320\nConcorde\n", {0: "Boeing 737", 1: "Airbus 320", 2: "Concorde"}),
         ("sky 0\nroad 1\nvoid 255\n", {0: "sky", 1: "road", 255: "void"}),
         (",id,name\n0,4,sky\n1,7,road\n", {4: "sky", 7: "road"}),
         ("\tid\tname\n0\t4\tsky\n1\t7\troad\n", {4: "sky", 7: "road"}),
-        ("class_name\nsky\0\nroad\n", {0: "sky", 1: "road"}),
+        ("class_name\nsky\nroad\n", {0: "sky", 1: "road"}),
         ("```csv\nid,name\n4,sky\n7,road\n```\n", {4: "sky", 7: "road"}),
         ("1) sky\n2) road\n", {1: "sky", 2: "road"}),
         ("1,sky,checked\n2,road,\n", {1: "sky", 2: "road"}),
-        ("0\n12\n2.0\n", {0: "0", 12: "12", 2: "2"}),
+        ("0,label\n1,x\n", {0: "label", 1: "x"}),
     ],
 )
 def test_class_lists(tmp_path, text, classes):
@@ -143,6 +141,10 @@ def test_class_lists(tmp_path, text, classes):
         ("road 7\nwall 12\n", {"7", "12"}, {7: "road", 12: "wall"}),
         ("road 7\nwall 12\n", {"road", "wall"}, {7: "road", 12: "wall"}),
         ("Formula 1\nApollo 2\n", {"Formula 1", "Apollo 2"}, {0: "Formula 1", 1: "Apollo 2"}),
+        ("Boeing 737\nAirbus 320\n", {"0", "1"}, {0: "Boeing 737", 1: "Airbus 320"}),
+        ("Boeing 737\nAirbus 320\nConcorde\n", {"0", "2"}, {0: "Boeing 737", 1: "Airbus 320", 2: "Concorde"}),
+        ("0\n12\n2.0\n", {"0", "12"}, {0: "0", 12: "12", 2: "2"}),
+        ("label\nbottle\n", {"label", "bottle"}, {0: "label", 1: "bottle"}),
         ("10 m dive\n100 m sprint\n", {"0", "1"}, {0: "10 m dive", 1: "100 m sprint"}),
     ],
 )
@@ -158,14 +160,47 @@ def test_a_faulty_class_list_is_refused_with_its_line(tmp_path, text):
         read_class_list(tmp_path / "labels.txt")
 
 
+@pytest.mark.parametrize("first", ["label", "0", '"x"', "Name"])
+@pytest.mark.parametrize("used", [{"0", "1"}, {"sky", "road"}])
+def test_a_first_line_that_may_be_a_header_or_a_class_is_refused(tmp_path, first, used):
+    (tmp_path / "labels.txt").write_text(f"{first}\nsky\nroad\n")
+    with pytest.raises(jaxpar.InputError, match=r"line 1 of .*labels\.txt may be a header or a class\. Remove"):
+        read_class_list(tmp_path / "labels.txt", used)
+
+
 @pytest.mark.parametrize(
-    ("text", "warns"),
-    [("0\nsky\nroad", True), ('"x"\n"sky"\n"road"', True), ("label\nsky\nroad", True), ("0\n1\nA", False)],
+    ("text", "labels"),
+    [
+        (' 0\n0 sky\n1 "side road"\n', (0, 1)),
+        (' name\n0 sky\n1 "side road"\n', (0, 1)),
+        ('id name\n4 sky\n7 "side road"\n', (4, 7)),
+        (' id name\n0 4 sky\n1 7 "side road"\n', (4, 7)),
+        (' name id\n0 sky 4\n1 "side road" 7\n', (4, 7)),
+        (' 0 1\n0 4 sky\n1 7 "side road"\n', (4, 7)),
+    ],
 )
-def test_a_first_class_that_may_be_a_header_is_pointed_out(tmp_path, caplog, text, warns):
+def test_class_lists_that_pandas_wrote_with_spaces(tmp_path, text, labels):
     (tmp_path / "labels.txt").write_text(text)
-    assert len(read_class_list(tmp_path / "labels.txt")) == 3
-    assert ("If it is a header" in caplog.text) == warns
+    classes = read_class_list(tmp_path / "labels.txt", set(map(str, labels)))
+    assert classes == dict(zip(labels, ["sky", "side road"], strict=True))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("0 1\n1 sky\n2 road\n", "may be a header or a class"),
+        ('"0","1"\n"1","sky"\n"2","road"\n', "may be a header or a class"),
+        ("0 1 sky\n1 2 road\n", "several numbers"),
+        ("0 sky 1\n1 road 2\n", "several numbers"),
+        ("sky,70,130,180\nroad,128,64,128\n", "several numbers"),
+        ("id name colour\n1 sky blue\n2 road grey\n", "lacks a number or a name"),
+        ("sky 1\nroad 2\nwall 12\ncar 13\n", "a label or part of a name"),
+    ],
+)
+def test_an_ambiguous_class_list_is_refused(tmp_path, text, message):
+    (tmp_path / "labels.txt").write_text(text)
+    with pytest.raises(jaxpar.InputError, match=rf"line 1 of .*labels\.txt .*{message}.*`0,Archery`"):
+        read_class_list(tmp_path / "labels.txt", {"1", "2"})
 
 
 def test_labels_have_one_spelling():

@@ -31,19 +31,18 @@ def cells(table):
         CLEAN.encode("utf-8-sig"),
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
-        CLEAN.replace("a good, warm film", '"a good, warm film"').replace("\n", "\r\n").encode("utf-16"),
         "\n" + CLEAN.replace("\n", "\n\n \n\t\n"),
         CLEAN.rstrip(),
-        CLEAN.replace("NA", "NA\0"),
         CLEAN.replace("\t", " \t ").replace("\n", " \n "),
         CLEAN.replace("\n", "\t\t\n"),
         CLEAN.replace("text\tlabel", "TEXT\tLabel"),
         "Reviews, from the text of March\n\n" + CLEAN,
         "Label\t\n" + CLEAN,
         CLEAN.partition("\n")[2],
-        CLEAN.replace("null", "text\tlabel\nnull"),
+        CLEAN.replace("null", "\ufefftext\tlabel\nnull"),
         "".join(f'"{text}"\t"{label}"\n' for text, label in [["text", "label"], *ROWS]),
         COMMAS,
+        COMMAS.replace('",', '" , '),
         COMMAS.partition("\n")[2],
         "sep=;\n" + CLEAN.replace("C:\\new\\text; café", '"C:\\new\\text; café"').replace("\t", ";"),
         "".join(json.dumps({"Text": text, "label": label}) + "\n\n" for text, label in ROWS),
@@ -71,41 +70,21 @@ def test_parquet(tmp_path):
         read(tmp_path, CLEAN, "a.parquet")
 
 
-@pytest.mark.parametrize(
-    ("encoding", "texts"),
-    [
-        ("cp1252", ["un café très réussi", "“dull” \u2013 5 €"]),
-        ("gbk", ["这部电影很好看", "太差了"]),
-        ("utf-8", ["BMW", "😀 Ã©"]),
-    ],
-)
-def test_the_encoding_is_detected_and_a_guess_is_shown(tmp_path, caplog, encoding, texts):
-    rows = [[text, "1"] for text in texts]
-    assert cells(read(tmp_path, "".join(f"{text},1\r\n" for text in texts).encode(encoding), "a.csv")) == rows
-    assert ("give --encoding" in caplog.text) == (encoding != "utf-8")
-
-
-def test_a_given_encoding_overrules(tmp_path):
+def test_another_encoding_is_read_only_if_it_is_given(tmp_path):
     contents = "text,label\nświetny żart,1\n".encode("cp1250")
     assert cells(read(tmp_path, contents, encoding="cp1250")) == [["świetny żart", "1"]]
-    with pytest.raises(jaxpar.InputError, match="not utf-8 text"):
-        read(tmp_path, contents, encoding="utf-8")
+    with pytest.raises(jaxpar.InputError, match=r"table\.tsv is not UTF-8 text: line 2"):
+        read(tmp_path, contents)
 
 
 @pytest.mark.parametrize(("yes", "no"), [("1", "0"), ("yes", "no")])
 @pytest.mark.parametrize("label_first", [False, True])
-@pytest.mark.parametrize(
-    "text", ["a\tb", "a\nb", "a\tb c\nd", "a b\nc d\te", 'a "b"\n\nc', "a, b", "x" * 200_000], ids=len
-)
+@pytest.mark.parametrize("text", ["a\tb", "a\nb", 'a "b"\n\nc', "a, b", "x" * 200_000], ids=len)
 def test_quoted_cells_between_tabs(tmp_path, text, label_first, yes, no):
     rows = [row[:: -1 if label_first else 1] for row in (["text", "label"], ["fine", yes], [text, no], ["ok", yes])]
     with (tmp_path / "a.tsv").open("w", newline="") as file:
         csv.writer(file, delimiter="\t").writerows(rows)
     assert cells(read_table(tmp_path / "a.tsv", ["text", "label"])) == rows[1:]
-
-
-def test_quotes_as_r_escapes_them(tmp_path):
-    assert cells(read(tmp_path, '"text" "label"\n"1" "a \\"b\\" c" 1\n')) == [["1", 'a "b" c', "1"]]
 
 
 @pytest.mark.parametrize("mark", [" ", "\t"])
@@ -114,11 +93,6 @@ def test_rs_write_table_with_a_line_break_in_a_text(tmp_path, mark, numbered):
     rows = [[str(n)] * numbered + [text, "1"] for n, text in enumerate(["a good film", "two\nlines", "fine"], 1)]
     lines = [[*(f'"{cell}"' for cell in row[:-1]), row[-1]] for row in rows]
     assert cells(read(tmp_path, "\n".join(map(mark.join, [['"text"', '"label"'], *lines])))) == rows
-
-
-@pytest.mark.timeout(20)
-def test_quotes_that_never_close_take_linear_time(tmp_path):
-    assert len(cells(read(tmp_path, "text,label\n" + 'x","y\n' * 20_000))) == 20_000
 
 
 def test_columns_are_found_in_any_order_and_case(tmp_path):
@@ -131,21 +105,36 @@ def test_columns_are_found_in_any_order_and_case(tmp_path):
     ]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
-def test_a_quote_that_never_closes_between_tabs_is_text(tmp_path, encoding):
-    table = read(tmp_path, 'text\tlabel\n"so it opens\t1\nplain\t0\nand closes"\t1\n'.encode(encoding))
-    assert cells(table) == [['"so it opens', "1"], ["plain", "0"], ['and closes"', "1"]]
+def test_quotes_between_tabs_are_text_if_one_is_inside_a_cell(tmp_path):
+    rows = [['"so it opens', "1"], ['"great"', "0"], ['"so-called" art', "0"], ['and closes"', "1"]]
+    assert cells(read(tmp_path, "text\tlabel\n" + "\n".join(map("\t".join, rows)))) == rows
+    assert cells(read(tmp_path, '"so-called" art\t0\n"a ""b"" c"\t1\n'))[1] == ['a "b" c', "1"]
 
 
-def test_plain_tsv_keeps_its_quotes_but_undoes_doubled_ones(tmp_path):
-    table = read(tmp_path, '"great"\t1\n"so-called" art\t0\n"a ""b"" c"\t1\n')
-    assert [text for text, _ in cells(table)] == ['"great"', '"so-called" art', 'a "b" c']
+def test_a_row_of_several_lines_has_the_number_of_its_first(tmp_path):
+    table = read(tmp_path, 'text,label\n\nplain,0\n"two\nlines, quoted",1\nlast,0')
+    assert [row.line for row in table.rows()] == [3, 4, 6]
 
 
-def test_a_quote_that_never_closes_between_commas_is_text(tmp_path):
-    table = read(tmp_path, 'text,label\n"so it opens,1\nplain,0\n"two\nlines, quoted",1\nlast,0')
-    assert cells(table) == [['"so it opens', "1"], ["plain", "0"], ["two\nlines, quoted", "1"], ["last", "0"]]
-    assert [row.line for row in table.rows()] == [2, 3, 4, 6]
+@pytest.mark.parametrize("units", ["(string),(0 or 1)", ",points", "-,-", "string,int", "[text],[class]"])
+@pytest.mark.parametrize("rows", ["good,1\nbad,0\n", "good,yes\nbad,no\nfine,yes\ndull,no\n"])
+def test_a_row_of_units_is_refused(tmp_path, units, rows):
+    with pytest.raises(jaxpar.InputError, match=r"line 2 of .*a\.csv .* If it holds units, remove it"):
+        read(tmp_path, f"text,label\n{units}\n{rows}", "a.csv")
+
+
+@pytest.mark.parametrize(
+    "contents",
+    [
+        "text,label,score\ngood,2,NA\nbad,0,0.5\nfine,1,0.7\n",
+        "text,label\n[deleted],2\nbad,0\nfine,1\n",
+        "text,label\nso-so,mixed\n" + "good,yes\nbad,no\n" * 100 + "fair,mixed\n",
+        "text,label\ngood,e\u0301\n" + "fine,\u00e9\nbad,no\n" * 2,
+    ],
+    ids=["a missing score", "a text in brackets", "a rare class", "two spellings of an accent"],
+)
+def test_an_unusual_first_example_stays(tmp_path, contents):
+    assert cells(read(tmp_path, contents)) == [line.split(",") for line in contents.split()[1:]]
 
 
 @settings(max_examples=100)
@@ -180,7 +169,17 @@ def test_lines_of_text_keep_their_commas(tmp_path):
         (" \n", "is empty"),
         ('[\n{"text": "good"},\n{"text": bad}]', "line 3 .* not valid JSON"),
         ('[{"text": "good"}, "bad"]', "record 2 .* not a JSON object"),
-        (b"PK\x03\x04\x14\0\x06\0\x08\0\xa5\xff", "not plain text. Save or export it as text"),
+        (b"PK\x03\x04\x14\0\x06\0\x08\0\xa5\xff", "not UTF-8 text"),
+        ('text,label\nfine,1\n"so it opens,1\nplain,0\n', "A quote in line 3 .* none closes it"),
+        ('text,label\n"so-called" art,1\n', "A quote in line 2 .* Put the whole cell in quotes"),
+        ('"text" "label"\n"1" "a \\"b\\" c" 1\n', "A quote in line 2"),
+        ('text\tlabel\n"a \\"b\\" c"\t1\n', "A quote in line 2"),
+        ('"text"\t"label"\n"good"\t1\n"so-called" art\t0\n', "A quote in line 3"),
+        ('text\tlabel\n"so it opens\t1\nplain\t0\nand closes"\t1\n', "quote in line 2 .* may be text, or open a cell"),
+        ("good, fun;1\nbad, dull;0\n", "line 1 .* either semicolons or commas"),
+        ("body,stars\ngood,1\nbad,0\n", "line 1 .* If that line is a header"),
+        ("good,1\ntext,label\nbad,0\n", "Line 2 .* header, but line 1 may be an example"),
+        ("text\tlabel\ngood\t1\t0.9\nbad\t0\t0.8\n", "too many columns in line 2"),
     ],
 )
 def test_refusals(tmp_path, contents, message):
