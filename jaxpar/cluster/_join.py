@@ -15,11 +15,12 @@ from jaxpar._backend._devices import DeviceRequest, GpuClaim
 from jaxpar._backend._heap import keep_freed_memory
 from jaxpar._errors import InputError, check_count
 from jaxpar._files._once import cache_folder
-from jaxpar.cluster._environment import LOOPBACK, Address, detect, is_loopback, job_token, parse_address
+from jaxpar.cluster._environment import LOOPBACK, Address, detect, parse_address
 from jaxpar.cluster._group import exchange, membership, require_link
 from jaxpar.cluster._hub import Hub
 from jaxpar.cluster._link import Link
 from jaxpar.cluster._logs import log_to_console
+from jaxpar.cluster._secret import token_for, token_from_first_host
 from jaxpar.cluster._shared_cache import keep_cache_only_if_shared
 from jaxpar.cluster._stalls import Timeouts, read_timeouts
 from jaxpar.cluster._wire import bind_host, listen
@@ -66,13 +67,15 @@ def init(
     _runtime.configure(request, int(os.environ.get("JAXPAR_CPU_DEVICES", 0)) or cpu_devices)
     claim = GpuClaim.of(request, os.environ)
     if seat and seat.size > 1:
-        members = _meet(seat.coordinator(os.environ), seat.rank, seat.size, claim, timeouts)
+        address = seat.coordinator(os.environ)
+        members = _meet(address, token_for(address[0], os.environ), seat.rank, seat.size, claim, timeouts)
         _start_jax(members, _own_gpus(members, seat.rank, claim, request), timeouts)
     elif cloud_tpu:
         rank, size, coordinator = _runtime.join_cloud_tpu(timeouts.stall)
         if size > 1:
             host, port = parse_address(coordinator, "JAX's coordinator address")
-            _meet((host, port + 1), rank, size, None, timeouts)
+            _compilations.leave_out_source_lines()  # The token's broadcast is the job's first program.
+            _meet((host, port + 1), token_from_first_host(), rank, size, None, timeouts)
     elif claim and claim.numbers:
         _runtime.limit_gpus(claim.numbers)
     if membership.link is not None:
@@ -94,16 +97,11 @@ def require_joined() -> None:
         )
 
 
-def _meet(address: Address, rank: int, size: int, claim: GpuClaim | None, timeouts: Timeouts) -> list[dict[str, Any]]:
-    token = job_token(os.environ)
+def _meet(
+    address: Address, token: bytes, rank: int, size: int, claim: GpuClaim | None, timeouts: Timeouts
+) -> list[dict[str, Any]]:
     if rank == 0:
         host = bind_host(address[0])
-        if not token and not is_loopback(host):
-            _log.warning(
-                "This job has no token, so any process that reaches port %d may join it. "
-                "Set JAXPAR_TOKEN to the same secret on every machine.",
-                address[1],
-            )
         Hub(listen(host, address[1]), size, token, timeouts).start()
         address = LOOPBACK if host == "0.0.0.0" else host, address[1]
     link = Link(address, rank, size, token, timeouts)

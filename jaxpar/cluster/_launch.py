@@ -16,7 +16,8 @@ from typing import IO
 
 from jaxpar._errors import InputError, check_count
 from jaxpar.cluster import _roll_call
-from jaxpar.cluster._environment import LOOPBACK, job_token, parse_address
+from jaxpar.cluster._environment import LOOPBACK, parse_address
+from jaxpar.cluster._secret import token_for
 from jaxpar.cluster._stalls import RESTARTING_NETWORK_SECONDS, read_timeouts
 
 _GRACE_SECONDS = 5.0
@@ -124,7 +125,7 @@ def _survivors(options: Launch, machines: list[int], restart: int) -> list[int]:
     assert options.coordinator and options.min_machines
     host, port = parse_address(options.coordinator, "--coordinator")
     address, patience = (host, port % 65535 + 1), read_timeouts(options.timeout).start
-    token = job_token({"JAXPAR_TOKEN": os.environ.get("JAXPAR_TOKEN", "")})
+    token = token_for(host, {"JAXPAR_TOKEN": os.environ.get("JAXPAR_TOKEN", "")})
     try:
         if options.machine_rank == 0:
             machines = _roll_call.call(address, token, machines, options.min_machines, patience, again=restart > 0)

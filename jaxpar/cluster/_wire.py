@@ -90,7 +90,7 @@ def connect(address: Address, token: bytes, patience: float) -> socket.socket:
         except WrongToken:
             raise InputError(
                 f"The job at {where} has another token than this process. Give all of a job's processes the same "
-                "JAXPAR_TOKEN, and each job a port of its own."
+                "JAXPAR_TOKEN, as machines that share no home folder need, and each job a port of its own."
             ) from None
         except OSError as error:
             if time.monotonic() > deadline:

@@ -43,10 +43,11 @@ def test_srun(tmp_path, alone):
         assert_one_result(job, tmp_path / "run", alone)
 
 
-def on_host(names, number, program, log, before=()):
+def on_host(names, number, program, log, before=(), home=None):
+    (home := home or log.parent).mkdir(exist_ok=True)
     flags = ["--machines", "2", "--machine-rank", str(number), "--coordinator", "192.0.2.1:7000"]
     launch = jobs.launcher(1, 2, *flags)
-    return jobs.Job(["ip", "netns", "exec", names[number], *before, *launch, *map(str, program)], log)
+    return jobs.Job(["ip", "netns", "exec", names[number], *before, *launch, *map(str, program)], log, {"HOME": str(home)})
 
 
 def test_two_machines(tmp_path, two_hosts, alone):
@@ -57,7 +58,15 @@ def test_two_machines(tmp_path, two_hosts, alone):
     ):
         assert_one_result(first, tmp_path / "run", alone)
         assert second.finish() == 0, second.output
-        assert "This job has no token" in first.output
+
+
+def test_machines_with_no_token_and_no_home_in_common_are_told_to_set_one(tmp_path, two_hosts):
+    with (
+        on_host(two_hosts, 0, DIGITS, tmp_path / "0") as first,
+        on_host(two_hosts, 1, DIGITS, tmp_path / "1", home=tmp_path / "another home") as second,
+    ):
+        assert second.finish() == 2 and "JAXPAR_TOKEN" in second.output
+        first.wait_until(lambda: "was turned away" in first.output)
 
 
 def test_a_folder_that_only_looks_shared_is_refused_before_the_first_step(tmp_path, two_hosts):
