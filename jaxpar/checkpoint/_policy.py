@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from jaxpar._errors import InputError, check_count
-from jaxpar.checkpoint._direction import ask_for_direction, known_direction
+from jaxpar.checkpoint._direction import is_higher_better
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class Checkpoints:
         check_count("every_epochs", self.every_epochs, optional=True)
         check_count("keep_latest", self.keep_latest)
         check_count("keep_best", self.keep_best, 0)
-        ask_for_direction(self.best_by or "loss", self.higher_is_better, ", and keeps the checkpoints at both ends")
+        is_higher_better(self.best_by or "loss", self.higher_is_better)
         if self.every_minutes is not None and not self.every_minutes > 0:
             raise InputError(f"every_minutes must be positive or None, not {self.every_minutes}.")
 
@@ -66,9 +66,7 @@ def ranked(scores: Mapping[int, Score | None]) -> list[int]:
 
 
 def best_of(scores: Mapping[int, Score | None], policy: Checkpoints) -> list[int]:
-    """A guess must not cost the best checkpoint, so if the metric's direction is one, the worst are kept too."""
-    order, is_guess = ranked(scores), known_direction(policy.best_by or "loss", policy.higher_is_better) is None
-    return order[: policy.keep_best] + (order[::-1][: policy.keep_best] if is_guess else [])
+    return ranked(scores)[: policy.keep_best]
 
 
 def worth_keeping(scores: Mapping[int, Score | None], policy: Checkpoints) -> set[int]:

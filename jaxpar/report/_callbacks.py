@@ -10,7 +10,7 @@ from typing import Any
 
 from jaxpar._errors import InputError, check_count
 from jaxpar._files._writing import jsonable
-from jaxpar.checkpoint._direction import ask_for_direction, is_higher_better
+from jaxpar.checkpoint._direction import is_higher_better
 from jaxpar.report._records import find_metric
 from jaxpar.report._trackers import Tracker
 
@@ -65,7 +65,6 @@ class EarlyStopping(Callback):
     ) -> None:
         check_count("patience", patience)
         self._metric, self._patience, self._min_delta = metric, patience, min_delta
-        ask_for_direction(metric, higher_is_better)
         self._sign = 1 if is_higher_better(metric, higher_is_better) else -1
         self._best, self._waited = -math.inf, 0
 

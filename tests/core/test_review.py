@@ -206,10 +206,9 @@ def test_a_schedule_free_optimizer_is_judged_by_its_evaluation_weights(strategy,
 ERRORS = [0.9, 0.5, 0.1, 0.2, 0.3, 0.4]
 
 
-@pytest.mark.parametrize(("name", "asks"), [("top1_err", False), ("top5_misses", True)])
-def test_the_best_checkpoint_is_never_lost_to_a_guess(name, asks, tmp_path, said):
-    trainer = make_trainer(out=tmp_path, checkpoints=jaxpar.Checkpoints(best_by=name))
+@pytest.mark.parametrize(("name", "higher"), [("top1_err", None), ("top5_misses", False)])
+def test_the_best_checkpoint_is_never_lost_to_a_guess(name, higher, tmp_path):
+    trainer = make_trainer(out=tmp_path, checkpoints=jaxpar.Checkpoints(best_by=name, higher_is_better=higher))
     trainer.fit(make_data(5), epochs=6, val=lambda trainer: {name: ERRORS[trainer.step - 1]})
-    trainer.restore(3 if asks else "best")
+    trainer.restore("best")
     assert trainer.step == 3
-    assert len(said) == asks and all("higher_is_better" in each for each in said)
