@@ -76,12 +76,15 @@ class Catalog:
             self._note_damage(step, str(damage))
             return None
 
-    def choose(self, which: str | int | None, *, together: bool = False, but: int | None = None) -> Manifest:
+    def choose(
+        self, which: str | int | None, *, together: bool = False, but: int | None = None, falls_back: bool = False
+    ) -> Manifest:
         """The verified manifest of "latest", "best", a step, or (None) the best if there is one and else the latest.
 
         Args:
             together: All hosts call this, and each verifies a share of the files.
             but: A step that doesn't count as the latest.
+            falls_back: Takes the next in place of a damaged one, which suits a run that will take those steps again.
         """
         first: Callable[[Callable[[], Any]], Any] = on_first_rank if together else lambda work: work()
         rank, hosts = (cluster.rank(), cluster.world_size()) if together else (0, 1)
@@ -89,6 +92,8 @@ class Catalog:
             if manifest := first(lambda: self.manifest(step)):  # noqa: B023
                 found = self._damage(step, list(manifest["files"].items())[rank::hosts])
                 if not (damage := next(filter(None, cluster.gather(found) if together else [found]), None)):
+                    if not falls_back:
+                        first(lambda: self._refuse_stand_in(which, step))  # noqa: B023
                     return manifest
                 self._note_damage(step, damage)
         return first(self._refuse)
@@ -107,6 +112,17 @@ class Catalog:
             )
         named: dict[Any, list[Any]] = {None: best + latest, "latest": latest, "best": best}
         return named.get(which, [which])
+
+    def _refuse_stand_in(self, which: str | int | None, step: int) -> None:
+        """A damaged manifest hides its score, so it may be the best one's."""
+        is_by_score = which in (None, "best") and bool(ranked(self.scores()))
+        rivals = [other for other in self._damaged if is_by_score or other > step]
+        # A run that is going on may have deleted one while it was read.
+        if which in (None, "best", "latest") and rivals and (rivals := sorted(set(rivals) & set(self.steps()))):
+            raise InputError(
+                f"The checkpoint {self.at(rivals[-1])} is damaged ({self._damaged[rivals[-1]]}), and may be the "
+                f"{'best' if is_by_score else 'latest'}. Restore it from a backup, or take the next, step {step}."
+            )
 
     def _refuse(self) -> None:
         if not self._damaged:

@@ -71,7 +71,7 @@ class Store:
         self.wait()
         self._catalog.forget()
         with doing("checking a checkpoint", patient=True):
-            manifest = self._catalog.choose(which, together=True, but=but)
+            manifest = self._catalog.choose(which, together=True, but=but, falls_back=which == "latest")
         loading = resuming(self._catalog, manifest, like, retired, self._constants)
 
         def restore() -> TrainState:

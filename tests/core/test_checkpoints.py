@@ -185,6 +185,20 @@ def test_a_damaged_newest_checkpoint_falls_back_and_is_not_deleted(finished, run
     assert logged(run) == logged(finished[0])
 
 
+@pytest.mark.parametrize("damage", [flip_a_bit, lambda folder: (folder / "checkpoint.json").write_text("")])
+def test_no_other_weights_pass_for_a_damaged_checkpoints(tmp_path, damage):
+    train_with_scores(tmp_path, [0.1, 0.9, 0.5, 0.2], 4)
+    best, second, latest = steps_in(tmp_path)
+    damage(tmp_path / "checkpoints" / str(best))
+    with pytest.raises(jaxpar.InputError, match=f"may be the best.* step {second}"):
+        jaxpar.load_weights(Net(), tmp_path)
+    jaxpar.load_weights(Net(), tmp_path, "latest")
+    damage(tmp_path / "checkpoints" / str(latest))
+    with pytest.raises(jaxpar.InputError, match="may be the latest"):
+        make_trainer(start_from=tmp_path)
+    jaxpar.load_weights(Net(), tmp_path, second)
+
+
 def test_with_every_checkpoint_damaged_it_does_not_start_over(run):
     for step in steps_in(run):
         flip_a_bit(run / "checkpoints" / str(step))
