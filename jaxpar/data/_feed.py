@@ -1,7 +1,6 @@
 """Which examples come next. To the loop, data is a position and a stream of batches, some of which end an epoch."""
 
 import itertools
-import logging
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +10,6 @@ from jaxpar.cluster._agreement import agree
 from jaxpar.data._loader import Loaded, Loader
 from jaxpar.data._samplers import Plan, Schedule
 from jaxpar.data._schedules import digest
-
-_log = logging.getLogger("jaxpar")
 
 
 @dataclass(frozen=True)
@@ -69,12 +66,12 @@ class Feed:
         return {**self._resume, **place, "first_epoch_steps": self.identity["epoch_steps"]}
 
     def follow(self, earlier: dict[str, Any]) -> None:
-        """Warns if the steps taken under the `earlier` identity count as another number of epochs now."""
-        if self._step and len({earlier["epoch_steps"], self.identity["epoch_steps"]} - {None}) > 1:
-            _log.warning(
-                "An epoch now has %d steps, not %d, so the %d steps taken count as %d epochs. To count from 0, make a "
-                "new Trainer from trainer.model.",
-                *(self.identity["epoch_steps"], earlier["epoch_steps"], self._step, self.epoch),
+        """Refuses a limit in epochs if the steps taken under the `earlier` identity count as other epochs now."""
+        before, now = earlier["epoch_steps"], self.identity["epoch_steps"]
+        if self._step and self._limit.epochs is not None and len({before, now} - {None}) > 1:
+            raise InputError(
+                f"An epoch now has {now} steps, not {before}, so epochs= can't count the {self._step} steps taken. "
+                "Give the run's total as steps=, or make a new Trainer from trainer.model, which counts from 0."
             )
 
     @property

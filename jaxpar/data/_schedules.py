@@ -145,8 +145,11 @@ class StreamSchedule(Schedule):
             cursor.skip(number * self.batch_size)
         examples = self._take(cursor)
         if examples and stored.get("next") not in (None, digest(examples[0])):
-            _log.warning(
-                "The iterable gives other examples than it did before, so the run won't go on as it would have."
+            cursor.close()
+            raise InputError(
+                f"The iterable gives other examples after step {number} of epoch {epoch + 1} than it did before, so "
+                "the run would repeat some and miss others. Give it the same files and a fixed seed, or begin a new "
+                "run from these weights, with start_from= or trainer.model."
             )
         return cursor, examples
 

@@ -36,9 +36,19 @@ def test_a_metrics_direction_is_known_or_asked_for():
     lower, higher = ["mse", "val/nll", "word_error"], ["mAP", "top5", "macro_f1", "rank1", "instance_miou"]
     directions = [is_higher_better(name, None) for name in lower + higher]
     assert directions == [False] * len(lower) + [True] * len(higher)
-    for make in (lambda: jaxpar.Checkpoints(best_by="ce"), lambda: jaxpar.EarlyStopping("ce")):
-        with pytest.raises(jaxpar.InputError, match="higher_is_better"):
-            make()
+    for name in ("ce", "brier_score", "anomaly_score", "loss_reduction", "accuracy_gap"):
+        for make in (lambda name: jaxpar.Checkpoints(best_by=name), jaxpar.EarlyStopping):
+            with pytest.raises(jaxpar.InputError, match="higher_is_better"):
+                make(name)
+
+
+def test_epochs_of_another_length_are_not_added_up():
+    trainer, longer = on_a_line(), {"x": np.ones(40, np.float32)}
+    trainer.fit(LINE, epochs=2)
+    with pytest.raises(jaxpar.InputError, match="now has 3 steps, not 1"):
+        trainer.fit(longer, epochs=1)
+    trainer.fit(longer, steps=5)
+    assert trainer.model["w"] == pytest.approx(1 - 0.8**5)
 
 
 def test_a_mistyped_metric_does_not_cost_the_epoch(tmp_path, monkeypatch):
@@ -80,14 +90,13 @@ def test_a_type_that_precision_changed_is_pointed_out():
         trainer.evaluate(LINE)
 
 
-def test_warnings_of_repeated_masks_unwatched_stopping_and_recounted_epochs(caplog, monkeypatch):
+def test_warnings_of_repeated_masks_and_unwatched_stopping(caplog, monkeypatch):
     def loss(params, batch):
         return jax.checkpoint(jaxpar.nn.Dropout(0.5, deterministic=False))(params["w"] * jnp.asarray(batch["x"]))
 
     trainer = make_trainer({"w": 1.0}, loss=loss, callbacks=[jaxpar.EarlyStopping()])
     monkeypatch.setattr("jaxpar.trainer._fit._log.propagate", True)
     trainer.fit(LINE, epochs=2)
-    trainer.fit({"x": np.ones(40, np.float32)}, epochs=1)
 
-    for warning in ("drop the same units", "EarlyStopping watches validations", "now has 3 steps, not 1"):
+    for warning in ("drop the same units", "EarlyStopping watches validations"):
         assert warning in caplog.text

@@ -108,10 +108,11 @@ def test_one_generator_serves_several_fits_but_only_one_epoch():
     assert each.step == 6
 
 
-def test_an_iterable_that_does_not_repeat_is_warned_of(tmp_path, caplog):
+def test_an_iterable_that_does_not_repeat_is_refused_and_its_run_kept(tmp_path):
     fitted(Plain(), fit={"steps": 2}, out=tmp_path)
-    fitted(reversed(EXAMPLES), fit={"steps": 3}, out=tmp_path)
-    assert "other examples than it did before" in caplog.text
+    with pytest.raises(InputError, match="other examples after step 2 of epoch 1"):
+        fitted(reversed(EXAMPLES), fit={"steps": 3}, out=tmp_path)
+    assert fitted(Plain(), fit={"steps": 3}, out=tmp_path).model["w"] == fitted(Plain(), fit={"steps": 3}).model["w"]
 
 
 def test_check_takes_mixtures_and_iterables():

@@ -157,3 +157,13 @@ def test_the_disk_cache_spares_downloads_and_stays_within_its_bound(tmp_path, se
     monkeypatch.setenv("JAXPAR_SHARD_CACHE_GB", str(size / 3e9))
     assert list(shards(f"{server.url}/part-{{00..11}}.jsonl")) == records(0, 2400)
     assert 0 < sum(entry.stat().st_size for entry in os.scandir(tmp_path / "small" / "ranges")) <= size / 3
+
+
+@pytest.mark.parametrize("names", [("train-0", "test-0"), ("train/0", "dev/0"), ("a/split=train/0", "a/split=val/0")])
+def test_a_folder_of_several_splits_is_not_read_as_one(tmp_path, names):
+    for name in (*(f"splits/{name}" for name in names), "topics/trains", "topics/values"):
+        (path := tmp_path / f"{name}.jsonl").parent.mkdir(parents=True, exist_ok=True)
+        path.write_text('{"id": 1}\n')
+    with pytest.raises(InputError, match="several splits"):
+        shards(tmp_path / "splits")
+    assert len(shards(f"{tmp_path}/splits/**/*.jsonl")) == len(shards(tmp_path / "topics")) == 2

@@ -32,6 +32,7 @@ _FORMAT = re.compile(
     r"(?:-\d+(?:-of-\d+)?)?(?:\.(?:gz|zst|bz2|xz|lz4))?$",
     re.IGNORECASE,
 )
+_SPLIT = re.compile(r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id|idation)?|dev)(?![a-z])")
 _COMPRESSED = (".zst", ".bz2", ".xz", ".lz4")
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _MOST_FILES = 10_000_000
@@ -148,7 +149,10 @@ def _data_among(folder: str, files: list[File], format: str | None) -> list[File
             "%d file(s) in %s are left out: %s.", len(left_out), folder, shorten(sorted(f.path for f in left_out))
         )
     top = folder.rstrip("/").rpartition("/")[2] + "/"
-    below = " ".join(file.path.rpartition(top)[2] for file in data)
-    if sum(bool(re.search(rf"[ /]{word}", f" {below}")) for word in ("train", "test", "val")) > 1:
-        _log.warning("%s seems to hold several splits, and all are read as one. Choose one with a glob.", folder)
+    named = ((_SPLIT.findall(file.path.rpartition(top)[2].lower()), file) for file in data)
+    if len(splits := {words[-1][:3]: file.name for words, file in named if words}) > 1:
+        raise InputError(
+            f"{folder} holds several splits, such as {' and '.join(splits.values())}. Choose one with a glob or its "
+            "folder. To read them all as one, give a glob or a list that names them."
+        )
     return data
