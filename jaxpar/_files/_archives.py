@@ -1,8 +1,8 @@
 """Unpacking zip and tar files from strangers."""
 
 import io
-import logging
 import lzma
+import posixpath
 import shutil
 import stat
 import tarfile
@@ -14,21 +14,22 @@ from pathlib import Path, PurePosixPath, PureWindowsPath
 from types import SimpleNamespace
 from typing import IO, Any, NamedTuple, cast
 
-from jaxpar._errors import InputError, shorten
+from jaxpar._errors import InputError
 
-_log = logging.getLogger("jaxpar")
 _ZIP_UNDER_ANOTHER_NAME = (".npz", ".pt", ".pth", ".keras", ".xlsx", ".ods")
 _ARCHIVE_ENDINGS = (".zip", ".tar", ".tgz", ".tar.gz", ".tar.bz2", ".tar.xz")
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, RuntimeError, OSError)
 _UTF8_NAME = 0x800
 _MOST_HEADER_BYTES = 1 << 20
+_MOST_HOPS, _LONGEST_PATH = 40, 4096  # As on Linux.
 
 
 class _Member(NamedTuple):
     name: str
-    kind: str  # "file", "folder" or "special"
+    kind: str  # "file", "folder", "link", or "special" for devices and pipes, which hold no data.
     size: int
     open: Callable[[], IO[bytes] | None]
+    target: str = ""  # Of a link, from the link's own folder.
 
 
 class _Tar(tarfile.TarFile):
@@ -74,7 +75,7 @@ def is_archive(path: Path) -> bool:
 
 
 def unpack(archive: Path, folder: Path, max_bytes: int) -> None:
-    total, left_out = 0, []
+    total, links = 0, {}
     try:
         members = _zip_members(archive, max_bytes) if _is_zip(archive) else _tar_members(archive, folder, max_bytes)
         for member in members:
@@ -87,15 +88,32 @@ def unpack(archive: Path, folder: Path, max_bytes: int) -> None:
                 target.parent.mkdir(parents=True, exist_ok=True)
                 with source, target.open("wb") as file:
                     shutil.copyfileobj(source, file)
-            else:
-                left_out.append(member.name[:100])
+            elif member.kind == "link":
+                name = _inside(member.name, archive)
+                links[str(name)] = posixpath.normpath(name.parent / member.target)
+        for link in links:  # As copies, so that nothing in the folder leads out of it.
+            original = _linked_file(link, links, archive, folder)
+            total += original.stat().st_size
+            _check_size(archive, total, max_bytes)
+            (folder / link).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(original, folder / link)
     except _DAMAGE as error:
         cause = " ".join(str(error).split())[:300]
         raise InputError(
             f"{archive} can't be unpacked: {cause}. Check that it is a complete zip or tar file and the disk has room."
         ) from None
-    if left_out:
-        _log.warning("Links and special files in %s were left out: %s.", archive, shorten(left_out))
+
+
+def _linked_file(link: str, links: dict[str, str], archive: Path, folder: Path) -> Path:
+    name = link
+    for _ in range(_MOST_HOPS):
+        name = links.get(name, name)
+    if name in links or name.split("/")[0] in ("", "..") or not (folder / _inside(name, archive)).is_file():
+        raise InputError(
+            f"{archive} is refused: its link {link!r:.200} leads to no file inside it, so data would be missing. "
+            "If you trust it, unpack it yourself and pass the folder."
+        )
+    return folder / _inside(name, archive)
 
 
 def _inside(name: str, archive: Path) -> PurePosixPath:
@@ -118,8 +136,13 @@ def _zip_members(path: Path, max_bytes: int) -> Iterator[_Member]:
         _check_size(path, sum(info.file_size for info in archive.infolist()), max_bytes)
         for info in archive.infolist():
             name = _zip_name(info)
-            kind = "special" if stat.S_ISLNK(info.external_attr >> 16) else "folder" if name[-1:] in "/\\" else "file"
-            yield _Member(name, kind, info.file_size, partial(archive.open, info))
+            if stat.S_ISLNK(info.external_attr >> 16):
+                with archive.open(info) as link:
+                    yield _Member(name, "link", 0, lambda: None, link.read(_LONGEST_PATH).decode(errors="replace"))
+            else:
+                yield _Member(
+                    name, "folder" if name[-1:] in "/\\" else "file", info.file_size, partial(archive.open, info)
+                )
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:
@@ -134,12 +157,13 @@ def _tar_members(path: Path, folder: Path, max_bytes: int) -> Iterator[_Member]:
     with _Tar.open(path) as archive:
         while info := archive.next():
             if not info.islnk():
-                kind = "folder" if info.isdir() else "file" if info.isfile() else "special"
-                yield _Member(info.name, kind, info.size, partial(archive.extractfile, info))
+                kind = "folder" if info.isdir() else "file" if info.isfile() else "link" if info.issym() else "special"
+                yield _Member(info.name, kind, info.size, partial(archive.extractfile, info), info.linkname)
             # A hard link is a second name for an earlier member. Its unpacked copy is read, since going back in a
             # compressed file means starting again.
             elif not (first := folder / _inside(info.linkname, path)).is_file():
-                yield _Member(info.name, "special", 0, lambda: None)
+                to_top = "../" * len(_inside(info.name, path).parent.parts)
+                yield _Member(info.name, "link", 0, lambda: None, to_top + info.linkname)
             elif first != folder / _inside(info.name, path):
                 yield _Member(info.name, "file", first.stat().st_size, partial(io.FileIO, first))
         rest: Any = archive.fileobj

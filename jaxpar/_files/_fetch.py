@@ -12,6 +12,7 @@ from jaxpar._files._once import build_once, cache_folder
 from jaxpar._files._writing import PathLike
 
 _MAX_BYTES = 256 * 2**30
+_VERSION = 2  # Raise it when an archive unpacks to other files.
 
 
 def fetch(source: PathLike, *, checksum: str | None = None, max_bytes: int = _MAX_BYTES) -> Path:
@@ -36,7 +37,7 @@ def fetch(source: PathLike, *, checksum: str | None = None, max_bytes: int = _MA
         return path
 
     facts = path.stat()
-    name = _cache_name("unpacked", path.name, str(path.resolve()), facts.st_size, facts.st_mtime_ns)
+    name = _cache_name("unpacked", path.name, str(path.resolve()), facts.st_size, facts.st_mtime_ns, _VERSION)
     folder = build_once(name, lambda partial: unpack(path, partial, max_bytes))
     entries = [entry for entry in folder.iterdir() if not _is_litter(entry.name)]
     return entries[0] if len(entries) == 1 and entries[0].is_dir() else folder

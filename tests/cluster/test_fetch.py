@@ -227,14 +227,38 @@ def test_an_archive_past_the_limit_or_cut_short_is_refused(archive):
     assert not finished_files()
 
 
-def test_symbolic_links_are_left_out_and_hard_links_copied(tmp_path):
-    (tmp_path / "top").mkdir()
-    (tmp_path / "top" / "a").write_bytes(b"1")
-    (tmp_path / "top" / "b").hardlink_to(tmp_path / "top" / "a")
-    (tmp_path / "top" / "c").symlink_to(tmp_path)
-    with tarfile.open(tmp_path / "links.tar", "w") as archive:
-        archive.add(tmp_path / "top", "top")
-    assert {path.name: path.read_bytes() for path in fetch(tmp_path / "links.tar").iterdir()} == {"a": b"1", "b": b"1"}
+def pack_links(path, links):
+    """With the file `top/a` after them."""
+    if path.suffix == ".zip":
+        with zipfile.ZipFile(path, "w") as archive:
+            for name, target in links.items():
+                (info := zipfile.ZipInfo(name)).external_attr = 0o120777 << 16
+                archive.writestr(info, target)
+            archive.writestr("top/a", b"1")
+    else:
+        with tarfile.open(path, "w:gz") as archive:
+            for name, target in links.items():
+                (info := tarfile.TarInfo(name)).type, info.linkname = tarfile.SYMTYPE, target
+                archive.addfile(info)
+            (info := tarfile.TarInfo("top/a")).size = 1
+            archive.addfile(info, io.BytesIO(b"1"))
+    return path
+
+
+def test_links_to_an_archives_files_become_copies(archive):
+    top = fetch(pack_links(archive, {"top/cats/c": "../b", "top/b": "a"}))
+    assert [(top / name).read_bytes() for name in ("a", "b", "cats/c")] == [b"1"] * 3
+    assert not any(path.is_symlink() for path in top.rglob("*"))
+    with pytest.raises(jaxpar.InputError, match="limit of 2 bytes"):
+        fetch(pack_links(archive.with_name(f"more-{archive.name}"), {"b": "top/a", "c": "top/a"}), max_bytes=2)
+
+
+@pytest.mark.parametrize("target", ["{folder}/outside", "../../outside", ".", "missing", "b"])
+def test_any_other_link_is_refused(archive, target):
+    (archive.parent / "outside").write_text("private")
+    with pytest.raises(jaxpar.InputError, match="'top/b' leads to no file"):
+        fetch(pack_links(archive, {"top/b": target.format(folder=archive.parent)}))
+    assert not finished_files()
 
 
 @pytest.mark.parametrize("kind", [tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK, tarfile.XHDTYPE, tarfile.XGLTYPE])

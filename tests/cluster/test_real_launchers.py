@@ -47,7 +47,8 @@ def on_host(names, number, program, log, before=(), home=None):
     (home := home or log.parent).mkdir(exist_ok=True)
     flags = ["--machines", "2", "--machine-rank", str(number), "--coordinator", "192.0.2.1:7000"]
     launch = jobs.launcher(1, 2, *flags)
-    return jobs.Job(["ip", "netns", "exec", names[number], *before, *launch, *map(str, program)], log, {"HOME": str(home)})
+    command = ["ip", "netns", "exec", names[number], *before, *launch, *map(str, program)]
+    return jobs.Job(command, log, {"HOME": str(home)})
 
 
 def test_two_machines(tmp_path, two_hosts, alone):
