@@ -168,7 +168,8 @@ class Catalog:
 
     def _delete_unless_named(self, shared: Iterable[str]) -> None:
         unnamed = set(shared).difference(*(entry.folders for entry in self._entries.values()))
-        if not unnamed or self._damaged:  # A damaged checkpoint may yet be repaired.
+        # A damaged checkpoint may yet be repaired.
+        if not unnamed or self._damaged or (self.folder / SHARED).is_link():
             return
         try:
             unnamed = unnamed.difference(*(_Entry.of(_read(self._shelf / x)).folders for x in self._shelf.names()))
@@ -178,12 +179,14 @@ class Catalog:
             (self.folder / folder).delete()
 
     def _withdraw(self, step: int) -> None:
-        (self.at(step) / f"deleting{PARTIAL}").mark()
-        (self.at(step) / _manifest.NAME).delete()
+        if not self.at(step).is_link():
+            (self.at(step) / f"deleting{PARTIAL}").mark()
+            (self.at(step) / _manifest.NAME).delete()
         self._delete_draft(self.at(step))
 
     def _delete_draft(self, draft: Location) -> None:
-        for_each(lambda name: (draft / name).delete(), (x for x in draft.names() if not x.endswith(PARTIAL)))
+        if not draft.is_link():
+            for_each(lambda name: (draft / name).delete(), (x for x in draft.names() if not x.endswith(PARTIAL)))
         draft.delete()
 
     def delete_drafts(self) -> None:

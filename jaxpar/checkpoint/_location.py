@@ -100,6 +100,10 @@ class Location(ABC):
         """Runs a request to `database`, again if it fails in a way that may pass."""
         return request()
 
+    def is_link(self) -> bool:
+        """What lies behind a link may be another run's."""
+        return False
+
     def rename(self, target: "Location") -> bool:
         """Returns whether that is possible here."""
         return False
@@ -161,8 +165,11 @@ class OnDisk(Location):
         with contextlib.suppress(FileExistsError), self.path.open("xb") as file:
             file.write(content)
 
+    def is_link(self) -> bool:
+        return self.path.is_symlink()
+
     def delete(self) -> None:
-        if self.path.is_dir():
+        if self.path.is_dir() and not self.is_link():
             shutil.rmtree(self.path, ignore_errors=True)
         else:
             self.path.unlink(missing_ok=True)

@@ -126,6 +126,9 @@ class Store:
         token, same = _agreed(same)
         if score is None and (score := self._scores.get(step)) and any(WEIGHTS + x not in same for x in state.weights):
             score, same = None, self._set_aside(step)
+        if step == self._step and on_first_rank(self._catalog.at(step).is_link):
+            on_first_rank(lambda: str(self._catalog.set_aside(step)))
+            same = set()
         described, fresh = self._assign(arrays, same, {WEIGHTS + name for name in state.frozen}, token)
         with waiting_for(f"the start of the save of step {step}", slow=True):
             shares = {folder: _arrays.copy_to_host(each) for folder, each in fresh.items()}

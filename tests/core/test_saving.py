@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import time
 
@@ -11,7 +12,7 @@ import pytest
 
 import jaxpar
 from jaxpar.checkpoint._location import OnDisk
-from tests.core.test_checkpoints import steps_in
+from tests.core.test_checkpoints import contents, steps_in
 from tests.core.test_reruns import ONES, line
 from tests.toy import Net, assert_close, make_data, make_trainer
 
@@ -196,3 +197,30 @@ def test_a_save_reads_nothing_back_but_small_files(tmp_path, monkeypatch):
     monkeypatch.setattr(OnDisk, "open", lambda file: opened.append(str(file)) or open_file(file))
     line(out=tmp_path).fit(ONES, epochs=3)
     assert opened and not [name for name in opened if "/arrays-" in name]
+
+
+@pytest.mark.parametrize("saves_again", [False, True])
+def test_a_run_changes_nothing_behind_a_link(tmp_path, saves_again):
+    def trainer(name, **options):
+        policy = jaxpar.Checkpoints(keep_latest=1)
+        return make_trainer(Net(width=8192), out=tmp_path / name, trainable="head/bias", checkpoints=policy, **options)
+
+    def halve(model):
+        model.hidden.kernel[...] /= 2
+
+    (first := trainer("a")).fit(data := make_data(16), epochs=1)
+    before = contents(tmp_path / "a" / "checkpoints")
+    (tmp_path / "b" / "checkpoints").mkdir(parents=True)
+    shutil.copy(tmp_path / "a" / "config.json", tmp_path / "b")
+    for name in ("1", "frozen"):
+        (tmp_path / "b" / "checkpoints" / name).symlink_to(tmp_path / "a" / "checkpoints" / name)
+
+    second = trainer("b", after_step=halve)
+    if saves_again:
+        second.set_scalar("lr_scale", 0.5)
+        second.save()
+        assert trainer("b").scalars["lr_scale"] == 0.5
+    second.fit(data, epochs=2)
+    assert steps_in(tmp_path / "b") == [2]
+    assert before.items() <= contents(tmp_path / "a" / "checkpoints").items()
+    assert_close(jaxpar.load_weights(Net(width=8192), tmp_path / "a"), first.model, atol=0)
