@@ -22,6 +22,7 @@ from experiments.cifar.settings import BUILT_IN_TREES, CifarSettings
 from experiments.cifar.tree_files import read_tree
 from experiments.cifar.trees import Tree, tree_nodes
 from experiments.shared.classification import write_class_predictions
+from experiments.shared.config import holds_results
 from experiments.shared.experiment import Experiment, RunLength
 from experiments.shared.holdout import fingerprint, hold_out
 from experiments.shared.normalise import normalise
@@ -136,7 +137,9 @@ class Cifar(Experiment[CifarSettings]):
 
     def checkpoint_options(self) -> dict[str, Any]:
         validated = "val" in self.splits or self.train_and_val_rows[1]
-        return {"best_by": "accuracy", "keep_best": self.settings.keep_best} if validated else {}
+        resumes = self.settings.out is not None and holds_results(self.settings.out)
+        keep_best = self.settings.keep_best or (None if resumes else 10)
+        return {"best_by": "accuracy", "keep_best": keep_best} if validated else {}
 
     def predict(self, trainer: jaxpar.Trainer, folder: Path) -> dict[str, Any]:
         examples = Examples(_split_to_test(find_splits(str(self.settings.data), labelled=False)), classes=None)

@@ -51,8 +51,8 @@ class CifarSettings(Settings):
     """The share of each training target that is spread over all classes."""
     val_fraction: float = 0.1
     """The share of the training images held out to rank checkpoints, if the data has no validation split."""
-    keep_best: int = 10
-    """How many of the checkpoints with the best validation accuracy to keep."""
+    keep_best: int | None = None
+    """How many of the checkpoints with the best validation accuracy to keep (default: as the run did, else 10)."""
 
     def check(self) -> None:
         super().check()

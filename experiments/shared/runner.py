@@ -159,7 +159,7 @@ def _train(name: str, experiment: Experiment[Any], out: str | None) -> dict[str,
         checkpoints=jaxpar.Checkpoints(
             every_steps=settings.save_every_steps,
             every_epochs=settings.save_every_epochs,
-            every_minutes=settings.save_every_minutes,
+            every_minutes=settings.save_every_minutes or jaxpar.Checkpoints.every_minutes,
             **experiment.checkpoint_options(),
         ),
         metadata={"experiment": name, "settings": saved_values(settings), "facts": experiment.facts},

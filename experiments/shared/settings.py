@@ -109,7 +109,7 @@ class Settings:
     save_every_steps: int | None = None
     """Also save a checkpoint every so many steps."""
     save_every_minutes: float | None = None
-    """Also save a checkpoint every so many minutes."""
+    """Also save a checkpoint every so many minutes (default: 10)."""
     checkpoint: Annotated[str | None, tyro.conf.arg(metavar="{best,latest,STEP}")] = None
     """The checkpoint for eval, predict and export; None takes the best, else the latest."""
     predictions: Folder = None

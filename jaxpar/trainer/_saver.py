@@ -1,6 +1,7 @@
 """A trainer's link to its run folder: resuming from it, claiming it, and saving into it when a save is due."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from jaxpar.checkpoint._direction import is_higher_better
 from jaxpar.checkpoint._history import History
 from jaxpar.checkpoint._location import Location
 from jaxpar.checkpoint._log import Log
-from jaxpar.checkpoint._policy import Checkpoints, Score
+from jaxpar.checkpoint._policy import Checkpoints, Score, completed
 from jaxpar.checkpoint._run_folder import write_config
 from jaxpar.checkpoint._store import Restore, Store
 from jaxpar.cluster._group import on_first_rank
@@ -71,14 +72,17 @@ class Saver(NoFolder):
     folder: Location
 
     def __init__(self, folder: Location, policy: Checkpoints, identity: Identity, constants: Mapping[str, Any]) -> None:
-        self.folder, self._policy, self._identity = folder, policy, identity
+        self.folder, self._given = folder, policy
         super().__init__()
-        self._store = Store(folder, policy, constants)
+        with doing("opening the run", patient=True):
+            stored = on_first_rank(lambda: (identity.stored_in(folder, {}) or {"settings": {}})["settings"])
+        self._policy = completed(policy, stored.get("checkpoints", {}))
+        settings = {**identity.settings, "checkpoints": dataclasses.asdict(self._policy)}
+        self._identity = dataclasses.replace(identity, settings=settings)
+        self._store = Store(folder, self._policy, constants)
         self._outputs = Outputs(folder, lambda: self._confirm()) if cluster.rank() == 0 else None
         self._confirm: Confirm = lambda: None
         self._config: dict[str, Any] = {}
-        with doing("opening the run", patient=True):
-            on_first_rank(lambda: bool(identity.stored_in(folder, {})))
         self._newest = max(self._store.steps(), default=None)
         self.has_checkpoint = self._newest is not None
         self._saved_at = time.monotonic()
@@ -170,6 +174,8 @@ class Saver(NoFolder):
 
     def score(self, record: Mapping[str, float], *, expects_validation: bool) -> Score | None:
         validated, policy = any(key.startswith("val/") for key in record), self._policy
+        if not expects_validation and not str(policy.best_by).startswith("train/"):
+            policy = self._given  # A remembered metric may be one that only a validation has.
         if policy.best_by is None:
             key = next((key for key in record if key.startswith("val/") and key.endswith("/loss")), None)
         else:

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import optax
@@ -224,3 +225,32 @@ def test_a_run_changes_nothing_behind_a_link(tmp_path, saves_again):
     assert steps_in(tmp_path / "b") == [2]
     assert before.items() <= contents(tmp_path / "a" / "checkpoints").items()
     assert_close(jaxpar.load_weights(Net(width=8192), tmp_path / "a"), first.model, atol=0)
+
+
+def test_a_run_remembers_what_to_keep_until_it_is_told_otherwise(tmp_path):
+    def fit(epochs, policy=None, val=lambda trainer: {"gain": -abs(trainer.step - 4), "loss": -trainer.step}):
+        line(out=tmp_path, checkpoints=policy).fit(ONES, epochs=epochs, val=val)
+        return steps_in(tmp_path)
+
+    fit(3, jaxpar.Checkpoints(keep_latest=10, keep_best=2, best_by="gain", higher_is_better=True))
+    assert fit(4) == [2, 4, 6, 8]
+    assert fit(5, jaxpar.Checkpoints(every_steps=100), val=None) == [2, 4, 6, 8, 10]
+    assert fit(6, jaxpar.Checkpoints(keep_latest=1)) == [2, 4, 12]
+    assert jaxpar.load_weights({"w": 0.0}, tmp_path)["w"] == pytest.approx(-0.4)
+
+
+def test_a_run_with_no_epochs_is_saved_by_time(tmp_path, monkeypatch):
+    class Killed(Exception):
+        pass
+
+    class FourMinutesAStep(jaxpar.Callback):
+        def on_step(self, trainer, logs):
+            minutes.append(4)
+            if logs["step"] == 8:
+                raise Killed
+
+    minutes = []
+    monkeypatch.setattr("jaxpar.trainer._saver.time", SimpleNamespace(monotonic=lambda: 60 * sum(minutes)))
+    with pytest.raises(Killed):
+        line(out=tmp_path, callbacks=[FourMinutesAStep()]).fit(jaxpar.data.mix([ONES], [1]), steps=100)
+    assert steps_in(tmp_path) == [3, 6]
