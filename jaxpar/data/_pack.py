@@ -25,7 +25,7 @@ from jaxpar.data._lanes import USUAL_LANES, Blocks
 from jaxpar.data._lru import Lru
 from jaxpar.data._mix import Mixture
 from jaxpar.data._native import MapInOrder, Native, SourceError, native, survey, surveyed_once
-from jaxpar.data._sources import Stream, as_source, draws_randomly, read, where_is
+from jaxpar.data._sources import Mapped, Stream, as_source, draws_randomly, read, where_is
 
 _log = logging.getLogger("jaxpar")
 
@@ -146,17 +146,32 @@ class Packed(Native):
         if count and draws_randomly(self._source):
             _log.warning("A map before pack draws the same random numbers in every epoch. Map the rows to vary them.")
 
+        cuts = np.unique(np.r_[edges[edges.searchsorted(np.arange(0, count, _PART))], count]).tolist()
+        measured = []
+
         def run(together: bool) -> list[np.ndarray]:
-            cuts = np.unique(np.r_[edges[edges.searchsorted(np.arange(0, count, _PART))], count]).tolist()
+            measured.append(together)
             parts = list(itertools.starmap(range, itertools.pairwise(cuts)))
             return survey("Measuring documents", self._lengths, parts, map_in_order, together=together)
 
+        def refilled(table: _Table) -> bytes:
+            """A document's length is checked when its row is read, but an empty one is in no row."""
+            if together in measured or not isinstance(self._source, Mapped):
+                return b""
+            parts = [first + np.flatnonzero(table.lengths[first:stop] == 0) for first, stop in itertools.pairwise(cuts)]
+            found = survey("Checking empty documents", self._lengths, parts, map_in_order, together=together)
+            return b"".join(part.tobytes() for part in found) if any(part.any() for part in found) else b""
+
         if files := native(self._source).files():
-            # A map can't be told from another by its code, so it is known by what it makes of a few documents.
+            # A map can't be told from another by its code, so it is known by what it makes of the documents.
             samples = [self._digest(document) for document in _sampled(count)]
-            name = hashlib.sha256(repr((_VERSION, files, vars(self._packer), samples)).encode()).hexdigest()[:32]
+            key = hashlib.sha256(repr((_VERSION, files, vars(self._packer), samples)).encode())
             write = functools.partial(_Table.write, self._packer, edges)
-            table = _Table.open(surveyed_once(f"packs/{name}", run, write, together=together))
+            while True:
+                table = _Table.open(surveyed_once(f"packs/{key.hexdigest()[:32]}", run, write, together=together))
+                if not (lengths := refilled(table)):
+                    break
+                key.update(lengths)
         else:
             table = _Table(_Table.arrays(self._packer, edges, run(together)))
         if blocks and count:
@@ -176,17 +191,17 @@ class Packed(Native):
         except Exception:
             return None
 
-    def _lengths(self, part: range) -> np.ndarray:
+    def _lengths(self, part: range | np.ndarray) -> np.ndarray:
         lengths, failures = np.full(len(part), _UNREADABLE, np.int32), []
         native(self._source).fetch(np.array(part))
         for place, number in enumerate(part):
             try:
-                lengths[place] = len(self._document(number)[0])
+                lengths[place] = len(self._document(int(number))[0])
             except SourceError:
                 raise
             except Exception as error:
                 failures.append(error)
-                if not part.start and len(failures) == min(len(self._source), 100) == place + 1:
+                if not part[0] and len(failures) == min(len(self._source), 100) == place + 1:
                     cause = f"{type(failures[0]).__name__}: {failures[0]}"
                     raise InputError(f"pack can't read any of the first documents. The first gave {cause}") from error
         return lengths

@@ -124,6 +124,23 @@ def test_lengths_are_measured_once_and_a_changed_map_is_noticed(tmp_path):
     assert sum(map(len, pieces_of(packed(rarely)))) == sum(len(rarely(record)) for record in records(0, 500))
 
 
+def test_a_loosened_filter_gives_its_documents_back(tmp_path):
+    write_jsonl(path := tmp_path / "a.jsonl", [{"id": number} for number in range(100)])
+    calls = []
+
+    def packed(left_out):
+        def tokens(record, _):
+            calls.append(record["id"])
+            return np.ones(0 if record["id"] in left_out else 10, np.int32)
+
+        return pack(jaxpar.data.map(shards(path), tokens), 20)
+
+    for left_out, total in [(range(25, 75), 500), (range(40, 50), 900), ((), 1000)]:
+        assert sum(row["tokens"].sum() for row in packed(left_out)) == total
+    calls.clear()
+    assert len(packed(())) == 50 and 20 not in calls
+
+
 def test_a_random_map_before_pack_is_warned_of(caplog):
     assert len(pack(jaxpar.data.map(range(50), lambda _, rng: [1] * rng.integers(1, 9)), 8)[0]["tokens"]) == 8
     assert "same random numbers in every epoch" in caplog.text
