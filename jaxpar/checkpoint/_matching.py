@@ -113,13 +113,24 @@ def to_resume(saved: Described, here: Described) -> dict[str, str]:
 
 
 def to_start(saved: Described, here: Described) -> dict[str, str]:
-    """Weights, their average, and the optimizer's moments with their counts. Schedules begin again."""
+    """Weights, their average, and the optimizer's moments with their counts. Schedules begin again.
+
+    Moments that share a count are taken all or none: under an old count, Adam would take a new weight's zeros for a
+    long history of tiny gradients, and move it several times too far.
+    """
     fitting = (name for name in here if name in saved and saved[name]["shape"] == here[name]["shape"])
     pairs = {name: name for name in fitting if name.startswith((WEIGHTS, EMA))}
-    moments = {name for role, name in _roles(here).items() if f"{WEIGHTS}{role.parameter}" in pairs}
-    found = _optimizer_pairs(saved, here)
-    wanted = moments | _counts_of_moments(here) if moments & found.keys() else set()
-    return pairs | {name: source for name, source in found.items() if name in wanted}
+    parameters, found, counts = shapes_under(WEIGHTS, here), _optimizer_pairs(saved, here), _counts_of_moments(here)
+    states: dict[tuple[str, ...], dict[str, bool]] = {}
+    for name in (name for name in here if name.startswith(OPTIMIZER)):
+        path, parameter = _split(name, parameters)
+        if parameter is not None or name in counts:
+            fits = name in found and (parameter is None or WEIGHTS + parameter in pairs)
+            states.setdefault(tuple(path[:-1]), {})[name] = fits
+    for state in states.values():
+        if all(state.values()) or counts.isdisjoint(state):
+            pairs |= {name: found[name] for name, fits in state.items() if fits}
+    return pairs
 
 
 def is_constant(name: str, names: Collection[str]) -> bool:
