@@ -1,9 +1,11 @@
 """Prediction folders. A row is marked as finished only after it is stored, and marks are per example, so a killed job
-resumes with any batch size on any topology.
+resumes with any batch size on any topology. Each row has a checksum of its input, by which a rerun knows its data.
 """
 
 import json
+import math
 import time
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +26,8 @@ from jaxpar.cluster._group import on_first_rank
 IN_PLACE, IN_PARTS = 1, 2  # The format versions.
 TO_DO, DONE, SKIPPED = range(3)
 _INDEX = "predictions.json"
+_PROBED_ROWS, _PROBED_VALUES = 16, 32
+_ROUNDING = 0.05  # Of an output's largest value. bfloat16 on other hardware stays well within it.
 
 
 @dataclass(frozen=True)
@@ -125,25 +129,50 @@ class PredictionWriter:
             if any(saved[what][key] != ours[key] for key in ours.keys() & saved[what].keys()):
                 raise InputError(f"The predictions in {self._folder} were made with other {what}. Use another folder.")
 
-    def status(self) -> np.ndarray:
-        return self._rows.status() if self._rows else np.zeros(self._length or 0, np.uint8)
+    def marks(self) -> tuple[np.ndarray, np.ndarray]:
+        """On one host, before any writes: each row's status, and its input's checksum or 0 if that isn't known."""
+        if self._rows:
+            return self._rows.status(), self._rows.inputs()
+        return np.zeros(self._length or 0, np.uint8), np.zeros(self._length or 0, np.uint32)
+
+    @property
+    def data_is_the_same(self) -> bool:
+        """Whether that is sure without reading it: it was in memory both times, and compared whole."""
+        data = self._origin["data"]
+        is_whole = data.keys() in ({"length", "arrays"}, {"length", "examples"})
+        return is_whole and bool(self._index) and self._index["origin"]["data"] == data
 
     def check(self, indices: np.ndarray, rows: PyTree, readable: np.ndarray) -> None:
-        """Refuses what `write` would refuse, and writes nothing."""
+        """Refuses the outputs of another function, and writes nothing."""
         if self._index and (outputs := _outputs(rows)) != self._index["outputs"]:
             raise InputError(
                 f"The predict function gives {_summary(outputs)}, but {self._folder} holds "
                 f"{_summary(self._index['outputs'])}. Use another folder."
             )
+        probe = self._index.get("probe", {"indices": []})
+        _, here, there = np.intersect1d(indices[readable], probe["indices"], return_indices=True)
+        for name, values in _probed(rows, np.flatnonzero(readable)[here]).items() if len(here) else ():
+            stored = np.array(probe["values"][name])
+            if np.mean((abs(values - stored[there]) > _ROUNDING * abs(stored).max(initial=0)).any(1)) > 0.5:
+                raise InputError(
+                    f"The predict function gives other values of {name or 'its output'} than {self._folder} holds for "
+                    "the same examples. Use another folder."
+                )
 
-    def write(self, indices: np.ndarray, rows: PyTree, readable: np.ndarray) -> None:
+    def write(self, indices: np.ndarray, rows: PyTree, readable: np.ndarray, inputs: np.ndarray) -> None:
         """All hosts make their first call together, even with no row."""
         self.check(indices, rows, readable)
         leaves = named_leaves(rows)
         if self._rows is None:
-            self._index = on_first_rank(lambda: self._create(_outputs(rows), _outline(rows, iter(range(len(leaves))))))
+            places = np.flatnonzero(readable)[:_PROBED_ROWS]
+            contents = {
+                "outputs": _outputs(rows),
+                "structure": _outline(rows, iter(range(len(leaves)))),
+                "probe": {"indices": indices[places], "values": _probed(rows, places)},
+            }
+            self._index = on_first_rank(lambda: self._create(json.loads(strict_json(contents))))
             self._rows = _rows_of(self._folder, self._index)
-        self._rows.add(indices, leaves, np.where(readable, DONE, SKIPPED).astype(np.uint8))
+        self._rows.add(indices, leaves, np.where(readable, DONE, SKIPPED).astype(np.uint8), inputs)
         if self._rows.is_full or time.monotonic() - self._flushed > self._flush_gap:
             self.flush()
 
@@ -158,10 +187,10 @@ class PredictionWriter:
         if self._index and not self._length:
             self._set_length(self._index, length)
 
-    def _create(self, outputs: dict[str, Any], structure: Any) -> dict[str, Any]:
+    def _create(self, contents: dict[str, Any]) -> dict[str, Any]:
         (self._folder / ".starting").mark()  # Tells a rerun that the files are ours, though the index is missing.
         version = IN_PLACE if isinstance(self._folder, OnDisk) else IN_PARTS
-        index = {"format_version": version, "origin": self._origin, "outputs": outputs, "structure": structure}
+        index = {"format_version": version, "origin": self._origin, **contents}
         self._set_length(index, self._length or 0)
         (self._folder / ".starting").delete()
         return index
@@ -170,6 +199,24 @@ class PredictionWriter:
         index["length"] = length
         _rows_of(self._folder, index).set_length(length)
         (self._folder / _INDEX).write(strict_json(index, indent=2) + "\n")
+
+
+def checksums(batch: PyTree, slots: np.ndarray) -> np.ndarray:
+    """Of these rows of a batch; never 0. Zeros at the end don't count, since a collate function may add any number."""
+    found = [0] * len(slots)
+    for field in jax.tree.leaves(batch):
+        rows = np.asarray(field)
+        found = [zlib.crc32(rows[x].tobytes().rstrip(b"\0") + b"|", crc) for x, crc in zip(slots, found, strict=True)]
+    return np.maximum(np.array(found, np.uint32), 1)
+
+
+def _probed(rows: PyTree, places: np.ndarray) -> dict[str, np.ndarray]:
+    """Some values of these rows. A function can't be told from another by its code, so it is known by its results."""
+    probed = {}
+    for name, leaf in named_leaves(rows).items():
+        flat = leaf[places].reshape(len(places), math.prod(leaf.shape[1:])).real
+        probed[name] = np.nan_to_num(flat[:, :: flat.shape[1] // _PROBED_VALUES + 1].astype(float), posinf=0, neginf=0)
+    return probed
 
 
 def _outputs(rows: PyTree) -> dict[str, Any]:

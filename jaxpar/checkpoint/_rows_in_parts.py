@@ -19,7 +19,7 @@ class RowsInParts:
 
     def __init__(self, folder: Location, outputs: Outputs, length: int) -> None:
         self._rows, self._marks, self._outputs, self._length = folder / "rows", folder / "marks", outputs, length
-        self._waiting: list[tuple[np.ndarray, Mapping[str, np.ndarray], np.ndarray]] = []
+        self._waiting: list[tuple[np.ndarray, Mapping[str, np.ndarray], np.ndarray, np.ndarray]] = []
         self._bytes = 0
 
     def set_length(self, length: int) -> None:
@@ -28,9 +28,9 @@ class RowsInParts:
     def length(self) -> int:
         return self._length
 
-    def add(self, indices: np.ndarray, rows: Mapping[str, np.ndarray], status: np.ndarray) -> None:
+    def add(self, indices: np.ndarray, rows: Mapping[str, np.ndarray], status: np.ndarray, inputs: np.ndarray) -> None:
         if len(indices):
-            self._waiting.append((indices, rows, status))
+            self._waiting.append((indices, rows, status, inputs))
             self._bytes += sum(leaf.nbytes for leaf in rows.values())
 
     @property
@@ -40,32 +40,41 @@ class RowsInParts:
     def flush(self) -> None:
         if not self._waiting:
             return
-        indices, rows, status = zip(*self._waiting, strict=True)
+        indices, rows, status, inputs = zip(*self._waiting, strict=True)
         name, marks = f"{uuid.uuid4().hex}.npz", {"indices": np.concatenate(indices), "status": np.concatenate(status)}
+        marks["inputs"] = np.concatenate(inputs)
         joined = {_key(output): np.concatenate([each[x] for each in rows]) for x, output in self._outputs.items()}
         _write(self._rows / name, joined | marks)
         _write(self._marks / name, marks)
         self._waiting, self._bytes = [], 0
 
     def status(self) -> np.ndarray:
+        """A row that was read at one try and not at another counts as skipped, and is zero."""
+        return self._highest("status", np.uint8)
+
+    def inputs(self) -> np.ndarray:
+        return self._highest("inputs", np.uint32)
+
+    def _highest(self, mark: str, dtype: type) -> np.ndarray:
         parts = for_each(lambda name: _read(self._marks / name), self._marks.names())
-        status = np.zeros(max([self._length, *(part["indices"].max() + 1 for part in parts)]), np.uint8)
-        for part in parts:  # A row that was read at one try and not at another counts as skipped, and is zero.
-            status[part["indices"]] = np.maximum(status[part["indices"]], part["status"])
-        return status
+        found: np.ndarray = np.zeros(max([self._length, *(part["indices"].max() + 1 for part in parts)]), dtype)
+        for part in parts:
+            found[part["indices"]] = np.maximum(found[part["indices"]], part.get(mark, 0))
+        return found
 
     def arrays(self) -> list[np.memmap]:
         """Put together in temporary files, which last as long as the maps."""
-        status = self.status()
+        status, inputs = self.status(), self.inputs()
         with scratch_folder() as scratch:
             whole = RowsInPlace(OnDisk(scratch), self._outputs)
             whole.set_length(self._length)
 
             def copy(name: str) -> None:
                 part = _read(self._rows / name)
-                counts = part["status"] == status[part["indices"]]
+                indices = part["indices"]
+                counts = (part["status"] == status[indices]) & (part.get("inputs", 0) == inputs[indices])
                 rows = {x: part[_key(output)][counts] for x, output in self._outputs.items()}
-                whole.add(part["indices"][counts], rows, part["status"][counts])
+                whole.add(indices[counts], rows, part["status"][counts], inputs[indices[counts]])
 
             for_each(copy, self._marks.names())
             return whole.arrays()

@@ -18,6 +18,7 @@ Outputs = Mapping[str, Mapping[str, Any]]
 """By name, each output's "file", "dtype", and the "shape" of a row."""
 
 _STATUS = {"file": "status.npy", "shape": [], "dtype": "uint8"}
+_INPUTS = {"file": "inputs.npy", "shape": [], "dtype": "uint32"}
 
 
 class RowsInPlace:
@@ -28,7 +29,7 @@ class RowsInPlace:
 
     def __init__(self, folder: Location, outputs: Outputs) -> None:
         self._folder, self._outputs = folder, outputs
-        self._unmarked: list[tuple[np.ndarray, np.ndarray]] = []
+        self._unmarked: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
 
     def _path(self, output: Mapping[str, Any]) -> Path:
         if not isinstance(self._folder, OnDisk):
@@ -37,28 +38,38 @@ class RowsInPlace:
 
     def set_length(self, length: int) -> None:
         """Makes the files, or gives those that have grown their number of rows."""
-        for output in [*self._outputs.values(), _STATUS]:
-            self._path(output).touch()
-            with self._path(output).open("r+b") as file:
-                start = file.write(_header(output, length))
-                file.truncate(start + length * math.prod(output["shape"]) * np.dtype(output["dtype"]).itemsize)
+        for output in [*self._outputs.values(), _INPUTS, _STATUS]:
+            self._resize(output, length)
 
-    def add(self, indices: np.ndarray, rows: Mapping[str, np.ndarray], status: np.ndarray) -> None:
+    def _resize(self, output: Mapping[str, Any], length: int) -> None:
+        self._path(output).touch()
+        with self._path(output).open("r+b") as file:
+            start = file.write(_header(output, length))
+            file.truncate(start + length * math.prod(output["shape"]) * np.dtype(output["dtype"]).itemsize)
+
+    def add(self, indices: np.ndarray, rows: Mapping[str, np.ndarray], status: np.ndarray, inputs: np.ndarray) -> None:
         for name, leaf in rows.items():
             self._write_rows(self._outputs[name], indices, leaf)
-        self._unmarked.append((indices, status))
+        self._unmarked.append((indices, status, inputs))
 
     def flush(self) -> None:
         if self._unmarked:
             for output in self._outputs.values():
                 with self._path(output).open("r+b") as file:
                     os.fsync(file.fileno())
-            self._write_rows(_STATUS, *map(np.concatenate, zip(*self._unmarked, strict=True)))
+            indices, status, inputs = map(np.concatenate, zip(*self._unmarked, strict=True))
+            self._write_rows(_INPUTS, indices, inputs)
+            self._write_rows(_STATUS, indices, status)
         self._unmarked = []
 
     def status(self) -> np.ndarray:
         """Of all rows written so far, also where the header doesn't count them yet."""
         return np.frombuffer((self._folder / "status.npy").read(), np.uint8, offset=self._open(_STATUS).offset)
+
+    def inputs(self) -> np.ndarray:
+        """For one host, before any writes: it gives the file as many rows as `status` has."""
+        self._resize(_INPUTS, len(self.status()))
+        return np.load(self._path(_INPUTS))
 
     def length(self) -> int:
         return len(self._open(_STATUS))

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -17,7 +16,15 @@ from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, fingerprint, named_leaves
 from jaxpar.checkpoint._claim import claimed_by_all
 from jaxpar.checkpoint._location import Location
-from jaxpar.checkpoint._predictions import SKIPPED, TO_DO, Predictions, PredictionWriter, load_predictions
+from jaxpar.checkpoint._predictions import (
+    DONE,
+    SKIPPED,
+    TO_DO,
+    Predictions,
+    PredictionWriter,
+    checksums,
+    load_predictions,
+)
 from jaxpar.cluster._agreement import agree, agree_on_batch
 from jaxpar.cluster._group import on_first_rank
 from jaxpar.data._feed import agree_on_examples
@@ -35,9 +42,7 @@ from jaxpar.trainer._engine import Engine
 from jaxpar.trainer._queue import InFlight
 from jaxpar.trainer._tolerance import Unreadable, warn_of_non_finite_score
 
-Sink = Callable[[np.ndarray, PyTree, np.ndarray], None]
-
-_log = logging.getLogger("jaxpar")
+Sink = Callable[[Loaded, np.ndarray, PyTree, np.ndarray], None]
 
 
 class Pass:
@@ -73,7 +78,7 @@ class Pass:
         length = self._schedule.length
         pieces = []  # Of an iterable, whose length shows only at its end.
 
-        def keep(indices: np.ndarray, rows: PyTree, _: np.ndarray) -> None:
+        def keep(loaded: Loaded, indices: np.ndarray, rows: PyTree, readable: np.ndarray) -> None:
             nonlocal arrays
             if length is None:
                 pieces.append(rows)
@@ -92,39 +97,59 @@ class Pass:
         plans = self._schedule.single_pass()
         first = last = next(plans)
 
-        def unfinished(status: np.ndarray) -> Iterator[Plan]:
+        def is_unfinished(plan: Plan) -> bool:
+            return bool(plan.indices.max() >= len(status) or (status[plan.indices] == TO_DO).any())
+
+        def to_load() -> Iterator[Plan]:
             nonlocal last
             for last in itertools.chain([first], plans):
-                if last.indices.max() >= len(status) or (status[last.indices] == TO_DO).any():
+                if last is first or not is_same or is_unfinished(last):
                     yield last
+
+        def needs_step(loaded: Loaded) -> bool:
+            """Refuses other inputs. The first step is always taken, to tell whether the function is the same."""
+            for index, checksum in self._inputs_of(loaded).items() if compares else ():
+                if index < len(inputs) and inputs[index] not in (0, checksum):
+                    raise InputError(
+                        f"The predictions in {folder} were made with other data: example {index} has changed. Use "
+                        "another folder. If a collate function pads with anything but zeros at the end, the batches "
+                        "must be the same as before."
+                    )
+            return loaded.plan is first or is_unfinished(loaded.plan)
+
+        def store(loaded: Loaded, indices: np.ndarray, rows: PyTree, readable: np.ndarray) -> None:
+            if is_unfinished(loaded.plan):
+                found = self._inputs_of(loaded)
+                writer.write(indices, rows, readable, np.array([found.get(x, 0) for x in indices.tolist()], np.uint32))
+            else:
+                writer.check(indices, rows, readable)
 
         with claimed_by_all(folder):
             with doing("opening the prediction folder", patient=True):
                 data = on_first_rank(lambda: self._fingerprint(first))
                 origin = {"weights": {"all": fingerprint(weights)}, "data": data, "seed or precision": settings}
                 writer = PredictionWriter(folder, self._schedule.length, origin)
-                status = on_first_rank(writer.status)
+                (status, inputs), is_same = on_first_rank(writer.marks), writer.data_is_the_same
             self.unreadable.add(
                 {int(i): f"Example {i} couldn't be read earlier" for i in np.flatnonzero(status == SKIPPED)}
             )
-            if status.any() and not data.keys() & {"arrays", "examples", "files"}:
-                _log.warning(
-                    "%s already holds %d rows, which are kept. The data was compared by %d example(s) only, so if "
-                    "others have changed, use another folder.",
-                    *(folder, np.count_nonzero(status), len(data) - 1),
-                )
-            done = int(np.count_nonzero(status)) // self._schedule.batch_size
+            compares = not is_same and bool(inputs.any())
+            if not is_same:  # Nothing shows what such a row was made from.
+                status = np.where((status == DONE) & (inputs == 0), TO_DO, status)
+            done = max(int(np.count_nonzero(status)) // self._schedule.batch_size - 1, 0) if is_same else 0
             try:
-                left = unfinished(status)
-                if following := next(left, None):
-                    self._predict(state, fn, itertools.chain([following], left), done, writer.write, own=True)
-                else:  # One step tells whether a finished folder holds outputs of this function's names and shapes.
-                    self._predict(state, fn, [first], done, writer.check, own=True)
+                self._predict(state, fn, to_load(), done, store, own=True, needs_step=needs_step)
             finally:
                 writer.flush()
             cluster.barrier()
             on_first_rank(lambda: writer.finish(int(last.indices[-1]) + 1))
         return load_predictions(folder)
+
+    def _inputs_of(self, loaded: Loaded) -> dict[int, int]:
+        """The checksums of this host's readable examples, by index."""
+        plan, slots = loaded.plan, np.flatnonzero(loaded.batch.valid)
+        rows = self._engine.placement.host_slots(len(plan.indices), plan.padded_rows)[1][slots]
+        return dict(zip(plan.indices[rows].tolist(), checksums(loaded.batch.data, slots).tolist(), strict=True))
 
     def _fingerprint(self, first: Plan) -> dict[str, str]:
         if first.examples is None:
@@ -132,7 +157,15 @@ class Pass:
         return {"length": "unknown", "first example": digest(first.examples[0])}
 
     def _predict(
-        self, state: TrainState, fn: Callable[..., Any], plans: Iterable[Plan], done: int, sink: Sink, *, own: bool
+        self,
+        state: TrainState,
+        fn: Callable[..., Any],
+        plans: Iterable[Plan],
+        done: int,
+        sink: Sink,
+        *,
+        own: bool,
+        needs_step: Callable[[Loaded], bool] = lambda _: True,
     ) -> None:
         """With `own`, each host's sink gets only the rows of its devices."""
         first_forms: dict[str, str] = {}
@@ -152,10 +185,12 @@ class Pass:
                     )
             for output in jax.tree.leaves(outputs):
                 output[~readable] = 0
-            sink(indices, outputs, readable)
+            sink(loaded, indices, outputs, readable)
 
         step, call = self._engine.steps.predict(fn)
-        self._run("predict", lambda batch: step(state, batch, np.uint32(self._seed)), [call], plans, done, unpad)
+        self._run(
+            "predict", lambda batch: step(state, batch, np.uint32(self._seed)), [call], plans, done, unpad, needs_step
+        )
 
     def _run(
         self,
@@ -165,6 +200,7 @@ class Pass:
         plans: Iterable[Plan],
         done: int,
         read: Callable[[Loaded, Any], None],
+        needs_step: Callable[[Loaded], bool] = lambda _: True,
     ) -> None:
         what = f"a step of {label}"
         batches = self._engine.loader(self._source, self._schedule, self._collate, self._seed).batches(plans)
@@ -180,6 +216,9 @@ class Pass:
             running = InFlight(what, finished)
             for number, loaded in enumerate(batches):
                 self.unreadable.add(loaded.unreadable)
+                if not needs_step(loaded):
+                    progress.advance(len(loaded.plan.indices))
+                    continue
                 self._engine.check_values(calls, loaded)
                 if number == 0:
                     agree_on_examples(loaded.plan)

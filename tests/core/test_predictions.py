@@ -65,7 +65,7 @@ def test_an_interrupted_job_resumes_with_another_batch_size(tmp_path):
     np.testing.assert_allclose(
         trainer.predict(data, logits_of, out=tmp_path).arrays, trainer.model(DATA["x"]), atol=1e-6
     )
-    assert data.reads < 50
+    assert data.reads < 60
 
 
 def test_a_folder_from_other_weights_data_or_outputs_is_refused(tmp_path):
@@ -92,3 +92,42 @@ def test_streaming_holds_only_a_few_batches(tmp_path):
     tracemalloc.stop()
     assert peak < stored.arrays.nbytes / 10
     assert np.array_equal(stored.arrays[:, ::2000], data["x"])
+
+
+def test_a_folder_is_refused_once_one_row_of_an_npy_has_changed(tmp_path):
+    def predict():
+        data = jaxpar.data.shards(tmp_path / "a.npy")
+        return make_trainer(batch_size=1000).predict(
+            data, lambda _, batch: batch["tokens"].sum(1), out=tmp_path / "out"
+        )
+
+    np.save(tmp_path / "a.npy", tokens := np.ones((5000, 64), np.int32))
+    assert set(predict().arrays) == set(predict().arrays) == {64}
+    tokens[1234, 5] = 7
+    np.save(tmp_path / "a.npy", tokens)
+    with pytest.raises(jaxpar.InputError, match="example 1234 has changed"):
+        predict()
+
+
+def test_another_function_with_outputs_of_the_same_shape_is_refused(tmp_path):
+    trainer = make_trainer()
+    trainer.predict(DATA, logits_of, out=tmp_path)
+    with pytest.raises(jaxpar.InputError, match="other values"):
+        trainer.predict(DATA, lambda model, batch: jax.nn.softmax(model(batch["x"])), out=tmp_path)
+    np.testing.assert_allclose(jaxpar.load_predictions(tmp_path).arrays, trainer.model(DATA["x"]), atol=1e-6)
+
+
+def test_collated_lazy_data_resumes_in_other_batches_and_keeps_its_rows(tmp_path):
+    def predict(batch_size):
+        data = jaxpar.data.map(range(12), lambda number, _: np.ones(number + 1, np.float32))
+        collate = lambda rows: np.stack([np.pad(row, (0, len(rows[-1]) - len(row))) for row in rows])  # noqa: E731
+        trainer = make_trainer(batch_size=batch_size, devices=2)
+        return trainer.predict(data, lambda _, batch: batch.sum(1), out=tmp_path, collate=collate).arrays.tolist()
+
+    predict(6)
+    # As if killed before the last row. Row 7 is marked, to show whether it is computed again.
+    np.load(tmp_path / "status.npy", mmap_mode="r+")[11] = 0
+    np.load(tmp_path / "output-0.npy", mmap_mode="r+")[[7, 11]] = -1
+    assert predict(4) == [1, 2, 3, 4, 5, 6, 7, -1, 9, 10, 11, 12]
+    (tmp_path / "inputs.npy").unlink()
+    assert predict(4) == list(range(1, 13))

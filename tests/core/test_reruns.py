@@ -91,17 +91,17 @@ class Lazy:
         return {"x": np.float32(-1 if index in self.changed else index)}
 
 
-def test_predictions_are_not_reused_for_lazy_data_that_has_changed(tmp_path, said):
+@pytest.mark.parametrize("kind", [lambda data: data, lambda data: (data[index] for index in range(len(data)))])
+def test_predictions_are_not_reused_for_lazy_data_that_has_changed(tmp_path, kind):
     trainer = make_trainer({"w": np.float32(1)}, None, slope, batch_size=250)
-    trainer.predict(Lazy(), slope, out=tmp_path)
-    with pytest.raises(jaxpar.InputError, match="made with other data"):
-        trainer.predict(Lazy(range(3, 500)), slope, out=tmp_path)
-    assert not said
-    trainer.predict(Lazy([7]), slope, out=tmp_path)
-    assert "if others have changed, use another folder" in said[0]
+    trainer.predict(kind(Lazy()), slope, out=tmp_path)
+    for changed in (range(3, 500), [307]):
+        with pytest.raises(jaxpar.InputError, match="made with other data"):
+            trainer.predict(kind(Lazy(changed)), slope, out=tmp_path)
+    assert trainer.predict(kind(Lazy()), slope, out=tmp_path).arrays.tolist() == list(range(500))
 
 
-def test_a_new_run_starts_from_anothers_weights_average_and_moments(tmp_path, said):
+def test_a_new_run_starts_from_anothers_weights_and_average(tmp_path, said):
     first = make_trainer(optimizer=optax.adam(0.01), out=tmp_path / "first", ema=jaxpar.Ema(0.5))
     first.fit(make_data(32), steps=3)
 
@@ -116,14 +116,28 @@ def test_a_new_run_starts_from_anothers_weights_average_and_moments(tmp_path, sa
     assert trainer.step == 0
     assert_close(weights(trainer.model), weights(first.model) | new_head, atol=0)
     assert_close(weights(trainer.ema_model), weights(first.ema_model) | new_head, atol=0)
-    old, new = (optax.tree.get(each.state.opt_state, "nu") for each in (first, trainer))
-    np.testing.assert_array_equal(new["hidden"]["kernel"][...], old["hidden"]["kernel"][...])
-    assert not np.any(new["head"]["kernel"][...])
     assert len(said) == 1 and "head/kernel has shape (8, 3) in the run and (8, 5) here" in said[0]
 
     trainer.fit(make_data(25, seed=1), steps=2)
     (tmp_path / "first").rename(tmp_path / "gone")
     assert_close(second()[1].model, trainer.model, atol=0)
+
+
+def test_a_new_head_moves_at_adams_own_pace(tmp_path):
+    def trainer(head, optimizer, **options):
+        model = {"body": np.zeros(1, np.float32), "head": np.zeros(head, np.float32)}
+        return make_trainer(
+            model, optimizer, lambda w, batch: (w["body"].sum() + w["head"].sum()) * batch["x"], **options
+        )
+
+    trainer(2, optax.adam(0.01), out=tmp_path / "adam").fit({"x": np.ones(800, np.float32)}, steps=50)
+    assert optax.tree.get(trainer(2, optax.adam(0.01), start_from=tmp_path / "adam").state.opt_state, "count") == 50
+    (second := trainer(3, optax.adam(0.01), start_from=tmp_path / "adam")).fit(ONES, steps=10)
+    assert_close(second.model, {"body": np.float32([-0.6]), "head": np.float32([-0.1] * 3)})
+
+    trainer(2, optax.sgd(0.1, 0.5), out=tmp_path / "sgd").fit(ONES, steps=2)
+    state = trainer(3, optax.sgd(0.1, 0.5), start_from=tmp_path / "sgd").state.opt_state
+    assert_close(optax.tree.get(state, "trace"), {"body": np.float32([1.5]), "head": np.zeros(3, np.float32)})
 
 
 def test_start_from_takes_one_checkpoint_and_refuses_what_has_nothing_for_it(tmp_path):
