@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxpar
 from experiments.shared.holdout import fingerprint
-from experiments.shared.sharded import shard_splits
+from experiments.shared.sharded import report_unread, shard_splits
 from experiments.shared.tables import read_table
 from experiments.shared.text_files import read_text
 
@@ -27,9 +27,7 @@ class Corpus:
 
     def __init__(self, location: str, column: str | None, val: str | None = None, encoding: str | None = None) -> None:
         self._location, self._column, self._encoding = location, column, encoding
-        # Beside other files, one in JSON is rather their description.
-        found = (shard_splits(location, suffixes, val) for suffixes in (_SHARDS, _WHOLE[:-1], _WHOLE))
-        self._files = next(filter(None, found), {})
+        self._files = shard_splits(location, _SHARDS + _WHOLE, val)
         if not self._files:
             raise jaxpar.InputError(f"{location} is not, and holds no, file ending in {', '.join(_SHARDS + _WHOLE)}.")
 
@@ -70,7 +68,16 @@ class Corpus:
 
     def _open(self, files: Any) -> Any:
         names = files if isinstance(files, list) else [files]
-        if str(names[0]).lower().endswith(_WHOLE):
+        # Beside other files, one in JSON is rather their description.
+        notes = [name for name in names if str(name).lower().endswith(".json")]
+        if 0 < len(notes) < len(names):
+            report_unread(notes, self._location)
+            files = names = [name for name in names if name not in notes]
+        whole = [name for name in names if str(name).lower().endswith(_WHOLE)]
+        if 0 < len(whole) < len(names):
+            shard = next(name for name in names if name not in whole)
+            raise jaxpar.InputError(f"{whole[0]} and {shard} are of one split but differ in format. Keep one format.")
+        if whole:
             found: Any = [{"text": text} for name in names for text in self._texts(jaxpar.cluster.fetch(name))]
         else:
             found = jaxpar.data.shards(files)

@@ -12,12 +12,12 @@ import jaxpar
 from experiments.shared.class_folders import subfolders, visible_entries
 from experiments.shared.config import holds_results
 from experiments.shared.settings import flag
-from experiments.shared.sharded import SPLIT_WORDS, is_pattern
+from experiments.shared.sharded import SPLIT_WORDS, by_split, files_below, has_suffix, is_pattern, shard_splits
 from experiments.shared.tables import TABLE_SUFFIXES
 from experiments.text import labels
 from experiments.text.cache import Tokenised
 from experiments.text.settings import TextSettings
-from experiments.text.sharded import TableFile, find_shards
+from experiments.text.sharded import SHARD_SUFFIXES, Shards, TableFile
 
 log = logging.getLogger("jaxpar.experiments")
 
@@ -25,37 +25,59 @@ _ROW_MULTIPLE = 4  # Not the device count, on which a step's examples must not d
 
 
 def find_tables(location: str, val: str | None) -> Mapping[str, TableFile]:
-    """By split. A folder's own tables go before any shards beside them."""
+    """By split. A lone file counts as the training split."""
     root = Path(location) if is_pattern(location) else jaxpar.cluster.fetch(location)
-    has_tables = root.is_dir() and any(re.match(r"[^\d]+\.(tsv|csv|jsonl)$", entry.name) for entry in root.iterdir())
-    if not has_tables and (shards := find_shards(location if is_pattern(location) else root, val)):
-        return shards
-    if val:
+    if root.is_dir():
+        found = find_files(root)
+    else:
+        shards = shard_splits(location if is_pattern(location) else str(root), SHARD_SUFFIXES)
+        found = {"train": Shards(shards["train"]) if shards else root}
+    if val and not any(isinstance(each, Shards) for each in found.values()):
         raise jaxpar.InputError(f"--val-data is for shards, but {location} holds none. Put a dev file in its folder.")
-    return find_files(root)
+    found |= {"val": Shards(val)} if val else {}
+    return {split: found[split] for split in SPLIT_WORDS if split in found}
 
 
-def find_files(root: Path) -> dict[str, Path]:
-    """By split, the files named like `train.tsv` or `dev_matched.tsv`. A lone file counts as the training split."""
-    if not root.is_dir():
-        return {"train": root}
+def find_files(root: Path) -> dict[str, TableFile]:
+    """By split: the folder's own tables, named like `train.tsv` or `dev_matched.tsv`, and the shards at any depth."""
     tables = [entry for entry in visible_entries(root) if entry.suffix.lower() in TABLE_SUFFIXES and entry.is_file()]
-    found: dict[str, Path] = {}
-    for split, words in SPLIT_WORDS.items():
-        named = [file for file in tables if set(re.split(r"[^a-z]+", file.stem.lower())).intersection(words)]
-        if named := [file for file in named if file not in found.values()]:
-            found[split] = min(named, key=lambda file: len(file.stem))
-            if others := [file.name for file in named if file != found[split]]:
-                log.warning("Only %s is read for %s, not %s.", found[split], split, ", ".join(others))
-    tables = [file for file in tables if file.stem.lower() not in ("readme", "license")]
-    if found or len(tables) == 1:
-        return found or {"train": tables[0]}
-    if not tables and len(below := subfolders(root)) == 1:
+    lines = files_below(root, (".jsonl",))
+    are_numbered = len(set(map(_unnumbered, lines))) < len(lines)
+    files = sorted({*tables, *files_below(root, SHARD_SUFFIXES), *(lines if are_numbered else ())})
+    if not (splits := by_split(files, root)) and len(below := subfolders(root)) == 1:
         return find_files(below[0])
-    raise jaxpar.InputError(
-        f"{root} has no table named train, dev or test (ending in {', '.join(TABLE_SUFFIXES)}). "
-        "Rename the files, or give one of them as --data."
-    )
+    if not splits:
+        raise jaxpar.InputError(
+            f"{root} has no table named train, dev or test (ending in {', '.join(TABLE_SUFFIXES)}). "
+            "Rename the files, or give one of them as --data."
+        )
+    return {split: _table_of(split, splits[split], are_numbered) for split in SPLIT_WORDS if split in splits}
+
+
+def _table_of(split: str, files: list[Path], lines_are_shards: bool) -> TableFile:
+    tables = [file for file in files if not has_suffix(file.name, SHARD_SUFFIXES)]
+    lines = [file for file in tables if file.suffix.lower() == ".jsonl"]
+    if not tables or (lines_are_shards and lines == files and len(set(map(_unnumbered, lines))) == 1):
+        return Shards(files)
+    chosen = min(tables, key=lambda file: len(file.stem))
+    others = [file for file in files if file != chosen]
+    # Beside `train.tsv`, a file of another kind is its source or its copy. One of its own kind is more data.
+    if (
+        split == "train"
+        and others
+        and (chosen.stem.lower() != "train" or any(x.suffix == chosen.suffix for x in others))
+    ):
+        raise jaxpar.InputError(
+            f"{chosen} and {others[0].name} could both be the training table. Join them into one table named train, "
+            "or give one of them as --data."
+        )
+    if others:
+        log.warning("Only %s is read for %s, not %s.", chosen, split, ", ".join(file.name for file in others))
+    return chosen
+
+
+def _unnumbered(file: Path) -> str:
+    return re.sub(r"\d+", "", str(file))
 
 
 class Example(NamedTuple):

@@ -1,7 +1,6 @@
 """Shards as one table."""
 
 import hashlib
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +9,9 @@ import numpy as np
 
 import jaxpar
 from experiments.shared.delimited import Row
-from experiments.shared.sharded import is_pattern, shard_splits
 from experiments.shared.tables import Table
 
-_SUFFIXES = (".parquet", ".jsonl.gz", ".tfrecord", ".array_record")
+SHARD_SUFFIXES = (".parquet", ".jsonl.gz", ".tfrecord", ".array_record")
 
 
 class Shards:
@@ -54,13 +52,3 @@ TableFile = Path | Shards
 def _cell(value: Any) -> Any:
     value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
     return value.decode(errors="replace") if isinstance(value, bytes) else value
-
-
-def find_shards(location: str | Path, val: str | None) -> dict[str, Shards]:
-    """By split. JSON Lines files are shards if a glob names them, or if they differ only in their numbers."""
-    found = shard_splits(str(location), _SUFFIXES, val)
-    if not found and not is_pattern(str(location)) and Path(location).is_dir():
-        lines = shard_splits(str(location), (".jsonl",), val)
-        train = lines.get("train", [])
-        found = lines if len(train) > 1 and len({re.sub(r"\d+", "", str(file)) for file in train}) == 1 else {}
-    return {split: Shards(found[split]) for split in ("train", "val", "test") if split in found}
