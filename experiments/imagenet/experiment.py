@@ -64,8 +64,11 @@ class Imagenet(VisionExperiment[ImagenetSettings]):
 
     def find_facts(self) -> dict[str, Any]:
         if self.shards:
-            if not self.shards.validates:
-                log.warning("With no --val-data, nothing is validated, and the final metrics may be of training data.")
+            if not self.shards.has_held_out:
+                raise jaxpar.InputError(
+                    f"{self.settings.data} has only training shards, so the final metrics would be of training data. "
+                    "Give --val-data."
+                )
             count = self.settings.classes or self.shards.count_classes()
             return {"classes": [str(number) for number in range(count)], **self.backbone_facts()}
         train = self.splits["train"]

@@ -32,6 +32,7 @@ class Records:
 
     def __init__(self, files: Mapping[str, Any]) -> None:
         self._files, self.validates = files, "val" in files
+        self.has_held_out = list(files) != ["train"]
 
     def _open(self, *splits: str) -> Any:
         if not (present := [split for split in splits if split in self._files]):

@@ -127,9 +127,12 @@ class Partseg(Experiment[PartsegSettings]):
     def train_data(self) -> Any:
         settings = self.settings
         if seen := {shape.file for shape in self.train_shapes} & {shape.file for shape in self.test_shapes}:
-            log.warning(f"{len(seen)} test shapes are training shapes too, so the test score will be too high.")
+            raise jaxpar.InputError(
+                f"{len(seen)} test shapes are training shapes too, such as {min(str(file.points) for file in seen)}, "
+                "so the test score would be too high. Remove them from one of the lists."
+            )
         if settings.model == "pointnet" and min(settings.batch_size // settings.accumulate, len(self.train_shapes)) < 2:
-            log.warning(
+            raise jaxpar.InputError(
                 "PointNet's transform nets normalise across shapes, which fails on one shape at a time. "
                 "Raise --batch-size, lower --accumulate, or use PointNet++."
             )

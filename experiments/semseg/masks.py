@@ -91,6 +91,12 @@ def find_classes(masks: Sequence[Path], class_list: Path | None, settings: Semse
     if len(labels) < 2 or not present:
         fault = "Every pixel of the training masks is ignored" if len(labels) >= 2 else "Training needs two classes"
         raise jaxpar.InputError(f"{fault}. Check --ignore-label ({settings.ignore_label}), --classes and --remap.")
+    if has_ignored and len(present) == 1:
+        other = next(label for label in labels if label not in present)
+        raise jaxpar.InputError(
+            f"The training masks hold one class and {settings.ignore_label}, which is ignored, so any model would "
+            f"score as perfect. If it marks a class, give --remap {settings.ignore_label}={other}."
+        )
     _warn_of_absent([label for label in labels if label not in present], has_ignored, settings.ignore_label)
     classes = {label: names.get(label, str(label)) for label in labels}
     if len(set(classes.values())) < len(classes):

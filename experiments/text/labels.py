@@ -64,8 +64,13 @@ def check_training_labels(first_lines: Mapping[str, int], counts: Sequence[int],
             f"{file} has {len(labels)} different labels in {examples} examples ({listed(labels)}), which can't be "
             "classes. Give the right column as --label-column."
         )
-    if len({label.casefold() for label in labels}) < len(labels):
-        log.warning("Labels in %s differ only in letter case, and count as separate classes: %s.", file, listed(labels))
+    spellings: dict[str, str] = {}
+    for label in labels:
+        if (first := spellings.setdefault(label.casefold(), label)) != label:
+            raise jaxpar.InputError(
+                f"The labels {listed([first, label])} in {file} differ only in letter case (see line "
+                f"{first_lines[label]}). Spell them alike if they are one class, and else give one another name."
+            )
     if lone := [label for label, count in zip(labels, counts, strict=True) if count == 1]:
         log.warning(
             "In %s, only one example has the label %s (see line %d). Is it a typing mistake, or a row of totals?",

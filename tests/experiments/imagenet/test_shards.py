@@ -54,3 +54,7 @@ def test_training_on_a_glob_with_processes_then_eval_and_predict(data, capsys):
     assert run(capsys, "imagenet", "eval", *out, "--data", data / "parquet") == pytest.approx(trained)
     assert run(capsys, "imagenet", "predict", *out)["examples"] == 4
     assert ".tar, byte" in refusal(capsys, *train, "--classes", 1)
+
+
+def test_scores_on_the_training_shards_do_not_pass_for_test_metrics(data, capsys):
+    assert "Give --val-data" in refusal(capsys, "imagenet", "--data", data / "tar/train-*.tar", *TINY)

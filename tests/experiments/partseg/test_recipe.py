@@ -88,12 +88,18 @@ def test_bad_settings_name_their_flag(settings):
         PartsegSettings(**{"data": "shapes"} | settings).check()
 
 
-def test_pointnet_warns_of_one_shape_at_a_time(tmp_path, caplog):
-    data = str(write_dataset(tmp_path))
+def test_pointnet_refuses_one_shape_at_a_time(tmp_path):
+    settings = {"data": str(write_dataset(tmp_path)), "model": "pointnet", "batch_size": 4}
+    Partseg(PartsegSettings(**settings, accumulate=2)).train_data()
+    with pytest.raises(jaxpar.InputError, match="one shape at a time"):
+        Partseg(PartsegSettings(**settings, accumulate=4)).train_data()
 
-    for accumulate, warns in ((2, False), (4, True)):
-        Partseg(PartsegSettings(data=data, model="pointnet", batch_size=4, accumulate=accumulate)).train_data()
-        assert ("one shape at a time" in caplog.text) == warns
+
+def test_a_test_shape_that_is_trained_on_is_refused(tmp_path):
+    lists = write_dataset(tmp_path) / "train_test_split"
+    (lists / "shuffled_test_file_list.json").write_text((lists / "shuffled_train_file_list.json").read_text())
+    with pytest.raises(jaxpar.InputError, match="training shapes too"):
+        Partseg(PartsegSettings(data=str(tmp_path))).train_data()
 
 
 def assert_shapes_stay_on_their_devices(trainer, data, points):

@@ -50,12 +50,10 @@ def test_masks_that_hold_no_labels_are_refused(tmp_path, name, image, cause):
 
 
 @pytest.mark.parametrize("classes", [None, 2])
-def test_black_and_white_masks_get_a_warning_whose_advice_works(tmp_path, caplog, classes):
+def test_black_and_white_masks_are_refused_with_advice_that_works(tmp_path, caplog, classes):
     root = write_set(tmp_path, {"train": 1, "val": 1}, values=(0, 255))
-    assert experiment(root, classes=classes).facts["labels"] == [0, 1]
-    assert "Class 1 never occurs" in caplog.text and "--remap 255=1" in caplog.text
-
-    caplog.clear()
+    with pytest.raises(jaxpar.InputError, match="--remap 255=1"):
+        experiment(root, classes=classes)
     assert set(experiment(root, classes=classes, remap=("255=1",)).train_data()[0]["mask"].flat) == {0, 1}
     assert "never" not in caplog.text
 

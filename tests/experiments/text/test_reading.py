@@ -180,9 +180,10 @@ def test_a_glue_folder_is_found_and_its_unlabelled_test_set_is_not_scored(tmp_pa
 
 
 def test_labels_that_look_like_slips_are_pointed_out(tmp_path, weights, caplog):
-    experiment(write_tsv(tmp_path / "all.tsv", [*reviews(4), ("good", "Positive")]), weights)
-    assert "differ only in letter case" in caplog.text
-    assert "only one example has the label 'Positive' (see line 6)" in caplog.text
+    with pytest.raises(jaxpar.InputError, match=r"differ only in letter case \(see line 6"):
+        experiment(write_tsv(tmp_path / "case.tsv", [*reviews(4), ("good", "Positive")]), weights)
+    experiment(write_tsv(tmp_path / "all.tsv", [*reviews(4), ("good", "postive")]), weights)
+    assert "only one example has the label 'postive' (see line 6)" in caplog.text
 
 
 def test_the_encoding_flag_is_obeyed_and_keys_the_cache(tmp_path, weights):
