@@ -15,9 +15,10 @@ import jaxpar
 from jaxpar.__main__ import main
 from jaxpar.checkpoint import _bucket, _log
 from jaxpar.checkpoint._location import Location
+from jaxpar.checkpoint._rows_in_parts import _read, _write
 from jaxpar.report._records import MetricsFile
 from tests.buckets.servers import BUCKET
-from tests.core.test_reruns import ONES, line
+from tests.core.test_reruns import ONES, Lazy, line, slope
 from tests.experiments.shared import commands
 from tests.toy import Net, assert_close, logits_of, make_data, make_trainer, weights
 
@@ -66,6 +67,19 @@ def test_everything_that_takes_a_folder_takes_a_bucket(cloud, request, tmp_path,
     trainer.fit(data, steps=7, log_every=1)
     assert logged_steps(run) == list(range(1, 8))
     assert (Location.of(run) / "checkpoints" / "set-aside").names() == ["9.1"]
+
+
+def test_rows_in_a_bucket_are_checked_against_their_inputs_or_else_made_again(gcs):
+    def predict(data):
+        return make_trainer({"w": np.float32(1)}, None, slope, batch_size=250).predict(data, slope, out=gcs).arrays
+
+    predict(Lazy())
+    with pytest.raises(jaxpar.InputError, match="example 307 has changed"):
+        predict(Lazy([307]))
+    for folder in (Location.of(gcs) / "rows", Location.of(gcs) / "marks"):
+        for name in folder.names():
+            _write(folder / name, {key: x for key, x in _read(folder / name).items() if key != "inputs"})
+    assert predict(Lazy([307])).tolist() == [*range(307), -1, *range(308, 500)]
 
 
 def test_an_experiment_trains_resumes_and_evaluates_in_a_bucket(s3, tmp_path, monkeypatch, capsys):

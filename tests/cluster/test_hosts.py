@@ -99,13 +99,14 @@ def test_a_killed_prediction_resumes_on_another_topology(tmp_path, batch_size, b
     marked = np.load(tmp_path / "predictions" / "status.npy") > 0
     assert 0 < marked.sum() <= 16_355
     finished = int(marked.argmin())  # Each host marks its own rows, and a step that is half marked is taken again.
+    np.load(tmp_path / "predictions" / "output-0.npy", mmap_mode="r+")[finished // 2] = 7  # To show that it is kept.
     ranks = jobs.run("predict", tmp_path, *after, batch_size=batch_size)
 
     model = Net()
     model.eval()
     expected = np.array(model(make_data(32_711)["x"]))
-    expected[223] = 0
+    expected[223], expected[finished // 2] = 0, 7
     for rank in ranks:
         np.testing.assert_allclose(rank["logits"], expected, atol=1e-5)
         assert rank["skipped"] == [223]
-    assert sum(rank["reads"] for rank in ranks) <= 32_711 - finished + batch_size + 35  # And a sample, to compare.
+    assert sum(rank["reads"] for rank in ranks) <= 32_711 + 35  # And a sample, to compare.
