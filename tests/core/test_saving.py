@@ -2,8 +2,10 @@
 
 import json
 import os
+import shutil
 import signal
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import optax
@@ -11,7 +13,7 @@ import pytest
 
 import jaxpar
 from jaxpar.checkpoint._location import OnDisk
-from tests.core.test_checkpoints import steps_in
+from tests.core.test_checkpoints import contents, steps_in
 from tests.core.test_reruns import ONES, line
 from tests.toy import Net, assert_close, make_data, make_trainer
 
@@ -196,3 +198,59 @@ def test_a_save_reads_nothing_back_but_small_files(tmp_path, monkeypatch):
     monkeypatch.setattr(OnDisk, "open", lambda file: opened.append(str(file)) or open_file(file))
     line(out=tmp_path).fit(ONES, epochs=3)
     assert opened and not [name for name in opened if "/arrays-" in name]
+
+
+@pytest.mark.parametrize("saves_again", [False, True])
+def test_a_run_changes_nothing_behind_a_link(tmp_path, saves_again):
+    def trainer(name, **options):
+        policy = jaxpar.Checkpoints(keep_latest=1)
+        return make_trainer(Net(width=8192), out=tmp_path / name, trainable="head/bias", checkpoints=policy, **options)
+
+    def halve(model):
+        model.hidden.kernel[...] /= 2
+
+    (first := trainer("a")).fit(data := make_data(16), epochs=1)
+    before = contents(tmp_path / "a" / "checkpoints")
+    (tmp_path / "b" / "checkpoints").mkdir(parents=True)
+    shutil.copy(tmp_path / "a" / "config.json", tmp_path / "b")
+    for name in ("1", "frozen"):
+        (tmp_path / "b" / "checkpoints" / name).symlink_to(tmp_path / "a" / "checkpoints" / name)
+
+    second = trainer("b", after_step=halve)
+    if saves_again:
+        second.set_scalar("lr_scale", 0.5)
+        second.save()
+        assert trainer("b").scalars["lr_scale"] == 0.5
+    second.fit(data, epochs=2)
+    assert steps_in(tmp_path / "b") == [2]
+    assert before.items() <= contents(tmp_path / "a" / "checkpoints").items()
+    assert_close(jaxpar.load_weights(Net(width=8192), tmp_path / "a"), first.model, atol=0)
+
+
+def test_a_run_remembers_what_to_keep_until_it_is_told_otherwise(tmp_path):
+    def fit(epochs, policy=None, val=lambda trainer: {"gain": -abs(trainer.step - 4), "loss": -trainer.step}):
+        line(out=tmp_path, checkpoints=policy).fit(ONES, epochs=epochs, val=val)
+        return steps_in(tmp_path)
+
+    fit(3, jaxpar.Checkpoints(keep_latest=10, keep_best=2, best_by="gain", higher_is_better=True))
+    assert fit(4) == [2, 4, 6, 8]
+    assert fit(5, jaxpar.Checkpoints(every_steps=100), val=None) == [2, 4, 6, 8, 10]
+    assert fit(6, jaxpar.Checkpoints(keep_latest=1)) == [2, 4, 12]
+    assert jaxpar.load_weights({"w": 0.0}, tmp_path)["w"] == pytest.approx(-0.4)
+
+
+def test_a_run_with_no_epochs_is_saved_by_time(tmp_path, monkeypatch):
+    class Killed(Exception):
+        pass
+
+    class FourMinutesAStep(jaxpar.Callback):
+        def on_step(self, trainer, logs):
+            minutes.append(4)
+            if logs["step"] == 8:
+                raise Killed
+
+    minutes = []
+    monkeypatch.setattr("jaxpar.trainer._saver.time", SimpleNamespace(monotonic=lambda: 60 * sum(minutes)))
+    with pytest.raises(Killed):
+        line(out=tmp_path, callbacks=[FourMinutesAStep()]).fit(jaxpar.data.mix([ONES], [1]), steps=100)
+    assert steps_in(tmp_path) == [3, 6]
