@@ -1,15 +1,17 @@
 """Lists images in folders: `ROOT/[SPLIT/]CLASS/**/IMAGE`. The order never depends on the file system."""
 
+import logging
 import os
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 import jaxpar
 from experiments.shared.images import SUFFIXES
-from experiments.shared.text_files import warn_once
 
+_warn_once = cache(logging.getLogger("jaxpar.experiments").warning)
 SPLIT_NAMES = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation"),
@@ -51,7 +53,7 @@ def report_left_out(folder: Path, names: Sequence[str], wanted: str) -> None:
         endings = Counter(os.path.splitext(name)[1].lower() or "with no ending" for name in names)  # noqa: PTH122
         kinds = ", ".join(f"{count} {ending}" for ending, count in endings.most_common(5))
         files = f"{len(names)} file{'s' * (len(names) > 1)}"
-        warn_once("Left out %s in %s, not being %s: %s (such as %s).", files, folder, wanted, kinds, names[0])
+        _warn_once("Left out %s in %s, not being %s: %s (such as %s).", files, folder, wanted, kinds, names[0])
 
 
 def _images_below(folder: Path, parents: frozenset[Path], others: list[str]) -> list[str]:

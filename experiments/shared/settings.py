@@ -57,7 +57,7 @@ class Settings:
     data: PathOrUrl = None
     """The data: a file, a folder, an archive or a URL."""
     encoding: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
-    """That of the data's tables and lists, such as cp1250 or gbk; None detects it."""
+    """That of the data's tables and lists, such as cp1252 or utf-16; None is UTF-8."""
     out: Folder = None
     """The run folder, or an s3:// or gs:// address. Training resumes from it; without one, nothing is saved."""
     start_from: Folder = None

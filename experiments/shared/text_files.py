@@ -1,15 +1,12 @@
 """Text files as people save them, and tables that are safe to open in a spreadsheet."""
 
 import csv
-import logging
 import re
 from collections.abc import Iterable, Sequence
-from functools import cache
 from pathlib import Path
 
 import jaxpar
 
-warn_once = cache(logging.getLogger("jaxpar.experiments").warning)
 _QUOTES = "\"'\u201c\u201d"
 
 
@@ -56,6 +53,10 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 
 def _inert(cell: object) -> object:
-    if isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r")) and not cell[1:].isdecimal():
+    if (
+        isinstance(cell, str)
+        and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
+        and not re.fullmatch(r"[+-]\d+", cell)
+    ):
         return "'" + cell
     return cell

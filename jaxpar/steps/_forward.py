@@ -46,7 +46,7 @@ class Call:
     read: Callable[[Any, Rows], PyTree]
     training: bool
     phase: int = 0
-    with_overflows: Callable[[PyTree, jax.Array], PyTree] = with_overflows
+    with_overflows: Callable[[PyTree, jax.Array, Axis], PyTree] = with_overflows
 
 
 @dataclass(frozen=True, eq=False)
@@ -137,7 +137,7 @@ class Forward:
         fn = checked if survey.has_inner_counts else run
         result, stats, overflows = _run_edited(fn, state, edits) if edits else fn(state)
         if overflows:
-            result = call.with_overflows(result, jnp.stack(overflows).sum() * self.placement.axis.is_first)
+            result = call.with_overflows(result, jnp.stack(overflows).sum(), self.placement.axis)
         return result, state.stats if is_whole and count and not count.real else stats
 
     def _mode(self, state: TrainState, training: bool, convolution: Callable[..., Any] | None = None) -> Mode:

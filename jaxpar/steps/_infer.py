@@ -10,6 +10,7 @@ from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, name_of
 from jaxpar.metrics._totals import Totals, of_phases
 from jaxpar.parallel._batch import Batch, layout_of
+from jaxpar.parallel._collectives import Axis
 from jaxpar.parallel._row_axis import Role
 from jaxpar.parallel._rows import Rows
 from jaxpar.steps._context import UserFunction
@@ -73,5 +74,5 @@ def _read_outputs(outputs: PyTree, rows: Rows) -> Outputs:
     return Outputs(jax.tree.map_with_path(per_row, outputs))
 
 
-def _with_overflows(outputs: Outputs, count: jax.Array) -> Outputs:
+def _with_overflows(outputs: Outputs, count: jax.Array, _: Axis) -> Outputs:
     return outputs._replace(overflowed=jnp.full(len(jax.tree.leaves(outputs)[0]), count > 0))

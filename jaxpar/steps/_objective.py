@@ -12,7 +12,7 @@ from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
 from jaxpar.metrics._kinds import Mean, Metric, Tally, divide
 from jaxpar.metrics._totals import Totals, pack, with_fault
-from jaxpar.parallel._collectives import sum_type
+from jaxpar.parallel._collectives import Axis, sum_type
 from jaxpar.parallel._row_axis import Holds, Role
 from jaxpar.parallel._rows import Rows
 
@@ -55,15 +55,13 @@ def read_for_evaluation(result: Any, rows: Rows) -> Totals:
     return pack(*_tallies(result, rows), rows.valid.sum(), training=False)
 
 
-def with_overflows(result: PyTree, count: jax.Array) -> PyTree:
+def with_overflows(result: PyTree, count: jax.Array, axis: Axis) -> PyTree:
     """Lets the totals in `result` tell the host how many integer sums of `ctx.sum` have wrapped."""
 
-    def is_totals(part: Any) -> bool:
-        return isinstance(part, Totals)
+    def told(part: Any) -> Any:
+        return with_fault(part, "ctx.sum", OVERFLOW, count * axis.is_first) if isinstance(part, Totals) else part
 
-    return jax.tree.map(
-        lambda x: with_fault(x, "ctx.sum", OVERFLOW, count) if is_totals(x) else x, result, is_leaf=is_totals
-    )
+    return jax.tree.map(told, result, is_leaf=lambda part: isinstance(part, Totals))
 
 
 def _tallies(result: Any, rows: Rows) -> tuple[dict[str, Tally], dict[str, Tally]]:

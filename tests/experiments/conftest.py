@@ -1,21 +1,18 @@
-import logging
-
 import pytest
 
-from jaxpar.cluster._logs import log_to_console
-
-# The modules that warn of a model, a loss or a field.
-_REVIEWERS = ("_direction", "_dropout", "_engine", "_forward", "_variance")
+from jaxpar.steps._review import Reviewer
 
 
 @pytest.fixture(autouse=True)
-def nothing_is_found_wrong_with_an_experiment():
-    found = []
-    handler = logging.Handler(logging.WARNING)
-    handler.emit = lambda record: found.append(record.getMessage()) if record.module in _REVIEWERS else None
-    logger = logging.getLogger("jaxpar")
-    log_to_console()  # It does nothing once the logger has another handler.
-    logger.addHandler(handler)
+def no_experiment_crosses_rows(monkeypatch):
+    """It would compile again for each short batch, and be refused under `--exact` and `--accumulate`."""
+    found, survey = [], Reviewer.survey
+
+    def noting(*arguments):
+        result = survey(*arguments)
+        found.extend([str(result.crossing)] if result.crossing and not result.error else [])
+        return result
+
+    monkeypatch.setattr(Reviewer, "survey", noting)
     yield
-    logger.removeHandler(handler)
     assert not found
