@@ -120,7 +120,7 @@ class Operations:
             if any(sizes) and name not in ("broadcast_in_dim", "empty", "empty2", "iota", "tile"):
                 raise _CrossesError(Kind.PLACE)
             return [None] * len(shapes)
-        if not all(map(math.prod, shapes)) or (picks_own_row and self._are_gathered):
+        if any(0 in shape for shape in shapes) or (picks_own_row and self._are_gathered):
             return [None] * len(shapes)
         if not all(sizes):
             raise _CrossesError

@@ -124,7 +124,7 @@ def survey(traced: Traced, state: TrainState, batch: Batch, real_rows: int | Non
         first = trace(real_rows or prime, gathered_rows)
         if isinstance(first, _Trace):
             break
-    else:
+    if not isinstance(first, _Trace):
         return Survey(error=first, crossing=_failure(first))
 
     again = functools.partial(trace, real_rows or prime, gathered_rows)

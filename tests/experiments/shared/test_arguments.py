@@ -127,7 +127,7 @@ def test_saved_settings_come_back_with_absolute_paths(tmp_path, monkeypatch, dat
 
 
 def test_text_stays_text_in_a_spreadsheet(tmp_path):
-    write_csv(tmp_path / "a.csv", ["name"], [["=1+1"], ["-1"], [-2.5], ['猫, "é"']])
+    write_csv(tmp_path / "a.csv", ["name"], [["=1+1"], ["=5"], ["-1"], [-2.5], ['猫, "é"']])
 
     with (tmp_path / "a.csv").open(encoding="utf-8", newline="") as file:
-        assert list(csv.reader(file)) == [["name"], ["'=1+1"], ["-1"], ["-2.5"], ['猫, "é"']]
+        assert list(csv.reader(file)) == [["name"], ["'=1+1"], ["'=5"], ["-1"], ["-2.5"], ['猫, "é"']]
