@@ -18,13 +18,13 @@ class Changes(NamedTuple):
     """
     Attributes:
         constants: The `id` of each literal or constant of the first trace that has another value in the second.
-        frames: Of the first of those, or of the equation from which the traces go different ways.
-        have_parted: Whether they do.
+        frames: Of the first difference of any kind; None if there is none.
+        parting: Those of the equation from which the traces go different ways, if they do.
     """
 
     constants: set[int]
-    frames: list[tuple[str, int | None]]
-    have_parted: bool
+    frames: list[tuple[str, int | None]] | None
+    parting: list[tuple[str, int | None]] | None
 
 
 class _Step(NamedTuple):
@@ -39,17 +39,24 @@ def is_vouched_for(equation: Any) -> bool:
     return any(scope.name == VOUCHED for scope in equation.source_info.name_stack.stack)
 
 
-def changes(one: Any, other: Any) -> Changes:
-    """Only what leads to the outputs counts."""
-    found = Changes(set(), [], False)
+def changes(one: Any, other: Any, rows: int) -> Changes:
+    """Only what leads to the outputs counts. Sizes that hold the `rows` of the first trace may differ."""
+    constants, first = set[int](), None
     for own, theirs in zip(*(_steps(pruned(each), (), _constants(each)) for each in (one, other)), strict=False):
         if own.name != theirs.name or len(own.constants) != len(theirs.constants):
-            return Changes(found.constants, frames_of(own.path or theirs.path), True)
-        for (atom, value), (_, other_value) in zip(own.constants, theirs.constants, strict=True):
-            if not _are_alike(value, other_value):
-                found.constants.add(id(atom))
-                found = found._replace(frames=found.frames or frames_of(own.path))
-    return found
+            parting = frames_of(own.path or theirs.path)
+            return Changes(constants, parting if first is None else frames_of(first), parting)
+        pairs = zip(own.constants, theirs.constants, strict=True)
+        differing = {id(atom) for (atom, value), (_, other_value) in pairs if not _are_alike(value, other_value)}
+        settings = zip(_settings(own), _settings(theirs), strict=False)
+        if differing or any(a != b and (a % rows or not a) for a, b in settings):
+            constants, first = constants | differing, own.path if first is None else first
+    return Changes(constants, None if first is None else frames_of(first), None)
+
+
+def _settings(step: _Step) -> list[int]:
+    """The integers among an equation's parameters, such as where a slice starts."""
+    return [x for x in jax.tree.leaves(list(step.path[-1].params.values())) if type(x) is int] if step.name else []
 
 
 def _constants(program: Any) -> dict[Any, Any]:

@@ -12,7 +12,7 @@ class Trait(enum.Flag):
     LOCAL = enum.auto()  # It depends on the rows that this device holds.
     NOISE = enum.auto()  # It depends on a draw that has an axis of rows but no key for each.
     VALID = enum.auto()  # It depends on `ctx.valid`.
-    MASKED = enum.auto()  # It depends on which of all devices' rows are real, as `ctx.gather(ctx.valid)` tells.
+    MASKED = enum.auto()  # It depends on `ctx.gather(ctx.valid)`.
     INDEX = enum.auto()  # It depends on `ctx.index`.
 
 
@@ -26,6 +26,7 @@ class Kind(enum.Enum):
     UNEVEN = "joins arrays that have unequal numbers of entries for each row"
     UNKNOWN = "passes the rows through an operation that jaxpar can't follow"
     CONTEXT = "reads the whole batch through ctx"
+    GRADIENT = "takes a gradient through a batch norm or a function of ctx, which passes it on from row to row"
     UNMASKED = "uses the rows of ctx.gather without asking which are real"
     PER_DEVICE = "combines rows, or draws for them from one key, inside per_device"
 

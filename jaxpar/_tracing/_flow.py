@@ -13,7 +13,8 @@ from jaxpar._tracing._spans import shape_of
 from jaxpar.parallel._programs import bare, blocks_of
 
 PREFIX = "jaxpar/"
-COMBINED, SUMMED, VALID, INDEX, STATISTIC = (PREFIX + x for x in ("combined", "summed", "valid", "index", "statistic"))
+GATHERED, SUMMED, AVERAGED, VALID, INDEX = (PREFIX + name for name in ("gather", "sum", "mean", "valid", "index"))
+STATISTIC, DIFFERENTIATED = PREFIX + "statistic", PREFIX + "differentiated"
 
 
 def _either(one: Fact, other: Fact) -> Fact:
@@ -109,12 +110,16 @@ class Flow:
         self.marked[name], self.paths[name] = (_either(earlier, fact), shape), list(self._path)
         if name == VALID:
             return fact._replace(traits=fact.traits | Trait.VALID)
-        if name in (COMBINED, SUMMED, INDEX):
+        if name == DIFFERENTIATED:
+            return Fact(crossing=Crossing(Kind.GRADIENT, frames_of(self._path)))
+        if name in (GATHERED, SUMMED, AVERAGED, INDEX):
             is_sum = name == SUMMED and not fact.combined
             fact = merged([fact])._replace(combined=fact.combined or Crossing(Kind.CONTEXT, frames_of(self._path)))
             if name == INDEX:
                 return fact._replace(traits=fact.traits | Trait.INDEX, runs=(1,))
-            traits = fact.traits & ~Trait.LOCAL | (Trait.MASKED if Trait.VALID in fact.traits else Trait(0))
+            traits = fact.traits & ~(Trait.LOCAL | Trait.VALID)
+            if name == GATHERED and Trait.VALID in fact.traits:
+                traits |= Trait.MASKED
             return fact._replace(traits=traits, is_sum=is_sum)
         if fact.copy_of is not None:
             self.copied.setdefault(name, fact.copy_of)

@@ -37,13 +37,21 @@ class Operations:
         by_row = np.moveaxis(np.asarray(value), axis, -1)
         if (by_row == by_row[..., :1]).all():
             return Fact(is_false=by_row.dtype == bool and not by_row.any())
-        is_place = (by_row == np.arange(by_row.shape[-1])).all()
-        return Fact(place=self._here(Kind.PLACE)) if is_place else Fact(crossing=self._here(Kind.PLACE))
+        if (by_row == np.arange(by_row.shape[-1])).all():
+            return Fact(place=self._here(Kind.PLACE))
+        by_view = by_row.reshape(*by_row.shape[:-1], -1, self._rows)  # Such as the labels of real and fake rows.
+        is_even = (by_view == by_view[..., :1]).all()
+        return Fact(runs=(1,) * by_view.shape[-2]) if is_even else Fact(crossing=self._here(Kind.PLACE))
 
     def results(self, equation: Any, inputs: list[Fact]) -> list[Fact]:
         name = equation.primitive.name
         if name == "optimization_barrier":
             return inputs
+        if all(0 in shape_of(output) for output in equation.outvars):
+            return [Fact()] * len(equation.outvars)
+        if self._are_gathered and name == "add" and equation.outvars[0].aval.dtype == np.int32:
+            # JAX adds their number to each index, in case that is negative.
+            inputs = [Fact() if x.crossing and x.crossing.kind is Kind.COUNT and not x.traits else x for x in inputs]
         if place := self._place(equation, inputs):
             return [place]
         exempt = name.startswith(("gather", "scatter")) and self._picks_own_row(equation, inputs[1])
@@ -53,6 +61,9 @@ class Operations:
         try:
             return [fact._replace(runs=runs) for runs in self._runs(equation, inputs, exempt)]
         except _CrossesError as error:
+            if self._are_gathered and Trait.MASKED in fact.traits:  # A sum, such as their count, masks nothing more.
+                fact = fact._replace(traits=fact.traits & ~Trait.MASKED) if name == "reduce_sum" else fact
+                return [fact] * len(equation.outvars)
             traits = fact.traits | Trait.NOISE if error.kind is Kind.DRAWS else fact.traits
             fact = fact._replace(traits=traits, crossing=fact.crossing or self._here(error.kind))
             return [fact] * len(equation.outvars)
@@ -60,7 +71,7 @@ class Operations:
     def _place(self, equation: Any, inputs: list[Fact]) -> Fact | None:
         """Follows `arange(len(x))` on its way into `x[arange(len(x)), labels]`."""
         name, params, shape = equation.primitive.name, equation.params, shape_of(equation.outvars[0])
-        if name == "iota":
+        if name == "iota" and not self._are_gathered:  # Real rows keep their places among the gathered ones.
             return Fact(place=self._here(Kind.PLACE)) if self.axis_in([shape[params["dimension"]]]) == 0 else None
         if not any(fact.place for fact in inputs):
             return None
@@ -69,20 +80,15 @@ class Operations:
         first, own = inputs[0], shape_of(equation.invars[0])
         if name in COPIES and self._size_in(own) == self._size_in(shape) and (not first.columns or own == shape):
             return first if name != "reshape" or _without_ones(own) == _without_ones(shape) else None
-        if (
-            name == "lt"
-            and first.place
-            and first.columns is None
-            and np.all(getattr(equation.invars[1], "val", 1) == 0)
-        ):
+        is_sign_test = name == "lt" and np.all(getattr(equation.invars[1], "val", 1) == 0)
+        if is_sign_test and first.columns is None:
             return Fact(is_false=True)
         if name == "concatenate" and params["dimension"] == len(shape) - 1 and shape[-1] == len(inputs):
             columns = tuple(n for n, fact in enumerate(inputs) if fact.place and fact.columns is None)
             others = [fact for n, fact in enumerate(inputs) if n not in columns]
-            if columns and len(runs := {fact.runs for fact in others} - {None}) < 2:
-                return merged(others)._replace(
-                    place=inputs[columns[0]].place, columns=columns, runs=next(iter(runs), None)
-                )
+            runs, *more = {fact.runs for fact in others} - {None} or [None]
+            if columns and not more:
+                return merged(others)._replace(place=inputs[columns[0]].place, columns=columns, runs=runs)
         return None
 
     def _picks_own_row(self, equation: Any, indices: Fact) -> bool:
@@ -120,7 +126,7 @@ class Operations:
             if any(sizes) and name not in ("broadcast_in_dim", "empty", "empty2", "iota", "tile"):
                 raise _CrossesError(Kind.PLACE)
             return [None] * len(shapes)
-        if any(0 in shape for shape in shapes) or (picks_own_row and self._are_gathered):
+        if picks_own_row and self._are_gathered:
             return [None] * len(shapes)
         if not all(sizes):
             raise _CrossesError

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxpar._tracing._facts import Crossing, Fact, Kind, Trait, frames_of, merged
-from jaxpar._tracing._flow import PREFIX, STATISTIC, Flow
+from jaxpar._tracing._flow import DIFFERENTIATED, PREFIX, STATISTIC, Flow
 from jaxpar.parallel._row_axis import VOUCHED, Holds, Role, RowAxis, Sites, through_vmaps
 
 
@@ -63,6 +64,8 @@ class Recorder(Sites):
             site.maps = max(site.maps, maps, key=len)
 
         marked = checkpoint_name(x, site.marker)
+        if role is Role.INPUT and what and jnp.issubdtype(x.dtype, jnp.floating):
+            marked = _shared_by_rows(marked)
         self.results += [marked] if role is Role.RESULT else []
         through_vmaps(x, note)
         return RowAxis(Holds.UNKNOWN, marked=marked)
@@ -84,9 +87,8 @@ class Recorder(Sites):
             where = self._where(site, flow, gathered_flow) if flow.axis_in([self.rows]) == 0 else self._by_size(site)
             noisy, repeated = Trait.NOISE in site.fact.traits, site.marker in flow.repeated
             site.where = where and replace(where, repeated=repeated, noisy=noisy, maps=len(site.maps))
-            if site.role is Role.KEYED:  # What reaches its output counts. Its key does only if each row's can't serve.
-                needs_key = noisy and repeated and where is not None and where.holds is Holds.MAPPED
-                site.fact = site.fact if needs_key else Fact()
+            if site.role is Role.KEYED and noisy and not repeated and where and where.holds is Holds.MAPPED:
+                site.fact = Fact()  # Its key was split by row, and the row's own key is used in its place.
             is_lost = site.role is Role.RESULT and where is not None and where.holds is Holds.LOST
             if site.what and (where is None or is_lost) and not site.fact.crossing:
                 kind = Kind.PER_DEVICE if is_lost else Kind.UNEVEN
@@ -115,6 +117,15 @@ class Recorder(Sites):
             if sizes and sizes[0] and sizes[0] % (self.rows * site.parts) == 0:
                 return RowAxis(holds)
         return RowAxis(Holds.LOST if Trait.LOCAL in site.fact.traits else Holds.NONE)
+
+
+@jax.custom_jvp
+def _shared_by_rows(x: jax.Array) -> jax.Array:
+    """For what jaxpar adds up over the rows. A gradient that the user takes through that brings in the padding's."""
+    return x
+
+
+_shared_by_rows.defjvps(lambda change, x, _: change * checkpoint_name(jnp.ones((), x.dtype), DIFFERENTIATED))
 
 
 def _runs_of(flow: Flow, marker: str, size: int) -> tuple[int, ...]:

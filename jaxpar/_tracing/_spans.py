@@ -55,6 +55,8 @@ def spanned(equation: Any, operand: int) -> Iterable[int] | None:
         return _of_indexing(equation, operand)
     if name == "fft":
         return axes[-len(params["fft_lengths"]) :]
+    if name == "triangular_solve" and operand:  # Each right-hand side is solved for alone.
+        return [axes[-2 if params["left_side"] else -1]]
     if name in _MATRICES or name == "lu_pivots_to_permutation":
         return axes[max(len(shape_of(equation.invars[0])) - (2 if name in _MATRICES else 1), 0) :]
     return axes[1:] if name.startswith("dot_product_attention") else None

@@ -135,12 +135,15 @@ class PredictionWriter:
             return self._rows.status(), self._rows.inputs()
         return np.zeros(self._length or 0, np.uint8), np.zeros(self._length or 0, np.uint32)
 
-    @property
-    def data_is_the_same(self) -> bool:
-        """Whether that is sure without reading it: it was in memory both times, and compared whole."""
+    def must_compare(self, status: np.ndarray) -> bool:
+        """Whether the folder is finished, and only reading all the data tells whether that has changed since.
+
+        An unfinished one goes on as if it had never stopped, and such a job wouldn't look back either.
+        """
         data = self._origin["data"]
         is_whole = data.keys() in ({"length", "arrays"}, {"length", "examples"})
-        return is_whole and bool(self._index) and self._index["origin"]["data"] == data
+        is_finished = bool(self._index.get("length")) and not (status == TO_DO).any()
+        return is_finished and not (is_whole and self._index["origin"]["data"] == data)
 
     def check(self, indices: np.ndarray, rows: PyTree, readable: np.ndarray) -> None:
         """Refuses the outputs of another function, and writes nothing."""

@@ -28,6 +28,7 @@ class Rows:
     momentum: jax.Array | None = None  # A negative one leaves each batch norm its own.
     sites: Sites = dataclasses.field(default_factory=Sites)
     are_whole: bool = False  # Whether they are exactly the batch's real rows, so that no entry needs a mask.
+    are_masked: bool = False  # By `mask_rows`, whose user says that the mask is in the order of the layers' rows.
     draws: Iterator[int] = dataclasses.field(default_factory=itertools.count)
     overflows: list[jax.Array] = dataclasses.field(default_factory=list)  # Whether each `ctx.sum` has wrapped.
 
@@ -35,8 +36,8 @@ class Rows:
         """How `x` holds these rows, if that can be told. `what` tells it from other sites."""
         count = count or len(self.valid)
         where = self.sites.find(x, what, count, role)
-        if where is None and self.are_whole:
-            return Sites().find(x, what, count) or RowAxis(Holds.NONE)
+        if where is None and (self.are_whole or self.are_masked or count == 1):  # Only here can a guess do no harm.
+            return Sites().find(x, what, count) or (RowAxis(Holds.NONE) if self.are_whole else None)
         return where
 
     def locate(self, x: jax.Array, what: str, role: Role = Role.INPUT, count: int | None = None) -> RowAxis:
@@ -136,4 +137,5 @@ def mask_rows(present: ArrayLike) -> AbstractContextManager[None]:
     if rows is None:
         return batch_rows(present)
     valid = present & rows.real_in_front(present, "The mask given to mask_rows")
-    return using(dataclasses.replace(rows, valid=valid, count=rows.axis.sum(valid.sum()), are_whole=False))
+    count = rows.axis.sum(valid.sum())
+    return using(dataclasses.replace(rows, valid=valid, count=count, are_whole=False, are_masked=True))

@@ -131,7 +131,7 @@ def with_context(fn: Callable[..., Any], role: str, takes: tuple[str, ...] = ("m
             signature.bind(*range(count))
         except TypeError:
             continue
-        return fn if count > len(takes) else standing_in(lambda *arguments: fn(*arguments[:-1]))
+        return standing_in(lambda *arguments: fn(*arguments[:count]))  # noqa: B023
     raise InputError(f"The {role} must take ({listed}) or ({listed}, ctx), but it takes {signature}.")
 
 

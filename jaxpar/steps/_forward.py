@@ -212,6 +212,7 @@ def _run_edited(fn: Callable[[TrainState], PyTree], state: TrainState, edits: li
 def _keys(seed: Any, state: TrainState, training: bool, phase: int) -> jax.Array:
     """For the whole step, the user's rows, the layers' rows and the model's streams. Stored runs depend on them."""
     # Evaluation has a key of its own that ignores the step, so the same weights always get the same score.
-    key = jax.random.fold_in(jax.random.key(seed), state.step + 1 if training else 0)
+    # Under a vmap, JAX's other generators draw for all rows from the first one's key.
+    key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), state.step + 1 if training else 0)
     # The first four folds are what `split` gives.
     return jax.random.split(jax.random.fold_in(key, 4 + phase) if phase else key, 4)

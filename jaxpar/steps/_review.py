@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import inspect
 from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +9,7 @@ import jax
 
 from jaxpar._errors import InputError, shorten, users_line
 from jaxpar._tracing._facts import Crossing, Kind
+from jaxpar._tracing._generators import definition_of
 from jaxpar.parallel._batch import Batch, count_of, layout_of, with_count
 from jaxpar.parallel._layout import Layout
 from jaxpar.steps._model import Weights
@@ -29,6 +29,7 @@ _FIXES = {
     Kind.UNEVEN: "Join only arrays with equally many entries for each row.",
     Kind.UNKNOWN: _VOUCH,
     Kind.CONTEXT: "To set a variable, let the loss only add ctx.sum(...) to it, and apply that in after_step.",
+    Kind.GRADIENT: "Normalise each row on its own there, as LayerNorm does, or use running statistics.",
     Kind.UNMASKED: "A batch is short, so mask its padding with ctx.gather(ctx.valid).",
 }
 
@@ -42,7 +43,7 @@ class Reviewer:
         @functools.lru_cache(maxsize=64)
         def surveyed(call: "Call", structure: Any, leaves: tuple[Any, ...], real_rows: int | None) -> Survey:
             state, batch = jax.tree.unflatten(structure, leaves)
-            return survey(functools.partial(traced, call), state, batch, real_rows)
+            return survey(call.fn, functools.partial(traced, call), state, batch, real_rows)
 
         self._surveyed, self._stats = surveyed, stats
 
@@ -74,7 +75,7 @@ class Reviewer:
                 "Take batches from the trainer whose step you call."
             )
         if call.training:
-            _refuse_lost_writes(found, self._stats, _definition(call))
+            _refuse_lost_writes(found, self._stats, definition_of(call.fn))
         rows = layout.batch_size if count is None else count.real
         need = _need(found, layout, is_short=rows < layout.batch_size)
         if need is None:
@@ -83,7 +84,9 @@ class Reviewer:
         if found.error and is_divided and self._survey(call, state, batch, layout.batch_size).error:
             raise found.error  # The number of rows isn't at fault.
         if is_divided or need.kind is Kind.PER_DEVICE:
-            raise InputError(_refusal(dataclasses.replace(need, frames=[*need.frames, *_definition(call)]), layout))
+            raise InputError(
+                _refusal(dataclasses.replace(need, frames=[*need.frames, *definition_of(call.fn)]), layout)
+            )
         short = self._survey(call, state, batch, max(rows, 1)) if rows < layout.batch_size else Survey()
         if short.error and not self._survey(call, state, batch, layout.batch_size).error:
             raise InputError(
@@ -92,12 +95,6 @@ class Reviewer:
                 "of batch_size."
             ) from short.error
         return True
-
-
-def _definition(call: "Call") -> list[tuple[str, int]]:
-    """The line to name if no operation inside the function is to blame."""
-    code = getattr(inspect.unwrap(call.fn), "__code__", None)
-    return [(code.co_filename, code.co_firstlineno)] if code else []
 
 
 def _need(found: Survey, layout: Layout, *, is_short: bool) -> Crossing | None:

@@ -14,11 +14,11 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jaxpar._errors import InputError, users_line
+from jaxpar._errors import users_line
 from jaxpar._tracing._changes import changes
 from jaxpar._tracing._facts import Crossing, Fact, Kind, Trait, frames_of, merged
-from jaxpar._tracing._flow import COMBINED, INDEX, STATISTIC, SUMMED, VALID, Flow
-from jaxpar._tracing._generators import generator_states, noting_draws
+from jaxpar._tracing._flow import AVERAGED, GATHERED, INDEX, STATISTIC, SUMMED, VALID, Flow
+from jaxpar._tracing._generators import definition_of, frozen_draw, without_draws
 from jaxpar._tracing._sites import KnownSites, Recorder, Site
 from jaxpar._trees import named_leaves
 from jaxpar.parallel._batch import Batch, layout_of
@@ -30,7 +30,6 @@ from jaxpar.steps._model import Weights
 from jaxpar.steps._state import TrainState
 
 _PRIMES = (613, 617, 619, 631, 641, 643, 647, 653)
-_FEW_ROWS = 3  # Far from the primes, so that even `if len(x) < batch_size` shows.
 
 Traced = Callable[..., Weights]
 """Of the state, the batch, `sites` and the class of `context`. It gives the weights that a step would keep."""
@@ -100,7 +99,7 @@ class _SurveyContext(Context):
         marked = self._rows.locate(x, f"The input of ctx.{what}").marked
         with self._rows.sites.vouching():
             one = marked[0]
-        return checkpoint_name(one, SUMMED if what == "sum" else COMBINED)
+        return checkpoint_name(one, {"sum": SUMMED, "mean": AVERAGED, "gather": GATHERED}[what])
 
 
 def shapes_for_survey(state: TrainState, batch: Batch) -> tuple[TrainState, Batch]:
@@ -109,56 +108,45 @@ def shapes_for_survey(state: TrainState, batch: Batch) -> tuple[TrainState, Batc
     def like(leaf: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True))
 
-    example = Batch(batch.data, batch._marks, Layout(layout_of(batch).microbatch_size, 1, 1))
+    example = Batch(batch.data, batch._marks, dataclasses.replace(layout_of(batch), devices=1, lanes=None))
     state = jax.tree.map(lambda leaf: like(leaf, leaf.shape), dataclasses.replace(state, opt_state=None))
     return state, jax.tree.map(lambda leaf: like(leaf, (0, *leaf.shape[1:])), example)
 
 
-def survey(traced: Traced, state: TrainState, batch: Batch, real_rows: int | None = None) -> Survey:
-    """With `real_rows`, it is one trace with so many, which proves nothing about other rows."""
-    sizes = {size for leaf in jax.tree.leaves((state.weights, batch)) for size in leaf.shape}
+def survey(fn: Callable[..., Any], traced: Traced, state: TrainState, batch: Batch, real_rows: int | None) -> Survey:
+    """`traced` calls the user's `fn`. With `real_rows`, it proves nothing about other numbers of rows."""
+    layout, sizes = layout_of(batch), {size for x in jax.tree.leaves((state.weights, batch)) for size in x.shape}
     prime, other_prime, *_ = sorted(_PRIMES, key=lambda prime: any(size and size % prime == 0 for size in sizes))
-    trace, before = functools.partial(_Trace.of, traced, state, batch), generator_states()
+    trace, rows = functools.partial(_Trace.of, traced, state, batch), real_rows or prime
     # `ctx.gather` promises a number of rows, so a loss may count on it; but a prime shows better where they are.
-    for gathered_rows in (real_rows,) if real_rows else (other_prime, layout_of(batch).batch_size):
-        first = trace(real_rows or prime, gathered_rows)
+    for gathered_rows in (real_rows,) if real_rows else (other_prime, layout.microbatch_size):
+        first = without_draws(functools.partial(trace, rows, gathered_rows), fn)
         if isinstance(first, _Trace):
             break
     if not isinstance(first, _Trace):
         return Survey(error=first, crossing=_failure(first))
 
-    again = functools.partial(trace, real_rows or prime, gathered_rows)
-    if generator_states() != before:
-        with noting_draws() as lines:
-            again()
-        _refuse_randomness(lines)
-    if real_rows:
-        found = first.read(Flow(prime), None)
-    elif isinstance(few := trace(_FEW_ROWS, gathered_rows), _Trace):
-        counts, frames, have_parted = changes(first.program, few.program)
-        found = first.read(Flow(prime, counts), other_prime)
-        if have_parted and not found.crossing:
-            found = dataclasses.replace(found, crossing=Crossing(Kind.COUNT, frames))
-    else:
-        found = dataclasses.replace(first.read(Flow(prime), other_prime), crossing=_failure(few))
-    if (found.crossing or real_rows) and isinstance(second := again(), _Trace):
-        constants, frames, have_parted = changes(first.program, second.program)
-        _refuse_randomness([users_line(frames)] if constants or have_parted else [])
-    return found
+    # Python's own use of `len(x)` shows as a difference: `% 2`, `< batch_size` and `== batch_size` in one of these.
+    others = [] if real_rows else [trace(count, gathered_rows) for count in {2, max(layout.batch_size, 2)}]
+    found = [changes(first.program, each.program, prime) for each in others if isinstance(each, _Trace)]
+    same = trace(rows, gathered_rows) if real_rows or any(each.frames is not None for each in found) else None
+    if isinstance(same, _Trace) and (frames := changes(first.program, same.program, prime).frames) is not None:
+        raise frozen_draw(users_line([*frames, *definition_of(fn)]))
+
+    def gathered_flow() -> Flow:
+        fewer = trace(rows, 2) if gathered_rows == other_prime else None
+        counts = changes(first.program, fewer.program, prime).constants if isinstance(fewer, _Trace) else ()
+        return Flow(gathered_rows, counts, are_gathered=True)
+
+    result = first.read(Flow(prime, {atom for each in found for atom in each.constants}), gathered_flow)
+    partings = [Crossing(Kind.COUNT, each.parting) for each in found if each.parting is not None]
+    failures = [_failure(each) for each in others if isinstance(each, Exception)]
+    return dataclasses.replace(result, crossing=_first([result.crossing, *partings, *failures]))
 
 
 def _failure(error: Exception) -> Crossing:
     frames = [(frame.filename, frame.lineno) for frame in reversed(traceback.extract_tb(error.__traceback__))]
     return Crossing(Kind.COUNT, frames, f" ({type(error).__name__}: {str(error).partition(chr(10))[0][:200]})")
-
-
-def _refuse_randomness(lines: list[str]) -> None:
-    if lines:
-        raise InputError(
-            f"The code at {lines[0]} uses a value that changes whenever Python runs it, such as a number from "
-            "np.random or random. JAX runs it once, so every step would get the same one. Draw with jax.random, from "
-            "ctx.keys for each row or from ctx.key for the whole batch."
-        )
 
 
 @dataclass(frozen=True)
@@ -186,12 +174,13 @@ class _Trace:
         except Exception as error:  # If the number of rows isn't at fault, the real trace raises it with real shapes.
             return error
 
-    def read(self, flow: Flow, gathered_prime: int | None) -> Survey:
-        inputs, recorder = self._first_facts(), self.recorder
+    def read(self, flow: Flow, new_gathered_flow: Callable[[], Flow]) -> Survey:
+        inputs, recorder, gathered_outputs = self._first_facts(), self.recorder, list[Fact]()
 
         @functools.cache
         def gathered_flow() -> Flow:
-            (other := Flow(recorder.gathered_rows, are_gathered=True)).through(self.program, inputs)
+            other = new_gathered_flow()
+            gathered_outputs.extend(other.through(self.program, inputs))
             return other
 
         after = dict(zip(self.kept, flow.through(self.program, inputs), strict=False))
@@ -206,9 +195,11 @@ class _Trace:
         local = (Crossing(Kind.PLACE, written_at[name]) for name in written if Trait.LOCAL in written[name].traits)
         everything = merged([*(site.fact for site in recorder.sites), *written.values()])
         results = [site for site in recorder.sites if site.role is Role.RESULT]
-        facts = {site.marker: site.fact for site in results} if recorder.gathered_rows == gathered_prime else {}
-        unmasked = [marker for marker, fact in facts.items() if fact.combined and Trait.MASKED not in fact.traits]
-        use = _first(merged([gathered_flow().marked[marker][0]]).crossing for marker in unmasked)
+        use = Crossing(Kind.UNMASKED, frames_of(flow.paths[GATHERED])) if GATHERED in flow.paths else None
+        if use and recorder.gathered_rows in _PRIMES:
+            use = merged([*(fact for fact, _ in gathered_flow().marked.values()), *gathered_outputs]).crossing
+        elif Trait.MASKED in everything.traits:  # Its size is fixed in the code, so its rows can't be followed.
+            use = None
         return Survey(
             crossing=flow.misuse or everything.crossing or _first(local),
             unmasked=use and Crossing(Kind.UNMASKED, use.frames),

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxpar._errors import InputError, shorten
+from jaxpar._tracing._generators import without_draws
 from jaxpar.metrics._totals import Totals, of_phases, unless_skipped, with_reading
 from jaxpar.optim._optimizers import learning_rate_in
 from jaxpar.parallel._batch import Batch
@@ -55,7 +56,7 @@ class Update:
             so_far = functools.partial(_optimized, phase, before, sums, stats)
         if self.after_step is not None:
             before = so_far()
-            written = self._written_after_step(before)
+            written = self._written_after_step(self.after_step, before)
             finite += _stay_finite(written, before.weights)
             so_far = functools.partial(before.with_weights, written)
 
@@ -66,11 +67,14 @@ class Update:
             kept = dataclasses.replace(kept, loss_scale=state.loss_scale.after(applied))
         return dataclasses.replace(kept, step=state.step + 1, skipped=state.skipped + ~applied), totals
 
-    def _written_after_step(self, state: TrainState) -> Weights:
-        assert self.after_step is not None
+    def _written_after_step(self, after_step: Callable[..., Any], state: TrainState) -> Weights:
         architecture, old = self.forward.architecture, state.weights
-        model = architecture.ordinary(old)
-        new = architecture.weights_after(model, self.after_step(model, self.forward.step_context(state)))
+
+        def run() -> Weights:
+            model = architecture.ordinary(old)
+            return architecture.weights_after(model, after_step(model, self.forward.step_context(state)))
+
+        new = without_draws(run, after_step)
         if changed := [name for name in old if name not in new or jnp.shape(new[name]) != old[name].shape]:
             raise InputError(f"after_step removed {shorten(changed)}, or changed its shape. It may only change values.")
         written = {name: jnp.asarray(new[name], own.dtype) for name, own in old.items() if new[name] is not own}

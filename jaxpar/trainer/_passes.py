@@ -105,7 +105,7 @@ class Pass:
         def to_load() -> Iterator[Plan]:
             nonlocal last
             for last in itertools.chain([first], plans):
-                if last is first or not is_same or is_unfinished(last):
+                if last is first or compares or is_unfinished(last):
                     yield last
 
         def needs_step(loaded: Loaded) -> bool:
@@ -131,14 +131,13 @@ class Pass:
                 data = on_first_rank(lambda: self._fingerprint(first))
                 origin = {"weights": {"all": fingerprint(weights)}, "data": data, "seed or precision": settings}
                 writer = PredictionWriter(folder, self._schedule.length, origin)
-                (status, inputs), is_same = on_first_rank(writer.marks), writer.data_is_the_same
+                status, inputs = on_first_rank(writer.marks)
             self.unreadable.add(
                 {int(i): f"Example {i} couldn't be read earlier" for i in np.flatnonzero(status == SKIPPED)}
             )
-            compares = not is_same and bool(inputs.any())
-            if not is_same:  # Nothing shows what such a row was made from.
+            if compares := writer.must_compare(status):  # Nothing shows what such a row was made from.
                 status = np.where((status == DONE) & (inputs == 0), TO_DO, status)
-            done = max(int(np.count_nonzero(status)) // self._schedule.batch_size - 1, 0) if is_same else 0
+            done = 0 if compares else max(int(np.count_nonzero(status)) // self._schedule.batch_size - 1, 0)
             try:
                 self._predict(state, fn, to_load(), done, store, own=True, needs_step=needs_step)
             finally:

@@ -109,4 +109,4 @@ def test_a_killed_prediction_resumes_on_another_topology(tmp_path, batch_size, b
     for rank in ranks:
         np.testing.assert_allclose(rank["logits"], expected, atol=1e-5)
         assert rank["skipped"] == [223]
-    assert sum(rank["reads"] for rank in ranks) <= 32_711 + 35  # And a sample, to compare.
+    assert sum(rank["reads"] for rank in ranks) <= 32_711 - finished + 2 * batch_size + 35  # And some to compare.

@@ -26,6 +26,8 @@ CROSSING = {
     "count of classes": lambda h: h / jnp.bincount(h.argmax(1), length=4)[h.argmax(1), None],
     "number of rows": lambda h: h * (len(h) + 1) ** -0.5,
     "short batches differ": lambda h: h if len(h) >= 8 else jnp.sin(h),
+    "even batches differ": lambda h: h if len(h) % 2 else jnp.sin(h),
+    "full batches differ": lambda h: jnp.sin(h) if len(h) == 8 else h,
     "attention": lambda h: jax.nn.softmax(h @ h.T) @ h,
     "column against vector": lambda h: h * jnp.tanh(h[:, :1] * h[:, 1]).mean(1, keepdims=True),
     "mixup": lambda h: 0.7 * h + 0.3 * h[jax.random.permutation(KEY, len(h))],
@@ -211,3 +213,13 @@ def test_an_integer_sum_that_wraps_is_an_error_wherever_it_is(add, setting):
     for action in (lambda: trainer.fit(large, steps=2), lambda: trainer.predict(large, output)):
         with pytest.raises(jaxpar.InputError, match=r"ctx\.sum'? met .*beyond 32 bits"):
             action()
+
+
+def test_a_gradient_penalty_through_a_batch_norm_leaves_the_padding_out():
+    def loss(model, x):
+        return nnx.grad(lambda model, x: (model(x) ** 3).sum(), argnums=1)(model, x) ** 2
+
+    x, trainer = toy.make_data(11)["x"], make_trainer(toy.Net(dropout=0), loss=loss, devices=2)
+    assert trainer.fit(x, steps=1)[0]["loss"] == pytest.approx(
+        float(nnx.jit(loss)(toy.Net(dropout=0), x).mean()), rel=1e-4
+    )

@@ -128,6 +128,6 @@ def test_collated_lazy_data_resumes_in_other_batches_and_keeps_its_rows(tmp_path
     # As if killed before the last row. Row 7 is marked, to show whether it is computed again.
     np.load(tmp_path / "status.npy", mmap_mode="r+")[11] = 0
     np.load(tmp_path / "output-0.npy", mmap_mode="r+")[[7, 11]] = -1
-    assert predict(4) == [1, 2, 3, 4, 5, 6, 7, -1, 9, 10, 11, 12]
+    assert predict(4) == predict(3) == [1, 2, 3, 4, 5, 6, 7, -1, 9, 10, 11, 12]
     (tmp_path / "inputs.npy").unlink()
     assert predict(4) == list(range(1, 13))

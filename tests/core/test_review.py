@@ -60,6 +60,10 @@ def read_counts(model, x, ctx):
     return x + model.counts[...]
 
 
+def keep_gathered(model, x, ctx):
+    model.counts[...] = ctx.gather(x).mean(0)
+
+
 def teach(model, x, ctx):
     model.teacher[...] = 0.9 * model.teacher[...] + 0.1 * model.head.bias[...]
 
@@ -78,6 +82,11 @@ REFUSED = {
     "mean": (lambda m, x, ctx: x - ctx.mean(x), MICROBATCHES, "accumulate=1"),
     "index": (lambda m, x, ctx: x + ctx.index[:, None], MICROBATCHES, "accumulate=1"),
     "gathered padding": (lambda m, x, ctx: x - ctx.gather(x).mean(0), EXACT, r"ctx.gather\(ctx.valid\)"),
+    "its count": (lambda m, x, ctx: x / len(ctx.gather(x)), EXACT, r"ctx.gather\(ctx.valid\)"),
+    "a mask beside it": (lambda m, x, ctx: ctx.gather(x).sum(0) * x / ctx.gather(ctx.valid).sum(), EXACT, "mask"),
+    "its fixed size": (lambda m, x, ctx: jax.nn.one_hot(ctx.index, 16) @ jnp.sort(ctx.gather(x), 0), EXACT, "mask"),
+    "a variable set from it": (keep_gathered, EXACT, "mask"),
+    "dropout row after row": (lambda m, x, ctx: nnx.scan(lambda d, x: (d, d(x)))(m.dropout, x)[1], EXACT, "combines"),
     "noise from Rngs": (lambda m, x, ctx: x + m.rngs.normal(x.shape), MICROBATCHES, "ctx.keys"),
     "noise from ctx.key": (lambda m, x, ctx: x * jax.random.gamma(ctx.key, 1.0, (len(x), 1)), EXACT, "ctx.keys"),
     "noise inside a scan": (
@@ -96,6 +105,7 @@ REFUSED = {
     "NumPy's number": (lambda m, x, ctx: x * np.random.beta(1, 1), {}, "ctx.key for the whole batch"),
     "a generator's number": (lambda m, x, ctx: x * GENERATOR.random(), {}, "np.random"),
     "a generator's order": (lambda m, x, ctx: x[GENERATOR.permutation(len(x))], {}, "np.random"),
+    "a generator's shift": (lambda m, x, ctx: jnp.tile(x, 99)[:, GENERATOR.integers(500) :][:, :6], {}, "np"),
     "a rare branch": (lambda m, x, ctx: -x if random.random() < 1e-9 else x, {}, "random"),
 }
 
@@ -124,7 +134,9 @@ def chunked(x):
         lambda m, x, ctx: x - jnp.where(ctx.gather(ctx.valid)[:, None], ctx.gather(x), 0).sum(0),
         lambda m, x, ctx: jnp.asarray(x).at[np.arange(len(x)), x.argmax(1)].set(np.ones(len(x))),
         lambda m, x, ctx: jnp.take_along_axis(x, x.argsort(1), 1) + jax.vmap(jnp.roll)(x, x.argmax(1)),
-        lambda m, x, ctx: jax.nn.one_hot(ctx.index, 16) @ ctx.gather(x),
+        lambda m, x, ctx: ctx.gather(x)[jnp.where(ctx.gather(ctx.valid), x @ ctx.gather(x).T, -9).argmax(1)],
+        lambda m, x, ctx: jnp.pad(x, ((0, 0), (1, 0)), "edge")[:, :6] + jnp.linalg.solve(jnp.eye(6), x.T).T,
+        lambda m, x, ctx: sum(jnp.split(jnp.concatenate([x, x]) * np.repeat([1.0, 0.0], len(x))[:, None], 2)),
         lambda m, x, ctx: x[jnp.arange(len(x))[:, None], x.argsort(1)] * jax.lax.top_k(x, 1)[0],
         lambda m, x, ctx: jax.lax.map(jnp.cumsum, x) + per_device(chunked)(x),
         lambda m, x, ctx: jax.vmap(lambda row: jax.lax.while_loop(lambda r: r @ r > 1, lambda r: r / 2, row))(x),
@@ -143,6 +155,22 @@ def test_code_that_keeps_rows_apart_has_one_program_for_all_batches(extra):
     full, short = trainer.batches(DATA)
     assert jax.tree.structure(full) == jax.tree.structure(short)
     assert "shard_map" in str(trainer.train_step.trace(trainer.state, short).jaxpr)
+
+
+def test_a_generator_that_a_function_names_is_refused_even_if_its_draw_leaves_no_mark():
+    with pytest.raises(jaxpar.InputError, match=r"np\.random"):
+        make_trainer(loss=lambda *args: toy.loss(*args) if GENERATOR.random() < 2 else None).fit(DATA, steps=1)
+    with pytest.raises(jaxpar.InputError, match=r"np\.random\.rand\(\)"):
+        make_trainer(after_step=lambda model: np.random.rand()).fit(DATA, steps=1)
+
+
+def test_rows_keep_their_own_draws_under_another_default_generator():
+    def draws(**options):
+        return make_trainer(**options).predict(DATA, lambda model, batch, ctx: jax.vmap(jax.random.uniform)(ctx.keys))
+
+    trainer_draws = draws()
+    with jax.default_prng_impl("rbg"):
+        np.testing.assert_array_equal(draws(accumulate=2), trainer_draws)
 
 
 def test_a_draw_in_a_loader_thread_is_not_taken_for_the_losss():

@@ -1,5 +1,6 @@
 """`python -m experiments NAME check`, on each experiment at a small size."""
 
+import jax.numpy as jnp
 import pytest
 
 from experiments.digits.experiment import Digits
@@ -57,5 +58,5 @@ def test_every_experiment_passes(name, tmp_path, capsys, monkeypatch):
 
 
 def test_a_failed_check_has_status_1(capsys, monkeypatch):
-    monkeypatch.setattr(Digits, "loss", lambda self, model, batch: model(batch["image"]).mean())
-    assert main(["digits", "check"]) == 1 and "is a scalar" in capsys.readouterr().out
+    monkeypatch.setattr(Digits, "loss", lambda self, model, batch: jnp.log(-(model(batch["image"]) ** 2)))
+    assert main(["digits", "check"]) == 1 and "NaN or an infinity" in capsys.readouterr().out

@@ -82,7 +82,7 @@ def test_a_stopped_prediction_continues_on_other_devices_with_the_same_reports(t
     monkeypatch.setattr(Images, "__getitem__", lambda self, index: loaded.append(index) or read(self, index))
     resumed = predicted(capsys, trained, tmp_path / "parts", "--devices", 4)
 
-    assert 5 not in loaded and 33 in loaded
+    assert 13 not in loaded and 33 in loaded
     assert [entry["image"] for entry in resumed] == [f"images/synthetic-test-{n:05d}.png" for n in range(SCENES)]
     assert [entry["report"] for entry in resumed] == [entry["report"] for entry in whole]
     assert any(entry["report"] for entry in whole)
