@@ -1,5 +1,6 @@
 """Batch norm over the real rows of all devices."""
 
+import enum
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from flax import errors, nnx
 
 from jaxpar._backend._private import private_names_of
 from jaxpar._errors import InputError
+from jaxpar.nn._moments import MOST_ROWS, moments_of_rows, with_gradient_of
 from jaxpar.parallel._collectives import Axis, ratio, spread, sum_type
 from jaxpar.parallel._row_axis import Holds, RowAxis
 from jaxpar.parallel._rows import Rows, current_rows
@@ -20,6 +22,7 @@ class BatchNorm(nnx.BatchNorm):
 
     It takes the same arguments. With `axis_name` and a `mask` it adds sums and counts across devices, where the stock
     layer averages the devices' means. If nothing at all is counted, it uses its running statistics and keeps them.
+    Its variance is precise even where the mean is 10,000 deviations from 0, with or without `use_fast_variance`.
     """
 
     def __call__(
@@ -46,9 +49,12 @@ class BatchNorm(nnx.BatchNorm):
                     object.__setattr__(variable, "_raw_value", value)
 
 
-class NormSettings(NamedTuple):
-    axis_name: Any
-    use_fast_variance: bool
+class Variance(enum.Enum):
+    """How a batch's variance is computed."""
+
+    CENTRED = enum.auto()  # Around the mean, which takes a second all-reduce.
+    PIECEWISE = enum.auto()  # By `moments_of_rows`, where whole rows count. Otherwise it is centred.
+    PLAIN = enum.auto()  # As mean(x²) - mean(x)². In float32, that loses less than bfloat16 has rounded away.
 
 
 class NormWeights(NamedTuple):
@@ -66,17 +72,17 @@ def normalise(
     shape = [size if axis in features else 1 for axis, size in enumerate(x.shape)]
     mean, var, scale, bias = jax.tree.map(lambda weight: weight.reshape(shape), weights)
     out_type = layer.dtype or jnp.result_type(x, *jax.tree.leaves(weights))
-    x = jnp.asarray(x, sum_type(out_type))
+    fast = Variance.PLAIN if x.dtype == jnp.bfloat16 else Variance.PIECEWISE
+    x, variance = jnp.asarray(x, sum_type(out_type)), fast if layer.use_fast_variance else Variance.CENTRED
 
     rows = current_rows()
     where = rows.locate(x, "BatchNorm's input") if training and rows is not None else None
     if rows is not None and where is not None and where.holds is Holds.UNKNOWN:
-        is_fast = layer.use_fast_variance and isinstance(layer.momentum, float | int)
-        running = rows.sites.statistics(weights.mean, weights.var, layer.momentum if is_fast else None)
+        running = rows.sites.statistics(weights.mean, weights.var)
         x = where.marked if mask is None else jnp.where(mask, where.marked, where.marked)
         weights = weights._replace(mean=running[0], var=running[1])
     elif training:
-        batch_mean, batch_var, count = batch_statistics(layer, x, features, mask, rows, where)
+        batch_mean, batch_var, count = batch_statistics(x, features, mask, rows, where, layer.axis_name, variance)
         momentum = momentum_of(layer.momentum, rows, x.dtype)
         weights = weights._replace(
             mean=_tracked(weights.mean, batch_mean, count, momentum),
@@ -86,8 +92,11 @@ def normalise(
 
     factor = jax.lax.rsqrt(var + layer.epsilon) * (1 if scale is None else scale)
     shift = 0 if bias is None else bias
-    # One product and one sum spare the gradient a pass over `x`. Like the fast variance, they lose a few bits.
-    y = x * factor + (shift - mean * factor) if layer.use_fast_variance else (x - mean) * factor + shift
+    y = (x - mean) * factor + shift
+    if variance is not Variance.CENTRED:
+        # One product and one sum spare the gradient a pass over `x`. They lose about what rounding `x` has lost.
+        spared = x * factor + (shift - mean * factor)
+        y = spared if variance is Variance.PLAIN else with_gradient_of(spared, y)
     return jnp.asarray(y, out_type), weights
 
 
@@ -97,35 +106,67 @@ def momentum_of(own: Any, rows: Rows | None, dtype: Any) -> jax.Array:
 
 
 def batch_statistics(
-    layer: Any, x: jax.Array, features: list[int], mask: jax.Array | None, rows: Rows | None, where: RowAxis | None
+    x: jax.Array,
+    features: list[int],
+    mask: jax.Array | None,
+    rows: Rows | None,
+    where: RowAxis | None,
+    axis_name: Any,
+    variance: Variance,
 ) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The mean, the biased variance and the number of elements behind them, all broadcastable to `x`."""
     reduced = tuple(axis for axis in range(x.ndim) if axis not in features)
-    own_total, across = _summing(layer, x, reduced, rows, where)
+    own_total, across = _summing(axis_name, x, reduced, rows, where)
 
     def total(values: jax.Array) -> jax.Array:
         return own_total(values if mask is None else jnp.where(jnp.asarray(mask, bool), values, 0))
 
-    # Stacked, so that each layer costs one all-reduce in each direction.
-    sums = [total(x), total(x * x)] if layer.use_fast_variance else [total(x)]
-    if rows is not None and where is not None and where.holds is Holds.LOCAL and mask is None:
-        first, *second = across(jnp.stack(sums))
+    def means(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """And their count. They are stacked, so that they share one all-reduce in each direction."""
+        if rows is None or not is_whole_rows:
+            sums = across(jnp.stack([total(each) for each in (*arrays, jnp.ones_like(x))]))
+            return ratio(sums[:-1], sums[-1]), sums[-1]
         count = rows.count.astype(x.dtype) * (math.prod(x.shape[a] for a in reduced) // len(rows.valid))
-    else:
-        first, *second, count = across(jnp.stack([*sums, total(jnp.ones_like(x))]))
-    mean = ratio(first, count)
-    if layer.use_fast_variance:
-        return mean, jnp.maximum(ratio(second[0], count) - mean * mean, 0), count
-    return mean, ratio(across(total(jnp.square(x - mean))), count), count
+        return ratio(across(jnp.stack([total(each) for each in arrays])), count), count
+
+    is_whole_rows = where is not None and where.holds is Holds.LOCAL and mask is None
+    if variance is Variance.PLAIN:
+        (mean, squares), count = means(x, x * x)
+        return mean, jnp.maximum(squares - mean * mean, 0), count
+    if variance is Variance.PIECEWISE and is_whole_rows:
+        assert rows is not None and where is not None
+        if len(rows.valid) * rows.axis.programs <= MOST_ROWS:
+            (mean, squares), count = means(x, x * x)
+            precise_mean, precise_var = _moments_by_row(x, reduced, rows, where)
+            mean = with_gradient_of(mean, precise_mean)
+            return mean, with_gradient_of(squares - mean * mean, precise_var), count
+    (mean,), count = means(x)
+    offset, squares = means(x - mean, jnp.square(x - mean))[0]  # The offset is what the first sum has rounded away.
+    return mean + offset, jnp.maximum(squares - offset * offset, 0), count
+
+
+def _moments_by_row(x: jax.Array, reduced: tuple[int, ...], rows: Rows, where: RowAxis) -> list[jax.Array]:
+    def add_rows(values: jax.Array) -> jax.Array:
+        real = spread(rows.valid, values.ndim - where.axis - 2)
+        return rows.axis.sum(jnp.where(real, values, 0).sum(where.axis + 2))
+
+    unfolded, count = where.unfolded(x, len(rows.valid)), rows.count.astype(x.dtype)
+    return [each.squeeze(where.axis) for each in moments_of_rows(unfolded, _within(reduced, where), add_rows, count)]
+
+
+def _within(reduced: tuple[int, ...], where: RowAxis) -> tuple[int, ...]:
+    """The axes of the unfolded array that are reduced within each row."""
+    at = where.axis
+    return *(axis + 2 * (axis > at) for axis in reduced if axis != at), at, at + 2
 
 
 def _summing(
-    layer: Any, x: jax.Array, reduced: tuple[int, ...], rows: Rows | None, where: RowAxis | None
+    axis_name: Any, x: jax.Array, reduced: tuple[int, ...], rows: Rows | None, where: RowAxis | None
 ) -> tuple[Callable[[jax.Array], jax.Array], Callable[[jax.Array], jax.Array]]:
     """How to add up the real elements of an array like `x` here, and then across maps and devices."""
     if rows is None or where is None:
-        return lambda values: values.sum(reduced, keepdims=True), Axis(layer.axis_name).sum
-    if where.holds is Holds.LOST or (where.holds is Holds.MAPPED and layer.axis_name is None):
+        return lambda values: values.sum(reduced, keepdims=True), Axis(axis_name).sum
+    if where.holds is Holds.LOST or (where.holds is Holds.MAPPED and axis_name is None):
         raise InputError(
             f"BatchNorm's {x.shape} input has no axis of rows, so it can't see the batch. Under a vmap over the "
             "examples, give the vmap and the layer the same axis_name."
@@ -136,13 +177,12 @@ def _summing(
     def by_row(values: jax.Array) -> jax.Array:
         # Padding is dropped from each row's sum, which costs next to nothing.
         unfolded, at = where.unfolded(values, len(rows.valid)), where.axis
-        others = [axis + 2 * (axis > at) for axis in reduced if axis != at]
-        sums = unfolded.sum((*others, at, at + 2), keepdims=True)
+        sums = unfolded.sum(_within(reduced, where), keepdims=True)
         return jnp.where(spread(rows.valid, sums.ndim - at - 1), sums, 0).sum((at, at + 1))
 
     if where.holds is Holds.LOCAL:
         return by_row, rows.axis.sum
-    real, maps = rows.real(x, where), Axis(layer.axis_name if where.holds is Holds.MAPPED else None)
+    real, maps = rows.real(x, where), Axis(axis_name if where.holds is Holds.MAPPED else None)
     return lambda values: jnp.where(real, values, 0).sum(reduced, keepdims=True), lambda s: rows.axis.sum(maps.sum(s))
 
 

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxpar._trees import PyTree
-from jaxpar.nn._batch_norm import NormSettings, batch_statistics, momentum_of
+from jaxpar.nn._batch_norm import Variance, batch_statistics, momentum_of
 from jaxpar.parallel._collectives import sum_type
 from jaxpar.parallel._row_axis import Holds
 from jaxpar.parallel._rows import current_rows
@@ -75,10 +75,10 @@ def _train_batch_norm(layer: Any, x: jax.Array, state: Any) -> tuple[jax.Array, 
     old, where = state.get(index), rows.locate(x, "BatchNorm's input")
     if where.holds is Holds.UNKNOWN:
         x, used = where.marked, old
-        new: tuple[jax.Array, ...] = rows.sites.statistics(old[0], old[1], None)
+        new: tuple[jax.Array, ...] = rows.sites.statistics(old[0], old[1])
     else:
         wide = x.astype(sum_type(x.dtype))
-        *found, _ = batch_statistics(NormSettings(layer.axis_name, False), wide, [0], None, rows, where)
+        *found, _ = batch_statistics(wide, [0], None, rows, where, layer.axis_name, Variance.CENTRED)
         found, momentum = [each.reshape(-1) for each in found], momentum_of(layer.momentum, rows, wide.dtype)
         new = tuple(momentum * kept + (1 - momentum) * each for kept, each in zip(old, found, strict=True))
         if by_average:
