@@ -37,18 +37,12 @@ class Site:
 
 
 class Recorder(Sites):
-    """
-    Attributes:
-        momenta: By marker, that of each batch norm whose variance is the fast one.
-    """
-
     is_survey = True
 
     def __init__(self, rows: int, gathered_rows: int) -> None:
         self.rows, self.gathered_rows = rows, gathered_rows
         self._sites: list[Site] = []
         self._norms = itertools.count()
-        self.momenta: dict[str, float] = {}
 
     def find(self, x: jax.Array, what: str, count: int, *, is_result: bool = False) -> RowAxis:
         site = Site(what, x.shape, is_result, count // self.rows or 1)
@@ -61,11 +55,9 @@ class Recorder(Sites):
         through_vmaps(x, note)
         return RowAxis(Holds.UNKNOWN, marked=marked)
 
-    def statistics(self, mean: jax.Array, var: jax.Array, fast_momentum: float | None) -> tuple[jax.Array, jax.Array]:
+    def statistics(self, mean: jax.Array, var: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Stands for a batch norm's update of its running statistics."""
         name = f"{STATISTIC} {next(self._norms)}"
-        if fast_momentum is not None:
-            self.momenta[name] = fast_momentum
         return checkpoint_name(mean, f"{name} mean"), checkpoint_name(var, f"{name} var")
 
     def row_by_row(self, results: PyTree) -> PyTree:

@@ -108,7 +108,7 @@ class Sites:
         """None if `x` doesn't fit the `count` rows that are in scope."""
         return RowAxis(Holds.LOCAL) if x.ndim and len(x) and len(x) % count == 0 else None
 
-    def statistics(self, mean: jax.Array, var: jax.Array, fast_momentum: float | None) -> tuple[jax.Array, jax.Array]:
+    def statistics(self, mean: jax.Array, var: jax.Array) -> tuple[jax.Array, jax.Array]:
         return mean, var
 
     def row_by_row(self, results: PyTree) -> PyTree:

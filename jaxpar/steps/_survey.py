@@ -40,7 +40,6 @@ class Survey:
         written: Each weight that the function changes.
         dropped: The statistics whose updates don't reach the model.
         batch_statistics: Those that a stock batch norm updates.
-        fast_norms: For each batch norm with the fast variance: its mean's name, its variance's, and its momentum.
     """
 
     failure: str | None = None
@@ -51,7 +50,6 @@ class Survey:
     written: dict[str, Fact] = field(default_factory=dict)
     dropped: list[str] = field(default_factory=list)
     batch_statistics: frozenset[str] = frozenset()
-    fast_norms: list[tuple[str, str, float]] = field(default_factory=list)
 
     def known_sites(self) -> KnownSites:
         return KnownSites(self.sites, self.rows, self.gathered_rows)
@@ -134,11 +132,6 @@ def _read(jaxpr: Any, outputs: PyTree, recorder: Recorder, state: TrainState, ba
         written=written,
         dropped=[name for name in state.stats if name not in after or (name in normed and name not in written)],
         batch_statistics=normed,
-        fast_norms=[
-            (flow.copied[f"{marker} mean"], flow.copied[f"{marker} var"], momentum)
-            for marker, momentum in recorder.momenta.items()
-            if f"{marker} mean" in flow.copied and f"{marker} var" in flow.copied
-        ],
     )
 
 

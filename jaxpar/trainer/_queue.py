@@ -14,7 +14,6 @@ from jaxpar.metrics._totals import Totals
 from jaxpar.report._time import COMPILING, STEPPING, WAITING, Stopwatch
 from jaxpar.steps._state import TrainState
 from jaxpar.trainer._engine import Engine
-from jaxpar.trainer._variance import VarianceWatch
 
 Work = TypeVar("Work")
 
@@ -63,7 +62,6 @@ class TrainQueue:
         self._form: Any = None
         self._room: dict[Any, int] = {}
         self._compiled: set[Any] = set()
-        self._variance: VarianceWatch | None = None
         self.latest: Totals | None = None
         self.flops = FlopMeter(engine.placement.devices)
         reach_step(engine.step)
@@ -78,7 +76,6 @@ class TrainQueue:
             if form not in self._room:
                 self._watch.charge(WAITING)
                 with waiting_for("a train step"), self._engine.precision.scope():
-                    self._variance = self._variance or VarianceWatch(self._engine, loaded)
                     self._room[form] = self._dispatcher.room(self._engine.state, loaded.batch)
                 self._watch.charge(COMPILING)
             self._form = form
@@ -105,8 +102,6 @@ class TrainQueue:
         if self._form not in self._compiled:
             self._compiled.add(self._form)
             self._watch.charge(COMPILING)
-        if self._engine.step == len(held):  # A run's first dispatch.
-            self._look_at_statistics()
         self._running.add(held, self.latest)
         self._watch.charge(STEPPING)
 
@@ -114,10 +109,4 @@ class TrainQueue:
         """Waits for all steps, and reads their results."""
         self.flush()
         self._running.drain()
-        self._look_at_statistics()
         self._watch.charge(STEPPING)
-
-    def _look_at_statistics(self) -> None:
-        if self._variance:
-            with waiting_for("a train step"):
-                self._variance.look()
