@@ -30,7 +30,7 @@ def as_arrays(example: Any) -> PyTree:
 
 
 def _as_array(path: jax.tree_util.KeyPath, value: Any) -> PyTree:
-    warn_if_masked(path, value)
+    refuse_masked(path, value)
     try:
         array = np.asarray(value)
     except ValueError:
@@ -45,21 +45,23 @@ def _as_array(path: jax.tree_util.KeyPath, value: Any) -> PyTree:
     return array
 
 
+@functools.cache
 def _warn_left_out(field: str) -> None:
-    _warn_once(f"The field {field!r} holds no numbers, so batches have None in its place.")
+    _log.warning("The field %r holds no numbers, so batches have None in its place.", field)
 
 
-def warn_if_masked(path: jax.tree_util.KeyPath, value: Any) -> None:
-    if np.ma.isMaskedArray(value) and np.ma.is_masked(value):
-        _warn_once(
-            f"The field {name_of(path)!r} is a masked array, and a step gets the values without the mask. Pass "
+def refuse_masked(path: jax.tree_util.KeyPath, value: Any) -> None:
+    """NumPy drops the mask when it joins arrays, and what lies under it would pass for data."""
+    parts = value if isinstance(value, list) and _has_masked_type(value) else [value]
+    if any(map(np.ma.is_masked, filter(np.ma.isMaskedArray, parts))):
+        raise InputError(
+            f"The field {name_of(path)!r} is a masked array, and a step would get the values without the mask. Pass "
             "array.filled(0), and the mask as a field of its own."
         )
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    _log.warning("%s", message)
+def _has_masked_type(values: list[Any]) -> bool:
+    return any(issubclass(kind, np.ma.MaskedArray) for kind in set(map(type, values)))
 
 
 def shapes_of(tree: PyTree, skip_axes: int = 0) -> dict[str, tuple[int, ...]]:
@@ -105,7 +107,7 @@ def _plain_columns(examples: Sequence[Any]) -> dict[Any, np.ndarray | None] | No
             _warn_left_out(str(name))
             columns[name] = None
             continue
-        if not (is_field(value) or all(type(each) is np.ndarray for each in values)):
+        if not (is_field(value) or all(type(each) is np.ndarray for each in values)) or _has_masked_type(values):
             return None
         try:
             column = columns[name] = np.array(values)

@@ -122,7 +122,7 @@ class Loader:
         data = self._arrays.rows(plan.indices[rows])
         if self._workers:  # The array may be a memory map, which the workers are there to read.
             data = jax.tree.map(np.asarray, data)
-        data, changes = (data, []) if self._arrays.fits else narrowed(data, wide=self._wide, thorough=not count)
+        data, changes = (data, []) if self._arrays.fits else narrowed(data, wide=self._wide, is_first=not count)
         return Loaded(plan, Batch(data, mark(plan.positions[rows], valid), layout), {}, changes)
 
     def _read(self, plans: Iterable[Plan]) -> Generator[Loaded, None, None]:
@@ -229,7 +229,7 @@ class Reader:
             data = _collate.checked(self.collate(list(examples.values())), len(examples))
         else:
             data = _collate.stack(list(examples.values()), [indices[row] for row in examples])
-        return Part(list(examples), *narrowed(data, wide=self.wide, thorough=task.is_first), failures)
+        return Part(list(examples), *narrowed(data, wide=self.wide, is_first=task.is_first), failures)
 
     def _stand_in(self, source: Any, plan: Plan, failures: dict[int, str]) -> Any:
         """Any readable example, to fill the slots when none of their own can be read."""

@@ -41,22 +41,53 @@ def test_wide_ids_are_refused_only_if_the_step_reads_them(said):
     assert trainer(precision="float64").predict(data, field).tolist() == [1, 2**32 + 7, 3]
 
 
+RNG = np.random.default_rng(0)
+TIMES = 1.7e9 + 0.5 + np.arange(20)
+
+
+def predicted_twice(values, **options):
+    """From arrays and from a list, which are narrowed in different places."""
+    data, echo = {"x": np.ones(len(values)), "field": values}, trainer(**options)
+    return [lambda source=source: echo.predict(source, field) for source in (data, toy.as_list(data))]
+
+
 @pytest.mark.parametrize(
-    ("values", "warns"),
+    "values",
     [
-        (1.7e9 + np.arange(20), True),
-        (48.8566 + 1e-6 * np.arange(20), True),
-        (np.r_[np.ones(19), 1e300], True),
-        (1e-60 * np.arange(20), True),
-        (np.random.default_rng(0).normal(size=20), False),
-        (np.exp(-(np.arange(20.0) ** 2)), False),
-        (np.random.default_rng(0).uniform(1e6, 1e9, 20), False),
-        (2.0**30 * np.arange(20), False),
+        1.7e9 + np.arange(20),
+        TIMES[:2],
+        np.r_[np.arange(16), TIMES],
+        np.r_[np.full(16, 2460000.5), 2460000.5 + np.arange(16) / 1440],  # Julian dates, by the minute.
+        np.r_[0, np.nan, TIMES],
+        1.7e9 + RNG.uniform(0, 3e7, 16),  # Of a year, shuffled.
+        RNG.uniform(1e9, 2e9, (16, 1)) + np.arange(5),  # Each row is a sequence.
+        48.8566 + 1e-6 * RNG.permutation(20),
+        np.r_[np.ones(19), 1e300],
+        1e-60 * np.arange(20),
     ],
 )
-def test_floats_that_32_bits_would_blur(values, warns, said):
-    trainer().predict({"x": np.ones(20), "field": values}, field)
-    assert len(said) == warns and all("'field' holds float64" in each for each in said)
+def test_floats_that_32_bits_would_blur_are_refused_in_any_batch(values):
+    for predict in predicted_twice(values):
+        with pytest.raises(jaxpar.InputError, match="'field' holds float64"):
+            predict()
+
+
+@pytest.mark.parametrize(
+    ("values", "batch_size"),
+    [
+        (RNG.normal(size=(4, 500_000)), 2),  # Some columns' two values are equal in float32.
+        (RNG.normal(5000, 1000, (4, 50_000)), 2),
+        (RNG.uniform(1e6, 1e9, 600), 2),
+        (np.exp(-(np.arange(20.0) ** 2)), 16),
+        (np.tanh(RNG.uniform(1, 1.1, (16, 1)) * np.arange(30)), 16),
+        (20 + np.exp(-np.arange(48.0)), 16),
+        (2.0**30 * np.arange(20), 16),
+    ],
+)
+def test_ordinary_floats_are_only_rounded(values, batch_size, said):
+    for predict in predicted_twice(values, batch_size=batch_size):
+        np.testing.assert_array_equal(predict(), values.astype(np.float32))
+    assert not said
 
 
 TYPES = arrays.scalar_dtypes() | st.sampled_from(
@@ -77,7 +108,7 @@ def test_a_field_of_any_type_arrives_or_is_named(dtype, seed, small, strategy, s
     results = []
     for devices in (1, 4):
         said.clear()
-        _collate._warn_once.cache_clear()
+        _collate._warn_left_out.cache_clear()
         echo = trainer(devices=devices, strategy=strategy, batch_size=6)
         try:
             results.append(echo.predict({"x": np.ones(5), "field": values}, whole)["field"])
@@ -105,10 +136,12 @@ def test_an_integer_ctx_sum_that_wraps_is_an_error(options):
         summing.evaluate(np.full(16, 300_000_000, np.int32))
 
 
-def test_a_masked_array_is_named(said):
-    _collate._warn_once.cache_clear()
-    trainer().evaluate({"x": np.ma.masked_less([1.0, -9999.0], 0)})
-    assert len(said) == 1 and "'x' is a masked array" in said[0]
+def test_a_masked_array_is_refused_if_it_hides_anything():
+    x = np.ma.masked_less([[1.0], [-9999.0]], 0)
+    for data in ({"x": x}, {"x": list(x)}, [{"x": row} for row in x], [{"x": value} for value in x[:, 0]]):
+        with pytest.raises(jaxpar.InputError, match="'x' is a masked array"):
+            trainer().evaluate(data)
+    assert trainer().evaluate({"x": x[:1]})["loss"] == 1
 
 
 @pytest.mark.parametrize(
