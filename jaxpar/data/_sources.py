@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxpar._errors import InputError, shorten
 from jaxpar._trees import PyTree, is_on_disk, name_of, named_leaves
-from jaxpar.data._collate import as_arrays, warn_if_masked
+from jaxpar.data._collate import as_arrays, refuse_masked
 from jaxpar.data._lanes import Blocks
 from jaxpar.data._native import MapInOrder, Native, Unsized, native
 from jaxpar.data._values import fits_in_32_bits
@@ -74,7 +74,7 @@ def _plain_dicts(columns: PyTree) -> PyTree:
 def _column(path: jax.tree_util.KeyPath, values: Any) -> Any:
     if is_on_disk(values):
         return values
-    warn_if_masked(path, values)
+    refuse_masked(path, values)
     try:
         column = np.asarray(values)
     except ValueError:

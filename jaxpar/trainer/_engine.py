@@ -109,10 +109,8 @@ class Engine:
         return any(survey.reads(field) for survey in self.surveys(calls, loaded))
 
     def check_values(self, calls: Sequence[Call], loaded: Loaded) -> None:
-        """Speaks up if these functions read a field whose values didn't survive their way to the devices."""
+        """Refuses a field that these functions read and whose values didn't survive their way to the devices."""
         for change in loaded.changes:
             if (*calls, change.field) not in self._changed_fields and self.reads(calls, loaded, change.field):
-                if change.is_fatal:
-                    raise InputError(change.message)
-                _log.warning("%s", change.message)
+                raise InputError(change.message)
             self._changed_fields.add((*calls, change.field))
