@@ -8,6 +8,7 @@ from flax import nnx
 import jaxpar
 
 FEATURES, CLASSES = 6, 3
+SKIPPING = jaxpar.Tolerance(non_finite_steps=25)
 
 
 class Net(nnx.Module):

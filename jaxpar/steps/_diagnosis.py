@@ -22,6 +22,7 @@ from jaxpar.steps._phases import Phase
 from jaxpar.steps._state import TrainState
 
 _MOST_PLACES = 4096
+_TERM = "the loss term"
 
 
 @dataclass(frozen=True)
@@ -31,26 +32,36 @@ class Finding:
         place: Where a NaN or an infinity first appears; None if no array with rows shows it.
         rows: The batch's rows that have it there.
         parameters: Those whose gradients it reaches.
+        is_harmful: Whether it reaches those or the loss. An infinity that masks a softmax does neither.
     """
 
     phase: str | None
     place: str | None
     rows: list[int]
     parameters: list[str]
+    is_harmful: bool
 
 
-def diagnose(forward: Forward, phase: Phase, state: TrainState, batch: Batch, rows: int) -> Finding:
-    """On all hosts together. `rows` counts the batch's real rows."""
-    watch = _Watch(forward, phase)
-    step = jax.jit(forward.placement.over_batch(watch.flags, per_row=True))
-    flags = forward.placement.rows_to_host((*step(state, batch), batch.valid), layout_of(batch), rows)
-    forwards, backwards, gradients = (each & flags[-1][:, None] for each in flags[:-1])
-    parameters = [name for name, is_hit in zip(phase.learners.names, gradients.any(0), strict=True) if is_hit]
-    for hits, order, text in ((forwards, 1, "{}"), (backwards, -1, "the gradient that reaches {}")):
-        for number in np.flatnonzero(hits.any(0))[::order][:1]:
-            hit_rows = np.flatnonzero(hits[:, number]).tolist()
-            return Finding(phase.name, text.format(watch.places[number]), hit_rows, parameters)
-    return Finding(phase.name, None, [], parameters)
+class Diagnosis:
+    """It runs without float16's loss scale, so it finds nothing in a step that only the scale has made overflow."""
+
+    def __init__(self, forward: Forward, phase: Phase) -> None:
+        self._placement, self._phase, self._watch = forward.placement, phase, _Watch(forward, phase)
+        self._step = jax.jit(forward.placement.over_batch(self._watch.flags, per_row=True))
+
+    def __call__(self, state: TrainState, batch: Batch, rows: int) -> Finding:
+        """On all hosts together. `rows` counts the batch's real rows."""
+        flags = self._placement.rows_to_host((*self._step(state, batch), batch.valid), layout_of(batch), rows)
+        forwards, backwards, gradients = (each & flags[-1][:, None] for each in flags[:-1])
+        names, phase = self._phase.learners.names, self._phase.name
+        parameters = [name for name, is_hit in zip(names, gradients.any(0), strict=True) if is_hit]
+        places = self._watch.places
+        is_harmful = bool(parameters) or any(places[at].startswith(_TERM) for at in np.flatnonzero(forwards.any(0)))
+        for hits, order, text in ((forwards, 1, "{}"), (backwards, -1, "the gradient that reaches {}")):
+            for number in np.flatnonzero(hits.any(0))[::order][:1]:
+                hit_rows = np.flatnonzero(hits[:, number]).tolist()
+                return Finding(phase, text.format(places[number]), hit_rows, parameters, is_harmful)
+        return Finding(phase, None, [], parameters, is_harmful)
 
 
 class _Watch:
@@ -88,9 +99,9 @@ class _Watch:
             if isinstance(term, Mean):
                 weights = jnp.asarray(term.weights)
                 weights = weights.reshape(weights.shape + (1,) * (jnp.ndim(term.values) - weights.ndim))
-                self._note(f"the loss term {name!r}", jnp.where(weights != 0, term.values, 0))
+                self._note(f"{_TERM} {name!r}", jnp.where(weights != 0, term.values, 0))
             elif not isinstance(term, Penalty):
-                self._note(f"the loss term {name!r}", term)
+                self._note(f"{_TERM} {name!r}", term)
         return terms
 
     def _read(self, terms: Any, rows: Rows) -> tuple[jax.Array, jax.Array]:

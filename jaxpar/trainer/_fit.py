@@ -9,9 +9,11 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from jaxpar import cluster
 from jaxpar._activity import doing
-from jaxpar._errors import InputError
+from jaxpar._errors import InputError, NonFiniteError
 from jaxpar.checkpoint._policy import Score
 from jaxpar.cluster._agreement import Ballot, agree, agree_on_batch
 from jaxpar.cluster._signals import Preempted, StopSignals, leave_after
@@ -31,6 +33,7 @@ from jaxpar.trainer._timetable import Timetable
 
 _QUICK_VALIDATION_SECONDS = 2.0
 _MOST_EQUAL_ROLLBACKS = 10
+_ALLOW = "To skip fewer than N such steps in a row, use Trainer(tolerance=jaxpar.Tolerance(non_finite_steps=N))."
 _log = logging.getLogger("jaxpar")
 
 
@@ -67,6 +70,7 @@ class Fit:
         with self._signals:
             with self.saver.claimed(settings, fingerprints):
                 self.journal.follow(self.feed)
+                self._go_past_fault()
                 if self.feed.is_over and not self.journal.pending:
                     self._end_at_once()
                 else:
@@ -75,6 +79,27 @@ class Fit:
         if signal:
             _log.warning("Interrupted at step %d. %s", self.engine.step, self.saver.AFTER_A_STOP)
             leave_after(signal)
+
+    def _go_past_fault(self) -> None:
+        """A run whose last steps were refused mustn't pass for finished when it is started again."""
+        if self.journal.fault and self.feed.is_over and self.engine.tolerance.non_finite_steps == 1:
+            raise NonFiniteError(
+                f"The run has no step left, and it ended with an error. {self.journal.fault} To take those steps "
+                f"again, restore an earlier checkpoint or start a new run. {_ALLOW}"
+            )
+        self.journal.forgive()
+
+    def _stop_at_fault(self) -> None:
+        """A step's result is read a few steps late. All steps so far are kept, and no older checkpoint makes room."""
+        if not self.journal.fault:
+            return
+        self._save(None, provisional=True)
+        self.saver.wait()
+        kept = "is saved" if self.saver.folder else "has stopped"
+        skipped = int(np.asarray(self.engine.state.skipped))
+        raise NonFiniteError(
+            f"{self.journal.fault} The run {kept} at step {self.engine.step}, with {skipped} step(s) skipped. {_ALLOW}"
+        )
 
     def _end_at_once(self) -> None:
         # A quiet sweep that reuses a folder would otherwise report the first run's results as each one's own.
@@ -171,6 +196,7 @@ class Fit:
         if watched := self.hooks.has("on_step"):
             self._queue.flush()
             self._call("on_step", StepLogs(step, epoch, self._queue.latest))
+        self._stop_at_fault()
         return self._conclude(step, asks_hosts=watched)
 
     def _conclude(self, step: int, *, asks_hosts: bool) -> bool:
@@ -193,6 +219,7 @@ class Fit:
         if stop or save:
             self._queue.finish()
             self._deliver_lines()
+            self._stop_at_fault()
             self._save(score)
             self.saver.show(self._watch.seconds)
         return stop

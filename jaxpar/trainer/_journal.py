@@ -43,6 +43,7 @@ class _Progress:
         position: The feed's.
         pending: The step's "record" while it waits for the validation and the callbacks, and whether that
             "validates" and "ends_epoch". A run that resumes there does those first.
+        fault: The non-finite step that the run has stopped for, until it goes on.
     """
 
     epoch: int = 0
@@ -52,6 +53,7 @@ class _Progress:
     unreadable: list[tuple[int, str]] = field(default_factory=list)
     position: dict[str, Any] | None = None
     pending: dict[str, Any] | None = None
+    fault: str | None = None
 
 
 def _with_own(record: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
@@ -118,6 +120,13 @@ class Journal:
     def pending(self) -> dict[str, Any] | None:
         return self._progress.pending
 
+    @property
+    def fault(self) -> str | None:
+        return self._progress.fault
+
+    def forgive(self) -> None:
+        self._progress.fault = None
+
     def history(self) -> list[dict[str, float]]:
         """On all hosts."""
         return self._history.records() + ([dict(self._progress.unfinished)] if self._progress.unfinished else [])
@@ -151,7 +160,8 @@ class Journal:
         check_faults(totals)
         progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped_steps(totals) else 0
         if progress.skipped_in_a_row:
-            self._skips.see(self._step, loaded, progress.skipped_in_a_row)
+            self._skips.see(self._step, loaded, progress.skipped_in_a_row, readings(totals).get("loss_scale"))
+            progress.fault = self._skips.fault
         if self._latest is None:
             self._sums: dict[str, Any] = {span: from_vectors(sums, totals) for span, sums in progress.sums.items()}
             progress.sums = {}

@@ -1,4 +1,4 @@
-"""What `fit` says of steps that were skipped for a NaN or an infinity, and when it gives up."""
+"""What `fit` says of steps that were left undone for a NaN or an infinity, and when it gives up."""
 
 import dataclasses
 import logging
@@ -8,11 +8,11 @@ import numpy as np
 
 from jaxpar import cluster
 from jaxpar._activity import doing
-from jaxpar._errors import NonFiniteError, shorten
+from jaxpar._errors import shorten
 from jaxpar._trees import named_leaves
 from jaxpar.data._feed import Feed
 from jaxpar.data._loader import Loaded
-from jaxpar.steps._diagnosis import Finding, diagnose
+from jaxpar.steps._diagnosis import Diagnosis, Finding
 from jaxpar.trainer._engine import Engine
 from jaxpar.trainer._tolerance import CAUSES
 
@@ -20,30 +20,38 @@ _log = logging.getLogger("jaxpar")
 
 
 class Skips:
-    """All hosts see the same steps skipped at the same point of the loop, so they can look for the cause together."""
+    """All hosts see the same steps skipped at the same point of the loop, so they can look for the cause together.
+
+    Attributes:
+        fault: Why the run must stop, once it must. The loop saves its steps before it raises that.
+    """
 
     def __init__(self, engine: Engine, feed: Feed) -> None:
         self._engine, self._feed, self._warned = engine, feed, False
+        update = engine.steps.update
+        self._diagnoses = [Diagnosis(update.forward, phase) for phase in update.phases]
+        self.fault: str | None = None
 
-    def see(self, step: int, loaded: Loaded, in_a_row: int) -> None:
-        """Takes a skipped step, the last of `in_a_row`."""
-        if in_a_row >= self._engine.tolerance.non_finite_steps:
-            raise NonFiniteError(
-                f"{in_a_row} steps in a row, up to step {step}, gave a non-finite loss or gradient and were skipped, "
-                f"so the weights are unharmed. {self._explain(step, loaded)}"
-            )
-        if self._warned:
+    def see(self, step: int, loaded: Loaded, in_a_row: int, loss_scale: float | None) -> None:
+        """Takes a skipped step, the last of `in_a_row`, and the loss scale that it ran with."""
+        is_allowed = in_a_row < self._engine.tolerance.non_finite_steps and not jax.config.values["jax_debug_nans"]
+        if self.fault or (is_allowed and self._warned):
             return
-        # Under float16, skipping is how the loss scale is found, so only a fault of the data is worth a word.
-        if self._engine.state.loss_scale is None or self._faulty_fields(loaded):
-            message = f"Step {step} gave a non-finite loss or gradient and was skipped. {self._explain(step, loaded)}"
-            if jax.config.values["jax_debug_nans"]:
-                raise NonFiniteError(message)
-            _log.warning("%s", message)
+        finding = self._finding(step, loaded)
+        if loss_scale is not None and loss_scale > 1 and finding is None:
+            return  # Skipping is how float16's loss scale is found.
+        steps = f"Step {step}" if in_a_row == 1 else f"{in_a_row} steps in a row, up to step {step},"
+        cause = self._explain(loaded, finding)
+        if is_allowed:
+            _log.warning("%s gave a non-finite loss or gradient, and no update. %s", steps, cause)
             self._warned = True
+        else:
+            self.fault = (
+                f"{steps} gave a non-finite loss or gradient, and no update, so the weights are unharmed. {cause}"
+            )
 
-    def _explain(self, step: int, loaded: Loaded) -> str:
-        fields, finding = self._faulty_fields(loaded), self._finding(step, loaded)
+    def _explain(self, loaded: Loaded, finding: Finding | None) -> str:
+        fields = self._faulty_fields(loaded)
         if finding and finding.place:  # The loss may well have dealt with a NaN in its data.
             hit = set(loaded.plan.indices[finding.rows].tolist())
             fields = {name: indices for name, indices in fields.items() if hit.intersection(indices)}
@@ -77,13 +85,13 @@ class Skips:
 
     def _finding(self, step: int, loaded: Loaded) -> Finding | None:
         """With the present weights, which a few later steps may have moved."""
-        engine, update = self._engine, self._engine.steps.update
+        engine = self._engine
         try:
             with doing("looking for the cause of a skipped step", patient=True), engine.precision.scope():
                 state = dataclasses.replace(engine.state, step=engine.placement.replicate(np.int32(step - 1)))
                 batch, rows = engine.place(loaded.batch), len(loaded.plan.indices)
-                findings = (diagnose(update.forward, phase, state, batch, rows) for phase in update.phases)
-                return next((finding for finding in findings if finding.place or finding.parameters), None)
+                findings = (diagnosis(state, batch, rows) for diagnosis in self._diagnoses)
+                return next((finding for finding in findings if finding.is_harmful), None)
         except Exception:  # Such as too little memory. An explanation is no reason to end a run.
             _log.debug("The skipped step couldn't be traced to a layer.", exc_info=True)
             return None

@@ -19,12 +19,13 @@ class Tolerance:
     """Limits on faults that a run steps over.
 
     Attributes:
-        non_finite_steps: `fit` stops when this many steps in a row were skipped for a NaN or an infinity.
+        non_finite_steps: `fit` raises an error at this many steps in a row with a NaN or an infinity, and skips fewer.
+            With 1, the first is an error. An overflow that only float16's loss scale has caused is never one.
         unreadable_examples: The skip limit. Up to this many different examples whose loading raises are masked like
             padding, counted and listed, in each `fit`, `evaluate` or `predict`. With 0, the first one is an error.
     """
 
-    non_finite_steps: int = 25
+    non_finite_steps: int = 1
     unreadable_examples: int = 0
 
     def __post_init__(self) -> None:

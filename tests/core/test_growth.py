@@ -12,7 +12,7 @@ import jaxpar
 from benchmarks import growth
 from jaxpar.checkpoint import _history
 from tests.core.test_reruns import ONES, line
-from tests.toy import make_trainer
+from tests.toy import SKIPPING, make_trainer
 
 
 def test_a_resume_at_epoch_100_asks_the_sampler_for_two_epochs(tmp_path):
@@ -89,7 +89,7 @@ def test_the_norm_and_the_check_for_nan_cover_each_of_many_small_arrays(tmp_path
     def loss(model, batch):
         return batch["x"] * sum(0.5 * (each**2).sum() for each in model) + jax.numpy.sqrt(model[69][0] * batch["x"])
 
-    make_trainer(model, optax.sgd(0.0), loss, batch_size=1, out=tmp_path).fit(
+    make_trainer(model, optax.sgd(0.0), loss, batch_size=1, out=tmp_path, tolerance=SKIPPING).fit(
         {"x": np.float32([1, 0])}, epochs=1, shuffle=False, log_every=1
     )
     first, second, _ = map(json.loads, (tmp_path / "metrics.jsonl").read_text().splitlines())

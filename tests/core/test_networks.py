@@ -80,8 +80,9 @@ def test_a_non_finite_phase_or_hook_skips_the_whole_step(faulty):
     start = {"a": 0.0, "b": 0.0, "c": 0.0}
     phases = {"a": optax.sgd(0.1), "b": optax.sgd(0.1)}, {name: loss_of(name) for name in "ab"}
     trainer = make_trainer(start, *phases, trainable={"a": "a", "b": "b"}, after_step=hook)
-    [record] = trainer.fit(np.ones(4), steps=1)
-    assert record["skipped"] == 1 and trainer.model == start
+    with pytest.raises(jaxpar.NonFiniteError):
+        trainer.fit(np.ones(4), steps=1)
+    assert trainer.state.skipped == 1 and trainer.model == start
 
 
 def test_phases_draw_from_other_keys_and_may_share_parameters():

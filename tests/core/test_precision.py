@@ -6,7 +6,7 @@ import pytest
 
 import jaxpar
 from jaxpar.steps._precision import LossScale
-from tests.toy import assert_close, loss, make_data, make_trainer
+from tests.toy import SKIPPING, assert_close, loss, make_data, make_trainer
 
 
 @pytest.mark.parametrize("precision", ["bfloat16", "float16", "float64"])
@@ -34,7 +34,9 @@ def test_layers_compute_in_the_precision_and_master_weights_stay_wide(precision)
 def test_an_infinity_on_one_device_skips_the_step_everywhere(strategy):
     data = make_data(64)
     data["x"][45, 0] = np.inf
-    trainer = make_trainer(optimizer=optax.adam(0.1), devices=4, strategy=strategy, ema=jaxpar.Ema(0.9))
+    trainer = make_trainer(
+        optimizer=optax.adam(0.1), devices=4, strategy=strategy, ema=jaxpar.Ema(0.9), tolerance=SKIPPING
+    )
 
     def snapshot():
         state = trainer.state
@@ -57,7 +59,7 @@ def test_the_accelerators_way_of_skipping_agrees_with_the_cpus(monkeypatch):
     trainers = []
     for tuning in ("on", "off"):
         monkeypatch.setenv("JAXPAR_TUNING", tuning)
-        trainers.append(make_trainer(optimizer=optax.sgd(0.1, 0.9), devices=2, ema=jaxpar.Ema(0.5)))
+        trainers.append(make_trainer(optimizer=optax.sgd(0.1, 0.9), devices=2, ema=jaxpar.Ema(0.5), tolerance=SKIPPING))
         [record] = trainers[-1].fit(data, epochs=1, shuffle=False)
     assert record["skipped"] == 1
     assert_close(*(jax.tree.leaves((t.state.weights, t.state.opt_state, t.state.ema)) for t in trainers), atol=1e-6)
@@ -67,7 +69,7 @@ def test_many_non_finite_steps_in_a_row_stop_the_run():
     data = make_data()
     data["label"][:] = 255
     with pytest.raises(jaxpar.NonFiniteError, match=r"25 steps in a row.*label outside the classes"):
-        make_trainer().fit(data, epochs=10)
+        make_trainer(tolerance=SKIPPING).fit(data, epochs=10)
 
 
 def test_loss_scaling_backs_off_from_overflow_and_rescues_tiny_gradients():

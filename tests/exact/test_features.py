@@ -148,7 +148,7 @@ def test_float16_skips_and_scales_alike():
     data = DATA | {"x": np.where(np.arange(47)[:, None] == 5, np.float32(np.inf), DATA["x"])}
 
     def results(devices):
-        trainer = trainer_on(devices, model=toy.Net(width=9000), precision="float16")
+        trainer = trainer_on(devices, model=toy.Net(width=9000), precision="float16", tolerance=toy.SKIPPING)
         trainer.fit(data, steps=12)
         return trainer.state
 
