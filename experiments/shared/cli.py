@@ -31,6 +31,7 @@ COMMANDS = {
     "plan": "compile the train step for --hardware, and tell whether it fits",
 }
 _SKIP_LIMIT_IN_PYTHON = "Trainer(tolerance=jaxpar.Tolerance(unreadable_examples=N))"
+_NON_FINITE_IN_PYTHON = "Trainer(tolerance=jaxpar.Tolerance(non_finite_steps=N))"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -52,7 +53,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except jaxpar.InputError as error:
         return _fail(f"error: {error}".replace(_SKIP_LIMIT_IN_PYTHON, "--skip-unreadable N"), 2)
     except jaxpar.NonFiniteError as error:
-        return _fail(f"error: {error}", 1)
+        return _fail(f"error: {error}".replace(_NON_FINITE_IN_PYTHON, "--non-finite-steps N"), 1)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
     if jaxpar.cluster.rank() == 0:

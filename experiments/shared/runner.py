@@ -267,7 +267,9 @@ def _trainer(
         experiment.loss,
         devices=settings.devices,
         workers=jaxpar.data.Processes(workers or 1) if settings.worker_processes else workers,
-        tolerance=jaxpar.Tolerance(unreadable_examples=settings.skip_unreadable),
+        tolerance=jaxpar.Tolerance(
+            non_finite_steps=settings.non_finite_steps, unreadable_examples=settings.skip_unreadable
+        ),
         **_step_settings(settings),
         **options,
         **own,

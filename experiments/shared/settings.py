@@ -96,6 +96,8 @@ class Settings:
     """Make the workers processes, for examples that are slow in Python itself."""
     skip_unreadable: int = 0
     """Leave out, and list, up to this many examples that can't be read."""
+    non_finite_steps: int = 1
+    """Stop at this many steps in a row that give a NaN or an infinity, and skip fewer."""
     log_every: int = 50
     """Steps between lines of metrics.jsonl."""
     track: Literal["wandb", "mlflow"] | None = None
@@ -137,7 +139,7 @@ class Settings:
     def check(self) -> None:
         """Raises `InputError` for a value that can't work. Subclasses extend this, calling `super().check()`."""
         self.require_positive("devices", "exact", "batch_size", "accumulate", "epochs", "steps", "log_every")
-        self.require_positive("eval_every_epochs", "eval_every_steps")
+        self.require_positive("eval_every_epochs", "eval_every_steps", "non_finite_steps")
         self.require_positive("save_every_epochs", "save_every_steps", "save_every_minutes")
         self.require_between(0, math.inf, "workers", "skip_unreadable")
         self.require_between(0, 2**32 - 1, "seed")
