@@ -13,9 +13,10 @@ from flax import linen, nnx
 
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, matching, named_leaves
-from jaxpar.nn._adopt import Mode, adopt
+from jaxpar.nn._adopt import Mode, adopt, pin_eval
 from jaxpar.nn._equinox import adopt_equinox, is_module, is_state, without_state
 from jaxpar.nn._linen import bind_for_step
+from jaxpar.steps._rounding import in_compute_type
 
 Weights = dict[str, Any]
 
@@ -46,14 +47,12 @@ class Architecture(abc.ABC):
         learners: For each of the `trainable` filters, the parameters that it picks.
         frozen: The names of the parameters that none picks.
         stats: Everything that the forward pass may change, such as batch statistics.
-        frozen_in_eval_mode: The statistics of batch norms that the user seems to want kept as they are.
         retired: Leaves that don't learn now, but did in runs stored by released versions.
     """
 
     learners: list[Learners]
     frozen: list[str]
     stats: list[str]
-    frozen_in_eval_mode: Sequence[str] = ()
     retired: Sequence[str] = ()
 
     @property
@@ -155,7 +154,11 @@ class _PlainTree(Architecture):
         # With no layers to tell, the parameters themselves carry the compute type.
         if (dtype := mode.dtype) is not None:
             floats = {name for name, w in weights.items() if jnp.issubdtype(w.dtype, jnp.floating)} - {*self.stats}
-            weights = {name: w.astype(dtype) if name in floats else w for name, w in weights.items()}
+            frozen = set(self.frozen)
+            weights = {
+                name: in_compute_type(w, dtype, frozen=name in frozen) if name in floats else w
+                for name, w in weights.items()
+            }
         return self.ordinary(weights)
 
 
@@ -251,21 +254,23 @@ class _NnxModule(Architecture):
 
         params = {name: holder for name, holder in holders.items() if isinstance(holder, nnx.Param)}
         candidates = {name: holder for name, holder in params.items() if _can_learn(leaves[name])}
+        # A norm in eval mode stays there unless a filter picks its parameters, or those that it would have.
+        norms = {
+            path: {"/".join(map(str, (*path, name))) for name in ("scale", "bias")}
+            for path, part in nnx.iter_modules(model)
+            if isinstance(part, nnx.BatchNorm) and part.use_running_average
+        }
+        absent = {name: nnx.Param(0.0) for names in norms.values() if names.isdisjoint(params) for name in names}
+        picked = [_selected(trainable, candidates | absent) for trainable in filters]
+        self._fixed_norms = {path for path, names in norms.items() if all(map(names.isdisjoint, picked))}
         self.learners = []
-        for trainable in filters:
-            learning = {id(holders[name]) for name in _selected(trainable, candidates)}
+        for names in picked:
+            learning = {id(holders[name]) for name in names if name in candidates}
             kept = nnx.from_flat_state([item for item in nnx.to_flat_state(state) if id(item[1]) in learning])
             self.learners.append(Learners(_bare(kept)))
         taken = {*self.params, *self._constants}
         self.frozen = [name for name in params if name not in taken]
         self.stats = [name for name in leaves if name not in params and name not in self._constants]
-        learning_layers = {name.rpartition("/")[0] for name in self.params}
-        self.frozen_in_eval_mode = [
-            f"{layer}/mean"
-            for path, part in nnx.iter_modules(model)
-            if isinstance(part, nnx.BatchNorm) and part.use_running_average and (part.use_scale or part.use_bias)
-            if (layer := "/".join(map(str, path))) not in learning_layers
-        ]
 
     def weights_of(self, model: nnx.Module) -> Weights:
         leaves = named_leaves(_bare(nnx.state(model)))
@@ -287,6 +292,9 @@ class _NnxModule(Architecture):
         for name in self._stream_counts:
             leaves[name] = jnp.zeros_like(leaves[name])
         model = self._merge(leaves)
+        for path, part in list(nnx.iter_modules(model)):
+            if path in self._fixed_norms:
+                pin_eval(part)
         adopt(model, mode)
         return model
 
