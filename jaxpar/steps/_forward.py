@@ -28,6 +28,7 @@ from jaxpar.steps._context import Context, StepContext, UserFunction
 from jaxpar.steps._model import Architecture, Weights
 from jaxpar.steps._precision import Precision
 from jaxpar.steps._review import faults_of_sites
+from jaxpar.steps._rounding import NARROW, rounded_late, with_wide_lookups
 from jaxpar.steps._state import TrainState, shown_scalars
 from jaxpar.steps._survey import Survey, shapes_for_survey, survey
 
@@ -80,7 +81,11 @@ class Forward:
             result, after = self._run(call, mode, scope, state, batch, self.seed if seed is None else seed)
             return result, {name: jnp.asarray(after.get(name, old), old.dtype) for name, old in state.stats.items()}
 
-        edits: list[Callable[[Program], Program]] = [recompute_marked] if scope.remat else []
+        edits: list[Callable[[Program], Program]] = [rounded_late] if mode.dtype in NARROW else []
+        if call.training:
+            edits.append(functools.partial(with_wide_lookups, self.placement.axis, batch.data))
+        if scope.remat:
+            edits.append(recompute_marked)
         if self.tuning.kernels_first and call.training:
             edits.append(functools.partial(kernel_gradients_first, self.placement.axis.split))
         if self.placement.gathers_by_layer:

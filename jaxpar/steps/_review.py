@@ -71,12 +71,6 @@ def faults_of_state(
             f"Updates of {shorten(survey.dropped)} never reach the model. Return an Equinox State after the loss's "
             "terms and metrics. Pass an NNX module through nnx.remat, nnx.vmap or nnx.jit, not through JAX's own."
         )
-    if drifting := [name for name in architecture.frozen_in_eval_mode if name in survey.written]:
-        yield (
-            f"The statistics {shorten(drifting)} belong to batch norms that are in eval mode and outside trainable, "
-            "but fit puts the whole model in train mode, so they will change. To keep them, call "
-            "jaxpar.nn.pin_eval(part); to let them change without this warning, call model.train()."
-        )
 
 
 def faults_of_sites(survey: Survey, assumed: Sequence[str]) -> Iterator[str]:
