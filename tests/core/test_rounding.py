@@ -68,10 +68,11 @@ def test_each_lookup_reaches_its_own_row_and_no_device_sends_its_lookups():
         return model["table"][batch["ids"]] * batch["pull"]
 
     trainer = make_trainer({"table": np.zeros((50, 3))}, optax.sgd(-1), loss, devices=4, precision="bfloat16")
-    text = trainer.train_step.lower(trainer.state, next(trainer.batches(data))).compile().as_text()
+    step = trainer.train_step.lower(trainer.state, next(trainer.batches(data)))
     trainer.fit(data, steps=1)
     np.testing.assert_allclose(trainer.model["table"], expected, atol=2e-4)
-    assert {each.kind for each in collectives_in(text, 4)} == {"all-reduce"}
+    assert {each.kind for each in collectives_in(step.compile().as_text(), 4)} == {"all-reduce"}
+    assert "tensor<4x50x3xbf16>" in step.as_text()  # Each device's sums, as they are sent.
 
 
 FREQUENCIES = (10_000 ** -np.linspace(0.01, 1, 8)).astype(np.float32)
