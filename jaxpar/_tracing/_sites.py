@@ -43,7 +43,6 @@ class Recorder(Sites):
     Attributes:
         results: The arrays that the user's function returned.
         has_inner_counts: As in `Survey`.
-        momenta: By marker, that of each batch norm whose variance is the fast one.
     """
 
     is_survey = True
@@ -54,7 +53,6 @@ class Recorder(Sites):
         self.results: list[jax.Array] = []
         self.has_inner_counts = False
         self._norms = itertools.count()
-        self.momenta: dict[str, float] = {}
 
     def find(self, x: jax.Array, what: str, count: int, role: Role = Role.INPUT) -> RowAxis:
         site = Site(what, x.shape, role, count // self.rows or 1, f"{PREFIX}{len(self.sites)}")
@@ -70,11 +68,9 @@ class Recorder(Sites):
         through_vmaps(x, note)
         return RowAxis(Holds.UNKNOWN, marked=marked)
 
-    def statistics(self, mean: jax.Array, var: jax.Array, fast_momentum: float | None) -> tuple[jax.Array, jax.Array]:
+    def statistics(self, mean: jax.Array, var: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Stands for a batch norm's update of its running statistics."""
         name = f"{STATISTIC} {next(self._norms)}"
-        if fast_momentum is not None:
-            self.momenta[name] = fast_momentum
         return checkpoint_name(mean, f"{name} mean"), checkpoint_name(var, f"{name} var")
 
     def vouching(self) -> AbstractContextManager[Any]:

@@ -29,6 +29,7 @@ from jaxpar.steps._model import Architecture, Weights
 from jaxpar.steps._objective import with_overflows
 from jaxpar.steps._precision import Precision
 from jaxpar.steps._review import Reviewer
+from jaxpar.steps._rounding import NARROW, rounded_late, with_wide_lookups
 from jaxpar.steps._state import TrainState, shown_scalars
 
 
@@ -129,7 +130,11 @@ class Forward:
             error, (result, stats, overflows) = checkify.checkify(run)(state)
             return result, stats, [*overflows, *(x for x in jax.tree.leaves(error) if x.dtype == bool)]
 
-        edits: list[Callable[[Program], Program]] = [recompute_marked] if scope.remat else []
+        edits: list[Callable[[Program], Program]] = [rounded_late] if mode.dtype in NARROW else []
+        if call.training:
+            edits.append(functools.partial(with_wide_lookups, self.placement.axis, batch.data))
+        if scope.remat:
+            edits.append(recompute_marked)
         if self.tuning.kernels_first and call.training:
             edits.append(functools.partial(kernel_gradients_first, self.placement.axis.split))
         if self.placement.gathers_by_layer:

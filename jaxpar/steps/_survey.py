@@ -49,7 +49,6 @@ class Survey:
         written_at: For each, the frames of the code that gave its new value.
         dropped: The statistics whose updates don't reach the model.
         has_inner_counts: Whether `ctx.sum` adds integers inside a scan, a `vmap` or the like.
-        fast_norms: For each batch norm with the fast variance: its mean's name, its variance's, and its momentum.
     """
 
     error: Exception | None = None
@@ -64,7 +63,6 @@ class Survey:
     written_at: dict[str, Any] = field(default_factory=dict)
     dropped: dict[str, Any] = field(default_factory=dict)
     has_inner_counts: bool = False
-    fast_norms: list[tuple[str, str, float]] = field(default_factory=list)
 
     def known_sites(self, gathered_rows: int) -> KnownSites:
         return KnownSites(self.sites, self.rows, (self.gathered_rows, gathered_rows))
@@ -193,7 +191,7 @@ class _Trace:
         written_at = {name: frames_of([makers[outputs[name]]] if outputs[name] in makers else []) for name in written}
         # With no operation to blame, such a variable holds the local rows themselves.
         local = (Crossing(Kind.PLACE, written_at[name]) for name in written if Trait.LOCAL in written[name].traits)
-        everything = merged([*(site.fact for site in recorder.sites), *written.values()])
+        everything = merged([*(site.fact for site in recorder.sites), *changed.values()])
         results = [site for site in recorder.sites if site.role is Role.RESULT]
         use = Crossing(Kind.UNMASKED, frames_of(flow.paths[GATHERED])) if GATHERED in flow.paths else None
         if use and recorder.gathered_rows in _PRIMES:
@@ -216,11 +214,6 @@ class _Trace:
                 if name not in after or (name in normed and name not in changed)
             },
             has_inner_counts=recorder.has_inner_counts,
-            fast_norms=[
-                (flow.copied[f"{marker} mean"], flow.copied[f"{marker} var"], momentum)
-                for marker, momentum in recorder.momenta.items()
-                if f"{marker} mean" in flow.copied and f"{marker} var" in flow.copied
-            ],
         )
 
     def _first_facts(self) -> list[Fact]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,7 +20,6 @@ from jaxpar.steps._model import Weights
 from jaxpar.steps._phases import Phase
 from jaxpar.steps._state import Ema, TrainState
 
-_log = logging.getLogger("jaxpar")
 _BUNDLE_ARRAYS, _SMALL_SIZE = 32, 4096
 
 
@@ -79,9 +77,9 @@ class Update:
             raise InputError(f"after_step removed {shorten(changed)}, or changed its shape. It may only change values.")
         written = {name: jnp.asarray(new[name], own.dtype) for name, own in old.items() if new[name] is not own}
         if narrow := [name for name, weight in written.items() if weight.dtype in (jnp.bfloat16, jnp.float16)]:
-            _log.warning(
-                "after_step writes %s, which has 16 bits, so small changes are rounded away. Build it in float32.",
-                shorten(narrow, 3),
+            raise InputError(
+                f"after_step writes {shorten(narrow, 3)}, which has 16 bits, so small changes would be rounded away. "
+                "Build it in float32: precision= still makes its layer compute in 16 bits."
             )
         return written
 

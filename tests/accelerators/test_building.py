@@ -113,10 +113,10 @@ def test_a_frozen_base_keeps_its_type_and_stays_split_wherever_it_goes(tmp_path,
     assert resumed.step == 2 and held == [before, before]
 
 
-def test_a_teacher_in_16_bits_is_warned_of(capsys):
+def test_a_teacher_in_16_bits_is_refused():
     def decay(model):
         model.base.kernel[...] *= 0.999
 
     trainer = trainer_for(lambda: Pretrained(), trainable="head", after_step=decay, devices=1)
-    trainer.train_step.trace(trainer.state, next(trainer.batches(rows())))
-    assert "base/kernel, which has 16 bits" in capsys.readouterr().err
+    with pytest.raises(jaxpar.InputError, match="base/kernel, which has 16 bits"):
+        trainer.train_step.trace(trainer.state, next(trainer.batches(rows())))
