@@ -45,14 +45,16 @@ def norm_of(kind):
 @pytest.mark.parametrize(
     ("kind", "shape", "options"),
     [
-        ("nnx", (13,), {"devices": 1}),
+        pytest.param("nnx", (13,), {"devices": 1}, marks=pytest.mark.slow),
         ("nnx", (13, 40, 9), {"devices": 3}),
         ("nnx", (5,), {"devices": 8, "strategy": "pmap"}),
-        ("nnx", (20_000,), {"devices": 2, "strategy": "fsdp", "batch_size": 20_000}),
-        ("nnx", (13, 3), {"devices": 3, "exact": jaxpar.Exact(4)}),
-        ("masked", (13, 3), {"devices": 3, "strategy": "pmap"}),
-        ("linen", (13,), {"devices": 3}),
-        ("equinox", (13,), {"devices": 3}),
+        pytest.param(
+            "nnx", (20_000,), {"devices": 2, "strategy": "fsdp", "batch_size": 20_000}, marks=pytest.mark.slow
+        ),
+        pytest.param("nnx", (13, 3), {"devices": 3, "exact": jaxpar.Exact(4)}, marks=pytest.mark.slow),
+        pytest.param("masked", (13, 3), {"devices": 3, "strategy": "pmap"}, marks=pytest.mark.slow),
+        pytest.param("linen", (13,), {"devices": 3}, marks=pytest.mark.slow),
+        pytest.param("equinox", (13,), {"devices": 3}, marks=pytest.mark.slow),
     ],
 )
 def test_the_first_step_is_right_at_a_mean_of_10000_deviations(kind, shape, options):
@@ -69,6 +71,7 @@ def test_the_first_step_is_right_at_a_mean_of_10000_deviations(kind, shape, opti
     assert record["loss"] < 1e-3**2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["sharded", "pmap"])
 def test_and_so_are_its_gradients(strategy):
     x = far_from_zero(13)
@@ -96,11 +99,11 @@ def plain_net():
     ("build", "is_eval", "trainable", "stays"),
     [
         (Net, True, "head", True),
-        (Net, False, "head", False),
-        (Net, True, ["head", "*/bias"], False),
-        (plain_net, True, nnx.PathContains("head"), True),
-        (plain_net, True, ["head", "norm"], False),
-        (plain_net, True, None, False),
+        pytest.param(Net, False, "head", False, marks=pytest.mark.slow),
+        pytest.param(Net, True, ["head", "*/bias"], False, marks=pytest.mark.slow),
+        pytest.param(plain_net, True, nnx.PathContains("head"), True, marks=pytest.mark.slow),
+        pytest.param(plain_net, True, ["head", "norm"], False, marks=pytest.mark.slow),
+        pytest.param(plain_net, True, None, False, marks=pytest.mark.slow),
     ],
 )
 def test_a_norm_in_eval_mode_that_does_not_learn_keeps_its_statistics(build, is_eval, trainable, stays, said):
@@ -115,6 +118,7 @@ def test_a_norm_in_eval_mode_that_does_not_learn_keeps_its_statistics(build, is_
     assert weights(trainer.model)["norm/mean"].any() != stays and not said
 
 
+@pytest.mark.slow
 def test_so_do_those_of_linen_and_equinox():
     x, norm = make_data(16)["x"], linen.BatchNorm(use_running_average=True)
     bound = norm.bind(norm.init(jax.random.key(0), x))

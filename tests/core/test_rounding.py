@@ -35,12 +35,18 @@ TABLES = {
 @pytest.mark.parametrize(
     ("kind", "options"),
     [
-        *((kind, {"devices": 4}) for kind in TABLES),
         ("pytree", {"devices": 1}),
-        ("pytree", {"devices": 4, "strategy": "pmap", "accumulate": 2}),
-        ("nnx", {"devices": 1, "precision": "float32"}),
-        ("nnx", {"devices": 4, "strategy": "fsdp", "precision": "float16"}),
-        ("nnx", {"devices": 3, "exact": jaxpar.Exact(4)}),
+        ("nnx", {"devices": 4}),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [
+                *((kind, {"devices": 4}) for kind in TABLES if kind != "nnx"),
+                ("pytree", {"devices": 4, "strategy": "pmap", "accumulate": 2}),
+                ("nnx", {"devices": 1, "precision": "float32"}),
+                ("nnx", {"devices": 4, "strategy": "fsdp", "precision": "float16"}),
+                ("nnx", {"devices": 3, "exact": jaxpar.Exact(4)}),
+            ]
+        ),
     ],
 )
 def test_a_token_in_4096_places_gets_its_whole_gradient(kind, options):

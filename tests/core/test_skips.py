@@ -90,6 +90,7 @@ def test_the_error_keeps_every_step_and_checkpoint_and_the_run_never_passes_for_
     assert [record["skipped"] for record in history] == [1, 0] and repaired.model["w"] == pytest.approx(1 - 0.8**7)
 
 
+@pytest.mark.slow
 def test_float16_finds_its_scale_beside_a_nan_that_the_loss_replaces_but_stops_at_a_bad_label(said):
     def product(params, batch):
         return params["w"] * jnp.nan_to_num(batch["x"], nan=8)
