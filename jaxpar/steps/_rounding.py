@@ -63,7 +63,7 @@ def rounded_late(program: Program) -> Program:
     return jax.make_jaxpr(lambda *inputs: _rounded(_run(program, inputs)))(*(x.aval for x in bare(program).invars))
 
 
-def _mark_of(equation: core.JaxprEqn) -> str | None:
+def _mark_of(equation: Any) -> str | None:
     if equation.primitive is not primitives.convert_element_type_p or equation.invars[0].aval.dtype != jnp.float32:
         return None
     return next((x.name for x in equation.source_info.name_stack.stack if x.name in (_LEARNS, _FROZEN)), None)
