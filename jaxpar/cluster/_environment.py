@@ -32,7 +32,7 @@ class _Launcher:
     local_size: tuple[str, ...] = ()
     meeting_point: Callable[[Environment], tuple[str | None, int] | None] = lambda env: None
     active: Callable[[Environment], bool] = lambda env: True
-    token: str = ""
+    token: Callable[[Environment], str] = lambda env: ""
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Seat:
 def job_token(env: Environment) -> bytes:
     """What a process must know to be admitted. It is empty if neither the user nor the launcher gave one."""
     seat = detect(env)
-    return os.fsencode(env.get("JAXPAR_TOKEN", "").strip() or env.get(seat.launcher.token if seat else "", ""))
+    return os.fsencode(env.get("JAXPAR_TOKEN", "").strip() or (seat.launcher.token(env) if seat else ""))
 
 
 def parse_address(text: str, source: str) -> Address:
@@ -111,6 +111,12 @@ def _torchrun_address(env: Environment) -> Address | None:
         # An elastic torchrun lets the system pick its port, and any outgoing connection may hold the next.
         return address[0], _job_port(address[1])
     return address
+
+
+def _torchrun_token(env: Environment) -> str:
+    """Without `--rdzv-id`, every job's id is "none"."""
+    job = env.get("TORCHELASTIC_RUN_ID", "")
+    return "" if job == "none" else job
 
 
 def _jax_address(env: Environment) -> Address | None:
@@ -181,7 +187,7 @@ _LAUNCHERS = (
         ("LOCAL_RANK",),
         ("LOCAL_WORLD_SIZE",),
         _torchrun_address,
-        token="TORCHELASTIC_RUN_ID",
+        token=_torchrun_token,
     ),
     _Launcher(
         "Paddle",
@@ -205,7 +211,7 @@ _LAUNCHERS = (
         ("OMPI_COMM_WORLD_LOCAL_RANK",),
         ("OMPI_COMM_WORLD_LOCAL_SIZE",),
         _mpi_address,
-        token="OMPI_MCA_orte_precondition_transports",  # A random key for each job.
+        token=lambda env: env.get("OMPI_MCA_orte_precondition_transports", ""),  # A random key for each job.
     ),
     _Launcher(
         "MPICH",

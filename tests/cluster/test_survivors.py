@@ -88,6 +88,7 @@ def test_the_token_is_the_users_or_else_the_launchers():
     mpi = {"OMPI_COMM_WORLD_RANK": "0", "OMPI_COMM_WORLD_SIZE": "2", "OMPI_MCA_orte_precondition_transports": "9f-3"}
     assert job_token(torchrun) == b"job-7" and job_token(mpi) == b"9f-3" and job_token({}) == b""
     assert job_token(torchrun | {"JAXPAR_TOKEN": "secret\n"}) == b"secret"
+    assert job_token(torchrun | {"TORCHELASTIC_RUN_ID": "none"}) == b""  # torchrun's default, which everyone knows.
 
 
 @pytest.mark.slow
