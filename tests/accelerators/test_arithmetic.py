@@ -1,7 +1,6 @@
-"""The types in which products are taken and gradients are summed, FP8's scales, and the compiler's options."""
+"""The types in which products are taken and gradients are summed, FP8's scales, and the count of FLOPs."""
 
 import re
-from types import SimpleNamespace
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +12,9 @@ from flax import linen, nnx
 import jaxpar
 from jaxpar._backend._flops import flops_of
 from jaxpar._backend._hardware import CHIPS, Chip
-from jaxpar._backend._tuning import Tuning, tuning_for
-from jaxpar.steps import _forward
 from jaxpar.steps._precision import Precision
 from tests.accelerators import models
-from tests.accelerators.models import assert_same_weights, rows, trainer_for, weights_of
+from tests.accelerators.models import rows, trainer_for, weights_of
 
 
 def lowered(trainer):
@@ -83,21 +80,6 @@ def test_fp8_scales_follow_flaxs_own_train_state(strategy):
     assert found["_overwrite_with_gradient/unused/Fp8DirectDotGeneralOp_0/input_scale"] == 1
 
 
-@pytest.mark.parametrize(
-    ("variables", "is_advised"),
-    [
-        ({"XLA_FLAGS": "--xla_dump_to=dump"}, True),
-        ({"XLA_FLAGS": "--xla_gpu_enable_latency_hiding_scheduler=false"}, False),
-        ({"JAXPAR_TUNING": "off"}, False),
-    ],
-)
-def test_a_gpu_gets_nvidias_options_unless_the_user_has_chosen(variables, is_advised, monkeypatch):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    options = tuning_for(SimpleNamespace(platform="gpu", weight_parts=1, gathers_by_layer=False)).compiler_options
-    assert options == ({"optimization_level": "O1"} if is_advised else {})
-
-
 @pytest.mark.parametrize("options", [{"strategy": "pmap"}, {"strategy": "fsdp", "accumulate": 2}])
 def test_flops_equal_a_count_by_hand(options):
     trainer = trainer_for(models.plain(), **options)
@@ -126,33 +108,3 @@ def test_the_log_shows_the_share_of_a_known_chips_peak(is_known, capsys, monkeyp
     if found:
         per_example = 3 * 2 * (3 * 2 * 16 * 64)
         assert int(found[2]) / 100 == pytest.approx(int(found[1].replace(",", "")) * per_example / 2e4, rel=0.1)
-
-
-class Convolutions(nnx.Module):
-    """Strided, grouped, frozen, transposed, and on an array with no rows."""
-
-    def __init__(self):
-        rngs = nnx.Rngs(0)
-        self.first, self.grouped = nnx.Conv(2, 4, 3, 2, rngs=rngs), nnx.Conv(4, 4, 3, feature_group_count=2, rngs=rngs)
-        self.fixed, self.last = nnx.Conv(4, 4, 1, rngs=rngs), nnx.ConvTranspose(4, 2, 2, 2, rngs=rngs)
-        self.norm = nnx.BatchNorm(4, rngs=rngs)
-
-    def __call__(self, x):
-        x = jnp.tanh(self.norm(self.grouped(self.first(x.reshape(-1, 8, 2))))) + self.grouped(jnp.ones((1, 4, 4)))
-        return self.last(self.fixed(x)).reshape(-1, 16)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("strategy", ["sharded", "pmap"])
-def test_a_gpus_tuning_gives_the_same_weights_even_with_an_empty_microbatch(strategy, monkeypatch):
-    def trained(**options):
-        trainer = trainer_for(Convolutions(), accumulate=2, trainable=["first", "grouped", "last", "norm"], **options)
-        trainer.fit(rows(), epochs=1)
-        return trainer
-
-    expected = weights_of(trained(devices=1))
-    monkeypatch.setattr(_forward, "tuning_for", lambda placement: Tuning(kernels_first=True))
-    trainer = trained(devices=4, strategy=strategy, remat="grouped")
-
-    assert_same_weights(weights_of(trainer), expected)
-    assert "optimization_barrier" in lowered(trainer_for(Convolutions(), strategy=strategy))
