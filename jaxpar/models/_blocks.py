@@ -5,7 +5,6 @@ where a decoder joins them to its cache, or puts further slots in front of them.
 """
 
 import functools
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -13,6 +12,8 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
+from jaxpar._backend._switch import is_tuned
+from jaxpar._backend._unmapped import unless_mapped
 from jaxpar._errors import InputError
 from jaxpar.nn._dropout import Dropout
 
@@ -132,26 +133,12 @@ class Block(nnx.Module):
         Returns:
             `[..., heads, queries, width / heads]`.
         """
-        plain = functools.partial(self._plain_attention, mask=mask, causal=causal)
         # The kernel's own dropout would draw other masks on other topologies.
         drops = self.attention_dropout.rate > 0 and not self.attention_dropout.deterministic
         if not drops and _fits_fused_kernel(queries, keys, values) and _has_fused_kernel():
-            fused = functools.partial(_fused_attention, mask=mask, causal=causal)
-            return jax.lax.platform_dependent(queries, keys, values, cuda=fused, default=plain)
-        return plain(queries, keys, values)
-
-    def _plain_attention(
-        self, queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array | None, causal: bool
-    ) -> jax.Array:
-        if causal:
-            earlier = jnp.tri(queries.shape[-2], keys.shape[-2], dtype=bool)
-            mask = earlier if mask is None else mask & earlier
-        scores = jnp.einsum("...qd,...kd->...qk", queries * queries.shape[-1] ** -0.5, keys)
-        scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
-        if mask is not None:
-            scores = jnp.where(mask, scores, jnp.finfo(scores.dtype).min)
-        weights = jax.nn.softmax(scores).astype(values.dtype)
-        return jnp.einsum("...qk,...kd->...qd", self.attention_dropout(weights), values)
+            fused, plain = (functools.partial(way, causal=causal) for way in (_fused_attention, _plain_attention))
+            return jax.lax.platform_dependent(queries, keys, values, mask, cuda=fused, default=plain)
+        return _plain_attention(queries, keys, values, mask, causal, self.attention_dropout)
 
     def finish(self, x: jax.Array, attended: jax.Array) -> jax.Array:
         """The rest of the block, from its input `x` at the queries' positions and what `attend` gave for them."""
@@ -166,11 +153,30 @@ class Block(nnx.Module):
         return self.dropout(self.contract(ACTIVATIONS[self.config.activation](self.expand(x))))
 
 
+def _plain_attention(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    mask: jax.Array | None,
+    causal: bool,
+    drop: Callable[[jax.Array], jax.Array] = lambda weights: weights,
+) -> jax.Array:
+    if causal:
+        earlier = jnp.tri(queries.shape[-2], keys.shape[-2], dtype=bool)
+        mask = earlier if mask is None else mask & earlier
+    scores = jnp.einsum("...qd,...kd->...qk", queries * queries.shape[-1] ** -0.5, keys)
+    scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
+    if mask is not None:
+        scores = jnp.where(mask, scores, jnp.finfo(scores.dtype).min)
+    weights = jax.nn.softmax(scores).astype(values.dtype)
+    return jnp.einsum("...qk,...kd->...qd", drop(weights), values)
+
+
 def _has_fused_kernel() -> bool:
     """cuDNN's flash attention, which never stores the scores, needs an NVIDIA GPU from the A100 on."""
     device = jax.local_devices()[0]
     is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version
-    return is_nvidia and float(device.compute_capability) >= 8 and os.environ.get("JAXPAR_TUNING") != "off"
+    return is_nvidia and float(device.compute_capability) >= 8 and is_tuned()
 
 
 def _fits_fused_kernel(queries: jax.Array, keys: jax.Array, values: jax.Array) -> bool:
@@ -186,6 +192,13 @@ def _fits_fused_kernel(queries: jax.Array, keys: jax.Array, values: jax.Array) -
 
 
 def _fused_attention(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array | None, causal: bool
+) -> jax.Array:
+    ways = (functools.partial(way, causal=causal) for way in (_cudnn_attention, _plain_attention))
+    return unless_mapped(*ways)(queries, keys, values, mask)
+
+
+def _cudnn_attention(
     queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array | None, causal: bool
 ) -> jax.Array:
     if mask is not None:  # The kernel broadcasts over rows and heads only.
