@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from experiments.shared.byte_letters import LETTERS
 from jaxpar.models import Gpt2Config
 
 BYTES = 256  # With no tokenizer, each is a token, and the next number ends a document.
@@ -22,9 +23,7 @@ def write_tokenizer(tokenizer: Any, config: Gpt2Config, folder: Path) -> None:
 
 
 def _for_bytes() -> dict[str, Any]:
-    """Byte-level BPE with no merges. It spells a printable byte as itself, and the others from U+0100 on."""
-    unprintable = [*range(33), *range(127, 161), 173]
-    letters = [chr(BYTES + unprintable.index(byte) if byte in unprintable else byte) for byte in range(BYTES)]
+    """Byte-level BPE with no merges."""
     by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     return {
@@ -32,5 +31,5 @@ def _for_bytes() -> dict[str, Any]:
         "added_tokens": [{"id": BYTES, "content": _END, "special": True, **flags}],
         "pre_tokenizer": by_bytes,
         "decoder": by_bytes,
-        "model": {"type": "BPE", "vocab": {token: n for n, token in enumerate([*letters, _END])}, "merges": []},
+        "model": {"type": "BPE", "vocab": {token: n for n, token in enumerate([*LETTERS, _END])}, "merges": []},
     }

@@ -20,8 +20,9 @@ from experiments.regions.data.splits import Split, region_names, split_readers
 from experiments.regions.detector.model import DetectorConfig
 from experiments.regions.inference import Describe, described
 from experiments.regions.language.bert_score import BertScore
+from experiments.regions.language.merges import learn_merges
 from experiments.regions.language.search import Search
-from experiments.regions.language.vocabulary import Vocabulary, learn_merges
+from experiments.regions.language.vocabulary import Vocabulary
 from experiments.regions.loss import report_loss
 from experiments.regions.model import ReportModel
 from experiments.regions.page import write_pages

@@ -1,5 +1,6 @@
 """A table tokenised once per host into a memory-mapped cache, which is named after everything that it depends on."""
 
+import copy
 import hashlib
 import json
 import logging
@@ -36,12 +37,14 @@ class Tokenised:
         names: A digest of the texts and labels, the same however the file was saved.
     """
 
-    def __init__(self, file: TableFile, tokenizer: Any, columns: Callable[[], Columns], choices: object) -> None:
+    def __init__(
+        self, file: TableFile, tokenizer: Any, max_length: int, columns: Callable[[], Columns], choices: object
+    ) -> None:
         """`choices` are JSON values that hold whatever decides the `columns`, besides the file."""
         self.file = file
         contents = file.digest() if isinstance(file, Shards) else _digest(file)
-        inputs = contents, file.suffix, json.loads(tokenizer.to_str()), choices
-        folder, index = cached("tokens", inputs, lambda target: _build(columns(), tokenizer, target))
+        inputs = contents, file.suffix, json.loads(tokenizer.to_str()), max_length, choices
+        folder, index = cached("tokens", inputs, lambda target: _build(columns(), tokenizer, max_length, target))
         try:
             self.ids = np.asarray(np.memmap(folder / "ids.int32", "<i4", "r", shape=index["tokens"]))
             self.rows = np.asarray(np.memmap(folder / "rows.records", _ROW, "r", shape=index["rows"]))
@@ -65,16 +68,21 @@ def _digest(file: Path) -> str:
         raise jaxpar.InputError(f"Can't read {file}: {error.strerror}.") from None
 
 
-def _build(columns: Columns, tokenizer: Any, folder: Path) -> object:
+def _build(columns: Columns, tokenizer: Any, max_length: int, folder: Path) -> object:
     log.info("Tokenising %s into the cache.", columns)
     numbers: dict[str | None, int] = {}
     first_lines: dict[str, int] = {}
     counts: Counter[str] = Counter()
     digest, examples = hashlib.sha256(), columns.examples()
     tokens = rows = cut = 0
+    cutting = copy.deepcopy(tokenizer)
+    cutting.enable_truncation(max_length)
     with (folder / "ids.int32").open("wb") as all_ids, (folder / "rows.records").open("wb") as all_rows:
         while chunk := list(islice(examples, _ROWS_AT_ONCE)):
-            encodings = tokenizer.encode_batch([tuple(texts) if texts[1:] else texts[0] for _, texts, _ in chunk])
+            inputs = [tuple(texts) if texts[1:] else texts[0] for _, texts, _ in chunk]
+            encodings = cutting.encode_batch(inputs)
+            full = [each for each, encoding in zip(inputs, encodings, strict=True) if len(encoding) == max_length]
+            cut += sum(len(whole) > max_length for whole in tokenizer.encode_batch(full))
             records = []
             for (row, texts, label), encoding in zip(chunk, encodings, strict=True):
                 digest.update(json.dumps([texts, label]).encode())
@@ -83,7 +91,7 @@ def _build(columns: Columns, tokenizer: Any, folder: Path) -> object:
                     counts[label] += 1
                 length, number = len(encoding), numbers.setdefault(label, len(numbers))
                 records.append((tokens, length, length - sum(encoding.type_ids), number))
-                tokens, cut = tokens + length, cut + bool(encoding.overflowing)
+                tokens += length
             all_ids.write(np.concatenate([encoding.ids for encoding in encodings]).astype("<i4").tobytes())
             all_rows.write(np.array(records, _ROW).tobytes())
             rows += len(records)

@@ -69,11 +69,15 @@ class Text(Experiment[TextSettings]):
                 f"The tokenizer of {weights} isn't its model's: that must add [CLS] and have at most "
                 f"{config.vocabulary} tokens. This one has {tokenizer.get_vocab_size()}."
             )
-        max_length = self.settings.max_length or min(USUAL_MAX_LENGTH, config.positions)
-        if max_length > config.positions:
-            raise jaxpar.InputError(f"--max-length is {max_length}, but {weights} reads at most {config.positions}.")
-        tokenizer.enable_truncation(max_length)
         return tokenizer
+
+    @cached_property
+    def max_length(self) -> int:
+        most = self.config.positions
+        max_length = self.settings.max_length or min(USUAL_MAX_LENGTH, most)
+        if max_length > most:
+            raise jaxpar.InputError(f"--max-length is {max_length}, but {self.origin} reads at most {most}.")
+        return max_length
 
     @cached_property
     def files(self) -> Mapping[str, TableFile]:
@@ -94,7 +98,8 @@ class Text(Experiment[TextSettings]):
         return Splits(self.settings.data, readers, self._examples)
 
     def _labelled(self, file: TableFile) -> Tokenised:
-        return Tokenised(file, self.tokenizer, partial(columns.labelled_columns, file, self.chosen), self.chosen)
+        labelled = partial(columns.labelled_columns, file, self.chosen)
+        return Tokenised(file, self.tokenizer, self.max_length, labelled, self.chosen)
 
     def _examples(self, tokenised: Tokenised) -> Examples:
         self._require_same_kind(tokenised)
@@ -198,7 +203,8 @@ class Text(Experiment[TextSettings]):
     def predict(self, trainer: jaxpar.Trainer, folder: Path) -> dict[str, Any]:
         file = next(self.files[split] for split in ("test", "val", "train") if split in self.files)
         table = columns.unlabelled_columns(file, self.chosen, pairs=self.facts.get("pairs", False))
-        tokenised = Tokenised(file, self.tokenizer, lambda: table, {"unlabelled": table.texts, "chosen": self.chosen})
+        choices = {"unlabelled": table.texts, "chosen": self.chosen}
+        tokenised = Tokenised(file, self.tokenizer, self.max_length, lambda: table, choices)
         self._require_same_kind(tokenised)
         data = Examples(tokenised)
         found = trainer.predict(data, _likeliest, **batching(data, self.settings, training=False))

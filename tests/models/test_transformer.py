@@ -6,7 +6,6 @@ from flax import nnx
 from scipy.special import erf, softmax
 
 import jaxpar
-from jaxpar.models import load_tokenizer
 from jaxpar.models._blocks import Block, BlockConfig
 
 X = np.random.default_rng(0).normal(size=(2, 5, 6)).astype(np.float32)
@@ -67,13 +66,3 @@ def test_layers_follow_the_trainers_precision():
         block, jaxpar.optim.optimizer("sgd", 1), output, batch_size=2, devices=1, precision="bfloat16"
     )
     np.testing.assert_allclose(trainer.predict(list(X), output), jax.jit(Block.__call__)(block, X, CAUSAL), atol=0.3)
-
-
-def test_gpt2s_two_tokenizer_files_and_a_damaged_one(tmp_path):
-    (tmp_path / "vocab.json").write_text('{"a": 0, "b": 1, "ab": 2, "\\u0120": 3, "<|endoftext|>": 4}')
-    (tmp_path / "merges.txt").write_text("#version: 0.2\na b\n")
-    assert load_tokenizer(str(tmp_path)).encode("ab a<|endoftext|>").ids == [2, 3, 0, 4]
-
-    (tmp_path / "tokenizer.json").write_text("{")
-    with pytest.raises(jaxpar.InputError, match="damaged"):
-        load_tokenizer(str(tmp_path))

@@ -1,23 +1,18 @@
 """Between sentences and tokens: a pretrained GPT-2's tokenizer, or one of its kind learned from the training data."""
 
 import json
-from collections.abc import Iterable, Sequence
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from experiments.shared.extras import require
+from experiments.shared.byte_letters import LETTERS
+from jaxpar.models import load_tokenizer
 
-MOST_TOKENS = 8192
 _END = "<|endoftext|>"
 _UNTIDY = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-
-
-def learn_merges(sentences: Iterable[str]) -> list[str]:
-    """Byte-level BPE's merges, each as two pieces with a space between. They are all that a run has to keep."""
-    tokenizer = _tokenizers().ByteLevelBPETokenizer()
-    tokenizer.train_from_iterator(sentences, vocab_size=MOST_TOKENS, min_frequency=2, show_progress=False)
-    return [" ".join(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]]
 
 
 class Vocabulary:
@@ -28,13 +23,14 @@ class Vocabulary:
 
     @classmethod
     def from_merges(cls, merges: Sequence[str]) -> "Vocabulary":
-        tokenizers = _tokenizers()
-        pairs = [tuple(merge.split(" ")) for merge in merges]
-        pieces = dict.fromkeys([_END, *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), *map("".join, pairs)])
-        tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE({piece: n for n, piece in enumerate(pieces)}, pairs))
-        tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-        tokenizer.decoder = tokenizers.decoders.ByteLevel()
-        return cls(tokenizer, end_token=0)
+        pairs = [merge.split(" ") for merge in merges]
+        pieces = dict.fromkeys([_END, *sorted(LETTERS), *map("".join, pairs)])
+        by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+        model = {"type": "BPE", "vocab": {piece: number for number, piece in enumerate(pieces)}, "merges": pairs}
+        definition = {"version": "1.0", "pre_tokenizer": by_bytes, "decoder": by_bytes, "model": model}
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "tokenizer.json").write_text(json.dumps(definition | {"added_tokens": []}))
+            return cls(load_tokenizer(folder), end_token=0)
 
     def __contains__(self, token: int) -> bool:
         return self._tokenizer.id_to_token(token) is not None
@@ -64,7 +60,3 @@ class Vocabulary:
         for untidy in _UNTIDY if self._tidies else ():
             text = text.replace(untidy, untidy.strip())
         return " ".join(text.split())
-
-
-def _tokenizers() -> Any:
-    return require("tokenizers", extra="regions", purpose="Tokenising sentences")

@@ -14,7 +14,8 @@ from experiments.regions import from_coco, generate
 from experiments.regions.data.examples import Examples, Frame, Images, nudged
 from experiments.regions.data.records import CHEST_REGIONS, Region, read_records
 from experiments.regions.data.splits import region_names, split_readers
-from experiments.regions.language.vocabulary import Vocabulary, learn_merges
+from experiments.regions.language.merges import learn_merges
+from experiments.regions.language.vocabulary import Vocabulary
 
 PHRASE = 'The patient\'s "left" lung, too, is clear.'
 VOCABULARY = Vocabulary.from_merges(learn_merges([PHRASE] * 2))

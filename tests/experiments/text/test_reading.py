@@ -194,3 +194,10 @@ def test_the_encoding_flag_is_obeyed_and_keys_the_cache(tmp_path, weights):
 def test_a_lone_file_has_a_tenth_held_out(tmp_path, weights):
     text = experiment(write_tsv(tmp_path / "all.tsv", reviews(40)), weights)
     assert (len(text.train_data()), len(text.test_data())) == (36, 4)
+
+
+def test_the_examples_that_are_cut_are_counted_but_not_those_that_just_fit(tmp_path, weights, caplog):
+    data = write_tsv(tmp_path / "a.tsv", [("good " * count, count % 2) for count in (2, 3, 4, 9)])
+    with caplog.at_level("INFO", "jaxpar.experiments"):
+        assert list(experiment(data, weights, max_length=5).splits["train"].rows["length"]) == [4, 5, 5, 5]
+    assert "2 of the 4 examples" in caplog.text
