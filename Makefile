@@ -4,13 +4,11 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet $(PIP_FLAGS) --constraint constraints.txt --editable
 PYTEST_FLAGS := --quiet --numprocesses auto --maxprocesses 4
 PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
-# The major version of CUDA that NVIDIA's driver supports; empty with no GPU.
-CUDA ?= $(shell nvidia-smi 2>/dev/null | sed -nE 's/.*CUDA[^:|]* Version *: ([0-9]+).*/\1/p')
 
 # Most of PyTorch is never imported, so it is compiled to bytecode on use, which must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-rest test-promises test-compiler test-gpu test-exhaustive lint constraints
+.PHONY: demo test test-rest test-promises test-compiler test-exhaustive lint constraints
 
 demo: $(VENV)/.has-jaxpar
 	$(BIN)/python -m experiments digits --devices 4
@@ -27,11 +25,6 @@ test-promises: $(VENV)/.has-tools
 
 test-compiler: $(VENV)/.has-plan
 	JAXPAR_REQUIRE_COMPILER=1 $(PYTEST) -m "compiler and not exhaustive" tests/accelerators
-
-test-gpu: .venv-gpu/.has-peers
-	JAXPAR_TEST_DEVICES=gpu .venv-gpu/bin/python -m pytest $(PYTEST_FLAGS) \
-		-m "gpu or (promise and not (external or slow or exhaustive or compiler))"
-	for name in mlp digits resnet; do .venv-gpu/bin/python -m benchmarks --only $$name --rounds 3 || exit; done
 
 test-exhaustive: $(VENV)/.has-tools
 	$(PYTEST) -m exhaustive
@@ -65,13 +58,4 @@ $(VENV)/.has-references: $(VENV)/.has-tools
 
 $(VENV)/.has-plan: $(VENV)/.has-tools
 	$(INSTALL) ".[plan]"
-	touch $@
-
-# PyTorch pins NVIDIA's libraries to versions of its own, so constraints.txt isn't used, and each CUDA has its PyTorch.
-.venv-gpu/.has-peers: pyproject.toml
-	@[ "$(CUDA)" -ge 12 ] 2>/dev/null || { echo "make test-gpu needs an NVIDIA GPU with a driver for CUDA 12 or" \
-		"later, and nvidia-smi shows none." >&2; exit 1; }
-	$(MAKE) VENV=.venv-gpu .venv-gpu/bin/python
-	.venv-gpu/bin/python -m pip install --quiet $(PIP_FLAGS) --editable ".[dev,hub,video,regions,shards]" \
-		"keras>=3.11" $(if $(filter 12,$(CUDA)),"jax[cuda12]" torch==2.10.0,"jax[cuda13]" torch==2.13.0)
 	touch $@

@@ -13,6 +13,7 @@ _COMMANDS = {
     "digest": ("RUN [OTHER]", "print a checkpoint's digest, or name the first step and array at which two runs differ"),
     "export": ("RUN FILE", "write a run's weights as safetensors"),
     "doctor": ("", "show versions, devices and the cluster, and time a collective"),
+    "selftest": ("--out FILE", "test and time jaxpar on this machine's devices, with no network"),
 }
 
 

@@ -1,43 +1,22 @@
-"""What `make test-gpu` adds to the promises. It uses all devices, be it one or many, so a CPU can rehearse it."""
+"""Further tests for JAXPAR_TEST_DEVICES=gpu. `python -m jaxpar selftest` has the rest."""
 
 import jax
 import numpy as np
 import pytest
 
-import jaxpar
-from tests.cluster import jobs, program
+from tests.cluster import jobs
 from tests.conftest import ON_GPU
 from tests.experiments.cifar.files import write_batch
 from tests.experiments.shared.commands import run
-from tests.toy import assert_close, jitter, make_trainer
+from tests.toy import assert_close
 
 pytestmark = [pytest.mark.gpu, pytest.mark.exhaustive]
 
 
-@pytest.fixture(scope="module")
-def on_a_cpu(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("cpu")
-    return jobs.run("whole_run", folder, processes=1)[0]
-
-
-def test_training_resuming_and_predicting_give_a_cpus_result(tmp_path, on_a_cpu):
-    assert_close(program.whole_run(tmp_path), on_a_cpu)
-
-
-@pytest.mark.parametrize("strategy", ["sharded", "pmap", "fsdp"])
-def test_a_stopped_run_continues_to_the_same_bits(tmp_path, strategy):
-    whole = program.train(tmp_path, strategy, out="whole")
-    stopped = make_trainer(optimizer=program.MOMENTUM, devices=None, strategy=strategy, out=tmp_path / "run")
-    stopped.fit(jaxpar.data.map(program.Watched(103), jitter), steps=10, log_every=2)
-
-    resumed = program.train(tmp_path, strategy)
-    assert resumed["started_at"] == 10
-    assert_close(resumed["weights"], whole["weights"], atol=0)
-
-
-def test_two_processes_share_the_gpus(tmp_path, on_a_cpu):
+def test_two_processes_share_the_gpus(tmp_path, tmp_path_factory):
     if not ON_GPU or jax.device_count() < 2:
         pytest.skip("needs two GPUs")
+    [on_a_cpu] = jobs.run("whole_run", tmp_path_factory.mktemp("cpu"), processes=1)
     jobs.run_apart(tmp_path, [jobs.arguments("whole_run", tmp_path)] * 2, [{"JAXPAR_DEVICES": "gpu:0,1"}] * 2)
     for rank in (0, 1):
         assert_close(jobs.result(tmp_path, rank), on_a_cpu)
