@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import jax
 from jax.experimental import topologies
 
 from jaxpar._backend._hardware import CHIPS, Chip, Gpu, Tpu
@@ -67,11 +66,6 @@ def absent_devices(hardware: Hardware) -> list[Any]:
 
 
 def _gpus(gpu: Gpu, count: int) -> list[Any]:
-    if jax.__version_info__ < (0, 12):
-        raise InputError(
-            f"Compiling for absent GPUs needs jax 0.12 or later, and this is {jax.__version__}. With Python 3.12 or "
-            'later, run pip install "jaxpar[plan]".'
-        )
     if not importlib.util.find_spec("jax_cuda13_plugin"):
         raise InputError('Compiling for absent GPUs needs Linux and XLA\'s GPU compiler: pip install "jaxpar[plan]".')
     shape = f"1x{-(-count // _GPUS_PER_HOST)}x{min(count, _GPUS_PER_HOST)}"
