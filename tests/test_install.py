@@ -36,7 +36,10 @@ trainer.fit([1.0, 1.0], steps=1, log_every=1)
 def uv(*arguments, folder):
     environment = {name: value for name, value in os.environ.items() if name != "UV_CONSTRAINT"}
     command = [importlib.import_module("uv").find_uv_bin(), "--quiet", *arguments]
-    return subprocess.check_output(command, cwd=folder, env=environment, text=True)
+    done = subprocess.run(command, cwd=folder, env=environment, text=True, capture_output=True, check=False)
+    if "libtpu was not found" in done.stderr and "403 Forbidden" in done.stderr:
+        pytest.skip("the package index refuses to serve libtpu")
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.fixture(scope="module")

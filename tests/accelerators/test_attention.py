@@ -11,6 +11,7 @@ from flax import nnx
 from scipy.special import softmax
 
 import jaxpar
+from jaxpar._backend._flops import flops_of
 from jaxpar.models import _blocks as blocks
 from tests.accelerators import cudnn
 from tests.accelerators.models import assert_same_weights, trainer_for, weights_of
@@ -107,7 +108,7 @@ def test_a_gpu_gets_each_kernel_once_and_no_other_product(monkeypatch):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("is_mapped", [False, True])
+@pytest.mark.parametrize("is_mapped", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
 def test_a_trainer_gets_the_same_weights_by_the_kernel(options, is_mapped, monkeypatch):
     x = np.random.default_rng(0).normal(size=(13, 6, 16)).astype(np.float32)
     data = {"x": x, "mask": np.arange(6) <= np.arange(13)[:, None] % 6}
@@ -123,6 +124,7 @@ def test_a_trainer_gets_the_same_weights_by_the_kernel(options, is_mapped, monke
         nnx.update(model, jax.tree.map(lambda x: 10 * x if x.ndim == 2 else x, nnx.state(model)))
         trainer = trainer_for(model, loss=loss, batch_size=8, precision="bfloat16", **options)
         trainer.fit(data, epochs=1)
+        assert flops_of(trainer.train_step.trace(trainer.state, next(trainer.batches(data))).jaxpr)  # For the log.
         return weights_of(trainer)
 
     expected = trained(devices=1)

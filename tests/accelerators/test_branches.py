@@ -45,6 +45,14 @@ def test_a_gpu_gets_nvidias_level_unless_the_user_has_chosen(variables, level, m
     assert given.executable_build_options.optimization_level == levels[level].value
 
 
+def test_the_users_own_level_stays():
+    jax.config.update("jax_optimization_level", "O2")
+    try:
+        assert tuning_for(gpus()).compiler_options == {}
+    finally:
+        jax.config.update("jax_optimization_level", "UNKNOWN")
+
+
 def test_the_options_for_many_gpus_and_for_exact_runs_compile(monkeypatch):
     for options in (tuning_for(gpus(64)).compiler_options, *map(repeatable_options, ("gpu", "tpu", "cpu"))):
         flags = dict(compiled_with(options, monkeypatch).env_option_overrides)
