@@ -15,7 +15,7 @@ import tomllib
 import pytest
 from packaging.requirements import Requirement
 
-from tests.conftest import ROOT
+from tests.conftest import QUICK_COMPILER, ROOT
 from tests.data.files import records, write_jsonl, write_parquet
 from tests.experiments.text.files import distilbert, reviews, write_tsv
 from tests.experiments.video.datasets import ramp, write_video
@@ -55,7 +55,7 @@ class Installed:
         self._home, self.folder, self._resolution = home, folder, resolution
         ours = ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE", "XLA_", "JAX_")
         self.environment = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-        self.environment |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": "--xla_backend_optimization_level=0"}  # For speed.
+        self.environment |= {"JAX_PLATFORMS": "cpu", "XLA_FLAGS": " ".join(QUICK_COMPILER)}
 
     def install(self, extra=None, *more):
         [wheel] = self._home.glob("*.whl")
@@ -138,7 +138,7 @@ bert, gpt2 = map(models.load_tokenizer, ["distilbert/distilbert-base-uncased", "
     flags = "--tokenizer", "model", "--data", "train.jsonl", "--decoder", 1, 16, 2, "--length", 16, "--steps", 2
     assert user.experiment("lm", *flags, "--devices", 1)["loss"] < 4
 
-    user.install("hub", "pytest")
+    user.install("hub", "pytest>=9")
     user.python("-m", "pytest", "--quiet", shutil.copy(ROOT / "tests/models/test_tokenizer.py", user.folder))
 
 

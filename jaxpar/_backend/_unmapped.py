@@ -21,7 +21,7 @@ def unless_mapped(kernel: Function, plain: Function) -> Function:
     """
 
     def forward(*arrays: Any) -> tuple[jax.Array, Any]:
-        kept = []
+        kept: list[Any] = []
 
         def by_kernel(*arrays: Any) -> tuple[jax.Array, list[jax.Array]]:
             result, pullback = jax.vjp(kernel, *arrays)

@@ -20,7 +20,7 @@ def load_tokenizer(source: PathLike, *, revision: str | None = None) -> Any:
     It reads `tokenizer.json`, else BERT's `vocab.txt`, else GPT-2's `vocab.json` and `merges.txt`. The result is a
     `tokenizers.Tokenizer` before version 1 of that package, and from then on has the same methods for encoding.
     """
-    tokenizers, files = require("tokenizers", "Tokenising text"), Source(source, revision)
+    tokenizers, files = _package(), Source(source, revision)
     vocabulary = vocabulary_files(files)
     if not vocabulary:
         raise no_tokenizer(files)
@@ -44,10 +44,8 @@ class _Compiled:
     """tokenizers 1 splits a tokenizer into a description and an encoder that can't be changed. This joins them."""
 
     def __init__(self, definition: dict[str, Any]) -> None:
-        import tokenizers
-
         self._definition = definition
-        self._encoder = tokenizers.Tokenizer.from_str(json.dumps(definition)).compile()
+        self._encoder = _package().Tokenizer.from_str(json.dumps(definition)).compile()
         self._padding: Any = None
         self._truncation: Any = None
 
@@ -67,14 +65,10 @@ class _Compiled:
         return [self.decode(ids, skip_special_tokens) for ids in sequences]
 
     def enable_padding(self, **options: Any) -> None:
-        import tokenizers
-
-        self._padding = tokenizers.Padding(**options)
+        self._padding = _package().Padding(**options)
 
     def enable_truncation(self, max_length: int, **options: Any) -> None:
-        import tokenizers
-
-        self._truncation = tokenizers.Truncation(max_length, **options)
+        self._truncation = _package().Truncation(max_length, **options)
 
     def no_padding(self) -> None:
         self._padding = None
@@ -100,6 +94,10 @@ class _Compiled:
     def to_str(self) -> str:
         """As it was loaded. tokenizers 1 would write a format that transformers can't read."""
         return json.dumps(self._definition)
+
+
+def _package() -> Any:
+    return require("tokenizers", "Tokenising text")
 
 
 def vocabulary_files(source: Source) -> list[Path]:

@@ -106,7 +106,7 @@ def attention() -> Checks:
     yield "no mask", partial(compared, None)
     yield "causal", partial(compared, None, causal=True)
     yield "padding", partial(compared, padding)
-    yield "packed and causal", partial(compared, _blocks.segment_mask(segments), causal=True)
+    yield "packed and causal", partial(compared, segments[:, None, :, None] == segments[:, None, None], causal=True)
     yield "under vmap", partial(compared, padding, is_mapped=True)
 
 
@@ -141,7 +141,8 @@ def memory() -> Checks:
         trainer, data = work.trainer(), work.data(work.batch_size)
         trainer.fit(data, steps=4)
         peak = _peak_bytes()
-        return peak, memory_of(trainer.train_step.lower(trainer.state, next(trainer.batches(data))).compile())
+        step: Any = trainer.train_step
+        return peak, memory_of(step.lower(trainer.state, next(trainer.batches(data))).compile())
 
     def compared(predict: Callable[[], int]) -> Result:
         if _peak_bytes() is None:

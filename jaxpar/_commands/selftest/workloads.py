@@ -30,8 +30,8 @@ class Workload:
         return {"x": x, "label": (np.arange(count) * 5 % _CLASSES).astype(np.int32)}
 
     def trainer(self, **options: Any) -> "jaxpar.Trainer":
-        options = {"batch_size": self.batch_size, "precision": self.precision, "quiet": True} | options
-        return jaxpar.Trainer(self.build, optimizer(), loss, **options)
+        options.setdefault("precision", self.precision)
+        return jaxpar.Trainer(self.build, optimizer(), loss, batch_size=self.batch_size, quiet=True, **options)
 
 
 def optimizer() -> optax.GradientTransformation:
@@ -99,7 +99,7 @@ def bare_loop(work: Workload, data: dict[str, np.ndarray]) -> Callable[[int], fl
     for _, layer in nnx.iter_modules(model):
         if hasattr(layer, "dtype"):
             vars(layer)["dtype"] = work.precision
-    graph, params, stats = nnx.split(model, nnx.Param, ...)
+    graph, params, stats = nnx.graphdef(model), nnx.state(model, nnx.Param), nnx.state(model, nnx.Not(nnx.Param))
     state, structure = jax.tree.flatten(jax.device_put((params, stats, sgd.init(params)), whole, may_alias=False))
     starts = range(0, len(data["x"]), work.batch_size)
     batches = [{name: column[start : start + work.batch_size] for name, column in data.items()} for start in starts]
