@@ -12,6 +12,7 @@ from benchmarks.timing import Figures
 from benchmarks.workload import HARDWARE_VARIABLE
 from jaxpar._backend._absent import Hardware, absent_devices
 from jaxpar._backend._compiled import collectives_in, cycles_in, memory_of
+from jaxpar._backend._tuning import O1
 
 
 def planned(job: Job, hardware: str, **options: Any) -> jaxpar.Plan:
@@ -21,7 +22,7 @@ def planned(job: Job, hardware: str, **options: Any) -> jaxpar.Plan:
 
 def compared(job: Job, hardware: str) -> dict[str, Any]:
     ours, devices = planned(job, hardware), absent_devices(Hardware.parse(hardware))
-    step = expert_step.compiled(job, devices, {"optimization_level": "O1"} if devices[0].platform == "gpu" else {})
+    step = expert_step.compiled(job, devices, {"optimization_level": O1} if devices[0].platform == "gpu" else {})
     text = step.as_text()
     traffic = collectives_in(text, len(devices))
     pairs = {

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jaxpar.parallel._placement import Placement
 
 _JOINED_GRADIENT_BYTES = 2**28
-_O1 = 19  # XLA's number for that level. jax 0.10 doesn't take its name as a compiler option.
+O1 = 19  # XLA's number for that level. jax 0.10 doesn't take its name as a compiler option.
 
 Choose = Callable[[jax.Array, Callable[[], PyTree], Callable[[], PyTree]], PyTree]
 
@@ -71,7 +71,7 @@ def tuning_for(placement: "Placement") -> Tuning:
 def _advised_for_gpus() -> dict[str, Any]:
     """NVIDIA's one setting, which overlaps collectives with computation, unless the user has chosen any part of it."""
     has_level = jax.config.values["jax_optimization_level"] != "UNKNOWN"
-    return {} if has_level or _has_flag("latency_|pipelin|double_buffering") else {"optimization_level": _O1}
+    return {} if has_level or _has_flag("latency_|pipelin|double_buffering") else {"optimization_level": O1}
 
 
 def _combining(parts: int) -> dict[str, Any]:

@@ -121,11 +121,11 @@ class Gathering:
             inputs = list(before[-1].outvars)
         for place, axis in enumerate(given):
             if axis is not None:
-                before.append(equation_of(self._gather(axis), [inputs[place]], equation))
+                before.append(equation_of(self._gather(axis, equation), [inputs[place]], equation))
                 inputs[place] = before[-1].outvars[0]
         return [*before, equation.replace(invars=inputs)]
 
-    def _gather(self, axis: int) -> Callable[[jax.Array], jax.Array]:
+    def _gather(self, axis: int, user: Any) -> Callable[[jax.Array], jax.Array]:
         """A constraint's own gradient is the same constraint, which would all-reduce whole gradients."""
 
         def in_slices(array: jax.Array) -> jax.Array:
@@ -134,9 +134,21 @@ class Gathering:
         def whole(weight: jax.Array) -> jax.Array:
             return jax.lax.with_sharding_constraint(in_slices(weight), self.slicing.along(None))
 
+        def backward(_: None, gradient: jax.Array) -> tuple[jax.Array]:
+            if _has_groups_and_odd_rows(user, self.slicing.parts):
+                gradient = jax.lax.with_sharding_constraint(gradient, self.slicing.along(None))
+            return (in_slices(gradient),)
+
         gather = jax.custom_vjp(whole)
-        gather.defvjp(lambda weight: (whole(weight), None), lambda _, gradient: (in_slices(gradient),))
+        gather.defvjp(lambda weight: (whole(weight), None), backward)
         return gather
+
+
+def _has_groups_and_odd_rows(equation: Any, parts: int) -> bool:
+    """XLA would split such a convolution's kernel gradient within its groups, and abort the process."""
+    if equation.primitive is not primitives.conv_general_dilated_p or equation.params["feature_group_count"] == 1:
+        return False
+    return equation.invars[0].aval.shape[equation.params["dimension_numbers"].lhs_spec[0]] % parts != 0
 
 
 def _is_no_gather(primitive: core.Primitive, *_: Any, **__: Any) -> bool:

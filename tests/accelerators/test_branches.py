@@ -77,7 +77,7 @@ class Convolutions(nnx.Module):
         self.norm, self.dropout = nnx.BatchNorm(4, rngs=rngs), nnx.Dropout(0.2, rngs=rngs)
 
     def __call__(self, x):
-        x = jnp.tanh(self.norm(self.grouped(self.first(x.reshape(-1, 8, 2))))) + self.first(jnp.ones((1, 8, 2)))
+        x = jnp.tanh(self.norm(self.grouped(self.first(x.reshape(-1, 8, 2))))) + self.grouped(jnp.ones((1, 4, 4)))
         return self.last(self.fixed(self.dropout(x))).reshape(-1, 16)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import jaxpar
 from experiments.cifar.readers import batches, folders, idx
 from experiments.cifar.readers.split import Split, Splits
-from experiments.shared.class_folders import has_images, split_folders, subfolders
+from experiments.shared.class_folders import has_images, split_folders, subfolders, visible_entries
 from experiments.shared.images import SUFFIXES
 
 __all__ = ["Split", "Splits", "find_splits"]
@@ -25,6 +25,9 @@ def find_splits(location: str, *, labelled: bool = True) -> Splits:
         return tfds.find(location.removeprefix("tfds:"))
 
     path = jaxpar.cluster.fetch(location, checksum=CHECKSUMS.get(location.partition("://")[2]))
+    if path.is_dir() and len(entries := visible_entries(path)) == 1 and entries[0].is_file():
+        unpacked = jaxpar.cluster.fetch(entries[0])  # A download that was left as its archive.
+        path = unpacked if unpacked.is_dir() else path
     if not path.is_dir():
         if not labelled and path.suffix.lower() in SUFFIXES:
             return {"test": partial(folders.file_split, path, path.parent, [(path, -1)], [])}
