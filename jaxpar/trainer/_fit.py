@@ -95,6 +95,7 @@ class Fit:
             return
         self._save(None, provisional=True)
         self.saver.wait()
+        cluster.barrier()  # One host's error ends the others, so rank 0 must have made the checkpoint final.
         kept = "is saved" if self.saver.folder else "has stopped"
         skipped = int(np.asarray(self.engine.state.skipped))
         raise NonFiniteError(
