@@ -70,7 +70,7 @@ def _steps(jaxpr: Any, around: tuple[Any, ...], known: dict[Any, Any]) -> Iterat
 
     for equation in jaxpr.eqns:
         step = _Step(equation.primitive.name, (*around, equation), constants(equation.invars))
-        if not is_vouched_for(equation) and (step.constants or step.name not in _LAYOUT):
+        if equation.outvars and not is_vouched_for(equation) and (step.constants or step.name not in _LAYOUT):
             yield step
             for inner in blocks_of(equation):
                 yield from _steps(bare(inner), step.path, _constants(inner))
