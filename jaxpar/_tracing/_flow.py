@@ -37,6 +37,7 @@ class Flow:
         paths: For each, its equation after the blocks around it.
         copied: The weight that such a value first held.
         repeated: Those inside a block that is traced once and runs several times.
+        table_types: Those of the arrays that the program indexes into.
         misuse: A crossing inside `per_device` that can't be what the user vouched for.
     """
 
@@ -49,6 +50,7 @@ class Flow:
         self.copied: dict[str, str] = {}
         self.repeated: set[str] = set()
         self.misuse: Crossing | None = None
+        self.table_types: set[Any] = set()
         self._path: list[Any] = []  # The present equation, after the blocks around it.
 
     def through(self, jaxpr: Any, inputs: Sequence[Fact]) -> list[Fact]:
@@ -82,6 +84,8 @@ class Flow:
 
     def _outputs(self, equation: Any, inputs: list[Fact]) -> list[Fact]:
         name, params = equation.primitive.name, equation.params
+        if name == "gather":
+            self.table_types.add(equation.invars[0].aval.dtype)
         if name == "scan":
             return self._scan(equation, inputs)
         if name == "while":

@@ -131,7 +131,7 @@ class Forward:
             return result, stats, [*overflows, *(x for x in jax.tree.leaves(error) if x.dtype == bool)]
 
         edits: list[Callable[[Program], Program]] = [rounded_late] if mode.dtype in NARROW else []
-        if call.training:
+        if call.training and survey.has_narrow_lookups:
             edits.append(functools.partial(with_wide_lookups, self.placement.axis, batch.data))
         if scope.remat:
             edits.append(recompute_marked)

@@ -27,6 +27,7 @@ from jaxpar.parallel._row_axis import Role
 from jaxpar.parallel._rows import Rows
 from jaxpar.steps._context import Context, StepContext
 from jaxpar.steps._model import Weights
+from jaxpar.steps._rounding import NARROW
 from jaxpar.steps._state import TrainState
 
 _PRIMES = (613, 617, 619, 631, 641, 643, 647, 653)
@@ -49,6 +50,7 @@ class Survey:
         written_at: For each, the frames of the code that gave its new value.
         dropped: The statistics whose updates don't reach the model.
         has_inner_counts: Whether `ctx.sum` adds integers inside a scan, a `vmap` or the like.
+        has_narrow_lookups: Whether it may index into an array of 16 bits.
     """
 
     error: Exception | None = None
@@ -63,6 +65,7 @@ class Survey:
     written_at: dict[str, Any] = field(default_factory=dict)
     dropped: dict[str, Any] = field(default_factory=dict)
     has_inner_counts: bool = False
+    has_narrow_lookups: bool = True
 
     def known_sites(self, gathered_rows: int) -> KnownSites:
         return KnownSites(self.sites, self.rows, (self.gathered_rows, gathered_rows))
@@ -214,6 +217,7 @@ class _Trace:
                 if name not in after or (name in normed and name not in changed)
             },
             has_inner_counts=recorder.has_inner_counts,
+            has_narrow_lookups=any(dtype in NARROW for dtype in flow.table_types),
         )
 
     def _first_facts(self) -> list[Fact]:
