@@ -38,7 +38,7 @@ lint: $(VENV)/.has-tools
 constraints:
 	uv pip compile pyproject.toml --universal --python-version 3.11 --no-header --no-annotate --quiet \
 		--extra dev --extra hub --extra video --extra regions --extra shards --extra plan --extra references \
-		--extra wandb --extra mlflow --extra meteor --output-file constraints.txt
+		--extra wandb --extra mlflow --extra meteor --extra dicom --output-file constraints.txt
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxpar needs Python 3.11 or later: make PYTHON=...")'
@@ -49,7 +49,7 @@ $(VENV)/.has-jaxpar: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.has-tools: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) ".[dev,hub,video,regions,shards]"
+	$(INSTALL) ".[dev,hub,video,regions,shards,dicom]"
 	touch $@ $(VENV)/.has-jaxpar
 
 $(VENV)/.has-references: $(VENV)/.has-tools

@@ -12,11 +12,13 @@ import subprocess
 import sys
 import tomllib
 
+import numpy as np
 import pytest
 from packaging.requirements import Requirement
 
 from tests.conftest import QUICK_COMPILER, ROOT
 from tests.data.files import records, write_jsonl, write_parquet
+from tests.experiments.shared.test_images import write_dicom
 from tests.experiments.text.files import distilbert, reviews, write_tsv
 from tests.experiments.video.datasets import ramp, write_video
 
@@ -185,6 +187,17 @@ from experiments.video.decode import read_video
 [float(frame.mean()) for frame in read_video(pathlib.Path("clip.mp4"), lambda count: np.array([2, count - 1]))]
 """)
     assert levels == pytest.approx([30, 115], abs=2.5)
+
+
+@pytest.mark.external
+def test_dicom(user):
+    user.install("dicom")
+    write_dicom(user.folder / "scan.dcm", np.array([[0, 100], [200, 400]], np.uint16))
+    assert user.value("""
+import pathlib
+from experiments.shared.images import read_image
+read_image(pathlib.Path("scan.dcm")).size
+""") == [2, 2]
 
 
 @pytest.mark.external
