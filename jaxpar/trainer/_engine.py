@@ -123,7 +123,7 @@ class Engine:
     def rehearse(self, calls: Sequence[Call], loaded: Loaded, row_counts: set[int]) -> None:
         """Raises now if these functions would be refused on the shortest of the batches to come."""
         rows = min(row_counts, default=0)
-        if 0 < rows < loaded.plan.padded_rows and self.needs_count(calls, loaded):
+        if self.needs_count(calls, loaded) and 0 < rows < loaded.plan.padded_rows:
             with self.precision.scope(), waiting_for("a step"):
                 for call in calls:
                     self._reviewer.needs_whole_batch(call, self._state, with_count(loaded.batch, rows))

@@ -179,7 +179,7 @@ class Fit:
             for step, loaded in enumerate(batches, start=first + 1):
                 if step == first + 1:
                     agree_on_batch(loaded.plan.indices, loaded.batch.data)
-                    self.engine.rehearse(self.engine.steps.update.calls, loaded, self.feed.row_counts(loaded.plan))
+                    self._queue.rehearse(loaded, self.feed.row_counts(loaded.plan))
                 if self.profile:
                     self.profile.follow(step - 1, self._queue.finish)
                 self.journal.unreadable.add(loaded.unreadable)

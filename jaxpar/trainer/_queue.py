@@ -66,15 +66,25 @@ class TrainQueue:
         self._held_since = 0.0
         self._form: Any = None
         self._room: dict[Any, int] = {}
+        self._surveyed: set[Any] = set()
         self._compiled: set[Any] = set()
         self.latest: Totals | None = None
         self.flops = FlopMeter(engine.placement.devices)
         reach_step(engine.step)
 
+    def rehearse(self, loaded: Loaded, row_counts: set[int]) -> None:
+        """Traces the losses for such batches, so that this time counts as compiling."""
+        self._watch.charge(WAITING)
+        self._engine.rehearse(self._engine.steps.update.calls, loaded, row_counts)
+        self._surveyed.add(_form_of(loaded))
+        self._watch.charge(COMPILING)
+
     def add(self, loaded: Loaded) -> None:
         if loaded.changes:
             self._engine.check_values(self._engine.steps.update.calls, loaded)
         if (form := _form_of(loaded)) != self._form:  # A form with a count never matches, so each such batch gets one.
+            if form not in self._surveyed:
+                self.rehearse(loaded, set())
             form = _form_of(loaded := self._engine.counted(self._engine.steps.update.calls, loaded))
         if form != self._form:
             self.flush()

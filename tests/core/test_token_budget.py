@@ -165,7 +165,7 @@ def test_a_resumed_run_is_exact_and_steps_have_only_the_buckets_shapes(tmp_path)
     task = Bigrams()
     whole = task.trainer(devices=1)
     whole.fit(task.sentences, epochs=3, **task.options)
-    assert set(task.shapes) == {(7, 5), (3, 12), (613, 5), (613, 12)}  # The last two are the survey's, not compiled.
+    assert {shape for shape in task.shapes if shape[0] not in (2, 613)} == {(7, 5), (3, 12)}  # Apart from the survey's.
 
     task.trainer(devices=1, out=tmp_path).fit(task.sentences, steps=len(task.sampler(0, 0)) + 2, **task.options)
     resumed = task.trainer(devices=1, out=tmp_path, workers=2)

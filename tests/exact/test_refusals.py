@@ -34,7 +34,8 @@ def until_small(model, batch, ctx):
 
 
 def if_positive(model, batch, ctx):
-    x = jax.lax.cond(batch["x"][0, 0] > 0, lambda x: x - ctx.mean(x), jnp.negative, batch["x"])
+    is_positive = jaxpar.parallel.per_device(lambda x: x[0, 0] > 0)(batch["x"])  # Or the survey would refuse it first.
+    x = jax.lax.cond(is_positive, lambda x: x - ctx.mean(x), jnp.negative, batch["x"])
     return toy.loss(model, batch | {"x": x})
 
 

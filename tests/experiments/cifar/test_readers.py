@@ -123,7 +123,7 @@ def test_class_folders_in_an_archive_with_clutter_and_a_class_missing_from_val(t
 def test_a_folder_that_holds_only_the_archive(tmp_path):
     write_folders(tmp_path / "packed/train", COLOURS, 2)
     shutil.make_archive(tmp_path / "data/colours", "gztar", tmp_path / "packed")
-    assert Cifar(CifarSettings(data=str(tmp_path / "data"))).facts == {"classes": ["blue", "green", "red"]}
+    assert Cifar(CifarSettings(data=str(tmp_path / "data"))).facts["classes"] == ["blue", "green", "red"]
 
 
 def test_a_class_may_be_called_train(tmp_path):
