@@ -14,11 +14,12 @@ import numpy as np
 from jaxpar._check._digests import Digests
 from jaxpar._check._subject import Subject
 from jaxpar._trees import PyTree
-from jaxpar.metrics._kinds import Sum
+from jaxpar.metrics._kinds import Metric, RealRows, Tally
 from jaxpar.metrics._totals import check_faults, unpack
 from jaxpar.nn._equinox import without_state
 from jaxpar.nn._taps import watching
 from jaxpar.parallel._batch import Batch
+from jaxpar.parallel._collectives import spread
 from jaxpar.parallel._placement import Placement
 from jaxpar.steps._context import Context
 from jaxpar.steps._gradients import Gradients
@@ -51,6 +52,16 @@ class Observation:
 
     layers: dict[Place, Reading]
     results: dict[Place, Reading]
+
+
+@dataclass(frozen=True)
+class _Added(Metric):
+    """Sums over this device's real rows. Which arrays are tapped depends on sizes, so no survey could find its rows."""
+
+    sums: jax.Array
+
+    def _tally(self, real_rows: RealRows) -> Tally:
+        return Tally(self.sums, lambda sums: sums)
 
 
 class Probe:
@@ -116,7 +127,8 @@ class Probe:
         if digests.numbers:
             # As a metric, each row's digests are added into its own place in the global batch.
             own_place = ctx.index[:, None, None, None] == jnp.arange(self._rows)[:, None, None]
-            metrics = {**metrics, _TAPS: Sum(jnp.where(own_place, jnp.stack(digests.numbers, 1)[:, None], 0))}
+            placed = jnp.where(own_place & spread(ctx.valid, 4), jnp.stack(digests.numbers, 1)[:, None], 0)
+            metrics = {**metrics, _TAPS: _Added(placed.sum(0))}
         return (terms, metrics) if state is None else (terms, metrics, state)
 
     def _layers(self, digests: np.ndarray) -> dict[Place, Reading]:

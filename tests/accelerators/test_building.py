@@ -69,6 +69,7 @@ def test_a_function_with_arguments_or_no_model_is_refused(strategy):
         trainer_for(lambda: None, strategy=strategy)
 
 
+@pytest.mark.slow
 def test_a_frozen_base_keeps_its_type_and_stays_split_wherever_it_goes(tmp_path, monkeypatch):
     run, options = tmp_path / "run", {"trainable": "head", "strategy": "fsdp"}
     trainer = trainer_for(lambda: Pretrained(), optax.sgd(0.01, 0.9), out=run, **options)

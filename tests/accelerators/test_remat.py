@@ -44,6 +44,7 @@ def linen_whole():
     return module.bind(module.init(jax.random.key(0), np.zeros((1, 6), "f")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "remat", "strategy"),
     [(Whole, "parts/*", "pmap"), pytest.param(linen_whole, ["layers_*"], "fsdp", marks=pytest.mark.slow)],

@@ -237,6 +237,7 @@ def linen_applied_to_plain_variables(rngs):
     return module.init(jax.random.key(0), DATA["x"]), loss, {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=[pytest.mark.slow] * (n % 4 > 0)) for n, name in enumerate(CASES)]
 )
@@ -246,6 +247,7 @@ def test_no_false_alarm(name):
     assert report.ok and str(report).count("  ok  ") == 4, report
 
 
+@pytest.mark.slow
 def test_it_reports_collectives_and_memory():
     model, loss = nnx.Linear(6, 100_000, use_bias=False, rngs=nnx.Rngs(0)), classify("x")
     plain, adam = (

@@ -57,6 +57,7 @@ def test_a_custom_gradient_that_combines_rows():
     assert all("the gradient of" in text for text in faults(With(centred_backwards)).values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "odd",
     [
@@ -73,6 +74,7 @@ def test_a_draw_from_numpy_while_tracing():
     assert "np.random.uniform(1, 2)" in text and "ctx.keys" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", [np.random.random, random.random, np.random.default_rng(0).random])
 def test_a_transform_that_uses_a_global_generator(draw):
     found = faults(data=jaxpar.data.map(DATA, lambda example, rng: {**example, "x": example["x"] + draw()}))
@@ -88,12 +90,12 @@ def test_a_transform_that_changes_its_source():
 
 
 @pytest.mark.slow
-def test_mining_among_the_padding_beside_a_mask():
+def test_a_mask_that_lets_the_padding_through():
     def loss(model, batch, ctx):
         own = model(batch["x"])
         others, labels, real = ctx.gather((own, batch["label"], ctx.valid))
         distances = jnp.square(own[:, None] - others).sum(-1)
-        return {"triplet": jnp.where(labels != batch["label"][:, None], jnp.exp(-distances), 0).sum(1) / real.sum()}
+        return {"triplet": jnp.where(real | (labels != batch["label"][:, None]), jnp.exp(-distances), 0).sum(1)}
 
     found = faults(loss=loss)
     assert set(found) == {FILLINGS} and "loss term 'triplet'" in found[FILLINGS] and "ctx.valid" in found[FILLINGS]

@@ -252,6 +252,19 @@ def predict(folder, batch_size, die_at=None):
     return {"logits": np.array(stored.arrays), "skipped": stored.skipped, "reads": len(data.read)}
 
 
+def crossing(folder, devices=None):
+    """Only the second host meets the unreadable example, and the last batch leaves it only padding."""
+
+    def centred(params, batch):
+        return (batch["x"] - batch["x"].mean(0)) @ params["w"]
+
+    data = Watched(11, lambda index: 1 / (index - 6))
+    options = {"batch_size": 8, "devices": devices, "tolerance": jaxpar.Tolerance(unreadable_examples=1)}
+    trainer = make_trainer({"w": np.ones(6)}, loss=lambda *args: (centred(*args) ** 2).mean(), **options)
+    trainer.fit(data, epochs=1, shuffle=False)
+    return {"w": np.array(trainer.model["w"]), "outputs": trainer.predict(data, centred)}
+
+
 def gpus(folder):
     return jax.config.values["jax_cuda_visible_devices"]
 

@@ -56,6 +56,7 @@ def test_a_signal_to_one_process_saves_all_at_one_step(tmp_path, undisturbed, nu
     assert_same_run(resumed, undisturbed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "rank", "message"),
     [

@@ -18,6 +18,7 @@ def one_process():
     return program.one_result(None, devices=4)["results"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("processes", "devices"), [pytest.param(2, 2, marks=pytest.mark.promise), exhaustive(4, 1)])
 def test_hosts_give_the_result_of_one_process_under_every_strategy(one_process, tmp_path, processes, devices):
     ranks = jobs.run("one_result", tmp_path, processes, devices)
@@ -28,6 +29,12 @@ def test_hosts_give_the_result_of_one_process_under_every_strategy(one_process, 
             assert_close(result, ranks[0]["results"][strategy], atol=0)
         assert rank["reads"] <= 2 * 7 * 16 // processes
         assert rank["listening"] and {ip.removeprefix("::ffff:") for ip in rank["listening"]} == {"127.0.0.1"}
+
+
+@pytest.mark.slow
+def test_hosts_agree_on_the_real_rows_of_a_loss_that_crosses_them(tmp_path):
+    for rank in jobs.run("crossing", tmp_path, 2, 1):
+        assert_close(rank, program.crossing(None, devices=1))
 
 
 @pytest.fixture(scope="module")

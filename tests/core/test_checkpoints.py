@@ -48,6 +48,7 @@ def test_a_resume_is_bit_identical_with_another_worker_count(finished, tmp_path,
     assert logged(tmp_path) == logged(finished[0])
 
 
+@pytest.mark.slow
 def test_checkpoints_move_between_all_strategies_and_device_counts(finished, tmp_path):
     legs = [("fsdp", 8, 3), ("pmap", 3, 9), ("fsdp", 2, 12), ("sharded", 4, 17), ("pmap", 1, 21)]
     for strategy, devices, steps in legs:
@@ -88,6 +89,7 @@ def test_the_latest_is_kept_beside_the_best(tmp_path):
     assert_close(jaxpar.load_weights(Net(), tmp_path), trainer.model, atol=0)
 
 
+@pytest.mark.slow
 def test_nan_is_never_best(tmp_path):
     scores = [np.nan, 0.4, np.nan, 0.6, 0.5]
     with pytest.raises(jaxpar.InputError, match=r"no best checkpoint.*NaN"):

@@ -64,6 +64,7 @@ def test_each_step_is_compiled_once(strategy, precision, data, tuning, train_ste
     assert sorted(name for name in compiled if "_step" in name) == ["eval_step", "predict_step", train_step]
 
 
+@pytest.mark.slow
 def test_steps_taken_many_to_a_dispatch_are_logged_saved_and_validated_as_if_taken_singly(tmp_path, monkeypatch):
     def run(name, data, **options):
         policy = jaxpar.Checkpoints(every_steps=19, keep_latest=9)
@@ -188,6 +189,7 @@ def test_the_run_folder_and_the_plain_lines(tmp_path, capsys):
     assert re.search(status, err) and re.search(status, (tmp_path / "logs" / "rank-0.log").read_text())
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_without_out_nothing_is_written(tmp_path):
     script = """
 import sys, time, jaxpar

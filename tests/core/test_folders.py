@@ -34,6 +34,7 @@ def unlogged():
     logging.disable(logging.NOTSET)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("unlogged")
 @settings(max_examples=8)
 @given(NAMES.filter(lambda name: name not in (".", "..") and not {"/", "\0"} & set(name)))

@@ -86,6 +86,7 @@ class Jitted(Net):
         return super().__call__(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("build", [lambda: Attending(True), lambda: Attending(False), Folded, Rematerialised, Jitted])
 def test_stock_layers_give_one_result_wherever_they_sit(build):
     one = make_trainer(build(), accumulate=2)

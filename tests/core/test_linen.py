@@ -96,6 +96,7 @@ def test_it_resumes_exactly_and_loads_without_a_trainer(tmp_path):
     assert_close(model.variables, bound(Cnn()).variables, atol=0)
 
 
+@pytest.mark.slow
 def test_attention_dropout_inside_scan_and_remat_agrees_too():
     with nn.intercept_methods(_in_eval_mode):
         model = bound(Scanned())

@@ -176,6 +176,7 @@ def test_the_codebooks_counts_equal_numpys(devices, strategy, accumulate):
     assert_close([trainer.model.codebook.mean_counts[...], trainer.model.codebook.codes[...]], [expected, codes])
 
 
+@pytest.mark.slow
 def test_check_names_the_faulty_phase():
     def centred(model, batch):
         return model.g_loss({"z": jaxpar.parallel.per_device(lambda z: z - z.max(0))(batch["z"])})

@@ -30,6 +30,7 @@ def test_layers_compute_in_the_precision_and_master_weights_stay_wide(precision)
     assert jnp.zeros(1).dtype == jnp.float32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["sharded", "pmap", "fsdp"])
 def test_an_infinity_on_one_device_skips_the_step_everywhere(strategy):
     data = make_data(64)
@@ -53,6 +54,7 @@ def test_an_infinity_on_one_device_skips_the_step_everywhere(strategy):
     assert np.isfinite(record["loss"])
 
 
+@pytest.mark.slow
 def test_the_accelerators_way_of_skipping_agrees_with_the_cpus(monkeypatch):
     data = make_data(48)
     data["x"][20] = np.inf

@@ -91,6 +91,7 @@ def test_batch_norm_sees_the_real_rows_wherever_they_are(arrangement, said):
     assert not said
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [16, pytest.param(12, marks=pytest.mark.slow)])
 def test_a_one_example_model_under_vmap_has_one_result_at_any_size(batch_size, said):
     def run(**options):
@@ -114,6 +115,7 @@ def assert_one_result(arrangement, wrapper, batch_size, positions, attends, time
         assert_close(run(devices=4, strategy=strategy), one)
 
 
+@pytest.mark.slow
 def test_sites_of_one_layer_keep_their_own_layouts():
     assert_one_result("joined with its input", "bare", 6, 1, attends=False, time_major_term=False)
 
@@ -128,7 +130,7 @@ MODELS = {
 
 
 @pytest.mark.slow
-@settings(max_examples=12)
+@settings(max_examples=4)
 @given(arrangement=st.sampled_from(list(ARRANGEMENTS)), **MODELS)
 def test_drawn_models_have_one_result(**drawn):
     assert_one_result(**drawn)

@@ -169,6 +169,7 @@ def size_of(folder):
     return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_frozen_weights_are_stored_once_and_again_if_they_change(tmp_path):
     def trainer(**options):
         policy = jaxpar.Checkpoints(keep_latest=1)

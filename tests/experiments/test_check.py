@@ -35,6 +35,7 @@ SMALL = {
 MARKS = {"digits": (), **dict.fromkeys(["cifar", "lm", "reid", "text"], pytest.mark.slow)}
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("shallow")
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=MARKS.get(name, pytest.mark.exhaustive)) for name in catalog.names()]

@@ -16,6 +16,7 @@ def tiny(arch="resnet18", width=4, **options):
     return resnet(arch, width=width, rngs=nnx.Rngs(0), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arch", "published"), {18: 11_689_512, 34: 21_797_672, 50: 25_557_032, 101: 44_549_160, 152: 60_192_808}.items()
 )

@@ -22,6 +22,7 @@ def flat_weights(model):
     return np.concatenate([np.ravel(leaf) for leaf in leaves])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "classes", "topologies"),
     [

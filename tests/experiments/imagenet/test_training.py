@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("shallow")
 COLOURS = {"=bleu foncé": (0, 0, 128), "red": (255, 0, 0), "緑": (0, 255, 0)}
 
 
+@pytest.mark.exhaustive
 def test_one_device_and_three_agree_with_a_padded_last_batch():
     experiment = Imagenet(ImagenetSettings(), {"classes": list("abc"), "arch": "resnet18", "width": 2})
     model = experiment.model(nnx.Rngs(0))
@@ -38,6 +39,7 @@ def test_one_device_and_three_agree_with_a_padded_last_batch():
     np.testing.assert_allclose(split_metrics, metrics, atol=1e-7)
 
 
+@pytest.mark.slow
 def test_fine_tune_resume_eval_predict_and_start_another_run(tmp_path, capsys):
     write_folders(tmp_path / "my data/train", COLOURS, 8)
     write_folders(tmp_path / "my data/val", COLOURS, 2)

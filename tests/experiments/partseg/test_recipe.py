@@ -119,7 +119,7 @@ def test_the_default_step_keeps_shapes_on_their_devices(tmp_path):
     assert_shapes_stay_on_their_devices(trainer_for(experiment, devices=4), experiment.train_data(), 2048)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("model", "device_counts"), [pytest.param("pointnet", [4], marks=pytest.mark.exhaustive), ("pointnet2-ssg", [3, 4])]
 )

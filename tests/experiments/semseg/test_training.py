@@ -19,7 +19,7 @@ from tests.experiments.shared.commands import run, snapshot
 pytestmark = pytest.mark.usefixtures("shallow")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("arch", "strategy"), [("unet", "sharded"), pytest.param("resnet18", "pmap", marks=pytest.mark.exhaustive)]
 )

@@ -30,7 +30,7 @@ def test_the_shortcut_takes_the_unshifted_input():
     np.testing.assert_array_equal(nnx.jit(lambda block: block(x, lambda y: temporal_shift(y, 3)))(block), x)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("strategy", ["sharded", pytest.param("pmap", marks=pytest.mark.exhaustive)])
 def test_one_device_and_three_agree_with_padding_and_folded_frames(tmp_path, strategy):
     found = experiment(write_fades(tmp_path, {"train": 7, "val": 5}), batch_size=4)
