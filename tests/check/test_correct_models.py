@@ -238,9 +238,7 @@ def linen_applied_to_plain_variables(rngs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.slow] * (n % 4 > 0)) for n, name in enumerate(CASES)]
-)
+@pytest.mark.parametrize("name", CASES)
 def test_no_false_alarm(name):
     model, loss, options = CASES[name](nnx.Rngs(0))
     report = jaxpar.check(model, loss, **{"data": DATA, "batch_size": 12, "devices": 4, **options})
@@ -266,7 +264,7 @@ class Net(nnx.Module):
     def __init__(self, rngs):
         self.layer, self.dropout = nnx.Linear(2, 3, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
     def __call__(self, x):
-        return self.dropout(self.layer(x - x.mean(0)))
+        return self.dropout(self.layer(jaxpar.parallel.per_device(lambda x: x - x.max(0))(x)))
 
 assert jax.device_count() == 1
 print(jaxpar.check(Net(nnx.Rngs(0)), lambda model, x: model(x) ** 2, np.arange(20.0).reshape(10, 2), batch_size=8))

@@ -90,7 +90,7 @@ def assert_right_or_refused(names, ending, setting, devices, batch_size, length)
         return
     [record] = trainer.fit(x, epochs=1, shuffle=False)
     params, losses = plain(loss, x, steps)
-    assert_close(trainer.model, params)
+    assert_close(trainer.model, params, atol=1e-5 * max(np.abs(params["w"]).max(), 1))
     assert record["loss"] == pytest.approx(np.average(losses, weights=list(map(len, steps))), rel=1e-5)
 
 

@@ -14,6 +14,8 @@ from experiments.shared.cli import main
 from tests.experiments.regions.tiny import FLAGS
 from tests.experiments.shared.commands import python, refusal, run, snapshot, strict_json
 
+pytestmark = pytest.mark.slow
+
 SCENES = 35
 
 
@@ -58,7 +60,6 @@ def test_metrics_are_the_same_on_1_and_4_devices_and_nothing_is_left_behind(trai
     assert snapshot(trained.parent) == before
 
 
-@pytest.mark.slow
 def test_shuffled_features_give_one_result_and_leave_the_boxes(trained, capsys):
     command = ["regions", "eval", "--out", trained]
     one, four = (run(capsys, *command, "--shuffle-features", "--devices", count) for count in (1, 4))
@@ -110,7 +111,6 @@ def chexbert_rows(file):
         return [row["Report Impression"] for row in csv.DictReader(lines)]
 
 
-@pytest.mark.slow
 def test_picked_regions_get_the_sentences_that_selection_would_give_them(trained, tmp_path, capsys):
     usual = predicted(capsys, trained, tmp_path / "usual", "--devices", 1)
     name = next(region["name"] for entry in usual for region in entry["regions"] if region["selected"])
