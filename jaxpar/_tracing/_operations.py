@@ -111,7 +111,7 @@ class Operations:
         is_draw = name.startswith("random_") and name != "random_fold_in"
         if is_draw and self._size_in(shapes[0]) != self._size_in(shape_of(equation.invars[0])):
             raise _CrossesError(Kind.DRAWS)
-        if any(math.prod(shape) and math.prod(shape) % self._rows**2 == 0 for shape in shapes):
+        if any(0 not in shape and math.prod(shape) % self._rows**2 == 0 for shape in shapes):
             raise _CrossesError  # Each row meets each.
         held = []
         for number, (fact, shape) in enumerate(zip(inputs, map(shape_of, equation.invars), strict=True)):
