@@ -32,7 +32,7 @@ SMALL = {
     "text": (lambda root: write_tsv(root / "train.tsv", reviews(32)), ["--weights", "model"]),
     "video": (lambda root: write_fades(root, {"train": 8, "val": 2}), [*TINY, "--image-size", 16, "--frames", 3]),
 }
-MARKS = dict.fromkeys(["cifar", "digits", "lm", "text"], ())
+MARKS = dict.fromkeys(["digits", "lm", "text"], ())
 
 
 @pytest.mark.slow

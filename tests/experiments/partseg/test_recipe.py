@@ -112,7 +112,7 @@ def assert_shapes_stay_on_their_devices(trainer, data, points):
     assert not re.search(rf"\[4,{points}[,\]]", text)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_default_step_keeps_shapes_on_their_devices(tmp_path):
     experiment = Partseg(PartsegSettings(data=str(write_dataset(tmp_path))))
 

@@ -94,6 +94,7 @@ def test_bert_score_equals_its_definition_on_transformers_states():
     assert score(*sentences[:2]) > 0.9 > score(*sentences[1:])
 
 
+@pytest.mark.exhaustive
 def test_it_trains_on_coco_around_a_frozen_gpt2(real_data, small_gpt2, tmp_path, capsys):
     data, out = tmp_path / "coco", tmp_path / "run"
     from_coco.main(str(real_data / "regions/tiny-coco.tar.gz"), data)
