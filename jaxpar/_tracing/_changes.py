@@ -8,7 +8,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxpar._tracing._facts import frames_of
-from jaxpar.parallel._programs import bare, blocks_of, pruned
+from jaxpar.parallel._programs import bare, blocks_of, constants_of, pruned
 from jaxpar.parallel._row_axis import VOUCHED
 
 _LAYOUT = ("broadcast_in_dim", "reshape", "squeeze", "transpose")  # Sizes decide how many of these JAX needs.
@@ -42,7 +42,7 @@ def is_vouched_for(equation: Any) -> bool:
 def changes(one: Any, other: Any, rows: int) -> Changes:
     """Only what leads to the outputs counts. Sizes that hold the `rows` of the first trace may differ."""
     constants, first = set[int](), None
-    for own, theirs in zip(*(_steps(pruned(each), (), _constants(each)) for each in (one, other)), strict=False):
+    for own, theirs in zip(*(_steps(pruned(each), (), constants_of(each)) for each in (one, other)), strict=False):
         if own.name != theirs.name or len(own.constants) != len(theirs.constants):
             parting = frames_of(own.path or theirs.path)
             return Changes(constants, parting if first is None else frames_of(first), parting)
@@ -59,10 +59,6 @@ def _settings(step: _Step) -> list[int]:
     return [x for x in jax.tree.leaves(list(step.path[-1].params.values())) if type(x) is int] if step.name else []
 
 
-def _constants(program: Any) -> dict[Any, Any]:
-    return dict(zip(bare(program).constvars, getattr(program, "consts", ()), strict=False))
-
-
 def _steps(jaxpr: Any, around: tuple[Any, ...], known: dict[Any, Any]) -> Iterator[_Step]:
     def constants(atoms: Any) -> list[tuple[Any, Any]]:
         values = ((x, x.val if isinstance(x, core.Literal) else known.get(x)) for x in atoms)
@@ -73,7 +69,7 @@ def _steps(jaxpr: Any, around: tuple[Any, ...], known: dict[Any, Any]) -> Iterat
         if equation.outvars and not is_vouched_for(equation) and (step.constants or step.name not in _LAYOUT):
             yield step
             for inner in blocks_of(equation):
-                yield from _steps(bare(inner), step.path, _constants(inner))
+                yield from _steps(bare(inner), step.path, constants_of(inner))
     yield _Step("", around, constants(jaxpr.outvars))
 
 

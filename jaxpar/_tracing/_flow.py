@@ -10,7 +10,7 @@ from jaxpar._tracing._changes import is_vouched_for
 from jaxpar._tracing._facts import Crossing, Fact, Kind, Trait, frames_of, merged
 from jaxpar._tracing._operations import Operations
 from jaxpar._tracing._spans import shape_of
-from jaxpar.parallel._programs import bare, blocks_of
+from jaxpar.parallel._programs import bare, blocks_of, constants_of
 
 PREFIX = "jaxpar/"
 GATHERED, SUMMED, AVERAGED, VALID, INDEX = (PREFIX + name for name in ("gather", "sum", "mean", "valid", "index"))
@@ -54,9 +54,8 @@ class Flow:
         self._path: list[Any] = []  # The present equation, after the blocks around it.
 
     def through(self, jaxpr: Any, inputs: Sequence[Fact]) -> list[Fact]:
-        constants, jaxpr = getattr(jaxpr, "consts", ()), bare(jaxpr)
+        values, jaxpr = constants_of(jaxpr), bare(jaxpr)
         known = dict(zip(jaxpr.invars, inputs, strict=True))
-        values = dict(zip(jaxpr.constvars, constants, strict=False))
 
         def read(x: Any) -> Fact:
             if id(x) in self._counts:

@@ -31,6 +31,10 @@ def bare(program: Program) -> Any:
     return getattr(program, "jaxpr", program)
 
 
+def constants_of(program: Program) -> dict[core.Var, Any]:
+    return dict(zip(bare(program).constvars, getattr(program, "consts", ()), strict=False))
+
+
 def pruned(program: Program) -> Any:
     """Its jaxpr without what nothing reads, such as the weights that NNX's transforms hand back."""
     return partial_eval.dce_jaxpr(bare(program), [True] * len(bare(program).outvars), instantiate=True)[0]

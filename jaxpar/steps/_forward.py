@@ -147,7 +147,7 @@ class Forward:
 
     def _mode(self, state: TrainState, training: bool, convolution: Callable[..., Any] | None = None) -> Mode:
         dtype = self.precision.compute_type
-        if dtype is None and any(weight.dtype in (jnp.bfloat16, jnp.float16) for weight in state.frozen.values()):
+        if dtype is None and any(weight.dtype in NARROW for weight in state.frozen.values()):
             dtype = jnp.float32  # Left alone, their layers would compute in the weights' own type.
         return Mode(training, dtype, convolution)
 

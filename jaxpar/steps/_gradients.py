@@ -21,6 +21,7 @@ from jaxpar.steps._forward import Call, Forward, each_microbatch
 from jaxpar.steps._model import Weights
 from jaxpar.steps._objective import read_for_training
 from jaxpar.steps._phases import Phase
+from jaxpar.steps._rounding import NARROW
 from jaxpar.steps._state import TrainState
 
 
@@ -69,7 +70,7 @@ class Gradients:
     def _in_sum_types(self, sums: Sums, state: TrainState, batch: Batch) -> Sums:
         """Has "pmap" do what XLA does otherwise: a gradient crosses devices in the type that its layer computes in."""
         dtype, layout = self.forward.precision.compute_type, layout_of(batch)
-        if self.forward.placement.axis.programs == 1 or dtype not in (jnp.bfloat16, jnp.float16):
+        if self.forward.placement.axis.programs == 1 or dtype not in NARROW:
             return sums
         first = jax.tree.map(lambda slots: layout.split(slots)[0], batch)
         names = list(sums.gradients)

@@ -18,6 +18,7 @@ from jaxpar.steps._forward import Call, Forward
 from jaxpar.steps._gradients import Gradients, Sums
 from jaxpar.steps._model import Weights
 from jaxpar.steps._phases import Phase
+from jaxpar.steps._rounding import NARROW
 from jaxpar.steps._state import Ema, TrainState
 
 _BUNDLE_ARRAYS, _SMALL_SIZE = 32, 4096
@@ -76,7 +77,7 @@ class Update:
         if changed := [name for name in old if name not in new or jnp.shape(new[name]) != old[name].shape]:
             raise InputError(f"after_step removed {shorten(changed)}, or changed its shape. It may only change values.")
         written = {name: jnp.asarray(new[name], own.dtype) for name, own in old.items() if new[name] is not own}
-        if narrow := [name for name, weight in written.items() if weight.dtype in (jnp.bfloat16, jnp.float16)]:
+        if narrow := [name for name, weight in written.items() if weight.dtype in NARROW]:
             raise InputError(
                 f"after_step writes {shorten(narrow, 3)}, which has 16 bits, so small changes would be rounded away. "
                 "Build it in float32: precision= still makes its layer compute in 16 bits."

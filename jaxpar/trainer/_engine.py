@@ -21,7 +21,6 @@ from jaxpar.parallel._batch import Batch, with_count
 from jaxpar.steps._compiled import Steps
 from jaxpar.steps._forward import Call
 from jaxpar.steps._state import TrainState
-from jaxpar.steps._survey import Survey
 from jaxpar.trainer._tolerance import Tolerance, Unreadable
 
 _log = logging.getLogger("jaxpar")
@@ -128,12 +127,9 @@ class Engine:
                 for call in calls:
                     self._reviewer.needs_whole_batch(call, self._state, with_count(loaded.batch, rows))
 
-    def surveys(self, calls: Sequence[Call], loaded: Loaded) -> list[Survey]:
-        with self.precision.scope():
-            return [self._reviewer.survey(call, self._state, loaded.batch) for call in calls]
-
     def reads(self, calls: Sequence[Call], loaded: Loaded, field: str) -> bool:
-        return any(survey.reads(field) for survey in self.surveys(calls, loaded))
+        with self.precision.scope():
+            return any(self._reviewer.survey(call, self._state, loaded.batch).reads(field) for call in calls)
 
     def check_values(self, calls: Sequence[Call], loaded: Loaded) -> None:
         """Refuses a field that these functions read and whose values didn't survive their way to the devices."""
