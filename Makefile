@@ -24,7 +24,7 @@ test-promises: $(VENV)/.has-tools
 	XLA_FLAGS= $(PYTEST) -m "promise and not (external or exhaustive or compiler)"
 
 test-compiler: $(VENV)/.has-plan
-	JAXPAR_REQUIRE_COMPILER=1 $(PYTEST) -m "compiler and not exhaustive" tests/accelerators
+	JAXPAR_REQUIRE_COMPILER=1 $(PYTEST) -m "compiler and not exhaustive"
 
 test-exhaustive: $(VENV)/.has-tools
 	$(PYTEST) -m exhaustive

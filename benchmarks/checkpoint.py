@@ -12,9 +12,9 @@ from flax import nnx
 
 import jaxpar
 from benchmarks.timing import Figures
-from jaxpar.checkpoint._location import Location
-from jaxpar.checkpoint._store import Store
 from jaxpar.models import ResNet
+from jaxpar.runs import Store
+from jaxpar.storage import Location
 
 
 def run(rounds: int) -> list[Figures]:

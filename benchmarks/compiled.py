@@ -10,9 +10,7 @@ from benchmarks.large_models import COMPARED, LARGE, Job
 from benchmarks.peers import expert_step
 from benchmarks.timing import Figures
 from benchmarks.workload import HARDWARE_VARIABLE
-from jaxpar._backend._absent import Hardware, absent_devices
-from jaxpar._backend._compiled import collectives_in, cycles_in, memory_of
-from jaxpar._backend._tuning import O1
+from jaxpar.backend import O1, Hardware, absent_devices, collectives_in, cycles_in, memory_of
 
 
 def planned(job: Job, hardware: str, **options: Any) -> jaxpar.Plan:

@@ -19,7 +19,7 @@ import optax
 
 import jaxpar
 from benchmarks.timing import Figures
-from jaxpar.report._page import page, read_runs
+from jaxpar.report import page, read_runs
 
 ROWS, WIDTH = 8, 8
 DATA = {"x": np.random.default_rng(0).normal(size=(ROWS, WIDTH)).astype(np.float32)}

@@ -7,10 +7,9 @@ from typing import Any
 import jaxpar
 from benchmarks import resnet, training
 from benchmarks.timing import Figures
-from jaxpar._backend._compiled import collectives_in
-from jaxpar.data._loader import Loader
-from jaxpar.data._schedules import schedule_for
-from jaxpar.parallel._placement import Placement
+from jaxpar.backend import collectives_in
+from jaxpar.data import Loader, schedule_for
+from jaxpar.parallel import Placement
 
 COUNTS, ROWS_PER_DEVICE, DEVICES_PER_HOST = (8, 64, 256), 8, 8
 

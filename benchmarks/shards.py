@@ -11,7 +11,7 @@ from pathlib import Path
 
 import jaxpar
 from benchmarks.timing import Figures
-from jaxpar.data._schedules import schedule_for
+from jaxpar.data import schedule_for
 
 FILES, EXAMPLES_EACH, TOKENS, BATCH_SIZE = 100_000, 100_000, 64, 1024
 

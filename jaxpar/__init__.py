@@ -10,14 +10,14 @@ from jaxpar._errors import InputError, NonFiniteError
 
 if TYPE_CHECKING:
     from jaxpar import cluster, data, metrics, models, nn, optim, parallel
-    from jaxpar._check import CheckReport, check
-    from jaxpar._plan import Plan, plan
-    from jaxpar.checkpoint import Checkpoints, load_predictions, load_weights, read_config
     from jaxpar.cluster import init
     from jaxpar.metrics import Mean
-    from jaxpar.parallel._exact._setting import Exact
+    from jaxpar.parallel import Exact
     from jaxpar.report import Callback, EarlyStopping, MLflow, WandB
+    from jaxpar.runs import Checkpoints, load_predictions, load_weights, read_config
     from jaxpar.steps import Context, Ema, Penalty
+    from jaxpar.tools.check import CheckReport, check
+    from jaxpar.tools.plan import Plan, plan
     from jaxpar.trainer import Tolerance, Trainer
 
 __version__ = "0.1.0"
@@ -56,12 +56,12 @@ __all__ = [
 
 _PACKAGES = ("cluster", "data", "metrics", "models", "nn", "optim", "parallel")
 _HOMES = {
-    "_check": ("CheckReport", "check"),
-    "_plan": ("Plan", "plan"),
-    "checkpoint": ("Checkpoints", "load_predictions", "load_weights", "read_config"),
+    "tools.check": ("CheckReport", "check"),
+    "tools.plan": ("Plan", "plan"),
+    "runs": ("Checkpoints", "load_predictions", "load_weights", "read_config"),
     "cluster": ("init",),
     "metrics": ("Mean",),
-    "parallel._exact._setting": ("Exact",),
+    "parallel": ("Exact",),
     "report": ("Callback", "EarlyStopping", "MLflow", "WandB"),
     "steps": ("Context", "Ema", "Penalty"),
     "trainer": ("Tolerance", "Trainer"),

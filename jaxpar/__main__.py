@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> int:
         return 0
     try:
         check_choice("command", arguments[0], _COMMANDS)
-        return int(importlib.import_module(f"jaxpar._commands.{arguments[0]}").main(arguments[1:]))
+        return int(importlib.import_module(f"jaxpar.tools.commands.{arguments[0]}").main(arguments[1:]))
     except InputError as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -1,3 +1,5 @@
+import importlib.util
+import logging
 import os
 import re
 from pathlib import Path
@@ -48,7 +50,10 @@ def pytest_sessionstart():
 
 
 def pytest_itemcollected(item):
-    if item.path.parent.name == "core" and item.path.name in PROMISES:
+    has_compiler = importlib.util.find_spec("jax_cuda13_plugin") or os.environ.get("JAXPAR_REQUIRE_COMPILER")
+    if item.get_closest_marker("compiler") and not has_compiler:
+        item.add_marker(pytest.mark.skip("needs the extra named plan"))
+    if item.path.name in PROMISES:
         item.add_marker("promise")
     if ON_GPU and item.path.name == "test_convolution.py":
         item.add_marker(pytest.mark.skip("only a CPU uses this convolution"))
@@ -91,3 +96,15 @@ def real_data():
     if not folder.is_dir():
         pytest.skip(f"no real data in {folder}")
     return folder
+
+
+@pytest.fixture
+def said():
+    """The warnings that jaxpar gives during a test."""
+    messages = []
+    handler = logging.Handler(logging.WARNING)
+    handler.emit = lambda record: messages.append(record.getMessage())
+    logger = logging.getLogger("jaxpar")
+    logger.addHandler(handler)
+    yield messages
+    logger.removeHandler(handler)

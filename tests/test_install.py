@@ -249,7 +249,7 @@ def test_plan(user):
     user.install("plan")
     sharded, fsdp, exact = user.value("""
 import jaxpar
-from jaxpar._commands.selftest import workloads as w
+from jaxpar.tools.commands.selftest import workloads as w
 work = w.Workload(lambda: w.ConvNet(32, 2), (8, 8, 3), 32)
 step = work.build, w.optimizer(), w.loss, work.data(1)
 cases = {}, {"strategy": "fsdp"}, {"exact": jaxpar.Exact(16)}

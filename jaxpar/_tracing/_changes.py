@@ -8,8 +8,7 @@ import numpy as np
 from jax.extend import core
 
 from jaxpar._tracing._facts import frames_of
-from jaxpar.parallel._programs import bare, blocks_of, constants_of, pruned
-from jaxpar.parallel._row_axis import VOUCHED
+from jaxpar.parallel import VOUCHED, bare, blocks_of, constants_of, pruned
 
 _LAYOUT = ("broadcast_in_dim", "reshape", "squeeze", "transpose")  # Sizes decide how many of these JAX needs.
 

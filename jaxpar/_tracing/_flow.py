@@ -10,7 +10,7 @@ from jaxpar._tracing._changes import is_vouched_for
 from jaxpar._tracing._facts import Crossing, Fact, Kind, Trait, frames_of, merged
 from jaxpar._tracing._operations import Operations
 from jaxpar._tracing._spans import shape_of
-from jaxpar.parallel._programs import bare, blocks_of, constants_of
+from jaxpar.parallel import bare, blocks_of, constants_of
 
 PREFIX = "jaxpar/"
 GATHERED, SUMMED, AVERAGED, VALID, INDEX = (PREFIX + name for name in ("gather", "sum", "mean", "valid", "index"))

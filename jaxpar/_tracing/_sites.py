@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from jaxpar._tracing._facts import Crossing, Fact, Kind, Trait, frames_of, merged
 from jaxpar._tracing._flow import DIFFERENTIATED, PREFIX, STATISTIC, Flow
-from jaxpar.parallel._row_axis import VOUCHED, Holds, Role, RowAxis, Sites, through_vmaps
+from jaxpar.parallel import VOUCHED, Holds, Role, RowAxis, Sites, through_vmaps
 
 
 @dataclass

@@ -10,11 +10,10 @@ from types import TracebackType
 from typing import Any
 
 from jaxpar import _activity
-from jaxpar._backend import _compilations, _runtime
-from jaxpar._backend._devices import DeviceRequest, GpuClaim
-from jaxpar._backend._heap import keep_freed_memory
 from jaxpar._errors import InputError, check_count
-from jaxpar._files._once import cache_folder
+from jaxpar._host import keep_freed_memory
+from jaxpar.cluster import _compilations, _runtime
+from jaxpar.cluster._devices import DeviceRequest, GpuClaim
 from jaxpar.cluster._environment import LOOPBACK, Address, detect, parse_address
 from jaxpar.cluster._group import exchange, membership, require_link
 from jaxpar.cluster._hub import Hub
@@ -24,6 +23,7 @@ from jaxpar.cluster._secret import token_for, token_from_first_host
 from jaxpar.cluster._shared_cache import keep_cache_only_if_shared
 from jaxpar.cluster._stalls import Timeouts, read_timeouts
 from jaxpar.cluster._wire import bind_host, listen
+from jaxpar.storage import cache_folder
 
 _log = logging.getLogger("jaxpar")
 

@@ -10,7 +10,7 @@ import os
 import uuid
 from pathlib import Path
 
-from jaxpar._backend import _compilations
+from jaxpar.cluster import _compilations
 from jaxpar.cluster._group import exchange, rank
 
 _log = logging.getLogger("jaxpar")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from jaxpar._activity import doing
-from jaxpar._files._writing import jsonable
+from jaxpar.storage import jsonable
 
 
 class Cursor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxpar._errors import InputError, check_count
-from jaxpar.cluster._agreement import agree
+from jaxpar.cluster import agree
 from jaxpar.data._loader import Loaded, Loader
 from jaxpar.data._samplers import Plan, Schedule
 from jaxpar.data._schedules import digest

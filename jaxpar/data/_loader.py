@@ -20,9 +20,7 @@ from jaxpar.data._samplers import Plan
 from jaxpar.data._sources import Arrays, Stream, name_of_example, read, why_unreadable
 from jaxpar.data._values import Change, narrowed
 from jaxpar.data._workers import let_reads_end, ordered_map
-from jaxpar.parallel._batch import Batch, mark
-from jaxpar.parallel._layout import Layout
-from jaxpar.parallel._placement import Placement
+from jaxpar.parallel import Batch, Layout, Placement, mark
 
 Collate = Callable[[list[Any]], PyTree]
 Workers = int | Processes | None

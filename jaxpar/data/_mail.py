@@ -20,8 +20,8 @@ from typing import IO, Any
 import cloudpickle
 import numpy as np
 
-from jaxpar._backend._heap import keep_freed_memory
 from jaxpar._errors import InputError
+from jaxpar._host import keep_freed_memory
 
 BEGIN, TASK, END, SHOW, ANSWER = range(5)
 _HEADER = struct.Struct("BQ")

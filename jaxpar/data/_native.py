@@ -11,8 +11,8 @@ import numpy as np
 from jaxpar import cluster
 from jaxpar._activity import doing
 from jaxpar._errors import InputError
-from jaxpar._files._once import build_once, cache_folder
 from jaxpar.data._lanes import Blocks
+from jaxpar.storage import build_once, cache_folder
 
 MapInOrder = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 

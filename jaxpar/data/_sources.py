@@ -14,7 +14,7 @@ from jaxpar.data._collate import as_arrays, refuse_masked
 from jaxpar.data._lanes import Blocks
 from jaxpar.data._native import MapInOrder, Native, Unsized, native
 from jaxpar.data._values import fits_in_32_bits
-from jaxpar.parallel._batch import Selection
+from jaxpar.parallel import Selection
 
 Transform = Callable[[Any, np.random.Generator], Any]
 

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxpar._errors import InputError, check_count
 from jaxpar.metrics._kinds import Metric, RealRows, Tally, mean_tally
-from jaxpar.parallel._collectives import may_wrap
+from jaxpar.parallel import may_wrap
 
 
 def top_k(logits: ArrayLike, labels: ArrayLike, k: int = 1, *, ignore: int | None = None) -> Metric:

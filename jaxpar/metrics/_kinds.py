@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
-from jaxpar.parallel._collectives import may_wrap, spread, sum_type, weighted_sums
+from jaxpar.parallel import may_wrap, spread, sum_type, weighted_sums
 
 
 class RealRows(Protocol):

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxpar._errors import InputError
-from jaxpar._files._writing import PathLike
 from jaxpar.models._blocks import Block, BlockConfig, Table, dense, dropout, layer_norm, places_of
 from jaxpar.models._heads import Classes, class_names
 from jaxpar.models._source import Config, Origin, Source
+from jaxpar.storage import PathLike
 
 # Each layer of a block, with its name in BERT and in DistilBERT.
 _TORCH_NAMES = {

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxpar._backend._switch import is_tuned
-from jaxpar._backend._unmapped import unless_mapped
 from jaxpar._errors import InputError
-from jaxpar.nn._dropout import Dropout
+from jaxpar._host import is_tuned
+from jaxpar.backend import unless_mapped
+from jaxpar.nn import Dropout
 
 # Under the names that Hugging Face's configs use. Plain "gelu" is the exact form, whereas JAX defaults to tanh.
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {

@@ -12,7 +12,6 @@ import safetensors.numpy
 from flax import nnx
 
 from jaxpar._errors import InputError, check_choice
-from jaxpar._files._writing import PathLike
 from jaxpar.models._bert import Bert
 from jaxpar.models._gpt2 import Gpt2
 from jaxpar.models._heads import Classes
@@ -23,6 +22,7 @@ from jaxpar.models._source import Origin, Source
 from jaxpar.models._state_dicts import to_torch
 from jaxpar.models._tokenizer import TOKENIZER_FILES, no_tokenizer, tokenizer_files
 from jaxpar.models._transformer_files import config_json, load_bert, load_gpt2
+from jaxpar.storage import PathLike
 
 _TRANSFORMERS: dict[str, Callable[..., Any]] = {"bert": load_bert, "distilbert": load_bert, "gpt2": load_gpt2}
 # What a stored config says of its own head and files, and so not of the next ones.

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxpar._errors import InputError
-from jaxpar._files._writing import PathLike
 from jaxpar.models._blocks import Block, BlockConfig, Table, layer_norm, places_of, segment_mask
 from jaxpar.models._source import Config, Origin, Source
+from jaxpar.storage import PathLike
 
 Attend = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]
 """From a layer's number, queries, keys and values to what the queries see."""

@@ -7,9 +7,9 @@ import numpy as np
 import safetensors
 
 from jaxpar._errors import InputError, shorten
-from jaxpar._files._writing import PathLike
 from jaxpar.models._source import WEIGHT_SUFFIXES, Source, read_json
 from jaxpar.models._torch_files import read_torch_file
+from jaxpar.storage import PathLike
 
 _USUAL = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 _WRAPPED = re.compile(r"(module\.|_orig_mod\.)*")  # By DistributedDataParallel and by torch.compile.

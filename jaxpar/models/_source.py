@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxpar._errors import InputError
-from jaxpar._files._writing import PathLike
+from jaxpar.storage import PathLike
 
 _log = logging.getLogger("jaxpar")
 

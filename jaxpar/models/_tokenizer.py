@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from jaxpar._errors import InputError
-from jaxpar._files._writing import PathLike
 from jaxpar.models._source import Source, require
+from jaxpar.storage import PathLike
 
 _VOCABULARIES = (("tokenizer.json",), ("vocab.txt",), ("vocab.json", "merges.txt"))
 _SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")

@@ -9,12 +9,10 @@ import jax
 import jax.numpy as jnp
 from flax import errors, nnx
 
-from jaxpar._backend._private import private_names_of
 from jaxpar._errors import InputError
+from jaxpar._internals import private_names_of
 from jaxpar.nn._moments import MOST_ROWS, moments_of_rows, with_gradient_of
-from jaxpar.parallel._collectives import Axis, ratio, spread, sum_type
-from jaxpar.parallel._row_axis import Holds, RowAxis
-from jaxpar.parallel._rows import Rows, current_rows
+from jaxpar.parallel import Axis, Holds, RowAxis, Rows, current_rows, ratio, spread, sum_type
 
 
 class BatchNorm(nnx.BatchNorm):

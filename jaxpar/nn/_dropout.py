@@ -10,11 +10,20 @@ import jax.numpy as jnp
 from flax import errors, nnx
 from jax.extend import core
 
-from jaxpar._backend._tuning import drawn_once
 from jaxpar._errors import InputError, users_line
-from jaxpar.parallel._programs import Program, bare, equation_of, run_edited, with_equations
-from jaxpar.parallel._row_axis import Holds, Role, RowAxis
-from jaxpar.parallel._rows import Rows, current_rows
+from jaxpar.backend import drawn_once
+from jaxpar.parallel import (
+    Holds,
+    Program,
+    Role,
+    RowAxis,
+    Rows,
+    bare,
+    current_rows,
+    equation_of,
+    run_edited,
+    with_equations,
+)
 
 
 class Dropout(nnx.Dropout):

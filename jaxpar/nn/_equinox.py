@@ -9,9 +9,7 @@ import jax.numpy as jnp
 
 from jaxpar._trees import PyTree
 from jaxpar.nn._batch_norm import Variance, batch_statistics, momentum_of
-from jaxpar.parallel._collectives import sum_type
-from jaxpar.parallel._row_axis import Holds
-from jaxpar.parallel._rows import current_rows
+from jaxpar.parallel import Holds, current_rows, sum_type
 
 
 def _equinox() -> Any:

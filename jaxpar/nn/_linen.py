@@ -15,7 +15,7 @@ from jaxpar._errors import InputError
 from jaxpar.nn._adopt import Mode
 from jaxpar.nn._batch_norm import NormWeights, normalise
 from jaxpar.nn._dropout import AttentionByRow, drop_by_row
-from jaxpar.parallel._rows import current_rows
+from jaxpar.parallel import current_rows
 
 _TRAINING = "jaxpar_training"
 _ADAPTED = (linen.BatchNorm, linen.Dropout, linen.MultiHeadDotProductAttention)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from jaxpar.parallel._collectives import ratio
+from jaxpar.parallel import ratio
 
 _PIECE_BITS = 8
 MOST_ROWS = 2**15

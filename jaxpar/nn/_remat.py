@@ -19,7 +19,7 @@ from jax.extend.core import primitives
 
 from jaxpar._errors import InputError
 from jaxpar._trees import matching
-from jaxpar.parallel._programs import CALLS, Program, bare, checkpointed, variables, with_body, with_equations
+from jaxpar.parallel import CALLS, Program, bare, checkpointed, variables, with_body, with_equations
 
 _MARK = "jaxpar_remat"
 _calls = itertools.count()

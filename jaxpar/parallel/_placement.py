@@ -13,9 +13,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxpar._backend._repeatable import repeatable_form
 from jaxpar._errors import InputError, check_choice, check_count
 from jaxpar._trees import PyTree
+from jaxpar.backend import repeatable_form
 from jaxpar.parallel._batch import Batch, Selection
 from jaxpar.parallel._collectives import LANE_AXIS, Axis
 from jaxpar.parallel._devices import choose_devices

@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from jaxpar._errors import InputError, check_count
-from jaxpar._files._writing import jsonable
-from jaxpar.checkpoint._direction import is_higher_better
 from jaxpar.report._records import find_metric
 from jaxpar.report._trackers import Tracker
+from jaxpar.runs import is_higher_better
+from jaxpar.storage import jsonable
 
 _log = logging.getLogger("jaxpar")
 _HOOKS = ("on_start", "on_step", "on_eval", "on_epoch", "on_log", "on_end")

@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxpar._errors import InputError
-from jaxpar.checkpoint._changes import flat
 from jaxpar.report._trackers import Connection, Line, Note, Tracker
+from jaxpar.runs import flat
 
 
 class MLflow(Tracker):

@@ -8,8 +8,8 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxpar.checkpoint._location import Location
 from jaxpar.report._records import MetricsFile, record_in, split_metrics
+from jaxpar.storage import Location
 
 _FILE = "logs/overview.json"
 _PLACE = ("kind", "step", "epoch")

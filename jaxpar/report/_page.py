@@ -7,11 +7,10 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from jaxpar._files._writing import PathLike
-from jaxpar.checkpoint._location import Location
 from jaxpar.report._chart import Curve, chart
 from jaxpar.report._records import split_metrics
 from jaxpar.report._summary import RunSummary
+from jaxpar.storage import Location, PathLike
 
 GENERATOR = '<meta name="generator" content="jaxpar">'
 

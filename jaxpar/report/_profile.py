@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import jax
 
 from jaxpar._errors import InputError, check_count
-from jaxpar.checkpoint._location import Location
+from jaxpar.storage import Location
 
 _log = logging.getLogger("jaxpar")
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from jaxpar import cluster
-from jaxpar._backend._flops import FlopMeter
+from jaxpar.backend import FlopMeter
 
 _log = logging.getLogger("jaxpar")
 _BAR_SECONDS = 0.1

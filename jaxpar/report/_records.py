@@ -5,9 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from jaxpar._errors import InputError, shorten
-from jaxpar._files._writing import strict_json
-from jaxpar.checkpoint._location import Location
-from jaxpar.checkpoint._log import Log, Position
+from jaxpar.storage import Location, Log, Position, strict_json
 
 _MOST_OWN_LINES = 1000
 

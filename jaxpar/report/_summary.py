@@ -6,14 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxpar._files._writing import PathLike
-from jaxpar.checkpoint._catalog import Catalog
-from jaxpar.checkpoint._changes import flat
-from jaxpar.checkpoint._location import Location
-from jaxpar.checkpoint._policy import Score, ranked
-from jaxpar.checkpoint._run_folder import read_config
 from jaxpar.report._overview import Overview
 from jaxpar.report._records import as_line
+from jaxpar.runs import Catalog, Score, flat, ranked, read_config
+from jaxpar.storage import Location, PathLike
 
 Record = Mapping[str, Any]
 

@@ -5,9 +5,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from jaxpar.checkpoint._location import Location
-from jaxpar.checkpoint._log import Log
 from jaxpar.report._records import curve_values
+from jaxpar.storage import Location, Log
 
 
 class EventFile:

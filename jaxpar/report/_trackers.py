@@ -16,9 +16,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from jaxpar._activity import doing
 from jaxpar._errors import InputError, shorten
-from jaxpar._files._writing import strict_json
-from jaxpar.checkpoint._location import Location
 from jaxpar.report._records import MetricsFile, curve_values, split_metrics
+from jaxpar.storage import Location, strict_json
 
 _log = logging.getLogger("jaxpar")
 _PAUSE_SECONDS, _CLOSING_SECONDS = 2.0, 60.0

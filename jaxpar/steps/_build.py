@@ -11,11 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
 
-from jaxpar._backend._heap import release_freed_memory
 from jaxpar._errors import InputError
+from jaxpar._host import release_freed_memory
 from jaxpar._trees import PyTree, fingerprint
-from jaxpar.parallel._placement import Placement, place
-from jaxpar.parallel._programs import bare
+from jaxpar.parallel import Placement, bare, place
 
 _log = logging.getLogger("jaxpar")
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 
-from jaxpar._backend._dispatch import Dispatcher
 from jaxpar._errors import InputError
 from jaxpar._trees import named_leaves
-from jaxpar.metrics._totals import Totals
-from jaxpar.optim._schedule_free import evaluation_inputs, evaluation_weights
-from jaxpar.parallel._batch import Batch
+from jaxpar.backend import Dispatcher
+from jaxpar.metrics import Totals
+from jaxpar.optim import evaluation_inputs, evaluation_weights
+from jaxpar.parallel import Batch
 from jaxpar.steps._context import with_context
 from jaxpar.steps._forward import Call, Forward
 from jaxpar.steps._infer import EvalStep, PredictStep, predict_call

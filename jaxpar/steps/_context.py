@@ -12,8 +12,7 @@ from jax.extend import core
 
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
-from jaxpar.parallel._collectives import ratio, sum_type
-from jaxpar.parallel._rows import Rows
+from jaxpar.parallel import Rows, ratio, sum_type
 
 
 class StepContext:

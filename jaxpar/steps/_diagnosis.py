@@ -10,12 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpar._trees import PyTree
-from jaxpar.metrics._kinds import Mean
-from jaxpar.nn._equinox import without_state
-from jaxpar.nn._taps import watching
-from jaxpar.parallel._batch import Batch, layout_of
-from jaxpar.parallel._row_axis import Holds, Role
-from jaxpar.parallel._rows import Rows, current_rows
+from jaxpar.metrics import Mean
+from jaxpar.nn import watching, without_state
+from jaxpar.parallel import Batch, Holds, Role, Rows, current_rows, layout_of
 from jaxpar.steps._context import Context
 from jaxpar.steps._forward import Call, Forward, each_microbatch
 from jaxpar.steps._gradients import Gradients

@@ -11,19 +11,25 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
 
-from jaxpar._backend._repeatable import repeatable_options
-from jaxpar._backend._tuning import Tuning, tuning_for
 from jaxpar._trees import PyTree
-from jaxpar.nn._adopt import Mode
-from jaxpar.nn._linen import adopt_linen
-from jaxpar.nn._remat import marking, recompute_marked
-from jaxpar.parallel._batch import Batch, count_of, layout_of, positions_of, real_slots
-from jaxpar.parallel._collectives import Axis
-from jaxpar.parallel._ordering import kernel_gradients_first
-from jaxpar.parallel._placement import Placement
-from jaxpar.parallel._programs import Program, run_edited, with_int32_scatters
-from jaxpar.parallel._row_axis import Sites
-from jaxpar.parallel._rows import Rows, using
+from jaxpar.backend import Tuning, repeatable_options, tuning_for
+from jaxpar.nn import Mode, adopt_linen, marking, recompute_marked
+from jaxpar.parallel import (
+    Axis,
+    Batch,
+    Placement,
+    Program,
+    Rows,
+    Sites,
+    count_of,
+    kernel_gradients_first,
+    layout_of,
+    positions_of,
+    real_slots,
+    run_edited,
+    using,
+    with_int32_scatters,
+)
 from jaxpar.steps._context import Context, StepContext, UserFunction
 from jaxpar.steps._model import Architecture, Weights
 from jaxpar.steps._objective import with_overflows

@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxpar.parallel._collectives import Axis
+from jaxpar.parallel import Axis
 from jaxpar.steps._model import Weights
 
 _COLLECTION = "_overwrite_with_gradient/"

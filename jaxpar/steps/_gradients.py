@@ -12,10 +12,8 @@ import jax
 import jax.numpy as jnp
 
 from jaxpar._trees import PyTree
-from jaxpar.metrics._totals import Totals
-from jaxpar.parallel._batch import Batch, layout_of
-from jaxpar.parallel._collectives import ratio
-from jaxpar.parallel._programs import pruned, used_only_as
+from jaxpar.metrics import Totals
+from jaxpar.parallel import Batch, layout_of, pruned, ratio, used_only_as
 from jaxpar.steps import _fp8 as fp8
 from jaxpar.steps._forward import Call, Forward, each_microbatch
 from jaxpar.steps._model import Weights

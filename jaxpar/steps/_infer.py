@@ -8,11 +8,8 @@ import jax.numpy as jnp
 
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, name_of
-from jaxpar.metrics._totals import Totals, of_phases
-from jaxpar.parallel._batch import Batch, layout_of
-from jaxpar.parallel._collectives import Axis
-from jaxpar.parallel._row_axis import Role
-from jaxpar.parallel._rows import Rows
+from jaxpar.metrics import Totals, of_phases
+from jaxpar.parallel import Axis, Batch, Role, Rows, layout_of
 from jaxpar.steps._context import UserFunction
 from jaxpar.steps._forward import Call, Forward, each_microbatch
 from jaxpar.steps._state import TrainState

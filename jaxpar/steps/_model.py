@@ -13,9 +13,7 @@ from flax import linen, nnx
 
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, matching, named_leaves
-from jaxpar.nn._adopt import Mode, adopt, pin_eval
-from jaxpar.nn._equinox import adopt_equinox, is_module, is_state, without_state
-from jaxpar.nn._linen import bind_for_step
+from jaxpar.nn import Mode, adopt, adopt_equinox, bind_for_step, is_module, is_state, pin_eval, without_state
 from jaxpar.steps._rounding import in_compute_type
 
 Weights = dict[str, Any]

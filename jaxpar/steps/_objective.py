@@ -10,11 +10,8 @@ from jax.typing import ArrayLike
 
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
-from jaxpar.metrics._kinds import Mean, Metric, Tally, divide
-from jaxpar.metrics._totals import Totals, pack, with_fault
-from jaxpar.parallel._collectives import Axis, sum_type
-from jaxpar.parallel._row_axis import Holds, Role
-from jaxpar.parallel._rows import Rows
+from jaxpar.metrics import Mean, Metric, Tally, Totals, divide, pack, with_fault
+from jaxpar.parallel import Axis, Holds, Role, Rows, sum_type
 
 OVERFLOW = "integer sum(s) beyond 32 bits. Give it floats instead."
 _RESERVED = ("loss", "examples", "skipped", "unreadable", "step", "epoch", "learning_rate", "loss_scale")

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxpar._backend._hardware import float32_products
 from jaxpar._errors import check_choice
+from jaxpar.backend import float32_products
 
 # float32 leaves the layers alone: with float32 weights they compute in float32 anyway.
 _COMPUTE_TYPES = {"float32": None, "bfloat16": jnp.bfloat16, "float16": jnp.float16, "float64": jnp.float64}

@@ -8,10 +8,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 
 from jaxpar._errors import InputError, shorten, users_line
-from jaxpar._tracing._facts import Crossing, Kind
-from jaxpar._tracing._generators import definition_of
-from jaxpar.parallel._batch import Batch, count_of, layout_of, with_count
-from jaxpar.parallel._layout import Layout
+from jaxpar._tracing import Crossing, Kind, definition_of
+from jaxpar.parallel import Batch, Layout, count_of, layout_of, with_count
 from jaxpar.steps._model import Weights
 from jaxpar.steps._state import TrainState
 from jaxpar.steps._survey import Survey, shapes_for_survey, survey

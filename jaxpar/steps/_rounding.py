@@ -15,10 +15,20 @@ from jax.extend.core import primitives
 from jax.typing import DTypeLike
 
 from jaxpar._trees import PyTree
-from jaxpar.parallel._collectives import Axis
-from jaxpar.parallel._exact._flat import Values, as_part_of, bound
-from jaxpar.parallel._exact._stages import parts_of_scan
-from jaxpar.parallel._programs import CALLS, Program, bare, equation_of, variables, with_body, with_equations
+from jaxpar.parallel import (
+    CALLS,
+    Axis,
+    Program,
+    Values,
+    as_part_of,
+    bare,
+    bound,
+    equation_of,
+    parts_of_scan,
+    variables,
+    with_body,
+    with_equations,
+)
 
 NARROW = (jnp.bfloat16, jnp.float16)
 

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpar._errors import InputError
-from jaxpar.parallel._placement import Placement, place
-from jaxpar.parallel._slicing import LARGE
+from jaxpar.parallel import LARGE, Placement, place
 from jaxpar.steps._model import Architecture, Weights
 from jaxpar.steps._phases import Phase, first_optimizer_state
 from jaxpar.steps._precision import LossScale, Precision

@@ -15,16 +15,30 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxpar._errors import users_line
-from jaxpar._tracing._changes import changes
-from jaxpar._tracing._facts import Crossing, Fact, Kind, Trait, frames_of, merged
-from jaxpar._tracing._flow import AVERAGED, GATHERED, INDEX, STATISTIC, SUMMED, VALID, Flow
-from jaxpar._tracing._generators import definition_of, frozen_draw, without_draws
-from jaxpar._tracing._sites import KnownSites, Recorder, Site
+from jaxpar._tracing import (
+    AVERAGED,
+    GATHERED,
+    INDEX,
+    STATISTIC,
+    SUMMED,
+    VALID,
+    Crossing,
+    Fact,
+    Flow,
+    Kind,
+    KnownSites,
+    Recorder,
+    Site,
+    Trait,
+    changes,
+    definition_of,
+    frames_of,
+    frozen_draw,
+    merged,
+    without_draws,
+)
 from jaxpar._trees import named_leaves
-from jaxpar.parallel._batch import Batch, layout_of
-from jaxpar.parallel._layout import Layout
-from jaxpar.parallel._row_axis import Role
-from jaxpar.parallel._rows import Rows
+from jaxpar.parallel import Batch, Layout, Role, Rows, layout_of
 from jaxpar.steps._context import Context, StepContext
 from jaxpar.steps._model import Weights
 from jaxpar.steps._rounding import NARROW

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 
 from jaxpar._errors import InputError, shorten
-from jaxpar._tracing._generators import without_draws
-from jaxpar.metrics._totals import Totals, of_phases, unless_skipped, with_reading
-from jaxpar.optim._optimizers import learning_rate_in
-from jaxpar.parallel._batch import Batch
+from jaxpar._tracing import without_draws
+from jaxpar.metrics import Totals, of_phases, unless_skipped, with_reading
+from jaxpar.optim import learning_rate_in
+from jaxpar.parallel import Batch
 from jaxpar.steps._context import StepContext
 from jaxpar.steps._forward import Call, Forward
 from jaxpar.steps._gradients import Gradients, Sums

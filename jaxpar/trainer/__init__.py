@@ -2,5 +2,3 @@
 
 from jaxpar.trainer._tolerance import Tolerance
 from jaxpar.trainer._trainer import Trainer
-
-__all__ = ["Tolerance", "Trainer"]

@@ -13,14 +13,9 @@ import numpy as np
 from jaxpar import cluster
 from jaxpar._activity import waiting_for
 from jaxpar._errors import InputError
-from jaxpar.data._loader import Collate, Loaded, Loader, map_on
-from jaxpar.data._native import native
-from jaxpar.data._samplers import Schedule
-from jaxpar.data._schedules import StreamSchedule, schedule_for
-from jaxpar.parallel._batch import Batch, with_count
-from jaxpar.steps._compiled import Steps
-from jaxpar.steps._forward import Call
-from jaxpar.steps._state import TrainState
+from jaxpar.data import Collate, Loaded, Loader, Schedule, StreamSchedule, map_on, native, schedule_for
+from jaxpar.parallel import Batch, with_count
+from jaxpar.steps import Call, Steps, TrainState
 from jaxpar.trainer._tolerance import Tolerance, Unreadable
 
 _log = logging.getLogger("jaxpar")

@@ -14,14 +14,21 @@ import numpy as np
 from jaxpar import cluster
 from jaxpar._activity import doing
 from jaxpar._errors import InputError, NonFiniteError
-from jaxpar.checkpoint._policy import Score
-from jaxpar.cluster._agreement import Ballot, agree, agree_on_batch
-from jaxpar.cluster._signals import Preempted, StopSignals, leave_after
-from jaxpar.data._feed import Feed
-from jaxpar.report._callbacks import Hooks, Logs
-from jaxpar.report._profile import Profile
-from jaxpar.report._progress import ProgressReport
-from jaxpar.report._time import CALLBACKS, SAVING, STEPPING, VALIDATING, Stopwatch, describe_time
+from jaxpar.cluster import Ballot, Preempted, StopSignals, agree, agree_on_batch, leave_after
+from jaxpar.data import Feed
+from jaxpar.report import (
+    CALLBACKS,
+    SAVING,
+    STEPPING,
+    VALIDATING,
+    Hooks,
+    Logs,
+    Profile,
+    ProgressReport,
+    Stopwatch,
+    describe_time,
+)
+from jaxpar.runs import Score
 from jaxpar.trainer._engine import Engine
 from jaxpar.trainer._identity import Fingerprints
 from jaxpar.trainer._journal import Journal, StepLogs

@@ -7,9 +7,8 @@ from typing import Any
 
 from jaxpar._activity import doing
 from jaxpar._errors import shorten
-from jaxpar.checkpoint._changes import changes_of, differ
-from jaxpar.checkpoint._location import Location
-from jaxpar.checkpoint._run_folder import continued_config
+from jaxpar.runs import changes_of, continued_config, differ
+from jaxpar.storage import Location
 
 Fingerprints = Mapping[str, Callable[[], dict[str, str]]]
 """Of the "data" and the "validation". They are functions, since only rank 0 of a run with a folder needs them."""

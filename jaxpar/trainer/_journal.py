@@ -9,10 +9,8 @@ from functools import cached_property
 from typing import Any
 
 from jaxpar._errors import InputError
-from jaxpar.checkpoint._history import History
-from jaxpar.data._feed import Feed
-from jaxpar.data._loader import Loaded
-from jaxpar.metrics._totals import (
+from jaxpar.data import Feed, Loaded
+from jaxpar.metrics import (
     Totals,
     add_into,
     by_step,
@@ -23,8 +21,8 @@ from jaxpar.metrics._totals import (
     skipped_steps,
     to_vectors,
 )
-from jaxpar.report._progress import ProgressReport
-from jaxpar.report._records import summary
+from jaxpar.report import ProgressReport, summary
+from jaxpar.runs import History
 from jaxpar.trainer._skips import Skips
 from jaxpar.trainer._tolerance import Tolerance, Unreadable
 

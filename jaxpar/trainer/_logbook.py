@@ -9,8 +9,7 @@ import numpy as np
 
 from jaxpar import cluster
 from jaxpar._errors import InputError
-from jaxpar.report._callbacks import Callbacks
-from jaxpar.report._records import summary
+from jaxpar.report import Callbacks, summary
 from jaxpar.trainer._saver import NoFolder
 
 _MANY_VALUES = 100_000

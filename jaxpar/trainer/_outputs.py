@@ -6,11 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxpar._activity import doing
-from jaxpar.checkpoint._location import Location
-from jaxpar.report._page import page, read_runs
-from jaxpar.report._records import MetricsFile
-from jaxpar.report._summary import write_time
-from jaxpar.report._tensorboard import EventFile
+from jaxpar.report import EventFile, MetricsFile, page, read_runs, write_time
+from jaxpar.storage import Location
 
 _log = logging.getLogger("jaxpar")
 _PAGE_SECONDS = 300

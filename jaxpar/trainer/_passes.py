@@ -14,32 +14,23 @@ from jaxpar import cluster
 from jaxpar._activity import doing, waiting_for
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, fingerprint, named_leaves
-from jaxpar.checkpoint._claim import claimed_by_all
-from jaxpar.checkpoint._location import Location
-from jaxpar.checkpoint._predictions import (
+from jaxpar.cluster import agree, agree_on_batch, on_first_rank
+from jaxpar.data import Collate, Loaded, Plan, Sampler, agree_on_examples, as_source, data_fingerprint, digest
+from jaxpar.metrics import Totals, add_into, check_faults
+from jaxpar.parallel import layout_of
+from jaxpar.report import ProgressReport
+from jaxpar.runs import (
     DONE,
     SKIPPED,
     TO_DO,
     Predictions,
     PredictionWriter,
     checksums,
+    claimed_by_all,
     load_predictions,
 )
-from jaxpar.cluster._agreement import agree, agree_on_batch
-from jaxpar.cluster._group import on_first_rank
-from jaxpar.data._feed import agree_on_examples
-from jaxpar.data._fingerprints import data_fingerprint
-from jaxpar.data._loader import Collate, Loaded
-from jaxpar.data._samplers import Plan, Sampler
-from jaxpar.data._schedules import digest
-from jaxpar.data._sources import as_source
-from jaxpar.metrics._totals import Totals, add_into, check_faults
-from jaxpar.parallel._batch import layout_of
-from jaxpar.report._progress import ProgressReport
-from jaxpar.steps._forward import Call
-from jaxpar.steps._infer import Outputs
-from jaxpar.steps._objective import OVERFLOW
-from jaxpar.steps._state import TrainState
+from jaxpar.steps import OVERFLOW, Call, Outputs, TrainState
+from jaxpar.storage import Location
 from jaxpar.trainer._engine import Engine
 from jaxpar.trainer._queue import InFlight
 from jaxpar.trainer._tolerance import Unreadable, warn_of_non_finite_score

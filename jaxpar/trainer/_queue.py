@@ -8,11 +8,11 @@ from typing import Any, Generic, TypeVar
 import jax
 
 from jaxpar._activity import reach_step, waiting_for
-from jaxpar._backend._flops import FlopMeter
-from jaxpar.data._loader import Loaded
-from jaxpar.metrics._totals import Totals
-from jaxpar.report._time import COMPILING, STEPPING, WAITING, Stopwatch
-from jaxpar.steps._state import TrainState
+from jaxpar.backend import FlopMeter
+from jaxpar.data import Loaded
+from jaxpar.metrics import Totals
+from jaxpar.report import COMPILING, STEPPING, WAITING, Stopwatch
+from jaxpar.steps import TrainState
 from jaxpar.trainer._engine import Engine
 
 Work = TypeVar("Work")

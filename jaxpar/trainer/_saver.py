@@ -9,18 +9,21 @@ from typing import Any
 from jaxpar import cluster
 from jaxpar._activity import doing
 from jaxpar._errors import InputError
-from jaxpar.checkpoint._claim import Confirm, claimed, claimed_by_all
-from jaxpar.checkpoint._direction import is_higher_better
-from jaxpar.checkpoint._history import History
-from jaxpar.checkpoint._location import Location
-from jaxpar.checkpoint._log import Log
-from jaxpar.checkpoint._policy import Checkpoints, Score, completed
-from jaxpar.checkpoint._run_folder import write_config
-from jaxpar.checkpoint._store import Restore, Store
-from jaxpar.cluster._group import on_first_rank
-from jaxpar.cluster._logs import log_to_file
-from jaxpar.report._records import find_metric
-from jaxpar.steps._state import TrainState
+from jaxpar.cluster import log_to_file, on_first_rank
+from jaxpar.report import find_metric
+from jaxpar.runs import (
+    Checkpoints,
+    History,
+    Restore,
+    Score,
+    Store,
+    claimed_by_all,
+    completed,
+    is_higher_better,
+    write_config,
+)
+from jaxpar.steps import TrainState
+from jaxpar.storage import Confirm, Location, Log, claimed
 from jaxpar.trainer._identity import Fingerprints, Identity
 from jaxpar.trainer._outputs import Outputs
 

@@ -6,14 +6,12 @@ from typing import Any
 from jaxpar import cluster
 from jaxpar._errors import InputError, check_count
 from jaxpar._trees import fingerprint, named_leaves
-from jaxpar.checkpoint._location import Location
-from jaxpar.cluster._agreement import agree
-from jaxpar.data._loader import Workers
-from jaxpar.data._processes import Processes
-from jaxpar.optim._description import parts_of
-from jaxpar.report._callbacks import Callbacks
-from jaxpar.steps._phases import Phase
-from jaxpar.steps._state import TrainState
+from jaxpar.cluster import agree
+from jaxpar.data import Processes, Workers
+from jaxpar.optim import parts_of
+from jaxpar.report import Callbacks
+from jaxpar.steps import Phase, TrainState
+from jaxpar.storage import Location
 
 
 def check_arguments(seed: int, workers: Workers) -> None:

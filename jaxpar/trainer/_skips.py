@@ -10,9 +10,8 @@ from jaxpar import cluster
 from jaxpar._activity import doing
 from jaxpar._errors import shorten
 from jaxpar._trees import named_leaves
-from jaxpar.data._feed import Feed
-from jaxpar.data._loader import Loaded
-from jaxpar.steps._diagnosis import Diagnosis, Finding
+from jaxpar.data import Feed, Loaded
+from jaxpar.steps import Diagnosis, Finding
 from jaxpar.trainer._engine import Engine
 from jaxpar.trainer._tolerance import CAUSES
 

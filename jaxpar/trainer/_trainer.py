@@ -11,35 +11,31 @@ import numpy as np
 import optax
 
 from jaxpar import cluster
-from jaxpar._backend._repeatable import source_of_bits
 from jaxpar._errors import InputError, check_choice, check_count
-from jaxpar._files._writing import PathLike, strict_json
-from jaxpar.checkpoint._loading import constants_of, starting
-from jaxpar.checkpoint._location import Location
-from jaxpar.checkpoint._policy import Checkpoints
-from jaxpar.cluster._join import require_joined
-from jaxpar.cluster._logs import log_to_console
-from jaxpar.data._feed import Feed, Limit
-from jaxpar.data._fingerprints import quick_fingerprint
-from jaxpar.data._loader import Collate, Workers
-from jaxpar.data._processes import Processes
-from jaxpar.data._samplers import Sampler
-from jaxpar.data._sources import as_source
-from jaxpar.metrics._totals import Totals
-from jaxpar.nn._remat import parts_named
-from jaxpar.parallel._batch import Batch
-from jaxpar.parallel._exact._setting import Exact
-from jaxpar.parallel._placement import Placement
-from jaxpar.report._callbacks import Callbacks, Hooks
-from jaxpar.report._profile import Profile
-from jaxpar.steps._build import built, is_builder
-from jaxpar.steps._compiled import Steps
-from jaxpar.steps._context import as_hook
-from jaxpar.steps._forward import Forward
-from jaxpar.steps._phases import take_apart
-from jaxpar.steps._precision import Precision
-from jaxpar.steps._state import Ema, TrainState, initial_state, shown_scalars, stored_scalar
-from jaxpar.steps._update import Update
+from jaxpar.backend import source_of_bits
+from jaxpar.cluster import log_to_console, require_joined
+from jaxpar.data import Collate, Feed, Limit, Processes, Sampler, Workers, as_source, quick_fingerprint
+from jaxpar.metrics import Totals
+from jaxpar.nn import parts_named
+from jaxpar.parallel import Batch, Exact, Placement
+from jaxpar.report import Callbacks, Hooks, Profile
+from jaxpar.runs import Checkpoints, constants_of, starting
+from jaxpar.steps import (
+    Ema,
+    Forward,
+    Precision,
+    Steps,
+    TrainState,
+    Update,
+    as_hook,
+    built,
+    initial_state,
+    is_builder,
+    shown_scalars,
+    stored_scalar,
+    take_apart,
+)
+from jaxpar.storage import Location, PathLike, strict_json
 from jaxpar.trainer._engine import Engine
 from jaxpar.trainer._fit import Fit
 from jaxpar.trainer._identity import Identity

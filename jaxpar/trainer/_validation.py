@@ -7,11 +7,8 @@ import numpy as np
 
 from jaxpar._activity import doing
 from jaxpar._errors import InputError
-from jaxpar.cluster._group import on_first_rank
-from jaxpar.data._collate import is_field
-from jaxpar.data._fingerprints import quick_fingerprint
-from jaxpar.data._mix import Mixture
-from jaxpar.data._sources import as_source, is_array
+from jaxpar.cluster import on_first_rank
+from jaxpar.data import Mixture, as_source, is_array, is_field, quick_fingerprint
 
 Scores = Mapping[str, float]
 

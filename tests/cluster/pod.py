@@ -11,7 +11,7 @@ import sys
 import jax
 from jax._src.distributed import global_state
 
-from jaxpar._backend._runtime import _bind_cpu_collectives
+from jaxpar.cluster._runtime import _bind_cpu_collectives
 
 join = jax.distributed.initialize
 

@@ -16,8 +16,8 @@ import psutil
 
 import jaxpar
 from jaxpar import cluster
-from jaxpar._backend._compilations import cache_location
-from jaxpar._backend._heap import release_freed_memory
+from jaxpar._host import release_freed_memory
+from jaxpar.cluster._compilations import cache_location
 from tests.toy import Net, as_list, jitter, logits_of, loss, make_data, make_trainer, weights
 
 MOMENTUM = optax.sgd(0.1, momentum=0.9)

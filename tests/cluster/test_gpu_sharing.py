@@ -3,8 +3,8 @@
 import pytest
 
 import jaxpar
-from jaxpar._backend import _runtime
-from jaxpar._backend._devices import DeviceRequest, GpuClaim
+from jaxpar.cluster import _runtime
+from jaxpar.cluster._devices import DeviceRequest, GpuClaim
 from jaxpar.cluster._join import _own_gpus
 from tests.cluster import jobs
 

@@ -8,8 +8,8 @@ from jaxlib import _jax
 from orbax.checkpoint._src.serialization import tensorstore_utils
 
 import jaxpar
-from jaxpar._backend import _runtime
-from jaxpar.checkpoint import _arrays
+from jaxpar.cluster import _runtime
+from jaxpar.runs import _arrays
 
 
 def test_a_name_that_jax_has_dropped(monkeypatch):

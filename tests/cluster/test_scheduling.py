@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from jaxpar._backend._scheduling import patient_threads
+from jaxpar._host import patient_threads
 
 
 def policy_of_a_new_thread():

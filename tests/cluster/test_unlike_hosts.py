@@ -8,8 +8,7 @@ import pytest
 
 import jaxpar
 from experiments.shared.cli import main
-from jaxpar._backend import _compilations, _runtime
-from jaxpar.cluster import _shared_cache
+from jaxpar.cluster import _compilations, _runtime, _shared_cache
 from tests.cluster import jobs, program
 from tests.toy import assert_close, make_data, make_trainer, weights
 

@@ -44,8 +44,8 @@ def passes(folder, *, url, files):
         result[suffix] = each.fit(source, epochs=1)[-1]["total"]
         each = trainer(batch_size=64, devices=None)
 
-    written, write = [], jaxpar.checkpoint._predictions.PredictionWriter.write
-    jaxpar.checkpoint._predictions.PredictionWriter.write = lambda *args: written.append(len(args[1])) or write(*args)
+    written, write = [], jaxpar.runs._predictions.PredictionWriter.write
+    jaxpar.runs._predictions.PredictionWriter.write = lambda *args: written.append(len(args[1])) or write(*args)
     local = shards(Path(folder, "parquet"))
     for name, data in {"shards": ids_of(local), "iterable": ({"id": plain(local[n])["id"]} for n in range(65))}.items():
         result[name] = np.array(each.predict(data, lambda _, batch: batch["id"], out=Path(folder, name)).arrays)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpar._backend._repeatable import repeatable_form, repeatable_options
+from jaxpar.backend._repeatable import repeatable_form, repeatable_options
 from jaxpar.parallel._exact._flat import flat_program
 
 

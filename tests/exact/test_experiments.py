@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import jaxpar
-from jaxpar.checkpoint._snapshot import Snapshot
+from jaxpar.runs._snapshot import Snapshot
 from tests import toy
 from tests.cluster import jobs
 from tests.data.files import write_jsonl

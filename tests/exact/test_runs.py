@@ -7,8 +7,7 @@ import pytest
 
 import jaxpar
 from jaxpar.__main__ import main
-from jaxpar._backend import _repeatable
-from tests.core.conftest import said  # noqa: F401
+from jaxpar.backend import _repeatable
 from tests.experiments.shared.commands import run, snapshot
 from tests.toy import make_trainer
 
@@ -81,7 +80,7 @@ def test_runs_that_hardly_compare(plain, tmp_path, digest):
 
 
 @pytest.mark.slow
-def test_other_lanes_chips_and_jaxlibs_are_named(tmp_path, said, monkeypatch):  # noqa: F811
+def test_other_lanes_chips_and_jaxlibs_are_named(tmp_path, said, monkeypatch):
     def warning(steps, lanes, **options):
         said.clear()
         train(tmp_path, steps=steps, lanes=lanes, **options)

@@ -9,9 +9,8 @@ import pytest
 
 import jaxpar
 from jaxpar.report import _mlflow, _trackers
-from tests.core.conftest import said  # noqa: F401
-from tests.core.test_reruns import ONES, line
 from tests.experiments.shared import commands
+from tests.runs.test_reruns import ONES, line
 
 
 class WandBFiles:
@@ -88,7 +87,7 @@ def losses(last):
 
 
 @pytest.mark.external
-def test_a_resumed_run_is_one_tracker_run_that_has_each_step_once(files, tmp_path, said):  # noqa: F811
+def test_a_resumed_run_is_one_tracker_run_that_has_each_step_once(files, tmp_path, said):
     class Crash(jaxpar.Callback):
         def on_step(self, trainer, logs):
             if trainer.step == 7:
@@ -118,7 +117,7 @@ def test_each_folder_has_a_tracker_run_of_its_own(files, tmp_path):
 
 
 @pytest.mark.external
-def test_an_outage_of_the_tracker_stops_no_step_and_loses_no_line(tmp_path, monkeypatch, said):  # noqa: F811
+def test_an_outage_of_the_tracker_stops_no_step_and_loses_no_line(tmp_path, monkeypatch, said):
     files, send = MLflowFiles(tmp_path / "tracker", monkeypatch), _mlflow._Run.send
 
     def half_sent(run, lines):

@@ -14,10 +14,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from tests.buckets import servers
 from tests.soak.faults import Fault
 from tests.soak.program import SAVE_EVERY, STEPS
 from tests.soak.starts import Failure, Start
+from tests.storage import servers
 
 TOPOLOGIES = [(1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (2, 2), (3, 1)]  # Processes, and devices in each.
 STRATEGIES = ["sharded", "pmap", "fsdp"]

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import jax
 
 from jaxpar import _activity
-from jaxpar.checkpoint._bucket import Bucket
+from jaxpar.storage._bucket import Bucket
 from jaxpar.trainer import _outputs
 
 KINDS = {"kill": signal.SIGKILL, "sigterm": signal.SIGTERM, "freeze": signal.SIGSTOP, "full disk": None}

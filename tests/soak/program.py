@@ -15,9 +15,9 @@ import optax
 
 import jaxpar
 from jaxpar import Checkpoints, Exact, Trainer, cluster
-from jaxpar.checkpoint._catalog import Catalog
-from jaxpar.checkpoint._location import Location
 from jaxpar.report._records import MetricsFile, record_in
+from jaxpar.runs._catalog import Catalog
+from jaxpar.storage._location import Location
 from tests.soak.faults import Trap, tell
 
 STEPS, SAVE_EVERY, LANES = 46, 3, 4

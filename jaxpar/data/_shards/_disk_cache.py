@@ -5,8 +5,8 @@ import math
 import os
 import uuid
 
-from jaxpar._files._once import cache_folder
 from jaxpar.data._native import SourceError
+from jaxpar.storage import cache_folder
 
 _VARIABLE, _USUAL_GIGABYTES = "JAXPAR_SHARD_CACHE_GB", 10
 _unchecked = math.inf  # Bytes that this process has written since it last measured the cache.

@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from jaxpar._errors import InputError
-from jaxpar._files._once import cache_folder
 from jaxpar.data._native import SourceError, survey, surveyed_once
 from jaxpar.data._shards._file import File
 from jaxpar.data._shards._format import Block, Contents, Format
 from jaxpar.data._workers import ordered_map
+from jaxpar.storage import cache_folder
 
 _VERSION = 1
 _REQUESTS = 16

@@ -1,1 +1,0 @@
-"""Files that are no part of a run: safe writes, downloads, archives and the cache."""

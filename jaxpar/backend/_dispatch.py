@@ -1,0 +1,94 @@
+"""Hands train steps to the devices. On a CPU, a *stretch* of short steps goes in one dispatch, to spare the host."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from jaxpar._trees import PyTree
+from jaxpar.backend._convolution import CHANNELS_LAST
+
+if TYPE_CHECKING:
+    from jaxpar.parallel import Batch, Placement
+
+_STRETCH_STEPS = 16
+_SHORT_OPERATIONS = 1e9  # About ten milliseconds of a CPU.
+_SMALL_BATCH_BYTES = 1 << 19  # On one device.
+_SMALL_METRICS_BYTES = 1 << 18
+_FEW_ARRAYS = 512  # XLA takes quadratic time to compile a loop over many more.
+
+
+class Dispatcher:
+    def __init__(self, step: Any, compile_: Callable[[Any], Any], placement: "Placement", *, stretches: bool) -> None:
+        """`compile_` made `step`, a jitted `(state, batch) -> (state, metrics)`."""
+        self._step, self._placement, self._stretches = step, placement, stretches
+
+        def train_steps(state: PyTree, stretch: "Batch", count: jax.Array) -> tuple[PyTree, PyTree]:
+            return _take_steps(step, state, stretch, count)
+
+        self._stretch, self._is_short = compile_(train_steps), functools.lru_cache(maxsize=8)(is_short)
+
+    def room(self, state: PyTree, batch: "Batch") -> int:
+        """How many host batches like this one a dispatch takes at most."""
+        if not self._stretches or len(jax.tree.leaves(state)) > _FEW_ARRAYS:
+            return 1
+        if _bytes_of(batch) > _SMALL_BATCH_BYTES * len(self._placement.devices):
+            return 1
+        traced = self._step.trace(state, self._placement.place_rows(batch))
+        is_small = _bytes_of(traced.out_info[1]) <= _SMALL_METRICS_BYTES  # A stretch holds those of all its steps.
+        return _STRETCH_STEPS if is_small and self._is_short(traced.jaxpr.jaxpr) else 1
+
+    def run(self, state: PyTree, batches: Sequence["Batch"], room: int) -> tuple[PyTree, PyTree]:
+        """The state after these steps, and their metrics, which have a leading axis if `room` is above 1."""
+        if room == 1:
+            return self._step(state, self._placement.place_rows(batches[0]))
+        return self._stretch(state, self._placement.place_stacked(batches, room), np.int32(len(batches)))
+
+
+def _bytes_of(tree: PyTree) -> int:
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
+
+
+def is_short(step: core.Jaxpr) -> bool:
+    """Judged from the program, not by a clock, so that every host and every rerun decides alike."""
+    return _operations(step) <= _SHORT_OPERATIONS
+
+
+def _operations(jaxpr: core.Jaxpr) -> float:
+    return sum(_operations_of(equation) for equation in jaxpr.eqns)
+
+
+def _operations_of(equation: core.JaxprEqn) -> float:
+    name, params = equation.primitive.name, equation.params
+    # Inside a loop, XLA's CPU convolutions in any other layout run ten times slower.
+    if name == "while" or (name == "conv_general_dilated" and params["dimension_numbers"] != CHANNELS_LAST):
+        return math.inf
+    if inner := list(core.jaxprs_in_params(params)):
+        return params.get("length", 1) * sum(map(_operations, inner))
+    results = sum(math.prod(getattr(result.aval, "shape", ())) for result in equation.outvars)
+    if name == "dot_general":
+        left = getattr(equation.invars[0].aval, "shape", ())
+        return 2 * results * math.prod(left[axis] for axis in params["dimension_numbers"][0][0])
+    if name == "conv_general_dilated":
+        return 2 * results * math.prod(getattr(equation.invars[1].aval, "shape", ())[:-1])
+    return results
+
+
+def _take_steps(step: Any, state: PyTree, stretch: "Batch", count: jax.Array) -> tuple[PyTree, PyTree]:
+    """The count is an argument, so one program serves stretches of every length and a resumed run rounds alike."""
+
+    def batch(number: jax.Array | int) -> "Batch":
+        return jax.tree.map(lambda steps: jax.lax.dynamic_index_in_dim(steps, number, keepdims=False), stretch)
+
+    def one(number: jax.Array, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
+        state, metrics = step(carry[0], batch(number))
+        return state, jax.tree.map(lambda rows, row: rows.at[number].set(row), carry[1], metrics)
+
+    like = jax.eval_shape(step, state, batch(0))[1]
+    unset = jax.tree.map(lambda vector: jnp.zeros((_STRETCH_STEPS, *vector.shape), vector.dtype), like)
+    return jax.lax.fori_loop(0, count, one, (state, unset))

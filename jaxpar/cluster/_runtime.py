@@ -1,0 +1,151 @@
+"""Starting JAX's backends, alone or in a job. JAX is imported at the first call."""
+
+import importlib.util
+from collections.abc import Sequence
+from typing import Any
+
+from jaxpar._errors import InputError
+from jaxpar._host import patient_threads
+from jaxpar._internals import private_names_of
+from jaxpar.cluster._devices import DeviceRequest
+
+
+def _started() -> bool:
+    importlib.import_module("jax")  # A failure to import it is no matter of private names.
+    with private_names_of("jax"):
+        from jax._src import xla_bridge
+
+        return xla_bridge.backends_are_initialized()
+
+
+def require_unstarted() -> None:
+    if _started():
+        raise InputError("jaxpar.init() came too late: JAX has already started. Call it before making any array.")
+
+
+def process_count() -> int:
+    import jax
+
+    return jax.process_count()
+
+
+def configure(request: DeviceRequest, cpu_devices: int | None) -> None:
+    import jax
+
+    if _started():
+        present = jax.local_device_count("cpu") if cpu_devices else None
+        if present != cpu_devices or request.gpus or request.platform not in (None, jax.default_backend()):
+            require_unstarted()
+        return
+    if request.platform == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    if cpu_devices:
+        jax.config.update("jax_num_cpu_devices", cpu_devices)
+
+
+def is_cpu_only(request: DeviceRequest) -> bool:
+    """Answers without starting JAX, so that a program may still change its settings."""
+    import jax
+
+    if _started():
+        return jax.default_backend() == "cpu"
+    has_plugins = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
+    return request.platform == "cpu" or jax.config.values["jax_platforms"] == "cpu" or not has_plugins
+
+
+def limit_gpus(gpus: Sequence[int]) -> None:
+    import jax
+
+    for option in ("jax_cuda_visible_devices", "jax_rocm_visible_devices"):
+        jax.config.update(option, ",".join(map(str, gpus)))
+
+
+def require_platform(platform: str | None) -> None:
+    import jax
+
+    if platform in ("gpu", "tpu") and jax.default_backend() != platform:
+        extra = "cuda12] or jaxpar[cuda13" if platform == "gpu" else "tpu"
+        raise InputError(f"JAX finds no {platform.upper()}. Install jaxpar[{extra}], or ask for 'cpu'.")
+
+
+def join(
+    coordinator: tuple[str, int], rank: int, size: int, own_address: str, gpus: list[int] | None, timeout: float
+) -> None:
+    import jax
+
+    host, port = coordinator
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    jax.distributed.initialize(
+        address,
+        size,
+        rank,
+        gpus,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+        **_yielding_to_the_hub(timeout),
+    )
+    if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        _bind_cpu_collectives(own_address)
+    jax.devices()
+
+
+def _bind_cpu_collectives(address: str) -> None:
+    """Left alone, Gloo listens where the host's name leads: in public on one machine, often on loopback on several."""
+    from jax.extend.backend import register_backend_factory
+
+    with private_names_of("jax"), patient_threads():
+        from jax._src.distributed import global_state
+        from jax._src.xla_bridge import make_cpu_client
+        from jaxlib._jax import make_gloo_tcp_collectives
+
+        collectives = make_gloo_tcp_collectives(global_state.client, hostname=address)
+
+    def cpu_client() -> Any:
+        with private_names_of("jax"), patient_threads():
+            return make_cpu_client(collectives)
+
+    register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)
+
+
+def connect_cpus() -> None:
+    """Gloo connects at the first collective, and gives up on a rank that is 30 s late, as one that compiles may be."""
+    import jax
+    import numpy as np
+
+    if jax.default_backend() == "cpu" and jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
+        mesh = jax.sharding.Mesh(np.array(jax.devices()), ("all",))
+        split, whole = (jax.NamedSharding(mesh, spec) for spec in (jax.P("all"), jax.P()))
+        ones = jax.make_array_from_callback((mesh.size,), split, lambda _: np.ones(1, np.float32))
+        jax.jit(lambda ones: ones.sum(), out_shardings=whole)(ones).block_until_ready()
+
+
+def join_cloud_tpu(timeout: float) -> tuple[int, int, str]:
+    """Lets JAX detect the slice. Returns the rank, the size, and the address of JAX's coordinator."""
+    import jax
+
+    if not jax.distributed.is_initialized():
+        require_unstarted()
+        try:
+            jax.distributed.initialize(**_yielding_to_the_hub(timeout))
+        except ValueError as error:
+            raise InputError(
+                f"JAX finds no Cloud TPU slice here ({error}). Run this on each of a slice's hosts with jaxpar[tpu] "
+                "installed, or leave out cloud_tpu (--cloud-tpu)."
+            ) from None
+    with private_names_of("jax"):
+        from jax._src.distributed import global_state
+
+        return global_state.process_id, global_state.num_processes, str(global_state.coordinator_address)
+
+
+def _yielding_to_the_hub(timeout: float) -> dict[str, Any]:
+    """Settings under which jaxpar, not JAX, sees SIGTERM and is the first to notice a failure."""
+    import jax
+
+    jax.config.update("jax_enable_preemption_service", False)
+    longer = int(timeout) + 60
+    return {
+        "initialization_timeout": longer,
+        "heartbeat_timeout_seconds": 2 * longer,
+        "shutdown_timeout_seconds": longer,
+    }

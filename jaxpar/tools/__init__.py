@@ -1,0 +1,1 @@
+"""What users run beside a training: `check`, `plan` and the commands of `python -m jaxpar`."""

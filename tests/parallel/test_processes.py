@@ -1,0 +1,39 @@
+"""A model that is built, trained, saved and resumed in slices, by real processes."""
+
+import json
+import re
+
+import pytest
+
+from tests.experiments.shared.commands import python
+
+
+def results(processes, folder, *arguments):
+    launcher = ["-m", "jaxpar", "launch", "--processes", processes, "--"] if processes > 1 else []
+    done = python(*launcher, "-m", "tests.parallel.program", folder / str(processes), *arguments)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return [json.loads(found) for found in re.findall(r'\{"peak.*\}', done.stdout)]
+
+
+def assert_same_run(alone, together):
+    for each in together:
+        assert [each["loss"], each["norm"]] == pytest.approx([alone["loss"], alone["norm"]], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_two_processes_agree_with_one(tmp_path):
+    (alone,), together = (results(processes, tmp_path, "plain", 256, 2) for processes in (1, 2))
+
+    assert len(together) == 2
+    assert_same_run(alone, together)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["scanned", "listed"])
+def test_none_of_four_processes_needs_half_the_memory_of_one(kind, tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "")
+    (alone,), together = (results(processes, tmp_path, kind, 1024, 15) for processes in (1, 4))
+    print(alone, together)
+
+    assert alone["size"] > 5e8 and len(together) == 4 and max(each["peak"] for each in together) < alone["peak"] / 2
+    assert_same_run(alone, together)
