@@ -1,18 +1,24 @@
 """The exceptions that jaxpar raises on purpose, and checks that several modules share."""
 
 import difflib
+import importlib
 import linecache
 import numbers
 import sys
 import traceback
 from collections.abc import Collection, Iterable
 from pathlib import Path
+from types import ModuleType
 
 _LIBRARIES = ("jaxpar", "jax", "flax", "optax", "equinox", "numpy")
 
 
 class InputError(ValueError):
     """Bad data, settings or files. The message names the cause and the fix."""
+
+
+class MissingExtra(InputError):
+    """An optional package isn't installed."""
 
 
 class NonFiniteError(FloatingPointError):
@@ -24,6 +30,26 @@ def check_count(name: str, value: object, least: int = 1, *, optional: bool = Fa
         return
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name} must be a whole number of at least {least}, not {value!r}.")
+
+
+def check_seed(seed: int) -> None:
+    check_count("seed", seed, 0)
+    if seed >= 2**32:
+        raise InputError(f"seed must be below 2**32, not {seed}.")
+
+
+def check_kind(name: str, value: object, kind: type) -> None:
+    """Refuses an optional argument that isn't an instance of one of jaxpar's classes."""
+    if value is not None and not isinstance(value, kind):
+        raise InputError(f"{name} must be a jaxpar.{kind.__name__}(...), not {value!r}.")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports an optional package, or says which extra of jaxpar installs it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise MissingExtra(f"{purpose} needs the {extra} extra ({error}). Run: pip install 'jaxpar[{extra}]'") from None
 
 
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:

@@ -1,6 +1,6 @@
 """Processes that work together: joining, exchanging host values, failing together, and once-per-host work."""
 
-from jaxpar.cluster._agreement import Ballot, agree, agree_on_batch
+from jaxpar.cluster._agreement import Ballot, agree
 from jaxpar.cluster._devices import DeviceRequest
 from jaxpar.cluster._environment import detect
 from jaxpar.cluster._group import (

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxpar._errors import InputError
-from jaxpar._trees import fingerprint, named_leaves
 from jaxpar.cluster._group import exchange, world_size
 
 _BALLOT_SECONDS = 0.5
@@ -21,12 +20,6 @@ def agree(facts: Mapping[str, Any]) -> None:
                     f"The hosts disagree on the {name}: rank 0 has {expected}, and rank {rank} has {other.get(name)}. "
                     "All hosts must run the same program with the same settings and the whole data set."
                 )
-
-
-def agree_on_batch(indices: Any, data: Any) -> None:
-    if world_size() > 1:
-        shapes = {name: f"{leaf.dtype}{list(leaf.shape[1:])}" for name, leaf in named_leaves(data).items()}
-        agree({"first step's examples (the sampler's choice)": fingerprint(indices), "examples' shapes": shapes})
 
 
 class Ballot:

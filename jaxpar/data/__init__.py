@@ -1,7 +1,7 @@
 """Data: which examples form a step depends on the seed and the step's number alone."""
 
 from jaxpar.data._collate import is_field
-from jaxpar.data._feed import Feed, Limit, agree_on_examples
+from jaxpar.data._feed import Feed, Limit, agree_on_batch, agree_on_examples
 from jaxpar.data._fingerprints import data_fingerprint, quick_fingerprint
 from jaxpar.data._identities import IdentitySampler
 from jaxpar.data._loader import Collate, Loaded, Loader, Workers, map_on, source_of

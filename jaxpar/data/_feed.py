@@ -5,7 +5,9 @@ from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from jaxpar import cluster
 from jaxpar._errors import InputError, check_count
+from jaxpar._trees import fingerprint, named_leaves
 from jaxpar.cluster import agree
 from jaxpar.data._loader import Loaded, Loader
 from jaxpar.data._samplers import Plan, Schedule
@@ -105,6 +107,14 @@ class Feed:
                 yield loaded
         finally:
             loading.close()
+
+
+def agree_on_batch(indices: Any, data: Any) -> None:
+    if cluster.world_size() > 1:
+        shapes = {name: f"{leaf.dtype}{list(leaf.shape[1:])}" for name, leaf in named_leaves(data).items()}
+        cluster.agree(
+            {"first step's examples (the sampler's choice)": fingerprint(indices), "examples' shapes": shapes}
+        )
 
 
 def agree_on_examples(plan: Plan) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jaxpar._errors import InputError, check_choice, check_count
+from jaxpar._errors import InputError, check_count
 from jaxpar._trees import PyTree
 from jaxpar.backend import repeatable_form
 from jaxpar.parallel._batch import Batch, Selection
@@ -44,9 +44,6 @@ class Placement:
         fsdp_group: int | None = None,
         exact: Exact | None = None,
     ) -> None:
-        check_choice("strategy", strategy, STRATEGIES)
-        check_count("batch_size", batch_size)
-        check_count("accumulate", microbatches)
         if microbatches > batch_size:
             raise InputError(
                 f"accumulate={microbatches} can't cut a batch of {batch_size}. batch_size is the whole step's."
@@ -203,8 +200,6 @@ def _slots_of(layout: Layout, rows: int, devices: range) -> tuple[Layout, np.nda
 def lanes_of(exact: Exact | None, devices: int) -> int | None:
     if exact is None:
         return None
-    if not isinstance(exact, Exact):
-        raise InputError(f"exact must be a jaxpar.Exact(lanes=...), not {exact!r}.")
     if devices > exact.lanes:
         raise InputError(
             f"An exact run of {exact.lanes} lanes can use at most {exact.lanes} devices, but it has {devices}. Ask for "

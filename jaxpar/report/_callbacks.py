@@ -3,9 +3,9 @@
 import json
 import logging
 import math
+import weakref
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from functools import partial
 from typing import Any
 
 from jaxpar._errors import InputError, check_count
@@ -95,7 +95,8 @@ class EarlyStopping(Callback):
 class Callbacks:
     """A trainer's callbacks. Stored state is matched by class name, so adding or removing one disturbs no other."""
 
-    def __init__(self, callbacks: Iterable[Any]) -> None:
+    def __init__(self, callbacks: Iterable[Any], trainer: Any) -> None:
+        self._trainer = weakref.ref(trainer)  # A cycle would keep a deleted trainer's arrays on the devices.
         self._named: dict[str, Any] = {}
         seen: Counter[str] = Counter()
         callbacks = list(callbacks)
@@ -106,7 +107,7 @@ class Callbacks:
             name = type(callback).__name__
             seen[name] += 1
             self._named[f"{name}/{seen[name]}"] = callback
-        self.hooks = {
+        self._hooks = {
             hook: [
                 getattr(callback, hook)
                 for callback in self._named.values()
@@ -115,6 +116,13 @@ class Callbacks:
             ]
             for hook in _HOOKS
         }
+
+    def has(self, hook: str) -> bool:
+        return bool(self._hooks[hook])
+
+    def call(self, hook: str, logs: Logs) -> None:
+        for method in self._hooks[hook]:
+            method(self._trainer(), dict(logs) if isinstance(logs, dict) else logs)
 
     def warn_if_unvalidated(self) -> None:
         if any(isinstance(callback, EarlyStopping) for callback in self._named.values()):
@@ -128,18 +136,3 @@ class Callbacks:
         for name, callback in self._named.items():
             if states.get(name) is not None:
                 callback.load_state_dict(states[name])
-
-
-class Hooks:
-    """A trainer's callbacks, bound to it."""
-
-    def __init__(self, callbacks: Callbacks, trainer: Any) -> None:
-        self._bound = {hook: [partial(method, trainer) for method in each] for hook, each in callbacks.hooks.items()}
-        self.state = callbacks.state
-
-    def has(self, hook: str) -> bool:
-        return bool(self._bound[hook])
-
-    def call(self, hook: str, logs: Logs) -> None:
-        for method in self._bound[hook]:
-            method(dict(logs) if isinstance(logs, dict) else logs)

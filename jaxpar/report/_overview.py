@@ -8,8 +8,8 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Any
 
-from jaxpar.report._records import MetricsFile, record_in, split_metrics
-from jaxpar.storage import Location
+from jaxpar.report._records import METRICS, record_in, split_metrics
+from jaxpar.storage import Location, Log
 
 _FILE = "logs/overview.json"
 _PLACE = ("kind", "step", "epoch")
@@ -35,7 +35,7 @@ class Overview:
 
     @classmethod
     def of(cls, run: Location) -> "Overview":
-        file, overview = MetricsFile(run).file, cls()
+        file, overview = Log(run, METRICS), cls()
         lines = file.lines()
         with contextlib.suppress(OSError, ValueError, TypeError, StopIteration):
             kept = cls(**json.loads((run / _FILE).read()))

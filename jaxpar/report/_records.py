@@ -1,12 +1,13 @@
 """Records: flat dicts of numbers, as in the history and in `metrics.jsonl`."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxpar._errors import InputError, shorten
 from jaxpar.storage import Location, Log, Position, strict_json
 
+METRICS = "metrics.jsonl"
 _MOST_OWN_LINES = 1000
 
 
@@ -83,54 +84,25 @@ def as_line(kind: str, record: Mapping[str, Any]) -> str:
     return strict_json({"kind": kind} | renamed)
 
 
-class MetricsFile:
-    """`metrics.jsonl`, one JSON object per line. All lines up to a checkpoint's step come before all later ones."""
+def read_records(run: Location, after: int | None = None) -> Iterator[dict[str, Any]]:
+    """The records in a run's `metrics.jsonl`, or only those from after a step."""
+    file = Log(run, METRICS)
+    start = (0, 0) if after is None else start_of_lines_after(file, after)
+    records = (record_in(line) for _, line in file.lines(start)) if start else ()
+    return (record for record in records if record and (after is None or record["step"] > after))
 
-    def __init__(self, run: Location, may_write: Callable[[], None] = lambda: None) -> None:
-        self.file = Log(run, "metrics.jsonl", may_write)
-        self._superseded = Log(run / "logs", "metrics-superseded.jsonl", may_write)
 
-    def append(self, kind: str, record: Mapping[str, Any]) -> None:
-        self.file.append(f"{as_line(kind, record)}\n".encode())
+def start_of_lines_after(file: Log, step: int) -> Position | None:
+    """Finds the first line from after `step`, or one that a kill cut short.
 
-    def records(self) -> Iterator[dict[str, Any]]:
-        return filter(None, (record_in(line) for _, line in self.file.lines()))
-
-    def after(self, step: int) -> Iterator[dict[str, Any]]:
-        start = self._start_of_lines_after(step)
-        later = (record_in(line) for _, line in self.file.lines(start)) if start else ()
-        return (record for record in later if record and record["step"] > step)
-
-    def _start_of_lines_after(self, step: int) -> Position | None:
-        """Or of one that is cut short. It reads from the end, so a long run costs no more than a short one."""
-        start, earlier = None, 0
-        for position, line in self.file.lines_backwards():
-            record = record_in(line)
-            if not record or record["step"] > step or not line.endswith(b"\n"):
-                start, earlier = position, 0
-            # After a restore, the user's own lines may have an earlier step than those before them.
-            elif record["kind"] != "log" or (earlier := earlier + 1) > _MOST_OWN_LINES:
-                break
-        return start
-
-    def rewind(self, step: int, *, is_validating: bool = False) -> None:
-        """Moves lines from after `step` to `logs/`, since those steps are about to be taken and logged again.
-
-        With `is_validating`, so does the step's own record, and all that follows it.
-        """
-        self.file.pin()
-        if not (start := self._start_of_lines_after(step - is_validating)):
-            return
-        kept, last = [], step
-        for _, line in self.file.lines(start):
-            record, line = record_in(line), line.removesuffix(b"\n") + b"\n"
-            if is_validating and record and record["step"] == step and record["kind"] in ("epoch", "eval"):
-                last = step - 1
-            if record and record["step"] <= last:
-                kept.append(line)
-            elif line.strip():
-                self._superseded.append(line)
-        self._superseded.close()
-        self.file.cut(start)
-        self.file.pin()
-        self.file.append(b"".join(kept))
+    All lines up to a checkpoint's step come before all later ones, so it reads from the end and soon stops.
+    """
+    start, earlier = None, 0
+    for position, line in file.lines_backwards():
+        record = record_in(line)
+        if not record or record["step"] > step or not line.endswith(b"\n"):
+            start, earlier = position, 0
+        # After a restore, the user's own lines may have an earlier step than those before them.
+        elif record["kind"] != "log" or (earlier := earlier + 1) > _MOST_OWN_LINES:
+            break
+    return start

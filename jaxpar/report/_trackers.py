@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from jaxpar._activity import doing
 from jaxpar._errors import InputError, shorten
-from jaxpar.report._records import MetricsFile, curve_values, split_metrics
+from jaxpar.report._records import curve_values, read_records, split_metrics
 from jaxpar.storage import Location, strict_json
 
 _log = logging.getLogger("jaxpar")
@@ -129,7 +129,7 @@ class _Sender:
         self._is_failing = self._is_repeating = self._has_left_out = False
         self._newest = connection.newest()
         if folder:  # What a kill or an outage kept from the tracker, or all of a run that had none so far.
-            records = MetricsFile(folder).after(max(self._newest.values(), default=0) - 1)
+            records = read_records(folder, after=max(self._newest.values(), default=0) - 1)
             lines = (_unsent(self._line(record.pop("kind"), record), self._newest) for record in records)
             while some := list(itertools.islice((line for line in lines if line.values), _LINES_AT_ONCE)):
                 connection.send(some)

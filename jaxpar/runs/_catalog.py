@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 from jaxpar import cluster
 from jaxpar._errors import InputError, shorten
+from jaxpar.cluster import on_first_rank
 from jaxpar.runs import _manifest
-from jaxpar.storage import BucketError
-from jaxpar.storage import Location, for_each
 from jaxpar.runs._manifest import SHARED, Damaged, Manifest, folder_of, is_shared
 from jaxpar.runs._policy import Checkpoints, Score, ranked, worth_keeping
-from jaxpar.cluster import on_first_rank
+from jaxpar.storage import BucketError, Location, for_each
 
 PARTIAL = ".partial"
 _log = logging.getLogger("jaxpar")

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from jaxpar._errors import shorten
-from jaxpar.storage import strict_json
 from jaxpar.runs._run_folder import versions
+from jaxpar.storage import strict_json
 
 _SETTINGS = ("shuffle", "drop_last", "precision", "matmul_precision", "accumulate", "ema")
 _OF_EXACT_RUNS = {"lanes": "number of exact lanes", "chip": "chip", "jaxlib": "jaxlib"}

@@ -7,9 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxpar import cluster
-from jaxpar.storage import BucketError
-from jaxpar.storage import Location, for_each
 from jaxpar.cluster import on_first_rank
+from jaxpar.storage import BucketError, Location, for_each
 
 Record = dict[str, float]
 

@@ -10,21 +10,20 @@ import jax
 import numpy as np
 
 from jaxpar._activity import doing
-from jaxpar._host import release_freed_memory
 from jaxpar._errors import InputError, shorten
-from jaxpar.storage import PathLike
+from jaxpar._host import release_freed_memory
 from jaxpar._trees import shape_differences
+from jaxpar.cluster import on_first_rank
+from jaxpar.parallel import place
 from jaxpar.runs import _matching
 from jaxpar.runs._arrays import describe
 from jaxpar.runs._catalog import Catalog
-from jaxpar.storage import Location
 from jaxpar.runs._manifest import Manifest
 from jaxpar.runs._matching import EMA, OPTIMIZER, WEIGHTS, shapes_under, stored_arrays
 from jaxpar.runs._reading import Reader
 from jaxpar.runs._run_folder import read_config
-from jaxpar.cluster import on_first_rank
-from jaxpar.parallel import place
 from jaxpar.steps import TrainState
+from jaxpar.storage import Location, PathLike
 
 _log = logging.getLogger("jaxpar")
 

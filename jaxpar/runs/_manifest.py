@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxpar._errors import InputError
-from jaxpar.storage import parse_versioned
 from jaxpar.runs._policy import Score
+from jaxpar.storage import parse_versioned
 
 Manifest = dict[str, Any]
 

@@ -16,12 +16,11 @@ import numpy as np
 
 from jaxpar._activity import doing
 from jaxpar._errors import InputError
-from jaxpar.storage import PathLike, strict_json
 from jaxpar._trees import PyTree, named_leaves
-from jaxpar.storage import Location, OnDisk
+from jaxpar.cluster import on_first_rank
 from jaxpar.runs._rows_in_parts import RowsInParts
 from jaxpar.runs._rows_in_place import RowsInPlace
-from jaxpar.cluster import on_first_rank
+from jaxpar.storage import Location, OnDisk, PathLike, strict_json
 
 IN_PLACE, IN_PARTS = 1, 2  # The format versions.
 TO_DO, DONE, SKIPPED = range(3)

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 import tensorstore
 
+from jaxpar.parallel import place
 from jaxpar.runs._arrays import Box, bounds, host_folder, key_of
 from jaxpar.runs._catalog import Catalog
-from jaxpar.storage import for_each
 from jaxpar.runs._manifest import Manifest
-from jaxpar.parallel import place
+from jaxpar.storage import for_each
 
 ARRAY_FILE = "$array"
 _BYTES_AT_ONCE = 256 << 20

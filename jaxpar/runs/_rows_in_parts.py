@@ -8,8 +8,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from jaxpar._errors import InputError
-from jaxpar.storage import Location, OnDisk, for_each, scratch_folder
 from jaxpar.runs._rows_in_place import Outputs, RowsInPlace
+from jaxpar.storage import Location, OnDisk, for_each, scratch_folder
 
 _PART_BYTES = 32 << 20
 

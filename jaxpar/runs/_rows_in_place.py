@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 
 from jaxpar._errors import InputError
-from jaxpar.storage import Location, OnDisk, scratch_folder
 from jaxpar.cluster import rank, world_size
+from jaxpar.storage import Location, OnDisk, scratch_folder
 
 Outputs = Mapping[str, Mapping[str, Any]]
 """By name, each output's "file", "dtype", and the "shape" of a row."""

@@ -7,11 +7,9 @@ from typing import Any
 
 import jaxpar
 from jaxpar._errors import InputError, shorten
-from jaxpar.storage import PathLike, strict_json
 from jaxpar._trees import shape_differences
 from jaxpar.runs._catalog import Catalog
-from jaxpar.storage import Location
-from jaxpar.storage import Log
+from jaxpar.storage import Location, Log, PathLike, strict_json
 
 FORMAT_VERSION = 2
 _CONFIG = "config.json"

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from jaxpar.storage import PathLike
 from jaxpar.runs._catalog import Catalog
-from jaxpar.storage import Location
 from jaxpar.runs._matching import WEIGHTS
 from jaxpar.runs._reading import Reader
 from jaxpar.runs._run_folder import read_config
+from jaxpar.storage import Location, PathLike
 
 
 @dataclass(frozen=True)

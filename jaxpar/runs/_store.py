@@ -13,18 +13,17 @@ import numpy as np
 
 from jaxpar import cluster
 from jaxpar._activity import doing, waiting_for
-from jaxpar.storage import jsonable
+from jaxpar.cluster import on_first_rank
 from jaxpar.runs import _arrays, _manifest
 from jaxpar.runs._catalog import Catalog
 from jaxpar.runs._digest import can_digest, digest
 from jaxpar.runs._loading import resuming
-from jaxpar.storage import Location
 from jaxpar.runs._matching import WEIGHTS, stored_arrays
 from jaxpar.runs._policy import Checkpoints, Score, best_of, worth_keeping
 from jaxpar.runs._reading import ARRAY_FILE
 from jaxpar.runs._writer import Save, Writer
-from jaxpar.cluster import on_first_rank
 from jaxpar.steps import TrainState
+from jaxpar.storage import Location, jsonable
 
 _LEAST_SHARED_BYTES = 1 << 16
 _MOST_NUMBERS_IN_JSON = 1 << 12

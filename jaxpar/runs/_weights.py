@@ -8,17 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpar._errors import InputError, shorten
-from jaxpar.storage import PathLike
 from jaxpar._trees import shape_differences
+from jaxpar.optim import evaluation_inputs, evaluation_weights
+from jaxpar.parallel import spread_over
 from jaxpar.runs._catalog import Catalog
-from jaxpar.storage import Location
 from jaxpar.runs._matching import EMA, OPTIMIZER, WEIGHTS, shapes_under, without_retired
 from jaxpar.runs._reading import Reader
 from jaxpar.runs._run_folder import read_config
-from jaxpar.optim import evaluation_inputs, evaluation_weights
-from jaxpar.parallel import spread_over
-from jaxpar.steps import is_builder, shapes_of
-from jaxpar.steps import architecture_of
+from jaxpar.steps import architecture_of, is_builder, shapes_of
+from jaxpar.storage import Location, PathLike
 
 Model = TypeVar("Model")
 

@@ -22,14 +22,14 @@ import numpy as np
 
 from jaxpar import cluster
 from jaxpar._activity import doing
-from jaxpar._host import release_freed_memory
 from jaxpar._errors import InputError
+from jaxpar._host import release_freed_memory
+from jaxpar.cluster import on_first_rank
 from jaxpar.runs import _arrays
 from jaxpar.runs._catalog import PARTIAL, Catalog
-from jaxpar.storage import InBucket, Location, for_each
 from jaxpar.runs._manifest import folder_of
 from jaxpar.runs._policy import Checkpoints, Score
-from jaxpar.cluster import on_first_rank
+from jaxpar.storage import InBucket, Location, for_each
 
 _GRACE_SECONDS, _LONGEST_PAUSE_SECONDS = 30.0, 0.5
 

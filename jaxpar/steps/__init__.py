@@ -2,14 +2,13 @@
 
 from jaxpar.steps._build import built, is_builder, shapes_of
 from jaxpar.steps._compiled import Steps
-from jaxpar.steps._context import Context, as_hook
+from jaxpar.steps._context import Context
+from jaxpar.steps._description import Phase, StepDescription
 from jaxpar.steps._diagnosis import Diagnosis, Finding
 from jaxpar.steps._forward import Call, Forward
 from jaxpar.steps._gradients import Gradients
 from jaxpar.steps._infer import Outputs
 from jaxpar.steps._model import Architecture, Weights, architecture_of
 from jaxpar.steps._objective import OVERFLOW, Penalty, terms_and_metrics
-from jaxpar.steps._phases import Phase, take_apart
-from jaxpar.steps._precision import Precision
-from jaxpar.steps._state import Ema, TrainState, initial_state, shown_scalars, state_shapes, stored_scalar
-from jaxpar.steps._update import Update
+from jaxpar.steps._options import Ema, StepOptions, takes_step_options
+from jaxpar.steps._state import TrainState, initial_state, shown_scalars, state_shapes, stored_scalar

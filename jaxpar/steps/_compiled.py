@@ -12,12 +12,12 @@ from jaxpar._trees import named_leaves
 from jaxpar.backend import Dispatcher
 from jaxpar.metrics import Totals
 from jaxpar.optim import evaluation_inputs, evaluation_weights
-from jaxpar.parallel import Batch
+from jaxpar.parallel import Batch, Placement
 from jaxpar.steps._context import with_context
+from jaxpar.steps._description import StepDescription
 from jaxpar.steps._forward import Call, Forward
 from jaxpar.steps._infer import EvalStep, PredictStep, predict_call
 from jaxpar.steps._objective import read_for_evaluation
-from jaxpar.steps._phases import eval_losses
 from jaxpar.steps._state import TrainState
 from jaxpar.steps._update import Update
 
@@ -25,17 +25,20 @@ _has_options = ContextVar("jaxpar_has_options", default=False)  # Whether one of
 
 
 class Steps:
-    """
+    """The compiled train, eval and predict steps of one description on one placement, for states like `state`.
+
     Attributes:
         dispatcher: Runs `train` on batches that are still on the host.
     """
 
-    def __init__(self, update: Update, state: TrainState, eval_loss: Any = None) -> None:
-        self.update, self._forward = update, update.forward
-        placement = self._forward.placement
+    def __init__(
+        self, description: StepDescription, placement: Placement, state: TrainState, eval_loss: Any = None
+    ) -> None:
+        self._forward = Forward(description, placement)
+        self.update = update = Update(self._forward)
         losses = {
             name: Call(loss, read_for_evaluation, training=False, phase=number)
-            for number, (name, loss) in enumerate(eval_losses(update.phases, eval_loss).items())
+            for number, (name, loss) in enumerate(description.eval_losses(eval_loss).items())
         }
         score, self.eval_calls = EvalStep(self._forward, losses), list(losses.values())
         shardings = jax.tree.map(lambda leaf: leaf.sharding, state)

@@ -132,7 +132,3 @@ def with_context(fn: Callable[..., Any], role: str, takes: tuple[str, ...] = ("m
             continue
         return standing_in(lambda *arguments: fn(*arguments[:count]))  # noqa: B023
     raise InputError(f"The {role} must take ({listed}) or ({listed}, ctx), but it takes {signature}.")
-
-
-def as_hook(after_step: Callable[..., Any] | None) -> Callable[[Any, StepContext], Any] | None:
-    return None if after_step is None else with_context(after_step, "after_step function", ("model",))

@@ -31,8 +31,10 @@ from jaxpar.parallel import (
     with_int32_scatters,
 )
 from jaxpar.steps._context import Context, StepContext, UserFunction
+from jaxpar.steps._description import StepDescription
 from jaxpar.steps._model import Architecture, Weights
 from jaxpar.steps._objective import with_overflows
+from jaxpar.steps._options import StepOptions
 from jaxpar.steps._precision import Precision
 from jaxpar.steps._review import Reviewer
 from jaxpar.steps._rounding import NARROW, rounded_late, with_wide_lookups
@@ -58,18 +60,27 @@ class Call:
 
 @dataclass(frozen=True, eq=False)
 class Forward:
-    """What all three steps share.
+    """Calls the user's functions for the train, eval and predict steps of one description on one placement.
 
     Attributes:
-        _divided: For one that is given all real rows of a batch at once and no padding, the one that it stands in for.
+        _divided: Set on the copy that gets all real rows of a batch at once and no padding: the original.
     """
 
-    architecture: Architecture
+    description: StepDescription
     placement: Placement
-    precision: Precision
-    seed: int
-    remat: frozenset[str] = frozenset()
     _divided: "Forward | None" = None
+
+    @property
+    def options(self) -> StepOptions:
+        return self.description.options
+
+    @property
+    def architecture(self) -> Architecture:
+        return self.description.architecture
+
+    @cached_property
+    def precision(self) -> Precision:
+        return self.options.numbers
 
     @cached_property
     def tuning(self) -> Tuning:
@@ -124,11 +135,13 @@ class Forward:
         mode, count = self._mode(state, call.training, self.tuning.convolution), count_of(batch)
         survey, is_whole = self.reviewer.survey(call, state, batch), self._divided is not None
         gathered_rows = len(batch.valid) if is_whole else layout_of(batch).microbatch_size
-        remat = self.remat if call.training else frozenset()
+        remat = self.description.remat if call.training else frozenset()
         scope = _Scope(self.placement.axis, remat, survey.known_sites(gathered_rows), Context, is_whole)
 
         def run(state: TrainState) -> tuple[PyTree, Weights, list[jax.Array]]:
-            result, after, overflows = self._run(call, mode, scope, state, batch, self.seed if seed is None else seed)
+            result, after, overflows = self._run(
+                call, mode, scope, state, batch, self.options.seed if seed is None else seed
+            )
             stats = {name: jnp.asarray(after.get(name, old), old.dtype) for name, old in state.stats.items()}
             return result, stats, overflows
 
@@ -176,7 +189,7 @@ class Forward:
         return call.read(result, rows), after, rows.overflows
 
     def step_context(self, state: TrainState) -> StepContext:
-        return self._step_context(state, self._mode(state, True), self.seed)
+        return self._step_context(state, self._mode(state, True), self.options.seed)
 
     def _step_context(self, state: TrainState, mode: Mode, seed: Any) -> StepContext:
         shared_key, *_, stream_key = _keys(seed, state, mode.training, 0)

@@ -15,10 +15,10 @@ from jaxpar._trees import PyTree
 from jaxpar.metrics import Totals
 from jaxpar.parallel import Batch, layout_of, pruned, ratio, used_only_as
 from jaxpar.steps import _fp8 as fp8
+from jaxpar.steps._description import Phase
 from jaxpar.steps._forward import Call, Forward, each_microbatch
 from jaxpar.steps._model import Weights
 from jaxpar.steps._objective import read_for_training
-from jaxpar.steps._phases import Phase
 from jaxpar.steps._rounding import NARROW
 from jaxpar.steps._state import TrainState
 

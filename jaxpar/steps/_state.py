@@ -13,9 +13,9 @@ import numpy as np
 
 from jaxpar._errors import InputError
 from jaxpar.parallel import LARGE, Placement, place
-from jaxpar.steps._model import Architecture, Weights
-from jaxpar.steps._phases import Phase, first_optimizer_state
-from jaxpar.steps._precision import LossScale, Precision
+from jaxpar.steps._description import StepDescription
+from jaxpar.steps._model import Weights
+from jaxpar.steps._precision import LossScale
 
 _MOMENTUM = "batch_norm_momentum"
 _BUILT_IN_SCALARS = {"lr_scale": 1.0, _MOMENTUM: math.nan}
@@ -30,23 +30,6 @@ def stored_scalar(name: str, value: float) -> float:
 
 def shown_scalars(scalars: Mapping[str, Any], where: Any = jnp.where) -> dict[str, Any]:
     return {**scalars, _MOMENTUM: where(scalars[_MOMENTUM] < 0, math.nan, scalars[_MOMENTUM])}
-
-
-@dataclass(frozen=True)
-class Ema:
-    """An exponential moving average of the weights and batch statistics, updated at every applied step.
-
-    Attributes:
-        decay: The share of the old average that each step keeps. The average starts at the initial weights.
-        validate: Whether `fit` scores the average on `val`, instead of the weights themselves.
-    """
-
-    decay: float = 0.999
-    validate: bool = dataclasses.field(default=True, kw_only=True)
-
-    def __post_init__(self) -> None:
-        if not 0 <= self.decay < 1:
-            raise InputError(f"The EMA's decay must be at least 0 and below 1, not {self.decay}.")
 
 
 @jax.tree_util.register_dataclass
@@ -104,17 +87,9 @@ class TrainState:
         return dataclasses.replace(self, params=params, frozen=frozen, stats=stats)
 
 
-def state_shapes(
-    weights: Weights,
-    architecture: Architecture,
-    phases: tuple[Phase, ...],
-    placement: Placement,
-    precision: Precision,
-    *,
-    ema: Ema | None,
-    scalars: Mapping[str, float],
-) -> TrainState:
+def state_shapes(description: StepDescription, placement: Placement, weights: Weights) -> TrainState:
     """The shape, type and sharding of each array, exactly as a step returns it. Any other would compile it again."""
+    architecture, options, precision = description.architecture, description.options, description.options.numbers
 
     def stored(weight: Any, *, frozen: bool = False) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct(np.shape(weight), precision.stored_type(weight, frozen=frozen))
@@ -129,10 +104,10 @@ def state_shapes(
         params=params,
         frozen={name: stored(weights[name], frozen=True) for name in architecture.frozen},
         stats=stats,
-        opt_state=jax.eval_shape(functools.partial(_optimizer_state, phases), params),
-        ema=None if ema is None else params | floats,
+        opt_state=jax.eval_shape(description.first_optimizer_state, params),
+        ema=None if options.ema is None else params | floats,
         loss_scale=jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), precision.first_loss_scale()),
-        scalars={name: stored(0.0) for name in {**_BUILT_IN_SCALARS, **scalars}},
+        scalars={name: stored(0.0) for name in {**_BUILT_IN_SCALARS, **(options.scalars or {})}},
     )
     slicing = placement.slicing(weights)
     slicing.warn_of_uneven(weights)
@@ -143,15 +118,7 @@ def state_shapes(
 
 
 def initial_state(
-    weights: Weights,
-    architecture: Architecture,
-    phases: tuple[Phase, ...],
-    placement: Placement,
-    precision: Precision,
-    *,
-    ema: Ema | None,
-    scalars: Mapping[str, float],
-    owned: bool = False,
+    description: StepDescription, placement: Placement, weights: Weights, *, owned: bool = False
 ) -> TrainState:
     """`owned` says that nobody else has the arrays in `weights`, so those that lie right needn't be copied."""
     if any(isinstance(weight, jax.ShapeDtypeStruct) for weight in weights.values()):
@@ -160,8 +127,9 @@ def initial_state(
         )
     for name, weight in weights.items():
         _require_narrow_integers(name, weight)
-    scalars = {name: stored_scalar(name, float(value)) for name, value in {**_BUILT_IN_SCALARS, **scalars}.items()}
-    shapes = state_shapes(weights, architecture, phases, placement, precision, ema=ema, scalars=scalars)
+    given = {**_BUILT_IN_SCALARS, **(description.options.scalars or {})}
+    scalars = {name: stored_scalar(name, float(value)) for name, value in given.items()}
+    shapes = state_shapes(description, placement, weights)
 
     def placed(value: Any, like: jax.ShapeDtypeStruct, reuse: bool = False) -> jax.Array:
         if reuse and isinstance(value, jax.Array) and (value.sharding, value.dtype) == (like.sharding, like.dtype):
@@ -173,7 +141,7 @@ def initial_state(
 
     params = all_placed(weights, shapes.params, owned)
     shardings = jax.tree.map(lambda x: x.sharding, shapes.opt_state)
-    step, first = placed(0, shapes.step), functools.partial(_optimizer_state, phases)
+    step, first = placed(0, shapes.step), description.first_optimizer_state
     return TrainState(
         step=step,
         skipped=placed(0, shapes.skipped),
@@ -182,7 +150,7 @@ def initial_state(
         stats=all_placed(weights, shapes.stats, owned),
         opt_state=jax.jit(functools.partial(placement.over_state, first), out_shardings=shardings)(step, params),
         ema=shapes.ema and all_placed(weights, shapes.ema),
-        loss_scale=jax.tree.map(placed, precision.first_loss_scale(), shapes.loss_scale),
+        loss_scale=jax.tree.map(placed, description.options.numbers.first_loss_scale(), shapes.loss_scale),
         scalars=all_placed(scalars, shapes.scalars),
     )
 
@@ -192,8 +160,3 @@ def _require_narrow_integers(name: str, weight: Any) -> None:
         narrow = jax.dtypes.canonicalize_dtype(array.dtype)
         if narrow != array.dtype and (array.astype(narrow) != array).any():
             raise InputError(f'The model\'s {name!r} holds integers beyond 32 bits. Use precision="float64" for them.')
-
-
-def _optimizer_state(phases: tuple[Phase, ...], params: Weights) -> Any:
-    # Weakly typed leaves would turn strong in the first step. Copies keep it from sharing the parameters' buffers.
-    return jax.tree.map(lambda x: jnp.array(x, jnp.result_type(x)), first_optimizer_state(phases, params))

@@ -13,13 +13,12 @@ from jaxpar._tracing import without_draws
 from jaxpar.metrics import Totals, of_phases, unless_skipped, with_reading
 from jaxpar.optim import learning_rate_in
 from jaxpar.parallel import Batch
-from jaxpar.steps._context import StepContext
+from jaxpar.steps._description import Phase
 from jaxpar.steps._forward import Call, Forward
 from jaxpar.steps._gradients import Gradients, Sums
 from jaxpar.steps._model import Weights
-from jaxpar.steps._phases import Phase
 from jaxpar.steps._rounding import NARROW
-from jaxpar.steps._state import Ema, TrainState
+from jaxpar.steps._state import TrainState
 
 _BUNDLE_ARRAYS, _SMALL_SIZE = 32, 4096
 
@@ -27,9 +26,10 @@ _BUNDLE_ARRAYS, _SMALL_SIZE = 32, 4096
 @dataclasses.dataclass(frozen=True)
 class Update:
     forward: Forward
-    phases: tuple[Phase, ...]
-    ema: Ema | None = None
-    after_step: Callable[[Any, StepContext], Any] | None = None
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        return self.forward.description.phases
 
     @property
     def calls(self) -> list[Call]:
@@ -53,9 +53,9 @@ class Update:
             results[phase.name] = sums.totals
             norms.append(jnp.sqrt(squares))
             so_far = functools.partial(_optimized, phase, before, sums, stats)
-        if self.after_step is not None:
+        if (after_step := self.forward.description.after_step) is not None:
             before = so_far()
-            written = self._written_after_step(self.after_step, before)
+            written = self._written_after_step(after_step, before)
             finite += _stay_finite(written, before.weights)
             so_far = functools.partial(before.with_weights, written)
 
@@ -85,9 +85,10 @@ class Update:
         return written
 
     def _averaged(self, state: TrainState) -> TrainState:
-        if state.ema is None or self.ema is None:
+        if state.ema is None or self.forward.options.ema is None:
             return state
-        weights, share = state.weights, 1 - self.ema.decay
+        decay = self.forward.options.ema.decay
+        weights, share = state.weights, 1 - (decay(state.step - state.skipped) if callable(decay) else decay)
         ema = {name: _towards(mean, weights[name], share) for name, mean in state.ema.items()}
         return dataclasses.replace(state, ema=ema)
 
@@ -134,5 +135,5 @@ def _typed_like(old: TrainState, new: TrainState) -> TrainState:
     return jax.tree.map(lambda was, now: now if now is was else jnp.asarray(now, was.dtype), old, new)
 
 
-def _towards(mean: jax.Array, value: jax.Array, share: float) -> jax.Array:
+def _towards(mean: jax.Array, value: jax.Array, share: Any) -> jax.Array:
     return jnp.where(value == mean, mean, mean + share * (value - mean))

@@ -25,7 +25,7 @@ class Engine:
     def __init__(self, steps: Steps, state: TrainState, tolerance: Tolerance, workers: Any, quiet: bool) -> None:
         self.steps, self.tolerance, self.workers, self.quiet = steps, tolerance, workers, quiet
         forward = steps.update.forward
-        self.placement, self.precision, self.seed = forward.placement, forward.precision, forward.seed
+        self.placement, self.precision, self.seed = forward.placement, forward.precision, forward.options.seed
         self.between_batches: Callable[[], None] = lambda: None  # Of a pass. It may raise to end that.
         self._state, self._reviewer = state, forward.reviewer
         self._changed_fields: set[tuple[Any, ...]] = set()
@@ -59,10 +59,10 @@ class Engine:
     def say(self, message: str, *args: Any) -> None:
         _log.log(logging.DEBUG if self.quiet else logging.INFO, message, *args)
 
-    def schedule(self, source: Any, **order: Any) -> Schedule:
+    def schedule(self, source: Any, batch_size: int | None = None, **order: Any) -> Schedule:
         """On all hosts."""
         native(source).prepare(functools.partial(map_on, self.workers))
-        return schedule_for(source, self.placement.layout.batch_size, self.seed, **order)
+        return schedule_for(source, int(batch_size or self.placement.layout.batch_size), self.seed, **order)
 
     def training_schedule(self, source: Any, **order: Any) -> Schedule:
         """Given the same iterator again, it is the one that has read ahead in it."""

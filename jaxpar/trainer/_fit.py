@@ -14,14 +14,15 @@ import numpy as np
 from jaxpar import cluster
 from jaxpar._activity import doing
 from jaxpar._errors import InputError, NonFiniteError
-from jaxpar.cluster import Ballot, Preempted, StopSignals, agree, agree_on_batch, leave_after
-from jaxpar.data import Feed
+from jaxpar.cluster import Ballot, Preempted, StopSignals, agree, leave_after
+from jaxpar.data import Feed, agree_on_batch
 from jaxpar.report import (
     CALLBACKS,
     SAVING,
     STEPPING,
     VALIDATING,
-    Hooks,
+    Callbacks,
+    Logbook,
     Logs,
     Profile,
     ProgressReport,
@@ -32,7 +33,6 @@ from jaxpar.runs import Score
 from jaxpar.trainer._engine import Engine
 from jaxpar.trainer._identity import Fingerprints
 from jaxpar.trainer._journal import Journal, StepLogs
-from jaxpar.trainer._logbook import Logbook
 from jaxpar.trainer._queue import TrainQueue
 from jaxpar.trainer._saver import NoFolder
 from jaxpar.trainer._skips import Skips
@@ -56,7 +56,7 @@ class Fit:
     journal: Journal
     saver: NoFolder
     logbook: Logbook
-    hooks: Hooks
+    callbacks: Callbacks
     timetable: Timetable
     validate: Callable[[], dict[str, float]] | None
     new_feed: Callable[[], Feed]
@@ -116,9 +116,9 @@ class Fit:
         )
         steps = self.engine.step, self.feed.epoch
         _log.log(level, "Nothing to train: the run has already taken %d steps (%d epochs).", *steps)
-        if self.saver.mend_report():
-            self.logbook.open()
-            self.logbook.close(interrupted=False)
+        if self.saver.has_checkpoint and self.logbook.write_page(None):  # A kill had left the page unwritten.
+            self.logbook.open_trackers()
+            self.logbook.close_trackers(interrupted=False)
 
     def _run(self) -> None:
         interrupted = True
@@ -131,11 +131,11 @@ class Fit:
             interrupted = bool(self._signal())
             place = {"step": self.engine.step, "epoch": self.journal.epoch}
             self._call("on_end", {**place, "interrupted": float(interrupted)}, follows_rollback=False)
-            self.logbook.deliver(self.hooks.call)
+            self.logbook.deliver(self.callbacks.call)
         finally:
-            self.logbook.close(interrupted=interrupted)
+            self.logbook.close_trackers(interrupted=interrupted)
         if has_begun:
-            self.saver.show(self._watch.seconds, now=True)
+            self.logbook.write_page(self._watch.seconds)
             self.engine.say("Time: %s.", describe_time(self._watch.seconds))
             self._watch.warn_if_starved()
 
@@ -159,7 +159,7 @@ class Fit:
                 self.journal.follow(self.feed)
             step = self.engine.step
             self.saver.begin(step)
-            self.logbook.open()
+            self.logbook.open_trackers()
             self._watch.charge(SAVING)
             with contextlib.suppress(_RolledBack):
                 if self.journal.pending:  # The run was stopped during this step's validation.
@@ -202,7 +202,7 @@ class Fit:
             self._queue.finish()
             self._watch.warn_if_starved()
             self.journal.open_record(validates=validates, ends_epoch=ends_epoch)
-        if watched := self.hooks.has("on_step"):
+        if watched := self.callbacks.has("on_step"):
             self._queue.flush()
             self._call("on_step", StepLogs(step, epoch, self._queue.latest))
         self._stop_at_fault()
@@ -230,7 +230,8 @@ class Fit:
             self._deliver_lines()
             self._stop_at_fault()
             self._save(score)
-            self.saver.show(self._watch.seconds)
+            if self.logbook.page_is_old:
+                self.logbook.write_page(self._watch.seconds)
         return stop
 
     def _close_record(self, step: int, validates: bool, finished_epoch: int | None) -> dict[str, float]:
@@ -288,7 +289,7 @@ class Fit:
     def _save(self, score: Score | None, *, provisional: bool = False) -> None:
         self._queue.finish()
         self.saver.save(
-            *(self.engine.state, score, lambda: {**self.journal.stored(), "callbacks": self.hooks.state()}),
+            *(self.engine.state, score, lambda: {**self.journal.stored(), "callbacks": self.callbacks.state()}),
             provisional=provisional,
         )
         self._watch.charge(SAVING)
@@ -326,10 +327,10 @@ class Fit:
             self.logbook.deliver(self._call)
 
     def _call(self, hook: str, logs: Logs, *, follows_rollback: bool = True) -> None:
-        if self.hooks.has(hook):
+        if self.callbacks.has(hook):
             self.feed.pause()
             with doing(f"running an {hook} callback"):
-                self.hooks.call(hook, logs)
+                self.callbacks.call(hook, logs)
             self._watch.charge(CALLBACKS)
             if follows_rollback:
                 self._follow_rollback()

@@ -5,9 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jaxpar import cluster
 from jaxpar._activity import doing
 from jaxpar._errors import shorten
+from jaxpar._trees import fingerprint, named_leaves
+from jaxpar.optim import parts_of
 from jaxpar.runs import changes_of, continued_config, differ
+from jaxpar.steps import Phase, TrainState
 from jaxpar.storage import Location
 
 Fingerprints = Mapping[str, Callable[[], dict[str, str]]]
@@ -45,7 +49,7 @@ class Identity:
         earlier = saved or {"settings": {}, "metadata": None}
         old = earlier.get("contents", {})
         with doing("comparing the data with the run's", slow=True):
-            new = {name: fingerprint() for name, fingerprint in data.items()}
+            new = {name: compute() for name, compute in data.items()}
             # Data that draws its own random numbers differs even from itself.
             other = [name for name in new if differ(old.get(name), new[name]) and not differ(new[name], data[name]())]
         edition = old.get("validation_edition", 0) + ("validation" in other)
@@ -61,3 +65,23 @@ class Identity:
                 *(run, shorten(changes, 10, "; ")),
             )
         return config
+
+
+def contents_of(phases: Sequence[Phase]) -> dict[str, Any]:
+    return {
+        "optimizer": [f"{phase.name or ''} {part}".strip() for phase in phases for part in parts_of(phase.optimizer)],
+        "trainable": fingerprint(repr([sorted(phase.learners.names) for phase in phases])),
+    }
+
+
+def agree_on_setup(settings: Mapping[str, Any], folder: Location | None, state: TrainState, weights: Any) -> None:
+    """Refuses a job whose hosts have made their trainers differently."""
+    if cluster.world_size() > 1:
+        cluster.agree(
+            {
+                **{name.replace("_", " "): value for name, value in settings.items()},
+                "run folder, which all hosts must share": folder and str(folder),
+                "optimizer's state": fingerprint({k: x.shape for k, x in named_leaves(state.opt_state).items()}),
+                "starting weights (build the model from the same seed on every host)": fingerprint(weights),
+            }
+        )

@@ -12,10 +12,20 @@ import numpy as np
 
 from jaxpar import cluster
 from jaxpar._activity import doing, waiting_for
-from jaxpar._errors import InputError
+from jaxpar._errors import InputError, check_count
 from jaxpar._trees import PyTree, fingerprint, named_leaves
-from jaxpar.cluster import agree, agree_on_batch, on_first_rank
-from jaxpar.data import Collate, Loaded, Plan, Sampler, agree_on_examples, as_source, data_fingerprint, digest
+from jaxpar.cluster import agree, on_first_rank
+from jaxpar.data import (
+    Collate,
+    Loaded,
+    Plan,
+    Sampler,
+    agree_on_batch,
+    agree_on_examples,
+    as_source,
+    data_fingerprint,
+    digest,
+)
 from jaxpar.metrics import Totals, add_into, check_faults
 from jaxpar.parallel import layout_of
 from jaxpar.report import ProgressReport
@@ -40,11 +50,18 @@ Sink = Callable[[Loaded, np.ndarray, PyTree, np.ndarray], None]
 
 class Pass:
     def __init__(
-        self, engine: Engine, data: Any, sampler: Sampler | None, collate: Collate | None, seed: int | None = None
+        self,
+        engine: Engine,
+        data: Any,
+        batch_size: int | None,
+        sampler: Sampler | None,
+        collate: Collate | None,
+        seed: int | None = None,
     ) -> None:
         self._engine, self._collate, self._seed = engine, collate, engine.seed if seed is None else int(seed)
+        check_count("batch_size", batch_size, optional=True)
         self._source = as_source(data)
-        self._schedule = engine.schedule(self._source, sampler=sampler)
+        self._schedule = engine.schedule(self._source, batch_size, sampler=sampler)
         self._steps = self._schedule.epoch_steps(0)
         self.unreadable = Unreadable(engine.tolerance.unreadable_examples)
         agree({"data length": self._schedule.length, "number of steps": self._steps, "seed": self._seed})

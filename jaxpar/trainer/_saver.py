@@ -10,7 +10,7 @@ from jaxpar import cluster
 from jaxpar._activity import doing
 from jaxpar._errors import InputError
 from jaxpar.cluster import log_to_file, on_first_rank
-from jaxpar.report import find_metric
+from jaxpar.report import Logbook, find_metric
 from jaxpar.runs import (
     Checkpoints,
     History,
@@ -23,9 +23,8 @@ from jaxpar.runs import (
     write_config,
 )
 from jaxpar.steps import TrainState
-from jaxpar.storage import Confirm, Location, Log, claimed
+from jaxpar.storage import Location, Log, claimed
 from jaxpar.trainer._identity import Fingerprints, Identity
-from jaxpar.trainer._outputs import Outputs
 
 Progress = Callable[[], dict[str, Any]]
 
@@ -58,15 +57,10 @@ class NoFolder:
     def wants_to_save(self) -> bool:
         return False
 
-    def mend_report(self) -> bool:
-        return False
-
     def begin(self, step: int, *, rewinds: bool = True) -> None: ...
-    def log(self, kind: str, record: Mapping[str, Any]) -> None: ...
     def save(
         self, state: TrainState, score: Score | None, progress: Progress, *, provisional: bool = False
     ) -> None: ...
-    def show(self, seconds: Mapping[str, float], *, now: bool = False) -> None: ...
     def wait(self) -> None: ...
 
 
@@ -74,8 +68,10 @@ class Saver(NoFolder):
     AFTER_A_STOP = "The run is saved; the same command continues it."
     folder: Location
 
-    def __init__(self, folder: Location, policy: Checkpoints, identity: Identity, constants: Mapping[str, Any]) -> None:
-        self.folder, self._given = folder, policy
+    def __init__(
+        self, folder: Location, policy: Checkpoints, identity: Identity, constants: Mapping[str, Any], logbook: Logbook
+    ) -> None:
+        self.folder, self._given, self._logbook = folder, policy, logbook
         super().__init__()
         with doing("opening the run", patient=True):
             stored = on_first_rank(lambda: (identity.stored_in(folder, {}) or {"settings": {}})["settings"])
@@ -83,8 +79,6 @@ class Saver(NoFolder):
         settings = {**identity.settings, "checkpoints": dataclasses.asdict(self._policy)}
         self._identity = dataclasses.replace(identity, settings=settings)
         self._store = Store(folder, self._policy, constants)
-        self._outputs = Outputs(folder, lambda: self._confirm()) if cluster.rank() == 0 else None
-        self._confirm: Confirm = lambda: None
         self._config: dict[str, Any] = {}
         self._newest = max(self._store.steps(), default=None)
         self.has_checkpoint = self._newest is not None
@@ -108,7 +102,7 @@ class Saver(NoFolder):
             self._config = self._identity.config(self.folder, fit_settings, data)
             return self._config["contents"]["validation_edition"]
 
-        with claimed_by_all(self.folder) as self._confirm:
+        with claimed_by_all(self.folder) as self._logbook.confirm:
             self._edition = on_first_rank(edition)
             if max(self._store.steps(), default=None) != self._newest:
                 raise InputError(
@@ -116,7 +110,7 @@ class Saver(NoFolder):
                     "Call restore('latest') to continue that run, or use another folder."
                 )
             own_log = Log(self.folder / "logs", f"rank-{cluster.rank()}.log")
-            with self._closing(own_log), self._closing(self._outputs), log_to_file(own_log.append):
+            with self._closing(own_log.close), self._closing(self._logbook.close_files), log_to_file(own_log.append):
                 try:
                     yield
                 except BaseException:
@@ -132,7 +126,7 @@ class Saver(NoFolder):
     @contextlib.contextmanager
     def claimed_alone(self, step: int) -> Iterator[None]:
         """For lines logged outside `fit`, on rank 0."""
-        with claimed(self.folder) as self._confirm, self._closing(self._outputs):
+        with claimed(self.folder) as self._logbook.confirm, self._closing(self._logbook.close_files):
             if not self._config:
                 self._config = self._identity.config(self.folder, {}, {})
                 write_config(self.folder, self._config)
@@ -141,16 +135,15 @@ class Saver(NoFolder):
             yield
 
     @contextlib.contextmanager
-    def _closing(self, files: Log | Outputs | None) -> Iterator[None]:
-        """An error in closing them must not hide the one that ended the run."""
+    def _closing(self, close: Callable[[], None]) -> Iterator[None]:
+        """Closes log files afterwards. An error in that must not hide the one that ended the run."""
         harmless: tuple[type[Exception], ...] = (OSError, InputError)
         try:
             yield
             harmless = ()
         finally:
-            if files:
-                with contextlib.suppress(*harmless), doing("uploading the logs", patient=True):
-                    files.close()
+            with contextlib.suppress(*harmless), doing("uploading the logs", patient=True):
+                close()
 
     def begin(self, step: int, *, rewinds: bool = True) -> None:
         """Prepares the folder for a run that goes on from `step`. Without `rewinds`, lines that are ours stay."""
@@ -167,9 +160,8 @@ class Saver(NoFolder):
         self._saved_at = time.monotonic()
 
     def _rewind(self, step: int) -> None:
-        assert self._outputs is not None
         step = step if self._lines_are_ours else min(step, self._base)
-        self._outputs.rewind(step, is_validating=self._is_validating and not self._lines_are_ours)
+        self._logbook.rewind(step, is_validating=self._is_validating and not self._lines_are_ours)
         self._lines_are_ours = True
 
     def wait(self) -> None:
@@ -202,25 +194,12 @@ class Saver(NoFolder):
 
     def save(self, state: TrainState, score: Score | None, progress: Progress, *, provisional: bool = False) -> None:
         step = self._store.save(
-            state, score, progress(), flush=self._flush, confirm=self._confirm, provisional=provisional
+            state, score, progress(), flush=self._flush, confirm=self._logbook.confirm, provisional=provisional
         )
         self._newest, self._base, self._provisional = step, step, step if provisional else None
         if not provisional:
             self._saved_at = time.monotonic()
 
     def _flush(self) -> None:
-        assert self._outputs is not None
         self.history.flush()
-        self._outputs.flush()
-
-    def log(self, kind: str, record: Mapping[str, Any]) -> None:
-        if self._outputs:
-            self._outputs.add(kind, record)
-
-    def show(self, seconds: Mapping[str, float], *, now: bool = False) -> None:
-        if self._outputs and (now or self._outputs.page_is_old):
-            self._outputs.show(seconds)
-
-    def mend_report(self) -> bool:
-        """Returns whether a kill had left it unwritten or old."""
-        return self.has_checkpoint and self._outputs is not None and self._outputs.show(None)
+        self._logbook.flush()

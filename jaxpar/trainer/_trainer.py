@@ -11,42 +11,36 @@ import numpy as np
 import optax
 
 from jaxpar import cluster
-from jaxpar._errors import InputError, check_choice, check_count
+from jaxpar._errors import InputError, check_choice, check_count, check_kind, check_seed
 from jaxpar.backend import source_of_bits
 from jaxpar.cluster import log_to_console, require_joined
 from jaxpar.data import Collate, Feed, Limit, Processes, Sampler, Workers, as_source, quick_fingerprint
 from jaxpar.metrics import Totals
-from jaxpar.nn import parts_named
-from jaxpar.parallel import Batch, Exact, Placement
-from jaxpar.report import Callbacks, Hooks, Profile
+from jaxpar.parallel import Batch
+from jaxpar.report import Callbacks, Logbook, Profile, own_record
 from jaxpar.runs import Checkpoints, constants_of, starting
 from jaxpar.steps import (
-    Ema,
-    Forward,
-    Precision,
+    StepDescription,
+    StepOptions,
     Steps,
     TrainState,
-    Update,
-    as_hook,
     built,
     initial_state,
     is_builder,
     shown_scalars,
     stored_scalar,
-    take_apart,
+    takes_step_options,
 )
 from jaxpar.storage import Location, PathLike, strict_json
 from jaxpar.trainer._engine import Engine
 from jaxpar.trainer._fit import Fit
-from jaxpar.trainer._identity import Identity
+from jaxpar.trainer._identity import Identity, agree_on_setup, contents_of
 from jaxpar.trainer._journal import Journal
-from jaxpar.trainer._logbook import Logbook, own_record
 from jaxpar.trainer._passes import Pass
 from jaxpar.trainer._saver import NoFolder, Saver
-from jaxpar.trainer._setup import agree_on_setup, check_arguments, check_seed, contents_of, option
 from jaxpar.trainer._timetable import Timetable
 from jaxpar.trainer._tolerance import Tolerance, Unreadable
-from jaxpar.trainer._validation import validation_of
+from jaxpar.trainer._validation import Validation
 
 
 class Trainer:
@@ -62,126 +56,87 @@ class Trainer:
         loss: `loss(model, batch[, ctx])`, returning `terms` or `(terms, metrics)` with one value per example.
             For several networks, make it, `optimizer` and `trainable` dicts with the same keys: a step then runs these
             phases in this dict's order on one batch, and each sees the updates before it.
-        batch_size: The examples in one step, on all devices together.
         out: The run folder, or an s3:// or gs:// address. If it holds a run, the trainer starts from its latest
             checkpoint. None writes nothing.
         start_from: Another run, or one of its `checkpoints/STEP`. This one takes its weights, average and optimizer
             state where names and shapes match, and counts its steps from 0. Ignored once `out` has a checkpoint.
         devices: A count or a list; by default all.
-        strategy: "sharded", "pmap" or "fsdp".
-        fsdp_group: Splits weights within groups of this many devices, and replicates them across the groups.
-        exact: `jaxpar.Exact(lanes=8)` gives the same bits on any topology of up to that many devices.
-        seed: Decides the order of the examples, their augmentation and the dropout.
-        precision: The layers' compute type: "float32", "bfloat16", "float16" (with loss scaling) or "float64".
-        matmul_precision: "default", "high" or "highest", for products of float32. A GPU or a TPU keeps all their
-            bits only at "highest". None leaves JAX's setting.
-        remat: Globs over module names, such as "blocks/*". Their activations are recomputed instead of kept.
-        accumulate: Into how many microbatches a step's batch is cut.
         workers: Threads that load batches, or `jaxpar.data.Processes(n)`. By default none for arrays in memory, and
             one thread for other data.
         callbacks: See `jaxpar.Callback`.
         checkpoints: When to save and what to keep.
-        ema: Keeps a moving average of the weights.
-        trainable: Globs over parameter names, such as "head" or "*/bias", or an NNX filter. The other parameters
-            get no gradient and no optimizer state.
-        after_step: `fn(model[, ctx])`, run inside the step after each applied update. It may write any variable: in
-            place for NNX, else by returning the model.
         eval_loss: Replaces `loss` in evaluation. With phases, a dict replaces only those that it names.
-        scalars: Initial values of your own scalars: set by `set_scalar`, read from `ctx.scalars`.
         tolerance: Limits on non-finite steps and unreadable examples.
         metadata: Anything that JSON can hold, kept in the run's `config.json`.
         quiet: Shows warnings only.
     """
 
+    @takes_step_options
     def __init__(
         self,
         model: Any,
         optimizer: optax.GradientTransformation | Mapping[str, optax.GradientTransformation],
         loss: Callable[..., Any] | Mapping[str, Callable[..., Any]],
         *,
-        batch_size: int,
         out: PathLike | None = None,
         start_from: PathLike | None = None,
         devices: int | Sequence[Any] | None = None,
-        strategy: str = "sharded",
-        fsdp_group: int | None = None,
-        exact: Exact | None = None,
-        seed: int = 0,
-        precision: str = "float32",
-        matmul_precision: str | None = None,
-        remat: str | Sequence[str] | None = None,
-        accumulate: int = 1,
         workers: Workers = None,
         callbacks: Iterable[Any] = (),
         checkpoints: Checkpoints | None = None,
-        ema: Ema | None = None,
-        trainable: Any = None,
-        after_step: Callable[..., Any] | None = None,
         eval_loss: Callable[..., Any] | Mapping[str, Callable[..., Any]] | None = None,
-        scalars: Mapping[str, float] | None = None,
         tolerance: Tolerance | None = None,
         metadata: Any = None,
         quiet: bool = False,
+        **options: Any,
     ) -> None:
+        """The arguments are those that the class describes, and the following."""
         require_joined()
         log_to_console()
-        check_arguments(seed, workers)
-        checkpoints = option("checkpoints", checkpoints, Checkpoints) or Checkpoints()
-        tolerance = option("tolerance", tolerance, Tolerance) or Tolerance()
-        self._ema = option("ema", ema, Ema)
+        step = StepOptions.of(options)
+        if not isinstance(workers, Processes):
+            check_count("workers", workers, 0, optional=True)
+        check_kind("checkpoints", checkpoints, Checkpoints)
+        check_kind("tolerance", tolerance, Tolerance)
+        checkpoints, tolerance = checkpoints or Checkpoints(), tolerance or Tolerance()
         strict_json(metadata)
-        self._callbacks = Callbacks(callbacks)
+        self._callbacks = Callbacks(callbacks, self)
         self._fit: Fit | None = None
         self._unreadable: dict[int, str] = {}
-        placement = Placement(strategy, devices, batch_size, accumulate, fsdp_group, exact)
-        numbers = Precision(precision, matmul_precision)
-        folder = None if out is None else Location.of(out)
 
+        placement, folder = step.placement(devices), None if out is None else Location.of(out)
         model, origin = built(model, placement) if is_builder(model) else (model, None)
-        self._architecture, phases = take_apart(model, optimizer, loss, trainable)
-        weights = self._architecture.weights_of(model)
-        forward = Forward(self._architecture, placement, numbers, int(seed), parts_named(remat, model, weights))
-        with numbers.scope():
-            state = initial_state(
-                *(weights, self._architecture, phases, placement, numbers),
-                ema=ema,
-                scalars=scalars or {},
-                owned=origin is not None,
-            )
-        update = Update(forward, phases, ema, as_hook(after_step))
-        self._engine = Engine(Steps(update, state, eval_loss), state, tolerance, workers, quiet)
+        self._description = description = StepDescription.of(model, optimizer, loss, step)
+        weights = description.architecture.weights_of(model)
+        with step.numbers.scope():
+            state = initial_state(description, placement, weights, owned=origin is not None)
+        self._engine = Engine(Steps(description, placement, state, eval_loss), state, tolerance, workers, quiet)
 
-        shapes = {name: list(np.shape(weight)) for name, weight in weights.items()}
         settings = {
-            "batch_size": batch_size,
-            "seed": seed,
-            "strategy": strategy,
-            "fsdp_group": fsdp_group,
-            "lanes": placement.lanes,
-            **(source_of_bits(placement.devices[0]) if exact else {}),
-            "precision": precision,
-            "matmul_precision": matmul_precision,
-            "remat": remat,
-            "accumulate": accumulate,
+            **step.settings(),
+            **(source_of_bits(placement.devices[0]) if step.exact else {}),
             "devices": len(placement.devices),
             "device_kind": placement.devices[0].device_kind,
             "processes": cluster.world_size(),
-            "ema": ema and dataclasses.asdict(ema),
             "checkpoints": dataclasses.asdict(checkpoints),
             "tolerance": dataclasses.asdict(tolerance),
         }
-        agree_on_setup(settings, folder, self._callbacks, state, origin or weights)
+        watched = {"on_step callbacks": self._callbacks.has("on_step")}
+        agree_on_setup(settings | watched, folder, state, origin or weights)
         settings["workers"] = repr(workers) if isinstance(workers, Processes) else workers
-        identity = Identity(settings, shapes, self._architecture.retired, metadata, contents_of(phases))
-        self._saver = Saver(folder, checkpoints, identity, constants_of(state)) if folder else NoFolder()
-        self._logbook = Logbook(self._saver, self._callbacks, {**settings, "metadata": metadata})
+        shapes = {name: list(np.shape(weight)) for name, weight in weights.items()}
+        identity = Identity(
+            settings, shapes, description.architecture.retired, metadata, contents_of(description.phases)
+        )
+        self._logbook = Logbook(folder, self._callbacks, {**settings, "metadata": metadata})
+        self._saver = Saver(folder, checkpoints, identity, constants_of(state), self._logbook) if folder else NoFolder()
         self._journal = Journal(tolerance, self._saver.history, self._logbook.add, quiet=quiet)
         del model, weights, state  # A restore lets go of the first state before it reads the next.
         if self._saver.has_checkpoint:
             self.restore("latest")
             self._engine.say("Resuming %s from step %d.", out, self.step)
         elif start_from is not None:
-            with numbers.scope():
+            with step.numbers.scope():
                 self._engine.replace_state(starting(start_from, self.state, self._engine.say))
 
     def fit(
@@ -207,7 +162,8 @@ class Trainer:
 
         Args:
             data: A dict of equally long arrays, anything with `__len__` and `__getitem__`, a mixture, or an iterable.
-            val: Data, a dict of named data, or `fn(trainer) -> dict`. Scored at the intervals and at the end.
+            val: Data, a function `fn(trainer) -> dict`, or a dict of several of those by name. It is scored at the
+                intervals and at the end.
             sampler: `sampler(seed, epoch)` gives one array of indices per step. It overrides `shuffle` and `drop_last`.
             collate: Joins a list of examples into arrays of one of a few shapes; also used for `val`.
             log_every: The steps between lines of `metrics.jsonl`.
@@ -217,8 +173,7 @@ class Trainer:
             The whole run's history: one dict per epoch or validation, with "step", "epoch" (from 1), the epoch's
             training means, and the validation's results as "val/NAME". An epoch that the run ends inside has one too.
         """
-        if not self._architecture.params:
-            raise InputError("The model has no parameter to train. Check the model, and the trainable filter.")
+        self._description.require_parameters()
         engine, limit = self._engine, Limit(epochs, steps)
         timetable = Timetable(log_every, val_every_steps, val_every_epochs)
         source = as_source(data)
@@ -228,12 +183,13 @@ class Trainer:
         if val is None:
             self._callbacks.warn_if_unvalidated()
         else:
-            ema = self._ema is not None and self._ema.validate
+            ema = (average := self._description.options.ema) is not None and average.validate
             evaluate = functools.partial(self.evaluate, sampler=val_sampler, collate=collate, ema=ema)
-            validation, fingerprints["validation"] = validation_of(val, lambda fn: fn(self), evaluate)
+            validation = Validation(val, lambda fn: fn(self), evaluate)
+            fingerprints["validation"] = validation.fingerprint
         journal = self._journal
         self._fit = Fit(
-            *(engine, journal, self._saver, self._logbook, Hooks(self._callbacks, self), timetable, validation),
+            *(engine, journal, self._saver, self._logbook, self._callbacks, timetable, validation),
             new_feed=lambda: Feed(schedule, loader(), limit, engine.step, journal.position),
             profile=None if profile is None else Profile(profile, self._saver.folder),
         )
@@ -245,10 +201,19 @@ class Trainer:
         return journal.history()
 
     def evaluate(
-        self, data: Any, *, sampler: Sampler | None = None, collate: Collate | None = None, ema: bool = False
+        self,
+        data: Any,
+        *,
+        batch_size: int | None = None,
+        sampler: Sampler | None = None,
+        collate: Collate | None = None,
+        ema: bool = False,
     ) -> dict[str, float]:
-        """Scores each example once: "loss", each term and metric, and "examples". The same on every host."""
-        each_once = Pass(self._engine, data, sampler, collate)
+        """Scores each example once: "loss", each term and metric, and "examples". Every host gets the same.
+
+        `batch_size` replaces the trainer's for this pass. With no gradients to keep, a larger one often fits.
+        """
+        each_once = Pass(self._engine, data, batch_size, sampler, collate)
         self._unreadable = each_once.unreadable.reasons
         return each_once.evaluate(self._state_for(ema))
 
@@ -258,6 +223,7 @@ class Trainer:
         fn: Callable[..., Any],
         *,
         out: PathLike | None = None,
+        batch_size: int | None = None,
         sampler: Sampler | None = None,
         collate: Collate | None = None,
         ema: bool = False,
@@ -267,10 +233,11 @@ class Trainer:
 
         With `out`, it streams the rows to that folder, resumes there after a kill, and returns `load_predictions(out)`.
         `seed` replaces the trainer's for `ctx.keys` and for `data.map`, to draw other samples without recompiling.
+        `batch_size` replaces the trainer's for this pass.
         """
         if seed is not None:
             check_seed(seed)
-        each_once = Pass(self._engine, data, sampler, collate, seed)
+        each_once = Pass(self._engine, data, batch_size, sampler, collate, seed)
         self._unreadable = each_once.unreadable.reasons
         if out is None:
             return each_once.predict(self._state_for(ema), fn)
@@ -301,12 +268,16 @@ class Trainer:
             self._saver.wait()
 
     def log(self, values: Mapping[str, float]) -> None:
-        """Adds numbers of your own, at the present step, to every log and tracker. Rank 0's count."""
+        """Adds numbers of your own, at the present step, to every log and tracker.
+
+        On several hosts, only the values that rank 0 passes are recorded.
+        """
         record = own_record(values, self.step)
         if self._fit:
             return self._logbook.add("log", record)
-        self._logbook.add_outside_fit(record)
-        self._logbook.deliver(Hooks(self._callbacks, self).call)
+        with self._saver.claimed_alone(self.step) if cluster.rank() == 0 else contextlib.nullcontext():
+            self._logbook.add("log", record)
+        self._logbook.deliver(self._callbacks.call)
 
     def stop(self) -> None:
         """From a callback on any host: ends `fit` on all hosts after this step, with a checkpoint."""
@@ -399,4 +370,4 @@ class Trainer:
     def _model_of(self, state: TrainState) -> Any:
         with self._engine.precision.scope():
             weights = jax.tree.map(self._engine.placement.to_this_host, state.weights)
-            return self._architecture.ordinary(weights)
+            return self._description.architecture.ordinary(weights)

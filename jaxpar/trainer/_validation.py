@@ -1,7 +1,7 @@
-"""The three forms of `fit`'s `val`."""
+"""The forms that `fit`'s `val` may take."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -13,40 +13,41 @@ from jaxpar.data import Mixture, as_source, is_array, is_field, quick_fingerprin
 Scores = Mapping[str, float]
 
 
-class Validation(NamedTuple):
+class Validation:
+    """Scores the model on what `val` names: data, a function of the trainer, or a dict of those.
+
+    Args:
+        ask: Calls a function of the user's with the trainer.
+        evaluate: Scores data.
     """
-    Attributes:
-        score: Scores the model now, with keys that start with "val/".
-    """
 
-    score: Callable[[], dict[str, float]]
-    fingerprint: Callable[[], dict[str, str]]
+    def __init__(self, val: Any, ask: Callable[[Any], Any], evaluate: Callable[[Any], Scores]) -> None:
+        named = {f"val/{name}": each for name, each in val.items()} if _holds_data_sets(val) else {"val": val}
+        self._ask, self._evaluate = ask, evaluate
+        self._named = {prefix: each if _is_function(each) else as_source(each) for prefix, each in named.items()}
+        if any(isinstance(each, Mixture) for each in self._named.values()):
+            raise InputError("A mixture has no end, so it can't be val. Pass a dict of its sources.")
 
+    def __call__(self) -> dict[str, float]:
+        """The scores, under keys that start with "val/"."""
+        return {key: x for prefix, each in self._named.items() for key, x in self._scores(prefix, each).items()}
 
-def validation_of(val: Any, ask: Callable[[Any], Any], evaluate: Callable[[Any], Scores]) -> Validation:
-    """Bad data is refused at once. `ask` calls a function of the user's, and `evaluate` scores data."""
-    if callable(val) and not hasattr(val, "__getitem__"):
+    def _scores(self, prefix: str, what: Any) -> dict[str, float]:
+        if not _is_function(what):
+            return _prefixed(prefix, self._evaluate(what))
+        with doing("running the val function", slow=True):
+            scores = self._ask(what)
+        # Rank 0's answer counts, so that all hosts agree on the best checkpoint and on stopping.
+        return on_first_rank(lambda: _prefixed(prefix, scores))
 
-        def custom() -> dict[str, float]:
-            with doing("running the val function", slow=True):
-                scores = ask(val)
-            # Rank 0's answer counts, so that all hosts agree on the best checkpoint and on stopping.
-            return on_first_rank(lambda: _prefixed("val", scores))
-
-        return Validation(custom, lambda: {"sets": "a function"})
-    named = {f"val/{name}": data for name, data in val.items()} if _holds_data_sets(val) else {"val": val}
-    sources = {prefix: as_source(data) for prefix, data in named.items()}
-    if any(isinstance(source, Mixture) for source in sources.values()):
-        raise InputError("A mixture has no end, so it can't be val. Pass a dict of its sources.")
-
-    def score() -> dict[str, float]:
-        return {k: x for prefix, source in sources.items() for k, x in _prefixed(prefix, evaluate(source)).items()}
-
-    def fingerprint() -> dict[str, str]:
+    def fingerprint(self) -> dict[str, str]:
+        sources = {prefix: each for prefix, each in self._named.items() if not _is_function(each)}
         digests = {f"{prefix} {k}": x for prefix, each in sources.items() for k, x in quick_fingerprint(each).items()}
-        return {"sets": "data", **digests}
+        return {"sets": "data" if sources else "a function", **digests}
 
-    return Validation(score, fingerprint)
+
+def _is_function(val: Any) -> bool:
+    return callable(val) and not hasattr(val, "__getitem__")
 
 
 def _holds_data_sets(val: Any) -> bool:

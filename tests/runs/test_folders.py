@@ -17,9 +17,9 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxpar
+from jaxpar.runs._writer import Writer
 from jaxpar.storage import _claim
 from jaxpar.storage._location import Location
-from jaxpar.runs._writer import Writer
 from tests.runs.test_checkpoints import steps_in
 from tests.runs.test_reruns import ONES, line, slope
 

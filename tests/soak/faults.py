@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import jax
 
 from jaxpar import _activity
+from jaxpar.report import _logbook
 from jaxpar.storage._bucket import Bucket
-from jaxpar.trainer import _outputs
 
 KINDS = {"kill": signal.SIGKILL, "sigterm": signal.SIGTERM, "freeze": signal.SIGSTOP, "full disk": None}
 # How many chances at each moment may be passed over, on rank 0 and on the others.
@@ -54,7 +54,7 @@ class Trap:
         if fault is None:
             return
         if fault.moment == "report":
-            _outputs._PAGE_SECONDS = 0  # The page is then written after each save, not every five minutes.
+            _logbook._PAGE_SECONDS = 0  # The page is then written after each save, not every five minutes.
         sys.addaudithook(
             lambda event, given: event in _DISK_EVENTS and str(given[0]).startswith(out) and self._touch(str(given[0]))
         )

@@ -15,8 +15,9 @@ import optax
 
 import jaxpar
 from jaxpar import Checkpoints, Exact, Trainer, cluster
-from jaxpar.report._records import MetricsFile, record_in
+from jaxpar.report._records import record_in
 from jaxpar.runs._catalog import Catalog
+from jaxpar.storage import Log
 from jaxpar.storage._location import Location
 from tests.soak.faults import Trap, tell
 
@@ -88,7 +89,7 @@ def result(run, history):
     return {
         "weights": {which: digest(which) for which in ("latest", "best")},
         "history": list(map(timeless, history)),
-        "metrics.jsonl": [timeless(record_in(line)) for _, line in MetricsFile(run).file.lines()],
+        "metrics.jsonl": [timeless(record_in(line)) for _, line in Log(run, "metrics.jsonl").lines()],
         "best step": Catalog(run).choose("best")["step"],
         "report.html": (run / "report.html").read().rstrip().endswith(b"</html>"),
     }

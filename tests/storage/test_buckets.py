@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 import jaxpar
 from jaxpar.__main__ import main
-from jaxpar.report._records import MetricsFile
+from jaxpar.report import Callbacks, Logbook
 from jaxpar.runs._rows_in_parts import _read, _write
 from jaxpar.storage import _bucket, _log
 from jaxpar.storage._location import Location
@@ -159,25 +159,26 @@ def test_two_runs_cannot_write_one_folder(s3):
 
 @pytest.mark.parametrize("successor_has_written", [False, True])
 def test_a_run_that_freezes_just_before_an_upload_adds_no_line_and_drops_none(s3, successor_has_written):
-    successor, asked = MetricsFile(Location.of(s3)), []
+    successor, frozen = (Logbook(Location.of(s3), Callbacks([], Location), {}) for _ in range(2))
+    asked = []
 
     def freeze_once_confirmed():
         asked.append(True)
         if len(asked) == 2:
-            successor.rewind(1)
-            successor.append("train", {"step": 2})
-            successor.append("train", {"step": 3})
+            successor.rewind(1, is_validating=False)
+            successor.add("train", {"step": 2})
+            successor.add("train", {"step": 3})
             if successor_has_written:
-                successor.file.flush()
+                successor.flush()
         elif len(asked) > 2:
             raise jaxpar.InputError("taken over")
 
-    frozen = MetricsFile(Location.of(s3), freeze_once_confirmed)
+    frozen.confirm = freeze_once_confirmed
     for step in (1, 2):
-        frozen.append("train", {"step": step})
+        frozen.add("train", {"step": step})
         with contextlib.suppress(jaxpar.InputError):
-            frozen.file.flush()
-    successor.file.close()
+            frozen.flush()
+    successor.close_files()
     assert logged_steps(s3) == [1, 2, 3]
 
 

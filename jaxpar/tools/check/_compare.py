@@ -51,7 +51,11 @@ def compare_steps(subject: Subject, phase: Phase, devices: Sequence[Any]) -> lis
 
 class _Trial:
     def __init__(self, subject: Subject, phase: Phase, devices: Sequence[Any], precision: str) -> None:
-        count, one, self._devices = -(-subject.rows // subject.accumulate), devices[:1], len(devices)
+        count, one, self._devices = (
+            -(-subject.options.batch_size // subject.options.accumulate),
+            devices[:1],
+            len(devices),
+        )
         self._rows, self._step = np.arange(count), subject.step
         # Every device gets real rows if there are enough, and the last always has padding.
         slots = (count // len(devices) + 1) * len(devices)

@@ -14,8 +14,8 @@ import numpy as np
 from jaxpar._trees import PyTree
 from jaxpar.metrics import Metric, RealRows, Tally, check_faults, unpack
 from jaxpar.nn import watching, without_state
-from jaxpar.parallel import Batch, Placement, spread
-from jaxpar.steps import Context, Gradients, Phase, Precision, terms_and_metrics
+from jaxpar.parallel import Batch, spread
+from jaxpar.steps import Context, Forward, Gradients, Phase, terms_and_metrics
 from jaxpar.tools.check._digests import Digests
 from jaxpar.tools.check._subject import Subject
 
@@ -63,12 +63,16 @@ class Probe:
         self, subject: Subject, phase: Phase, devices: Sequence[Any], precision: str, rows: int, slots: int
     ) -> None:
         self.slots = slots
-        self._subject, self._phase, self._rows = subject, phase, rows
         # Only "pmap" shows a device its own rows alone, so it exposes all that the other strategies would.
-        self._placement = Placement("pmap" if len(devices) > 1 else "sharded", devices, rows, 1)
-        self._forward, self._state = subject.start(
-            self._placement, Precision(precision, subject.matmul_precision), optimizes=False
+        strategy = "pmap" if len(devices) > 1 else "sharded"
+        subject = subject.up_to_gradients(strategy=strategy, batch_size=rows, precision=precision)
+        self._subject, self._phase, self._rows, self._placement = (
+            subject,
+            phase,
+            rows,
+            subject.options.placement(devices),
         )
+        self._forward, self._state = Forward(subject.description, self._placement), subject.state(self._placement)
         self._places: list[Any] = []
         self._call = Gradients(self._forward, phase).call
         gradients = Gradients(self._forward, dataclasses.replace(phase, loss=self._tapped_loss), self._call)
@@ -107,7 +111,7 @@ class Probe:
 
     def _batch(self, real: np.ndarray, filling: np.ndarray | None = None) -> Batch:
         rows = np.concatenate([real, np.resize(real[-1:] if filling is None else filling, self.slots - len(real))])
-        batch = self._subject.batch(self._forward, rows, np.arange(self.slots) < len(real), self._placement.layout)
+        batch = self._subject.batch(self._placement, rows, np.arange(self.slots) < len(real))
         return self._forward.reviewer.counted([self._call], self._state, batch, len(real))
 
     def _tapped_loss(self, model: Any, batch: PyTree, ctx: Context) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import tyro
 
 from jaxpar._errors import InputError, shorten
-from jaxpar.report import MetricsFile
+from jaxpar.report import read_records
 from jaxpar.runs import Catalog, Snapshot, flat, read_config
 from jaxpar.storage import Location
 
@@ -91,7 +91,7 @@ def _listed(steps: list[int]) -> str:
 def _logged(run: str) -> dict[tuple[int, str, int], dict[str, Any]]:
     """By step, kind, and the step after which a line's means begin. Lines that differ in that can't be compared."""
     lines, last_train = {}, 0
-    for record in MetricsFile(Location.of(run)).records():
+    for record in read_records(Location.of(run)):
         if record["kind"] == "train":
             lines[record["step"], "train", last_train], last_train = record, record["step"]
         elif record["kind"] != "log":  # The user's own may hold anything, such as times.

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import tyro
 
-from jaxpar.report import MetricsFile, Record, RunSummary, describe_time, split_metrics, summary
+from jaxpar.report import Record, RunSummary, describe_time, read_records, split_metrics, summary
 from jaxpar.storage import Location, strict_json
 
 _SHOWN = ("batch_size", "seed", "data_length", "devices", "processes", "strategy", "precision")
@@ -17,7 +17,7 @@ def inspect(run: str, /, json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = F
     """
     found = RunSummary.read(run)
     has_results = bool(found.overview.last_result)
-    history = (x for x in MetricsFile(Location.of(run)).records() if x["kind"] != "train" or not has_results)
+    history = (x for x in read_records(Location.of(run)) if x["kind"] != "train" or not has_results)
     if json:
         checkpoints = [
             {"step": step, "score": score and {score.metric: score.value}, "best": found.best_steps[:1] == [step]}

@@ -2,46 +2,34 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import numpy as np
 import optax
 
-from jaxpar._errors import InputError, check_count
+from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
 from jaxpar.backend import Hardware, absent_devices, collectives_in, cycles_in, flops_of, memory_of
 from jaxpar.data import Collate, Sampler, Schedule, as_source, schedule_for
-from jaxpar.nn import parts_named
-from jaxpar.parallel import Exact, Placement, count_of
-from jaxpar.steps import Ema, Forward, Precision, Steps, Update, as_hook, shapes_of, state_shapes, take_apart
+from jaxpar.parallel import count_of
+from jaxpar.steps import StepDescription, StepOptions, Steps, shapes_of, state_shapes, takes_step_options
 from jaxpar.tools.check import load
 from jaxpar.tools.plan._report import Plan
 
 
+@takes_step_options
 def plan(
     model: Any,
     optimizer: optax.GradientTransformation | Mapping[str, optax.GradientTransformation],
     loss: Callable[..., Any] | Mapping[str, Callable[..., Any]],
     data: Any,
     *,
-    batch_size: int,
     hardware: str,
-    strategy: str = "sharded",
-    fsdp_group: int | None = None,
-    exact: Exact | None = None,
-    precision: str = "float32",
-    matmul_precision: str | None = None,
-    accumulate: int = 1,
-    remat: str | Sequence[str] | None = None,
-    seed: int = 0,
-    ema: Ema | None = None,
-    trainable: Any = None,
-    after_step: Callable[..., Any] | None = None,
-    scalars: Mapping[str, float] | None = None,
     sampler: Sampler | None = None,
     collate: Collate | None = None,
+    **options: Any,
 ) -> Plan:
     """Compiles the train step with XLA's real compiler for hardware that needn't be here. Nothing is run.
 
@@ -51,24 +39,18 @@ def plan(
         data: Only its first example is read. With `collate`, the first batch is, since that decides the shapes.
         hardware: A chip and a count, such as "h100:8", "a100:1024" or "v5e:16".
     """
-    check_count("seed", seed, 0)
-    target = Hardware.parse(hardware)
-    placement = Placement(strategy, absent_devices(target), batch_size, accumulate, fsdp_group, exact)
-    numbers = Precision(precision, matmul_precision)
-    source = as_source(data)
-    schedule = schedule_for(source, batch_size, seed, shuffle=False, sampler=sampler)
+    step, target = StepOptions.of(options), Hardware.parse(hardware)
+    placement, numbers, source = step.placement(absent_devices(target)), step.numbers, as_source(data)
+    schedule = schedule_for(source, step.batch_size, step.seed, shuffle=False, sampler=sampler)
     rows, examples = _first_rows(source, schedule, collate)
+
     model = shapes_of(model)
-    architecture, phases = take_apart(model, optimizer, loss, trainable)
-    if not architecture.params:
-        raise InputError("The model has no parameter to train. Check the model, and the trainable filter.")
-    weights = architecture.weights_of(model)
+    description = StepDescription.of(model, optimizer, loss, step)
+    description.require_parameters()
     with numbers.scope():
-        state = state_shapes(weights, architecture, phases, placement, numbers, ema=ema, scalars=scalars or {})
-        batch = placement.batch_shapes(examples, rows)
-        forward = Forward(architecture, placement, numbers, seed, parts_named(remat, model, weights))
-        steps = Steps(Update(forward, phases, ema, as_hook(after_step)), state)
-        counted = functools.partial(forward.reviewer.counted, steps.update.calls, state, batch)
+        state = state_shapes(description, placement, description.architecture.weights_of(model))
+        batch, steps = placement.batch_shapes(examples, rows), Steps(description, placement, state)
+        counted = functools.partial(steps.update.forward.reviewer.counted, steps.update.calls, state, batch)
         traced = steps.train.trace(state, counted(rows))
         compiled = traced.lower().compile()
         text, total, for_short = compiled.as_text(), memory_of(compiled), 0

@@ -1,0 +1,126 @@
+"""The options of a step. `Trainer`, `check` and `plan` all take them, and this is the only list of them.
+
+To add an option, give `StepOptions` a field and a line in its docstring. Traced code reads it from `Forward.options`,
+and the run's `config.json` records it.
+"""
+
+import dataclasses
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+
+from jaxpar._errors import InputError, check_choice, check_count, check_kind, check_seed
+from jaxpar.parallel import STRATEGIES, Exact, Placement
+from jaxpar.steps._precision import Precision
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_NOT_A_SETTING = {"is_setting": False}
+
+
+@dataclass(frozen=True)
+class Ema:
+    """An exponential moving average of the weights and batch statistics, updated at every applied step.
+
+    Attributes:
+        decay: The share of the old average that each step keeps. It may be a schedule: a function of the number of
+            updates so far, as optax's are. The average starts at the initial weights.
+        validate: Whether `fit` scores the average on `val`, instead of the weights themselves.
+    """
+
+    decay: float | Callable[[Any], Any] = 0.999
+    validate: bool = field(default=True, kw_only=True)
+
+    def __post_init__(self) -> None:
+        if not callable(self.decay) and not 0 <= self.decay < 1:
+            raise InputError(f"The EMA's decay must be at least 0 and below 1, not {self.decay}.")
+
+    def _setting(self) -> dict[str, Any]:
+        """Describes a schedule by some of its values, and refuses one that leaves the range from 0 to 1."""
+        if not callable(self.decay):
+            return dataclasses.asdict(self)
+        steps = np.int32(0), *10 ** np.arange(1, 7, dtype=np.int32)
+        values = {f"at step {step}": round(float(self.decay(step)), 6) for step in steps}
+        if wrong := [f"{value} {where}" for where, value in values.items() if not 0 <= value <= 1]:
+            raise InputError(f"The EMA's decay must stay between 0 and 1, but its schedule gives {wrong[0]}.")
+        return {"decay": values, "validate": self.validate}
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class StepOptions:
+    """Options of the step:
+    batch_size: The number of examples in one step, on all devices together.
+    strategy: "sharded" and "pmap" keep a copy of the weights on each device, and "fsdp" splits them.
+    fsdp_group: Splits weights within groups of this many devices, and replicates them across the groups.
+    exact: `jaxpar.Exact(lanes=8)` gives the same bits on any topology of up to that many devices.
+    seed: Decides the order of the examples, their augmentation and the dropout.
+    precision: The layers' compute type: "float32", "bfloat16", "float16" (with loss scaling) or "float64".
+    matmul_precision: "default", "high" or "highest", for products of float32. A GPU or a TPU keeps all their
+        bits only at "highest". None leaves JAX's setting.
+    remat: Globs over module names, such as "blocks/*". Their activations are recomputed instead of kept.
+    accumulate: Into how many microbatches a step's batch is cut.
+    ema: `jaxpar.Ema(decay)` keeps a moving average of the weights.
+    trainable: Globs over parameter names, such as "head" or "*/bias", or an NNX filter. The other parameters
+        get no gradient and no optimizer state.
+    after_step: `fn(model[, ctx])`, run inside the step after each applied update. It may write any variable: in
+        place for NNX, else by returning the model.
+    scalars: Initial values of numbers of your own, which `set_scalar` sets and `ctx.scalars` gives to the loss.
+    """
+
+    batch_size: int
+    strategy: str = "sharded"
+    fsdp_group: int | None = None
+    exact: Exact | None = field(default=None, metadata=_NOT_A_SETTING)
+    seed: int = 0
+    precision: str = "float32"
+    matmul_precision: str | None = None
+    remat: str | Sequence[str] | None = None
+    accumulate: int = 1
+    ema: Ema | None = None
+    trainable: Any = field(default=None, metadata=_NOT_A_SETTING)
+    after_step: Callable[..., Any] | None = field(default=None, metadata=_NOT_A_SETTING)
+    scalars: Mapping[str, float] | None = field(default=None, metadata=_NOT_A_SETTING)
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> "StepOptions":
+        """Reads the keyword arguments that a user gave, and names the nearest option for a mistyped one."""
+        for name in given:
+            check_choice("option", name, [each.name for each in dataclasses.fields(cls)])
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        check_count("batch_size", self.batch_size)
+        check_count("accumulate", self.accumulate)
+        check_choice("strategy", self.strategy, STRATEGIES)
+        check_seed(self.seed)
+        check_kind("exact", self.exact, Exact)
+        check_kind("ema", self.ema, Ema)
+        Precision(self.precision, self.matmul_precision)
+        for name in ("batch_size", "accumulate", "seed"):  # They may be NumPy's integers.
+            object.__setattr__(self, name, int(getattr(self, name)))
+
+    @property
+    def numbers(self) -> Precision:
+        """The types that the step computes in."""
+        return Precision(self.precision, self.matmul_precision)
+
+    def placement(self, devices: int | Sequence[Any] | None) -> Placement:
+        return Placement(self.strategy, devices, self.batch_size, self.accumulate, self.fsdp_group, self.exact)
+
+    def settings(self) -> dict[str, Any]:
+        """The options as `config.json` records them."""
+        plain = {x.name: getattr(self, x.name) for x in dataclasses.fields(self) if x.metadata != _NOT_A_SETTING}
+        return plain | {"lanes": self.exact and self.exact.lanes, "ema": self.ema and self.ema._setting()}
+
+
+def takes_step_options(function: Function) -> Function:
+    """Shows the options in place of `**options` in the function's signature, and adds them to its `help()`."""
+    signature = inspect.signature(function)
+    own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
+    options = inspect.signature(StepOptions).parameters.values()
+    vars(function)["__signature__"] = signature.replace(parameters=[*own, *options])
+    function.__doc__ = f"{inspect.cleandoc(function.__doc__ or '')}\n\n{StepOptions.__doc__}"
+    return function
