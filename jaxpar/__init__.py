@@ -6,7 +6,7 @@ Names load on first use, so importing jaxpar is instant, changes no JAX setting 
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from jaxpar._errors import InputError, NonFiniteError
+from jaxpar._errors import InputError, NonFiniteError, import_extra
 
 if TYPE_CHECKING:
     from jaxpar import cluster, data, metrics, models, nn, optim, parallel
@@ -42,6 +42,7 @@ __all__ = [
     "check",
     "cluster",
     "data",
+    "import_extra",
     "init",
     "load_predictions",
     "load_weights",

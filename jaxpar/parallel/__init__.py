@@ -5,6 +5,7 @@ from jaxpar.parallel._collectives import Axis, global_mean, may_wrap, ratio, spr
 from jaxpar.parallel._exact._flat import Values, as_part_of, bound
 from jaxpar.parallel._exact._setting import Exact
 from jaxpar.parallel._exact._stages import parts_of_scan
+from jaxpar.parallel._gathering import Gathering
 from jaxpar.parallel._layout import Layout, Shares
 from jaxpar.parallel._ordering import kernel_gradients_first
 from jaxpar.parallel._per_device import per_device

@@ -11,6 +11,11 @@ from jaxpar._errors import InputError, check_count
 
 def choose_devices(wanted: int | Sequence[Any] | None) -> list[Any]:
     """The devices to use, grouped by process so that each host's slots are contiguous."""
+    if not jax.sharding.get_abstract_mesh().empty:
+        raise InputError(
+            "jax.set_mesh is in effect, but jaxpar makes its own mesh. Pass a function that builds the model, which "
+            "needs no mesh. Or build the model inside `with jax.set_mesh(mesh):`, and train after that block."
+        )
     processes = jax.process_count()
     if isinstance(wanted, Sequence | np.ndarray):
         devices = list(wanted)

@@ -26,17 +26,19 @@ _NEED_NO_GATHER = {"reduce_sum", "reduce_max", "reduce_min"}
 
 @dataclass(frozen=True)
 class Gathering:
-    """
+    """The edit for a program whose arguments are weights.
+
     Attributes:
+        names: Those of the arguments, in order.
         in_turn: Holds a gather back until the operation's other inputs are there, so none overlaps with computation.
     """
 
     slicing: Slicing
+    names: Sequence[str]
     in_turn: bool
 
     def __call__(self, program: Program) -> Program:
-        """Edits a program whose arguments are weights."""
-        axes = [self.slicing.axis(weight.aval.shape) for weight in bare(program).invars]
+        axes = [self.slicing.axis(x.aval.shape, name) for x, name in zip(bare(program).invars, self.names, strict=True)]
         return self._follow(program, axes, recomputed=False, is_whole=True)[0]
 
     def _follow(

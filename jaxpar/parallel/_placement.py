@@ -4,7 +4,7 @@ import copy
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -22,9 +22,7 @@ from jaxpar.parallel._devices import choose_devices
 from jaxpar.parallel._exact._lanes import over_lanes
 from jaxpar.parallel._exact._setting import Exact
 from jaxpar.parallel._exact._whole import on_any_slices
-from jaxpar.parallel._gathering import Gathering
 from jaxpar.parallel._layout import Layout, Shares
-from jaxpar.parallel._programs import Program
 from jaxpar.parallel._slicing import LARGE, Slicing
 
 STRATEGIES = ("sharded", "pmap", "fsdp")
@@ -100,13 +98,9 @@ class Placement:
 
         return jax.tree.map(of_all_slots, Batch(examples, np.zeros(1, np.int32), layout))
 
-    def slicing(self, weights: PyTree) -> Slicing:
-        """Where the arrays of a model with these weights lie."""
-        return Slicing.of(weights, self.mesh) if self.weight_parts > 1 else Slicing(self.mesh, math.inf)
-
-    def gathering(self, weights: PyTree, *, in_turn: bool) -> Callable[[Program], Program]:
-        """The edit that a program needs whose arguments are these split weights, or others of their shapes."""
-        return Gathering(self.slicing(weights), in_turn)
+    def slicing(self, weights: Mapping[str, Any], axes: Mapping[str, Sequence[int]]) -> Slicing:
+        """Where the arrays of a model with these weights lie. `axes` are those that the user wants split, by name."""
+        return Slicing.of(weights, axes, self.mesh) if self.weight_parts > 1 else Slicing(self.mesh, math.inf)
 
     def over_batch(self, fn: Callable[[PyTree, PyTree], PyTree], *, per_row: bool = False) -> Callable[..., PyTree]:
         """Runs `fn(shared, batch)`, whose result is the same on all devices or, if `per_row`, split like the batch."""

@@ -1,6 +1,6 @@
 """Pure train, eval and predict steps. `Trainer` builds them and exposes them as `train_step` and `eval_step`."""
 
-from jaxpar.steps._build import built, is_builder, shapes_of
+from jaxpar.steps._build import built, called, is_builder, shapes_of
 from jaxpar.steps._compiled import Steps
 from jaxpar.steps._context import Context
 from jaxpar.steps._description import Phase, StepDescription

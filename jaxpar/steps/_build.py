@@ -15,6 +15,8 @@ from jaxpar._errors import InputError
 from jaxpar._host import release_freed_memory
 from jaxpar._trees import PyTree, fingerprint
 from jaxpar.parallel import Placement, bare, place
+from jaxpar.steps._annotations import chosen_axes
+from jaxpar.steps._model import architecture_of
 
 _log = logging.getLogger("jaxpar")
 
@@ -32,13 +34,13 @@ def shapes_of(model: Any) -> Any:
     try:
         return _Blueprint(model).shapes()
     except jax.errors.JAXTypeError:
-        return model()
+        return called(model)
 
 
-def built(build: Callable[[], Any], placement: Placement) -> tuple[Any, str | None]:
+def built(build: Callable[[], Any], placement: Placement, fsdp_axes: Any) -> tuple[Any, str | None]:
     """The model. If it was built into slices, which no host can compare, also a digest of what it was built from."""
     if not placement.gathers_by_layer:
-        return _called(build), None
+        return called(build), None
     try:
         blueprint = _Blueprint(build)
     except jax.errors.JAXTypeError as error:
@@ -47,18 +49,19 @@ def built(build: Callable[[], Any], placement: Placement) -> tuple[Any, str | No
             "(%s). If it is too large for that, draw its weights with JAX alone.",
             str(error).splitlines()[0],
         )
-        return build(), None
-    return blueprint.built(placement)
+        return called(build), None
+    return blueprint.built(placement, fsdp_axes)
 
 
-def _called(build: Callable[[], Any]) -> Any:
+def called(build: Callable[[], Any]) -> Any:
     try:
         inspect.signature(build).bind()
     except TypeError as error:
         raise InputError(
             f"The model is a function, so it must take no arguments, like lambda: Net(nnx.Rngs(0)). But: {error}."
         ) from None
-    return build()
+    with nnx.use_eager_sharding(False):  # Flax would want a mesh for annotated weights, and jaxpar places them itself.
+        return build()
 
 
 def _opened(model: Any) -> tuple[PyTree, Callable[[PyTree], Any]]:
@@ -75,7 +78,7 @@ def _opened(model: Any) -> tuple[PyTree, Callable[[PyTree], Any]]:
 class _Blueprint:
     def __init__(self, build: Callable[[], Any]) -> None:
         def computed() -> list[jax.Array]:
-            arrays, self._close = _opened(_called(build))
+            arrays, self._close = _opened(called(build))
             leaves, self._structure = jax.tree.flatten(arrays)
             self._given = {at: leaf for at, leaf in enumerate(leaves) if not isinstance(leaf, jax.core.Tracer)}
             return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
@@ -85,9 +88,12 @@ class _Blueprint:
     def shapes(self) -> Any:
         return self._model(self._shapes)
 
-    def built(self, placement: Placement) -> tuple[Any, str]:
+    def built(self, placement: Placement, fsdp_axes: Any) -> tuple[Any, str]:
         """What the function read from files goes to the devices slice by slice, and is no part of the program."""
-        slicing, program = placement.slicing([self._shapes, self._given]), self._program
+        model, program = self.shapes(), self._program
+        weights = architecture_of(model).weights_of(model)
+        slicing = placement.slicing(weights, chosen_axes(model, weights, fsdp_axes))
+        names = {id(weight): name for name, weight in weights.items()}
 
         def placed(constant: Any) -> Any:
             if jnp.issubdtype(constant.dtype, jax.dtypes.prng_key):
@@ -100,7 +106,7 @@ class _Blueprint:
             return jax.core.eval_jaxpr(bare(program), constants)
 
         constants = [placed(constant) for constant in program.consts]
-        shardings = [slicing.sharding(shape.shape) for shape in self._shapes]
+        shardings = [slicing.sharding(shape.shape, names.get(id(shape), "")) for shape in self._shapes]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
             lowered = jax.jit(run, donate_argnums=0, out_shardings=shardings).lower(constants)

@@ -1,6 +1,6 @@
 """What a step is, on any devices: the model's structure, the phases and the options."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import optax
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
 from jaxpar.nn import parts_named
+from jaxpar.steps._annotations import chosen_axes
 from jaxpar.steps._context import StepContext, UserFunction, with_context
 from jaxpar.steps._model import Architecture, Learners, Weights, architecture_of
 from jaxpar.steps._options import StepOptions
@@ -46,6 +47,7 @@ class StepDescription:
 
     Attributes:
         remat: The paths of the modules that are recomputed in the backward pass.
+        fsdp_axes: For each weight that the user has made a choice for, the axes that may be split.
         after_step: The user's function of that name, as one that always takes `ctx`.
     """
 
@@ -53,6 +55,7 @@ class StepDescription:
     architecture: Architecture
     phases: tuple[Phase, ...]
     remat: frozenset[str]
+    fsdp_axes: Mapping[str, Sequence[int]]
     after_step: Callable[[Any, StepContext], Any] | None
 
     @classmethod
@@ -74,7 +77,8 @@ class StepDescription:
         remat = parts_named(options.remat, model, architecture.weights_of(model))
         hook = options.after_step
         after_step = None if hook is None else with_context(hook, "after_step function", ("model",))
-        return cls(options, architecture, phases, remat, after_step)
+        axes = chosen_axes(model, architecture.weights_of(model), options.fsdp_axes)
+        return cls(options, architecture, phases, remat, axes, after_step)
 
     def require_parameters(self) -> None:
         if not self.architecture.params:

@@ -11,12 +11,13 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
 
-from jaxpar._trees import PyTree
+from jaxpar._trees import PyTree, named_leaves
 from jaxpar.backend import Tuning, repeatable_options, tuning_for
 from jaxpar.nn import Mode, adopt_linen, marking, recompute_marked
 from jaxpar.parallel import (
     Axis,
     Batch,
+    Gathering,
     Placement,
     Program,
     Rows,
@@ -30,6 +31,7 @@ from jaxpar.parallel import (
     using,
     with_int32_scatters,
 )
+from jaxpar.steps._annotations import refusing_constraints
 from jaxpar.steps._context import Context, StepContext, UserFunction
 from jaxpar.steps._description import StepDescription
 from jaxpar.steps._model import Architecture, Weights
@@ -157,7 +159,8 @@ class Forward:
         if self.tuning.kernels_first and call.training:
             edits.append(functools.partial(kernel_gradients_first, self.placement.axis.split))
         if self.placement.gathers_by_layer:
-            edits.append(self.placement.gathering(state.weights, in_turn=self.tuning.gathers_in_turn))
+            slicing = self.placement.slicing(state.weights, self.description.fsdp_axes)
+            edits.append(Gathering(slicing, list(named_leaves(_splittable(state))), self.tuning.gathers_in_turn))
         fn = checked if survey.has_inner_counts else run
         result, stats, overflows = _run_edited(fn, state, edits) if edits else fn(state)
         if overflows:
@@ -183,7 +186,13 @@ class Forward:
         rows = Rows(valid, axis.sum(valid.sum()), axis, keys, layer_key, momentum, scope.sites, scope.is_whole)
         step = self._step_context(state, mode, seed)
         ctx = scope.context(step, rows, per_row(user_key, positions), layout_of(batch).microbatch_size)
-        with using(rows), adopt_linen(mode, model), marking(model, scope.remat), self.precision.explaining():
+        with (
+            using(rows),
+            adopt_linen(mode, model),
+            marking(model, scope.remat),
+            self.precision.explaining(),
+            refusing_constraints(),
+        ):
             result = call.fn(model, batch.data, ctx)
         result, after = self.architecture.weights_left(model, result)
         return call.read(result, rows), after, rows.overflows
@@ -226,11 +235,12 @@ def _run_edited(fn: Callable[[TrainState], PyTree], state: TrainState, edits: li
         weights, averages = arguments
         return fn(dataclasses.replace(state.with_weights(weights), ema=state.ema and state.ema | averages))
 
+    return run_edited(of_weights, _splittable(state), edits)
+
+
+def _splittable(state: TrainState) -> list[Weights]:
     small = state.small_stats
-    arguments = [
-        {name: x for name, x in part.items() if name not in small} for part in (state.weights, state.ema or {})
-    ]
-    return run_edited(of_weights, arguments, edits)
+    return [{name: x for name, x in part.items() if name not in small} for part in (state.weights, state.ema or {})]
 
 
 def _keys(seed: Any, state: TrainState, training: bool, phase: int) -> jax.Array:

@@ -14,6 +14,7 @@ from flax import linen, nnx
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, matching, named_leaves
 from jaxpar.nn import Mode, adopt, adopt_equinox, bind_for_step, is_module, is_state, pin_eval, without_state
+from jaxpar.steps._annotations import without_constraints
 from jaxpar.steps._rounding import in_compute_type
 
 Weights = dict[str, Any]
@@ -207,7 +208,7 @@ class _LinenModule(Architecture):
     def for_step(self, weights: Weights, mode: Mode, key: jax.Array) -> linen.Module:
         # A stream of any other name falls back on "params".
         streams = dict(zip(("params", "dropout"), jax.random.split(key), strict=True))
-        return bind_for_step(self._module, self._variables(weights), streams, mode)
+        return bind_for_step(self._module, without_constraints(self._variables(weights)), streams, mode)
 
     def _variables(self, weights: Weights) -> dict[str, Any]:
         return {"params": self._params.ordinary(weights), **self._rest.ordinary(weights)}

@@ -51,28 +51,33 @@ class Ema:
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class StepOptions:
-    """Options of the step:
-    batch_size: The number of examples in one step, on all devices together.
-    strategy: "sharded" and "pmap" keep a copy of the weights on each device, and "fsdp" splits them.
-    fsdp_group: Splits weights within groups of this many devices, and replicates them across the groups.
-    exact: `jaxpar.Exact(lanes=8)` gives the same bits on any topology of up to that many devices.
-    seed: Decides the order of the examples, their augmentation and the dropout.
-    precision: The layers' compute type: "float32", "bfloat16", "float16" (with loss scaling) or "float64".
-    matmul_precision: "default", "high" or "highest", for products of float32. A GPU or a TPU keeps all their
-        bits only at "highest". None leaves JAX's setting.
-    remat: Globs over module names, such as "blocks/*". Their activations are recomputed instead of kept.
-    accumulate: Into how many microbatches a step's batch is cut.
-    ema: `jaxpar.Ema(decay)` keeps a moving average of the weights.
-    trainable: Globs over parameter names, such as "head" or "*/bias", or an NNX filter. The other parameters
-        get no gradient and no optimizer state.
-    after_step: `fn(model[, ctx])`, run inside the step after each applied update. It may write any variable: in
-        place for NNX, else by returning the model.
-    scalars: Initial values of numbers of your own, which `set_scalar` sets and `ctx.scalars` gives to the loss.
+    """These options say what a step computes, and how.
+
+    Args:
+        batch_size: The number of examples in one step, on all devices together.
+        strategy: "sharded" and "pmap" keep a copy of the weights on each device, and "fsdp" splits them.
+        fsdp_group: Splits weights within groups of this many devices, and replicates them across the groups.
+        fsdp_axes: The axis that "fsdp" splits, by globs over weight names, such as {"embed": 0, "head": None}. None
+            keeps a weight whole. Other weights follow the model's own Flax annotations, or else their shapes.
+        exact: `jaxpar.Exact(lanes=8)` gives the same bits on any topology of up to that many devices.
+        seed: Decides the order of the examples, their augmentation and the dropout.
+        precision: The layers' compute type: "float32", "bfloat16", "float16" (with loss scaling) or "float64".
+        matmul_precision: "default", "high" or "highest", for products of float32. A GPU or a TPU keeps all their
+            bits only at "highest". None leaves JAX's setting.
+        remat: Globs over module names, such as "blocks/*". Their activations are recomputed instead of kept.
+        accumulate: Into how many microbatches a step's batch is cut.
+        ema: `jaxpar.Ema(decay)` keeps a moving average of the weights.
+        trainable: Globs over parameter names, such as "head" or "*/bias", or an NNX filter. The other parameters
+            get no gradient and no optimizer state.
+        after_step: `fn(model[, ctx])`, run inside the step after each applied update. It may write any variable: in
+            place for NNX, else by returning the model.
+        scalars: Initial values of numbers of your own, which `set_scalar` sets and `ctx.scalars` gives to the loss.
     """
 
     batch_size: int
     strategy: str = "sharded"
     fsdp_group: int | None = None
+    fsdp_axes: Mapping[str, int | None] | None = None
     exact: Exact | None = field(default=None, metadata=_NOT_A_SETTING)
     seed: int = 0
     precision: str = "float32"
@@ -122,5 +127,5 @@ def takes_step_options(function: Function) -> Function:
     own = [each for each in signature.parameters.values() if each.kind is not each.VAR_KEYWORD]
     options = inspect.signature(StepOptions).parameters.values()
     vars(function)["__signature__"] = signature.replace(parameters=[*own, *options])
-    function.__doc__ = f"{inspect.cleandoc(function.__doc__ or '')}\n\n{StepOptions.__doc__}"
+    function.__doc__ = f"{inspect.cleandoc(function.__doc__ or '')}\n\n{inspect.cleandoc(StepOptions.__doc__ or '')}"
     return function

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpar._errors import InputError
+from jaxpar._trees import name_of
 from jaxpar.parallel import LARGE, Placement, place
 from jaxpar.steps._description import StepDescription
 from jaxpar.steps._model import Weights
@@ -109,9 +110,9 @@ def state_shapes(description: StepDescription, placement: Placement, weights: We
         loss_scale=jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), precision.first_loss_scale()),
         scalars={name: stored(0.0) for name in {**_BUILT_IN_SCALARS, **(options.scalars or {})}},
     )
-    slicing = placement.slicing(weights)
+    slicing = placement.slicing(weights, description.fsdp_axes)
     slicing.warn_of_uneven(weights)
-    state = jax.tree.map(lambda x: x.update(sharding=slicing.sharding(x.shape)), state)
+    state = jax.tree.map_with_path(lambda at, x: x.update(sharding=slicing.sharding(x.shape, name_of(at))), state)
     whole = {name: stats[name].update(sharding=placement.replicated) for name in state.small_stats}
     averages = state.ema and {name: whole.get(name, mean) for name, mean in state.ema.items()}
     return dataclasses.replace(state.with_weights(whole), ema=averages)

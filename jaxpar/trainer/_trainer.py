@@ -90,7 +90,7 @@ class Trainer:
         quiet: bool = False,
         **options: Any,
     ) -> None:
-        """The arguments are those that the class describes, and the following."""
+        """The class describes the other arguments."""
         require_joined()
         log_to_console()
         step = StepOptions.of(options)
@@ -105,7 +105,7 @@ class Trainer:
         self._unreadable: dict[int, str] = {}
 
         placement, folder = step.placement(devices), None if out is None else Location.of(out)
-        model, origin = built(model, placement) if is_builder(model) else (model, None)
+        model, origin = built(model, placement, step.fsdp_axes) if is_builder(model) else (model, None)
         self._description = description = StepDescription.of(model, optimizer, loss, step)
         weights = description.architecture.weights_of(model)
         with step.numbers.scope():

@@ -13,7 +13,7 @@ from jaxpar._activity import doing
 from jaxpar._errors import InputError, check_count
 from jaxpar.data import Collate, Sampler, as_source, schedule_for
 from jaxpar.parallel import lanes_of
-from jaxpar.steps import StepDescription, StepOptions, is_builder, takes_step_options
+from jaxpar.steps import StepDescription, StepOptions, called, is_builder, takes_step_options
 from jaxpar.tools.check._child import examine_in_child
 from jaxpar.tools.check._examine import examine
 from jaxpar.tools.check._loads import compare_loads, load
@@ -52,7 +52,7 @@ def check(
     check_count("devices", devices, 2, optional=True)
     lanes_of(chosen.exact, devices or 1)
     no_optimizer = dict.fromkeys(loss, optax.identity()) if isinstance(loss, Mapping) else optax.identity()
-    model = model() if is_builder(model) else model
+    model = called(model) if is_builder(model) else model
     description = StepDescription.of(model, optimizer or no_optimizer, loss, chosen)
     source = as_source(data)
     schedule = schedule_for(source, chosen.batch_size, chosen.seed, shuffle=True, sampler=sampler)
