@@ -26,9 +26,8 @@ def test_jaxpar_the_hand_written_loop_and_pytorch_reach_one_loss(precision, tole
     assert training_torch.epochs(training_torch.Job.of(work), "cpu")(False) == pytest.approx(ours, rel=tolerance)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.external
 def test_the_ddp_peer_reaches_the_loss_of_one_process():
-    pytest.importorskip("torch")
     from benchmarks.peers import training_ddp, training_torch
 
     job = training_torch.Job.of(small_mlp())

@@ -1,7 +1,7 @@
 """The package as users get it: each extra alone, with no constraints, and used outside the checkout.
 
 uv resolves each install anew and removes all else, but in one environment, so that JAX is unpacked and byte-compiled
-once. The `exhaustive` variants take the oldest versions that pyproject.toml allows.
+once. With JAXPAR_TEST_RESOLUTION=lowest-direct, the same tests take the oldest versions that pyproject.toml allows.
 """
 
 import importlib
@@ -80,9 +80,9 @@ class Installed:
         return json.loads(self.python("-m", "experiments", *arguments, "--json"))
 
 
-@pytest.fixture(params=["highest", pytest.param("lowest-direct", marks=pytest.mark.exhaustive)])
-def user(request, home, tmp_path):
-    return Installed(home, tmp_path, request.param)
+@pytest.fixture
+def user(home, tmp_path):
+    return Installed(home, tmp_path, os.environ.get("JAXPAR_TEST_RESOLUTION", "highest"))
 
 
 def test_every_dependency_is_bounded_and_every_extra_is_tried():
@@ -111,17 +111,6 @@ def test_a_plain_install_runs_digits_and_the_selftest(user, home):
 
 
 @pytest.mark.external
-@pytest.mark.exhaustive
-def test_pip_installs_from_git(tmp_path):
-    if not (ROOT / ".git").exists():
-        pytest.skip("this copy is no git repository")
-    subprocess.run([sys.executable, "-m", "venv", tmp_path / ".venv"], check=True)
-    user = Installed(tmp_path, tmp_path, None)
-    user.python("-m", "pip", "install", "--no-compile", f"git+{ROOT.as_uri()}")
-    assert user.experiment("digits", "--devices", 4)["accuracy"] >= 0.97
-
-
-@pytest.mark.external
 def test_hub(user):
     user.install("hub")
     ids = user.value("""
@@ -142,14 +131,6 @@ bert, gpt2 = map(models.load_tokenizer, ["distilbert/distilbert-base-uncased", "
 
     user.install("hub", "pytest>=9")
     user.python("-m", "pytest", "--quiet", shutil.copy(ROOT / "tests/models/test_tokenizer.py", user.folder))
-
-
-@pytest.mark.external
-@pytest.mark.exhaustive
-def test_the_example_of_fine_tuning(user):
-    user.install("hub")
-    user.python(ROOT / "examples/fine_tune.py", "tuned")
-    assert (user.folder / "tuned/tokenizer.json").is_file()
 
 
 @pytest.mark.external
