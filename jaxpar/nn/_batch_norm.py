@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from flax import errors, nnx
 
 from jaxpar._errors import InputError
-from jaxpar._internals import private_names_of
+from jaxpar._internals import overwrite_variable
 from jaxpar.nn._moments import MOST_ROWS, moments_of_rows, with_gradient_of
 from jaxpar.parallel import Axis, Holds, RowAxis, Rows, current_rows, ratio, spread, sum_type
 
@@ -43,8 +43,7 @@ class BatchNorm(nnx.BatchNorm):
                 if (rows := current_rows()) is None or not (self.axis_name or rows.sites.is_survey):
                     raise
                 # NNX allows no write inside a plain `jax.vmap`, but a sum over its axis isn't mapped any more.
-                with private_names_of("flax"):
-                    object.__setattr__(variable, "_raw_value", value)
+                overwrite_variable(variable, value)
 
 
 class Variance(enum.Enum):
