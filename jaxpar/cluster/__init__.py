@@ -18,7 +18,7 @@ from jaxpar.cluster._join import init, require_joined
 from jaxpar.cluster._launch import Launch, launch
 from jaxpar.cluster._logs import log_to_console, log_to_file
 from jaxpar.cluster._signals import Preempted, StopSignals, leave_after
-from jaxpar.storage import build_once, fetch
+from jaxpar.storage import build_once, fetch, writing
 
 __all__ = [
     "abort",
@@ -32,4 +32,5 @@ __all__ = [
     "rank",
     "slow_work",
     "world_size",
+    "writing",
 ]

@@ -14,7 +14,7 @@ from typing import Any
 from jaxpar._activity import doing
 from jaxpar._errors import InputError
 from jaxpar.storage._location import Location, OnDisk
-from jaxpar.storage._processes import has_ended, this_machine
+from jaxpar.storage._writing import has_ended, this_machine
 
 Confirm = Callable[[], None]
 """Raises if another run has taken the folder over."""

@@ -8,7 +8,6 @@ import os
 import re
 import shutil
 import tempfile
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,10 +17,9 @@ from typing import Any, BinaryIO, TypeVar
 
 import tensorstore
 
-from jaxpar._errors import InputError
+from jaxpar._errors import InputError, shorten
 from jaxpar.storage._bucket import SCHEMES, Bucket, bucket_named
-from jaxpar.storage._processes import has_ended, this_machine
-from jaxpar.storage._writing import PathLike, parse_versioned, write_atomically
+from jaxpar.storage._writing import PathLike, crc32, parse_versioned, replacing, scratch_folder
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -74,8 +72,16 @@ class Location(ABC):
     def open(self) -> BinaryIO: ...
 
     @abstractmethod
-    def write(self, content: str | bytes) -> None:
+    def write(self, content: str | bytes, confirm: Callable[[], None] | None = None) -> None:
         """A kill or a full disk leaves either the old content or the new."""
+
+    @abstractmethod
+    def replacing(self) -> contextlib.AbstractContextManager[Path]:
+        """Gives a local path to write a large file to, which replaces this file in one step afterwards."""
+
+    @property
+    def is_remote(self) -> bool:
+        return not isinstance(self, OnDisk)
 
     @abstractmethod
     def create(self, content: bytes) -> None:
@@ -120,13 +126,6 @@ class Location(ABC):
             return crc32(file)
 
 
-def crc32(file: BinaryIO) -> int:
-    checksum = 0
-    while block := file.read(1 << 20):
-        checksum = zlib.crc32(block, checksum)
-    return checksum
-
-
 @dataclass(frozen=True)
 class OnDisk(Location):
     path: Path
@@ -156,9 +155,14 @@ class OnDisk(Location):
     def open(self) -> BinaryIO:
         return self.path.open("rb")
 
-    def write(self, content: str | bytes) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(self.path, content)
+    def write(self, content: str | bytes, confirm: Callable[[], None] | None = None) -> None:
+        with replacing(self.path) as draft:
+            draft.write_bytes(content.encode() if isinstance(content, str) else content)
+            if confirm:
+                confirm()
+
+    def replacing(self) -> contextlib.AbstractContextManager[Path]:
+        return replacing(self.path)
 
     def create(self, content: bytes) -> None:
         self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -227,8 +231,18 @@ class InBucket(Location):
     def open(self) -> BinaryIO:
         return io.BytesIO(self.bucket.read(self.key))
 
-    def write(self, content: str | bytes) -> None:
-        self.bucket.write(self.key, content.encode() if isinstance(content, str) else content)
+    def write(self, content: str | bytes, confirm: Callable[[], None] | None = None) -> None:
+        content = content.encode() if isinstance(content, str) else content
+        if confirm:
+            self.bucket.write_confirmed(self.key, content, confirm)
+        else:
+            self.bucket.write(self.key, content)
+
+    @contextlib.contextmanager
+    def replacing(self) -> Iterator[Path]:
+        with scratch_folder() as scratch:
+            yield scratch / self.name
+            self.write((scratch / self.name).read_bytes())
 
     def create(self, content: bytes) -> None:
         self.bucket.create(self.key, content)
@@ -250,6 +264,26 @@ class InBucket(Location):
         return self.bucket.patiently(request)
 
 
+@contextlib.contextmanager
+def writing(folder: PathLike | Location, *, replace: bool = False) -> Iterator[Path]:
+    """Gives an empty local folder. What the block puts there is in `folder`, on a disk or in a bucket, afterwards.
+
+    If the block raises, nothing is stored. Each process that calls this stores its own files.
+
+    Args:
+        replace: Whether `folder` may hold files already. Those with the names of new ones are replaced, and the
+            others stay. By default such a folder is refused before the block runs.
+    """
+    target = Location.of(folder)
+    if not replace and (held := [name for name in target.names() if not name.startswith(".")]):
+        raise InputError(f"{target} already holds {shorten(held)}. Delete what is there, or choose another folder.")
+    with scratch_folder() as scratch:
+        yield scratch
+        for name in OnDisk(scratch).files():
+            with (target / name).replacing() as draft:
+                shutil.move(scratch / name, draft)
+
+
 def _for_tensorstore(path: Path) -> Path:
     """It takes a backslash for a slash, and refuses its own locks' ending and what isn't UTF-8. A link hides those."""
     for folder in (path, *path.parents):
@@ -264,13 +298,3 @@ def _link_to(folder: Path) -> Path:
     link.symlink_to(folder)
     atexit.register(shutil.rmtree, link.parent, ignore_errors=True)
     return link
-
-
-@contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
-    """A temporary folder. Those of killed processes are deleted first, since each may hold a checkpoint's arrays."""
-    for left in Path(tempfile.gettempdir()).glob(f"jaxpar-upload-{this_machine()}-*-*"):
-        if has_ended(int(left.name.split("-")[3])):
-            shutil.rmtree(left, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=f"jaxpar-upload-{this_machine()}-{os.getpid()}-") as name:
-        yield Path(name)
