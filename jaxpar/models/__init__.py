@@ -1,13 +1,14 @@
 """ResNet, BERT, DistilBERT and GPT-2 as NNX modules, with PyTorch's weights in and out. None of it needs PyTorch."""
 
 from jaxpar.models._bert import Bert, BertConfig
-from jaxpar.models._blocks import Block, BlockConfig
+from jaxpar.models._blocks import Block, BlockConfig, fused_attention, has_fused_kernel, plain_attention
 from jaxpar.models._folders import load, save
 from jaxpar.models._gpt2 import Gpt2, Gpt2Config, Prefix
-from jaxpar.models._reading import read_weights
+from jaxpar.models._pickles import read_pickle
 from jaxpar.models._resnet import ConvNorm, ResNet, ResNetClassifier
 from jaxpar.models._state_dicts import from_torch, to_torch
 from jaxpar.models._tokenizer import load_tokenizer
+from jaxpar.models._weights import read_weights, write_weights
 
 __all__ = [
     "Bert",
@@ -21,7 +22,9 @@ __all__ = [
     "from_torch",
     "load",
     "load_tokenizer",
+    "read_pickle",
     "read_weights",
     "save",
     "to_torch",
+    "write_weights",
 ]

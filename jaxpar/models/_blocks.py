@@ -135,10 +135,10 @@ class Block(nnx.Module):
         """
         # The kernel's own dropout would draw other masks on other topologies.
         drops = self.attention_dropout.rate > 0 and not self.attention_dropout.deterministic
-        if not drops and _fits_fused_kernel(queries, keys, values) and _has_fused_kernel():
-            fused, plain = (functools.partial(way, causal=causal) for way in (_fused_attention, _plain_attention))
+        if not drops and _fits_fused_kernel(queries, keys, values) and has_fused_kernel():
+            fused, plain = (functools.partial(way, causal=causal) for way in (fused_attention, plain_attention))
             return jax.lax.platform_dependent(queries, keys, values, mask, cuda=fused, default=plain)
-        return _plain_attention(queries, keys, values, mask, causal, self.attention_dropout)
+        return plain_attention(queries, keys, values, mask, causal, self.attention_dropout)
 
     def finish(self, x: jax.Array, attended: jax.Array) -> jax.Array:
         """The rest of the block, from its input `x` at the queries' positions and what `attend` gave for them."""
@@ -153,7 +153,7 @@ class Block(nnx.Module):
         return self.dropout(self.contract(ACTIVATIONS[self.config.activation](self.expand(x))))
 
 
-def _plain_attention(
+def plain_attention(
     queries: jax.Array,
     keys: jax.Array,
     values: jax.Array,
@@ -172,7 +172,7 @@ def _plain_attention(
     return jnp.einsum("...qk,...kd->...qd", drop(weights), values)
 
 
-def _has_fused_kernel() -> bool:
+def has_fused_kernel() -> bool:
     """cuDNN's flash attention, which never stores the scores, needs an NVIDIA GPU from the A100 on."""
     device = jax.local_devices()[0]
     is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version
@@ -191,10 +191,10 @@ def _fits_fused_kernel(queries: jax.Array, keys: jax.Array, values: jax.Array) -
     )
 
 
-def _fused_attention(
+def fused_attention(
     queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array | None, causal: bool
 ) -> jax.Array:
-    ways = (functools.partial(way, causal=causal) for way in (_cudnn_attention, _plain_attention))
+    ways = (functools.partial(way, causal=causal) for way in (_cudnn_attention, plain_attention))
     return unless_mapped(*ways)(queries, keys, values, mask)
 
 
@@ -206,3 +206,6 @@ def _cudnn_attention(
     queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
     attended = jax.nn.dot_product_attention(queries, keys, values, mask=mask, is_causal=causal, implementation="cudnn")
     return attended.swapaxes(1, 2)
+
+
+_has_fused_kernel, _fused_attention, _plain_attention = (lambda: has_fused_kernel()), fused_attention, plain_attention

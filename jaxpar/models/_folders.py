@@ -1,28 +1,24 @@
 """`load` and `save`: a model from, and to, the folders of timm and transformers."""
 
 import json
-import uuid
 from collections.abc import Callable, Mapping
-from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import safetensors.numpy
 from flax import nnx
 
 from jaxpar._errors import InputError, check_choice
 from jaxpar.models._bert import Bert
 from jaxpar.models._gpt2 import Gpt2
 from jaxpar.models._heads import Classes
-from jaxpar.models._reading import weights_of
 from jaxpar.models._resnet import ResNetClassifier
 from jaxpar.models._resnet_files import load_resnet, resnet_files
 from jaxpar.models._source import Origin, Source
 from jaxpar.models._state_dicts import to_torch
 from jaxpar.models._tokenizer import TOKENIZER_FILES, no_tokenizer, tokenizer_files
 from jaxpar.models._transformer_files import config_json, load_bert, load_gpt2
-from jaxpar.storage import PathLike
+from jaxpar.models._weights import weights_of, write_weights
+from jaxpar.storage import Location, PathLike, writing
 
 _TRANSFORMERS: dict[str, Callable[..., Any]] = {"bert": load_bert, "distilbert": load_bert, "gpt2": load_gpt2}
 # What a stored config says of its own head and files, and so not of the next ones.
@@ -121,27 +117,15 @@ def save(
 
 def _write(folder: PathLike, tensors: dict[str, np.ndarray], files: dict[str, bytes], stale: tuple[str, ...]) -> None:
     """Every file is whole before the first gets its name, so a full disk leaves an earlier model as it was."""
-    if "://" in str(folder):
-        raise InputError(f"{folder} is an address. Save to a local folder, and upload that.")
-    path = Path(folder).expanduser()
-    if path.is_dir() and "format_version" in Source(path).config().values:
+    target = Location.of(folder)
+    if (target / "config.json").exists() and b'"format_version"' in (target / "config.json").read():
         raise InputError(f"{folder} is a jaxpar run, whose config.json would be lost. Save to a folder of its own.")
-    writers: dict[str, Callable[[Path], object]] = {
-        "model.safetensors": partial(safetensors.numpy.save_file, tensors, metadata={"format": "pt"}),
-        **{name: partial(Path.write_bytes, data=content) for name, content in files.items()},
-    }
-    drafts = {name: path / f".{name}.{uuid.uuid4().hex}.partial" for name in writers}  # Hosts may share the folder.
     try:
-        path.mkdir(parents=True, exist_ok=True)
-        for name, write in writers.items():
-            write(drafts[name])
-        drafts["model.safetensors"].chmod(drafts["config.json"].stat().st_mode)  # Safetensors lets only the owner read.
-        for name, draft in drafts.items():
-            draft.replace(path / name)
+        with writing(target, replace=True) as local:
+            write_weights(local / "model.safetensors", tensors, metadata={"format": "pt"})
+            for name, content in files.items():
+                (local / name).write_bytes(content)
         for name in set(stale) - set(files):
-            (path / name).unlink(missing_ok=True)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"Can't write to {folder}: {getattr(error, 'strerror', error)}.") from None
-    finally:
-        for draft in filter(Path.exists, drafts.values()):
-            draft.unlink()
+            (target / name).delete()
+    except OSError as error:
+        raise InputError(f"Can't write to {folder}: {error.strerror}.") from None

@@ -1,6 +1,5 @@
 """The files of a pretrained model, at a local path or by name on the Hugging Face Hub."""
 
-import importlib
 import json
 import logging
 import os
@@ -11,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from jaxpar._errors import InputError
+from jaxpar._errors import InputError, import_extra
 from jaxpar.storage import PathLike
 
 _log = logging.getLogger("jaxpar")
@@ -88,7 +87,7 @@ class Source:
 
     @cached_property
     def _hub(self) -> Any:
-        return require("huggingface_hub", f"{self} is not a local path, and downloading it")
+        return import_extra("huggingface_hub", "hub", f"{self} is not a local path, and downloading it")
 
     @cached_property
     def _offline(self) -> bool:
@@ -144,13 +143,6 @@ def read_json(file: Path) -> dict[str, Any]:
     except ValueError as error:
         raise InputError(f"{file} is not valid JSON: {error}.") from None
     return content if isinstance(content, dict) else {}
-
-
-def require(module: str, purpose: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise InputError(f"{purpose} needs the hub extra ({error}). Run: pip install 'jaxpar[hub]'") from None
 
 
 def _status(error: BaseException | None) -> int | None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxpar._errors import InputError
-from jaxpar.models._source import Source, require
+from jaxpar._errors import InputError, import_extra
+from jaxpar.models._source import Source
 from jaxpar.storage import PathLike
 
 _VOCABULARIES = (("tokenizer.json",), ("vocab.txt",), ("vocab.json", "merges.txt"))
@@ -97,7 +97,7 @@ class _Compiled:
 
 
 def _package() -> Any:
-    return require("tokenizers", "Tokenising text")
+    return import_extra("tokenizers", "hub", "Tokenising text")
 
 
 def vocabulary_files(source: Source) -> list[Path]:

@@ -14,8 +14,7 @@ from typing import IO, Any
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpar._errors import InputError
-from jaxpar.models._torch_pickles import Refused, Storage, Tensor, named_tensors, unpickle
+from jaxpar.models._pickles import Refused, Storage, Tensor, explaining, named_tensors, unpickle
 
 _MAGIC = 0x1950A86A20F9469CFC6C
 _MOST_GROWTH, _ALWAYS_ALLOWED = 20, 1 << 26  # The memory that a file may take: in its own sizes, plus bytes.
@@ -26,19 +25,13 @@ Read = Callable[[str], bytes]
 
 
 def read_torch_file(path: Path) -> dict[str, np.ndarray]:
-    try:
-        with path.open("rb") as file:
-            start = file.read(512)
-            file.seek(0)
-            opened = _zip if start.startswith(b"PK") else _tar if start[257:262] == b"ustar" else _pickles
-            limit = _MOST_GROWTH * path.stat().st_size + _ALWAYS_ALLOWED
-            checkpoint, read = opened(file, limit)
-            return _arrays(named_tensors(checkpoint), read, limit)
-    except Refused as error:
-        raise InputError(f"{path} {error}") from None
-    except Exception as error:  # A damaged pickle or archive can raise nearly anything.
-        cause = str(error)[:200] or type(error).__name__
-        raise InputError(f"{path} is damaged, or holds no PyTorch weights ({cause}). Download it again.") from None
+    with explaining(path, "PyTorch weights"), path.open("rb") as file:
+        start = file.read(512)
+        file.seek(0)
+        opened = _zip if start.startswith(b"PK") else _tar if start[257:262] == b"ustar" else _pickles
+        limit = _MOST_GROWTH * path.stat().st_size + _ALWAYS_ALLOWED
+        checkpoint, read = opened(file, limit)
+        return _arrays(named_tensors(checkpoint), read, limit)
 
 
 def _zip(file: IO[bytes], limit: int) -> tuple[Any, Read]:

@@ -46,4 +46,4 @@ def stand_in(monkeypatch):
 def pretend_present(monkeypatch):
     """Enough to trace a program and to lower it for a GPU."""
     monkeypatch.setattr(fused, "check_cudnn_version", lambda: 92300)
-    monkeypatch.setattr(_blocks, "_has_fused_kernel", lambda: True)
+    monkeypatch.setattr(_blocks, "has_fused_kernel", lambda: True)

@@ -56,7 +56,7 @@ def with_gradients(attend):
 @pytest.mark.parametrize(("mask", "causal"), [*((name, False) for name in MASKS), ("none", True), ("segments", True)])
 def test_both_ways_equal_numpy(mask, causal, kernels):
     arrays = QUERIES, KEYS, VALUES, MASKS[mask]
-    for way in (block().attend, blocks._plain_attention):
+    for way in (block().attend, blocks.plain_attention):
         found = jax.jit(with_gradients(lambda *arrays, way=way: way(*arrays, causal=causal)))(*arrays)
         np.testing.assert_allclose(found, by_numpy(*arrays, causal), atol=0.05)
     assert set(kernels) == {"forward", "backward"}
@@ -158,6 +158,6 @@ def test_which_gpus_have_the_kernel(version, capability, expected, monkeypatch):
     gpu = SimpleNamespace(platform="gpu", client=SimpleNamespace(platform_version=version))
     gpu.compute_capability = capability
     monkeypatch.setattr(jax, "local_devices", lambda: [gpu])
-    assert blocks._has_fused_kernel() == expected
+    assert blocks.has_fused_kernel() == expected
     monkeypatch.setenv("JAXPAR_TUNING", "off")
-    assert not blocks._has_fused_kernel()
+    assert not blocks.has_fused_kernel()

@@ -63,7 +63,6 @@ def test_misuse_is_explained_and_a_run_is_not_written_over(tmp_path):
         "not a Linear": lambda: models.save(model.head, tmp_path / "new"),
         "width of 64": lambda: models.save(model, tmp_path / "new", layout="timm"),
         "Can't write": lambda: models.save(model, tmp_path / "w.safetensors"),
-        "is an address": lambda: models.save(model, "s3://bucket/model"),
         "is a roberta model": lambda: models.load(distilbert(tmp_path / "other", model_type="roberta")),
         "count or a list": lambda: models.load(tmp_path / "bert", classes="cat"),
         "reads at most 24": lambda: bert(np.zeros((1, 25), int)),

@@ -8,13 +8,15 @@ import struct
 import tarfile
 import zipfile
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from safetensors import safe_open
 from safetensors.numpy import save_file
 
 import jaxpar
-from jaxpar.models import read_weights
+from jaxpar.models import read_weights, write_weights
 
 VALUES = np.arange(12, dtype=np.float32)
 
@@ -192,3 +194,22 @@ def test_a_cut_file_is_refused_and_a_changed_byte_raises_nothing_else(torch, tmp
         except jaxpar.InputError:
             continue
         assert not as_zip or all(np.array_equal(found[name], expected[name]) for name in expected)  # It has checksums.
+
+
+def test_written_weights_keep_their_types_and_may_be_streamed(tmp_path):
+    tensors = {"odd": np.ones(3, bool), "half": jnp.arange(3, dtype=jnp.bfloat16), "none": np.zeros((0, 2))}
+    tensors |= {"turned": VALUES.reshape(3, 4).T, "count": np.array(7), "swapped": VALUES.astype(">f4")}
+    shapes = {name: jax.ShapeDtypeStruct(x.shape, x.dtype.name) for name, x in tensors.items()}
+
+    write_weights(tmp_path / "a", tensors, metadata={"note": "é"})
+    write_weights(tmp_path / "b", shapes, metadata={"note": "é"}, values=reversed(tensors.items()))
+
+    assert (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()
+    with safe_open(tmp_path / "a", "numpy") as file:
+        assert file.metadata() == {"note": "é"}
+        for name, x in tensors.items():
+            assert (file.get_tensor(name).dtype.name, file.get_tensor(name).tolist()) == (x.dtype.name, x.tolist())
+    for message, values in {"lack none": [], "doesn't describe": [("count", VALUES)]}.items():
+        with pytest.raises(jaxpar.InputError, match=message):
+            write_weights(tmp_path / "a", shapes, values=values)
+    assert len(list(tmp_path.iterdir())) == 2 and (tmp_path / "a").read_bytes() == (tmp_path / "b").read_bytes()

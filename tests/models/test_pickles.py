@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jaxpar
-from experiments.shared.pickles import read_pickle
+from jaxpar.models import read_pickle
 
 
 @pytest.mark.parametrize("protocol", range(6))
