@@ -10,8 +10,9 @@ from jaxpar._errors import InputError, check_count
 from jaxpar._trees import fingerprint, named_leaves
 from jaxpar.cluster import agree
 from jaxpar.data._loader import Loaded, Loader
-from jaxpar.data._samplers import Plan, Schedule
+from jaxpar.data._samplers import Pick, Schedule
 from jaxpar.data._schedules import digest
+from jaxpar.data._sources import as_source
 
 
 @dataclass(frozen=True)
@@ -89,24 +90,31 @@ class Feed:
             ends.append(self._step + (self._limit.epochs - self.epoch) * self._epoch_steps - self._number)
         return min(ends, default=None)
 
-    def row_counts(self, first: Plan) -> set[int]:
+    def row_counts(self, first: Pick) -> set[int]:
         """Those of the steps in the epoch of the first one given, if the run gets to that epoch's end."""
         end = self._step - first.number - 1 + (first.epoch_steps or 0)
         return self._schedule.row_counts(first.epoch) if end <= (self._limit.steps or end) else set()
 
     def batches(self) -> Generator[Loaded, None, None]:
-        plans = self._schedule.plans(self.epoch, self._number, until_epoch=self._limit.epochs)
-        loading = self._loader.batches(itertools.islice(plans, self._limit.steps and self._limit.steps - self._step))
+        picks = self._schedule.picks(self.epoch, self._number, until_epoch=self._limit.epochs)
+        loading = self._loader.batches(itertools.islice(picks, self._limit.steps and self._limit.steps - self._step))
         try:
             for count, loaded in enumerate(loading):
-                plan = loaded.plan
+                pick = loaded.pick
                 if not count:
-                    agree_on_examples(plan)
-                self._step, self._epoch_steps = self._step + 1, plan.epoch_steps or self._epoch_steps
-                (self.epoch, self._number), self._resume = plan.following, plan.resume
+                    agree_on_examples(pick)
+                self._step, self._epoch_steps = self._step + 1, pick.epoch_steps or self._epoch_steps
+                (self.epoch, self._number), self._resume = pick.following, pick.resume
                 yield loaded
         finally:
             loading.close()
+
+
+def training_source(
+    data: Any, *, sampler: Any = None, workers: Any = 0, stored_files: Mapping[str, str] | None = None
+) -> Any:
+    """Returns the source that a run reads for `data`."""
+    return as_source(data)
 
 
 def agree_on_batch(indices: Any, data: Any) -> None:
@@ -117,8 +125,8 @@ def agree_on_batch(indices: Any, data: Any) -> None:
         )
 
 
-def agree_on_examples(plan: Plan) -> None:
-    if plan.examples is not None:
+def agree_on_examples(pick: Pick) -> None:
+    if pick.examples is not None:
         agree(
-            {"iterable's first examples (it must not split itself by rank)": digest(list(map(digest, plan.examples)))}
+            {"iterable's first examples (it must not split itself by rank)": digest(list(map(digest, pick.examples)))}
         )

@@ -1,4 +1,4 @@
-"""From plans to this host's slots of each padded batch. A host reads only the rows that placement gives it."""
+"""From picks to this host's slots of each padded batch. A host reads only the rows that placement gives it."""
 
 import contextlib
 import itertools
@@ -16,7 +16,7 @@ from jaxpar._trees import PyTree
 from jaxpar.data import _collate
 from jaxpar.data._native import SourceError, Unsized, native
 from jaxpar.data._processes import Processes
-from jaxpar.data._samplers import Plan
+from jaxpar.data._samplers import Pick
 from jaxpar.data._sources import Arrays, Stream, name_of_example, read, why_unreadable
 from jaxpar.data._values import Change, narrowed
 from jaxpar.data._workers import let_reads_end, ordered_map
@@ -30,26 +30,30 @@ _SHARED_HANDLE = " ({} threads read at once. If the data shares a file handle or
 
 @dataclass(frozen=True)
 class Loaded:
-    """A batch of NumPy arrays, and its plan.
+    """A batch of NumPy arrays, and its pick.
 
     Attributes:
         unreadable: Why each of this host's unreadable examples, by index, was masked.
         changes: The fields whose values didn't fit the devices' types.
     """
 
-    plan: Plan
+    pick: Pick
     batch: Batch
     unreadable: dict[int, str]
     changes: Sequence[Change] = ()
 
     @property
+    def plan(self) -> Pick:  # OLD NAME
+        return self.pick
+
+    @property
     def epoch(self) -> int:
         """Counted from 1, as in the logs."""
-        return self.plan.epoch + 1
+        return self.pick.epoch + 1
 
     @property
     def ends_epoch(self) -> bool:
-        return self.plan.ends_epoch
+        return self.pick.ends_epoch
 
 
 def map_on(workers: Workers, fn: Callable[[Any], Any], items: Iterable[Any]) -> Generator[Any, None, None]:
@@ -99,9 +103,9 @@ class Loader:
         self.pause()
         return name_of_example(self._reader.source, index)
 
-    def batches(self, plans: Iterable[Plan]) -> Generator[Loaded, None, None]:
+    def batches(self, picks: Iterable[Pick]) -> Generator[Loaded, None, None]:
         self.pause()
-        loading = self._read(plans) if self._arrays is None else map_on(self._workers, self._cut, enumerate(plans))
+        loading = self._read(picks) if self._arrays is None else map_on(self._workers, self._cut, enumerate(picks))
         with contextlib.closing(loading):
             for count in itertools.count():
                 with doing("loading a batch", limited=True, slow=not count):  # The first may open or fetch the files.
@@ -110,49 +114,49 @@ class Loader:
                     return
                 yield loaded
 
-    def _slots(self, plan: Plan) -> tuple[Layout, np.ndarray, np.ndarray]:
-        return self._placement.host_slots(len(plan.indices), plan.padded_rows)
+    def _slots(self, pick: Pick) -> tuple[Layout, np.ndarray, np.ndarray]:
+        return self._placement.host_slots(len(pick.indices), pick.padded_rows)
 
-    def _cut(self, numbered: tuple[int, Plan]) -> Loaded:
+    def _cut(self, numbered: tuple[int, Pick]) -> Loaded:
         assert self._arrays is not None
-        count, plan = numbered
-        layout, rows, valid = self._slots(plan)
-        data = self._arrays.rows(plan.indices[rows])
+        count, pick = numbered
+        layout, rows, valid = self._slots(pick)
+        data = self._arrays.rows(pick.indices[rows])
         if self._workers:  # The array may be a memory map, which the workers are there to read.
             data = jax.tree.map(np.asarray, data)
         data, changes = (data, []) if self._arrays.fits else narrowed(data, wide=self._wide, is_first=not count)
-        return Loaded(plan, Batch(data, mark(plan.positions[rows], valid), layout), {}, changes)
+        return Loaded(pick, Batch(data, mark(pick.positions[rows], valid), layout), {}, changes)
 
-    def _read(self, plans: Iterable[Plan]) -> Generator[Loaded, None, None]:
-        begun: deque[Plan] = deque()
+    def _read(self, picks: Iterable[Pick]) -> Generator[Loaded, None, None]:
+        begun: deque[Pick] = deque()
         faults: list[Exception] = []
 
         def tasks() -> Iterator[Task]:
             try:
-                for count, plan in enumerate(plans):
-                    begun.append(plan)
+                for count, pick in enumerate(picks):
+                    begun.append(pick)
                     # A collate function picks its shape from all the rows, so with one, every host reads them all.
-                    rows = np.arange(len(plan.indices)) if self._collate else np.unique(self._slots(plan)[1])
+                    rows = np.arange(len(pick.indices)) if self._collate else np.unique(self._slots(pick)[1])
                     for part in np.array_split(rows, self._parts):
-                        yield Task(plan, part.tolist(), is_first=not count)
-            except Exception as error:  # Plans are made early, and the steps before this one are still good.
+                        yield Task(pick, part.tolist(), is_first=not count)
+            except Exception as error:  # Picks are made early, and the steps before this one are still good.
                 faults.append(error)
 
         first: tuple[dict[str, tuple[int, ...]], str] | None = None
         with contextlib.closing(map_on(self._workers, self._reader, tasks())) as reading:
             while parts := [part for part in itertools.islice(reading, self._parts) if part]:
-                plan = begun.popleft()
+                pick = begun.popleft()
                 for part in parts:
                     shapes = _collate.shapes_of(part.data, skip_axes=1)
-                    where = f"the batch of example {plan.indices[part.rows[0]]}"
+                    where = f"the batch of example {pick.indices[part.rows[0]]}"
                     first = first if first and (self._one_shape or part is not parts[0]) else (shapes, where)
                     _collate.check_alike(shapes, where, *first)
-                yield self._padded(plan, parts)
+                yield self._padded(pick, parts)
         if faults:
             raise faults[0]
 
-    def _padded(self, plan: Plan, parts: list["Part"]) -> Loaded:
-        layout, rows, valid = self._slots(plan)
+    def _padded(self, pick: Pick, parts: list["Part"]) -> Loaded:
+        layout, rows, valid = self._slots(pick)
         failures = {row: reason for part in parts for row, reason in part.failures.items()}
         read_rows, data = np.concatenate([part.rows for part in parts]), parts[0].data
         if len(parts) > 1:
@@ -161,25 +165,32 @@ class Loader:
         places = np.minimum(np.searchsorted(read_rows, rows), len(read_rows) - 1)
         if not np.array_equal(places, np.arange(len(read_rows))):
             data = jax.tree.map(lambda column: column[places], data)
-        marks = mark(plan.positions[read_rows[places]], valid & ~np.isin(rows, list(failures)) if failures else valid)
-        unreadable = {int(plan.indices[row]): why for row, why in failures.items()}
-        return Loaded(plan, Batch(data, marks, layout), unreadable, [each for part in parts for each in part.changes])
+        marks = mark(pick.positions[read_rows[places]], valid & ~np.isin(rows, list(failures)) if failures else valid)
+        unreadable = {int(pick.indices[row]): why for row, why in failures.items()}
+        return Loaded(pick, Batch(data, marks, layout), unreadable, [each for part in parts for each in part.changes])
 
 
-def source_of(plan: Plan, source: Any) -> Any:
-    """What a plan's indices point into. That of an iterable brings its examples along."""
-    if plan.examples is None:
+def source_of(pick: Pick, source: Any) -> Any:
+    """What a pick's indices point into. That of an iterable brings its examples along."""
+    if pick.examples is None:
         return source
-    return source.holding(dict(zip(plan.indices.tolist(), plan.examples, strict=True)))
+    return source.holding(dict(zip(pick.indices.tolist(), pick.examples, strict=True)))
+
+
+def load_examples(source: Any, pick: Pick, seed: int, collate: Collate | None) -> PyTree:
+    """Reads and joins all the examples of one step as a loader would, but with no padding, skipping or narrowing."""
+    part = Reader(source, seed, collate, 0, True, "")(Task(pick, list(range(len(pick.indices))), is_first=False))
+    assert part is not None
+    return part.data
 
 
 class Task(NamedTuple):
-    plan: Plan
+    pick: Pick
     rows: list[int]
     is_first: bool
 
     def __str__(self) -> str:
-        return f"the examples {shorten(self.plan.indices[self.rows])}"
+        return f"the examples {shorten(self.pick.indices[self.rows])}"
 
 
 class Part(NamedTuple):
@@ -205,13 +216,13 @@ class Reader:
     def __call__(self, task: Task) -> Part | None:
         if not task.rows:
             return None
-        plan, source = task.plan, source_of(task.plan, self.source)
-        indices, positions = plan.indices.tolist(), plan.positions.tolist()
-        native(source).fetch(plan.indices[task.rows])
+        pick, source = task.pick, source_of(task.pick, self.source)
+        indices, positions = pick.indices.tolist(), pick.positions.tolist()
+        native(source).fetch(pick.indices[task.rows])
         examples, failures = {}, {}
         for row in task.rows:
             try:
-                examples[row] = read(source, indices[row], (self.seed, plan.epoch, positions[row]))
+                examples[row] = read(source, indices[row], (self.seed, pick.epoch, positions[row]))
             except SourceError:
                 raise
             except Exception as error:
@@ -222,19 +233,19 @@ class Reader:
                         "Trainer(tolerance=jaxpar.Tolerance(unreadable_examples=N))."
                     ) from error
         if not examples:
-            examples = {task.rows[0]: self._stand_in(source, plan, failures)}
+            examples = {task.rows[0]: self._stand_in(source, pick, failures)}
         if self.collate:
             data = _collate.checked(self.collate(list(examples.values())), len(examples))
         else:
             data = _collate.stack(list(examples.values()), [indices[row] for row in examples])
         return Part(list(examples), *narrowed(data, wide=self.wide, is_first=task.is_first), failures)
 
-    def _stand_in(self, source: Any, plan: Plan, failures: dict[int, str]) -> Any:
+    def _stand_in(self, source: Any, pick: Pick, failures: dict[int, str]) -> Any:
         """Any readable example, to fill the slots when none of their own can be read."""
-        unreadable = {int(plan.indices[row]) for row in failures}
+        unreadable = {int(pick.indices[row]) for row in failures}
         spare = range(self.skip_limit + 1 if isinstance(source, Unsized) else min(len(source), self.skip_limit + 1))
-        for index in itertools.chain(plan.indices.tolist(), spare):
+        for index in itertools.chain(pick.indices.tolist(), spare):
             if index not in unreadable:
                 with contextlib.suppress(Exception):
-                    return read(source, index, (self.seed, plan.epoch, 0))
+                    return read(source, index, (self.seed, pick.epoch, 0))
         raise InputError(f"No readable example was found within the skip limit. {next(iter(failures.values()))}")

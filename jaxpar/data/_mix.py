@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from jaxpar._errors import InputError
-from jaxpar.data._lanes import USUAL_LANES, LaneOrder, hashed, scattered, sides
 from jaxpar.data._native import MapInOrder, Unsized, native
 from jaxpar.data._sources import as_source, read
+from jaxpar.data._strands import USUAL_STRANDS, StrandOrder, hashed, scattered, sides
 
 _BITS = 38  # Of a share. What is left of 63 bounds the draws that are computed at once.
 _AHEAD = 1 << 13
@@ -90,7 +90,7 @@ class Mixture(Unsized):
         }
 
     def steps(self, batch_size: int, seed: int | None, first: int) -> Iterator[np.ndarray]:
-        """The examples of each step from `first` on, sorted by lane. With no seed, each source is read in order."""
+        """The examples of each step from `first` on, sorted by strand. With no seed, each source is read in order."""
         orders = [_Repeating(source, seed, number) for number, source in enumerate(self.sources)]
         count = max(_AHEAD // batch_size, 1) * batch_size
         while True:
@@ -98,8 +98,8 @@ class Mixture(Unsized):
             for number, (places, draws) in enumerate(self._deal(first * batch_size, count)):
                 indices[places], side[places] = orders[number].at(draws)
                 indices[places] += self.starts[number]
-            by_lane = np.argsort(side.reshape(-1, batch_size), kind="stable")
-            yield from np.take_along_axis(indices.reshape(-1, batch_size), by_lane, 1)
+            by_strand = np.argsort(side.reshape(-1, batch_size), kind="stable")
+            yield from np.take_along_axis(indices.reshape(-1, batch_size), by_strand, 1)
             first += count // batch_size
 
     def _deal(self, start: int, count: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -122,18 +122,18 @@ class _Repeating:
     def __init__(self, source: Any, seed: int | None, number: int) -> None:
         self._length, blocks = len(source), native(source).blocks()
         self._seed = None if seed is None else int(hashed(seed, number)[0])
-        self._lanes = blocks.lanes if blocks else USUAL_LANES
+        self._strands = blocks.strands if blocks else USUAL_STRANDS
         self._order = None
         if blocks and seed is not None:
-            self._order = functools.lru_cache(1)(functools.partial(LaneOrder, blocks, self._seed))
+            self._order = functools.lru_cache(1)(functools.partial(StrandOrder, blocks, self._seed))
 
     def at(self, draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The example of each draw, and its side of the batch."""
         epochs, places = np.divmod(draws, self._length)
         indices = places.copy()
-        if self._order and self._length > self._lanes:
+        if self._order and self._length > self._strands:
             for epoch in np.unique(epochs).tolist():
                 indices[epochs == epoch] = self._order(epoch).at(places[epochs == epoch])
         elif self._seed is not None:
             indices = scattered(places, np.array([self._length]), hashed(self._seed, epochs))
-        return indices, sides(places if self._length > self._lanes else draws, self._lanes)
+        return indices, sides(places if self._length > self._strands else draws, self._strands)

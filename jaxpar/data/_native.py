@@ -11,7 +11,7 @@ import numpy as np
 from jaxpar import cluster
 from jaxpar._activity import doing
 from jaxpar._errors import InputError
-from jaxpar.data._lanes import Blocks
+from jaxpar.data._strands import Blocks
 from jaxpar.storage import build_once, cache_folder
 
 MapInOrder = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
@@ -33,7 +33,7 @@ class Native:
         """Says which examples are read next."""
 
     def make_room(self, examples: int) -> None:
-        """Asks that this many more examples of each lane stay cached."""
+        """Asks that this many more examples of each strand stay cached."""
 
     def files(self) -> dict[str, str]:
         """Digests of the files behind the examples, and of what decides their order, by name."""

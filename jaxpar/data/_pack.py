@@ -21,11 +21,11 @@ import numpy as np
 from jaxpar import cluster
 from jaxpar._errors import InputError, check_count
 from jaxpar.data._cursor import Cursor
-from jaxpar.data._lanes import USUAL_LANES, Blocks
 from jaxpar.data._lru import Lru
 from jaxpar.data._mix import Mixture
 from jaxpar.data._native import MapInOrder, Native, SourceError, native, survey, surveyed_once
 from jaxpar.data._sources import Mapped, Stream, as_source, draws_randomly, read, where_is
+from jaxpar.data._strands import USUAL_STRANDS, Blocks
 
 _log = logging.getLogger("jaxpar")
 
@@ -33,7 +33,7 @@ _VERSION = 1
 _UNREADABLE = -1
 _PART = 2048  # Documents that a worker measures at a time, unless a block has more.
 _SAMPLES = 16
-_LANE_TOKENS = 1 << 20  # Shuffled together, for a source that has no windows of its own.
+_STRAND_TOKENS = 1 << 20  # Shuffled together, for a source that has no windows of its own.
 
 Piece = tuple[int, int, int]
 """A document, and a range of its tokens."""
@@ -68,7 +68,7 @@ class _Packer:
     def __init__(self, length: int, fields: tuple[str, ...]) -> None:
         self.length, self.fields = length, fields
         # A window leaves half a row empty on average, and is held in memory.
-        self.window_tokens = length * min(max(_LANE_TOKENS // length, 64), 256)
+        self.window_tokens = length * min(max(_STRAND_TOKENS // length, 64), 256)
 
     def arrays(self, document: Any) -> list[np.ndarray]:
         if not isinstance(document, Mapping):
@@ -129,7 +129,7 @@ class Packed(Native):
         self._source, self._packer = source, packer
         self._measured: _Table | None = None
         self._windows: Lru[list[list[Piece]]] = Lru(1 << 20)
-        self._long: Lru[list[np.ndarray]] = Lru(2 * USUAL_LANES * _LANE_TOKENS)
+        self._long: Lru[list[np.ndarray]] = Lru(2 * USUAL_STRANDS * _STRAND_TOKENS)
 
     def prepare(self, map_in_order: MapInOrder) -> None:
         native(self._source).prepare(map_in_order)
@@ -175,7 +175,7 @@ class Packed(Native):
         else:
             table = _Table(_Table.arrays(self._packer, edges, run(together)))
         if blocks and count:
-            # A lane now reads whole groups of blocks.
+            # A strand now reads whole groups of blocks.
             native(self._source).make_room(2 * int(np.diff(table.documents[table.groups]).max()))
         self._measured = table
         return table
@@ -245,8 +245,8 @@ class Packed(Native):
     def blocks(self) -> Blocks:
         table, inner = self._table, native(self._source).blocks()
         if inner is None:
-            return Blocks(table.rows, USUAL_LANES, max(_LANE_TOKENS // self._packer.length, 1))
-        return Blocks(table.rows[table.groups], inner.lanes, max(inner.window * len(self) // len(table.lengths), 1))
+            return Blocks(table.rows, USUAL_STRANDS, max(_STRAND_TOKENS // self._packer.length, 1))
+        return Blocks(table.rows[table.groups], inner.strands, max(inner.window * len(self) // len(table.lengths), 1))
 
     def fetch(self, indices: np.ndarray) -> None:
         if native(self._source).blocks():

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from jaxpar._errors import InputError, shorten
-from jaxpar.data._lanes import Blocks, LaneOrder
 from jaxpar.data._shuffle import Permutation
+from jaxpar.data._strands import Blocks, StrandOrder
 
 Sampler = Callable[[int, int], Iterable[Any]]
 """`sampler(seed, epoch)` gives one array of example indices per step.
@@ -21,7 +21,7 @@ Steps are padded to `batch_size` rows, unless the sampler has a method `padded_r
 
 
 @dataclass(frozen=True)
-class Plan:
+class Pick:
     """One step's examples.
 
     Attributes:
@@ -54,7 +54,7 @@ class Plan:
 
 
 class _EvenBatches(Sequence[np.ndarray]):
-    def __init__(self, length: int, batch_size: int, drop_last: bool, order: Permutation | LaneOrder | None) -> None:
+    def __init__(self, length: int, batch_size: int, drop_last: bool, order: Permutation | StrandOrder | None) -> None:
         self._length, self._batch_size, self._order = length, batch_size, order
         self._steps = length // batch_size if drop_last else -(-length // batch_size)
 
@@ -98,11 +98,14 @@ class Schedule(ABC):
         """
 
     @abstractmethod
-    def plans(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Plan]:
+    def picks(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Pick]:
         """Training steps from the given place on. Two rows never share a position, even if they hold one example."""
 
+    def plans(self, *args: Any, **options: Any) -> Iterator[Pick]:  # OLD NAME
+        return self.picks(*args, **options)
+
     @abstractmethod
-    def single_pass(self) -> Iterator[Plan]:
+    def single_pass(self) -> Iterator[Pick]:
         """Each example once. Its index is its position, so its draws don't depend on the batch size or the order."""
 
 
@@ -131,14 +134,14 @@ class SizedSchedule(Schedule):
         self.epoch_steps(epoch)
         return self._row_counts[epoch]
 
-    def _order(self, epoch: int) -> Permutation | LaneOrder | None:
+    def _order(self, epoch: int) -> Permutation | StrandOrder | None:
         if not self.shuffle or self.sampler is not None:
             return None
         if self._blocks:
-            return LaneOrder(self._blocks, self.seed, epoch, self.batch_size)
+            return StrandOrder(self._blocks, self.seed, epoch, self.batch_size)
         return Permutation(self.length, self.seed, epoch)
 
-    def _steps(self, epoch: int, order: Permutation | LaneOrder | None) -> Sequence[Any]:
+    def _steps(self, epoch: int, order: Permutation | StrandOrder | None) -> Sequence[Any]:
         if self.sampler is None:
             if self.drop_last and self.length < self.batch_size:
                 raise InputError(
@@ -159,20 +162,20 @@ class SizedSchedule(Schedule):
             epoch, step = epoch + 1, step - steps
         return epoch, step
 
-    def plans(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Plan]:
+    def picks(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Pick]:
         for current in itertools.count(epoch) if until_epoch is None else range(epoch, until_epoch):
             steps = self._steps(current, self._order(current))
             for place in range(number if current == epoch else 0, len(steps)):
                 indices = self._checked(steps[place], current, place)
                 positions = place * self.batch_size + np.arange(len(indices))
-                yield Plan(indices, positions, self._padded_rows(indices), current, place, len(steps))
+                yield Pick(indices, positions, self._padded_rows(indices), current, place, len(steps))
 
-    def single_pass(self) -> Iterator[Plan]:
-        steps = self._steps(0, LaneOrder(self._blocks, None, 0, self.batch_size) if self._blocks else None)
+    def single_pass(self) -> Iterator[Pick]:
+        steps = self._steps(0, StrandOrder(self._blocks, None, 0, self.batch_size) if self._blocks else None)
         if self.sampler is not None:
             self._check_each_once(steps)
         every = (self._checked(steps[place], 0, place) for place in range(len(steps)))
-        return (Plan(rows, rows, self._padded_rows(rows), 0, place, len(steps)) for place, rows in enumerate(every))
+        return (Pick(rows, rows, self._padded_rows(rows), 0, place, len(steps)) for place, rows in enumerate(every))
 
     def _padded_rows(self, indices: np.ndarray) -> int:
         choose = getattr(self.sampler, "padded_rows", None)

@@ -15,7 +15,7 @@ from jaxpar.data._collate import is_field
 from jaxpar.data._cursor import Cursor
 from jaxpar.data._mix import Mixture
 from jaxpar.data._native import Unsized, native
-from jaxpar.data._samplers import Plan, Sampler, Schedule, SizedSchedule
+from jaxpar.data._samplers import Pick, Sampler, Schedule, SizedSchedule
 from jaxpar.data._sources import Stream
 
 _log = logging.getLogger("jaxpar")
@@ -56,14 +56,14 @@ class _MixtureSchedule(Schedule):
     def locate(self, step: int, stored: Mapping[str, Any] | None = None) -> tuple[int, int]:
         return 0, step
 
-    def plans(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Plan]:
+    def picks(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Pick]:
         if epoch:
             raise InputError("A mixture has no epochs. Leave out epoch=, and take as many batches as you need.")
         steps = self._mixture.steps(self.batch_size, self.seed if self.shuffle else None, number)
         rows = np.arange(self.batch_size)
-        return (Plan(x, n * len(rows) + rows, len(rows), 0, n, None) for n, x in enumerate(steps, number))
+        return (Pick(x, n * len(rows) + rows, len(rows), 0, n, None) for n, x in enumerate(steps, number))
 
-    def single_pass(self) -> Iterator[Plan]:
+    def single_pass(self) -> Iterator[Pick]:
         raise InputError("A mixture has no end, so it can't be evaluated or predicted. Pass its sources one by one.")
 
 
@@ -76,7 +76,7 @@ class StreamSchedule(Schedule):
         self._stored: Mapping[str, Any] = {}
         # An iterator can't start again, so a later `fit` must go on from exactly where the last one left it.
         self._place: tuple[int, int] | None = None
-        self._open: Iterator[Plan] = iter(())
+        self._open: Iterator[Pick] = iter(())
 
     def describe(self) -> str:
         return "an iterable"
@@ -86,11 +86,11 @@ class StreamSchedule(Schedule):
             self._stored = stored
             return stored["epoch"], stored["number"]
         place = 0, 0
-        for plan in itertools.islice(self.plans(0), step):
-            place = plan.following
+        for pick in itertools.islice(self.picks(0), step):
+            place = pick.following
         return place
 
-    def plans(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Plan]:
+    def picks(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Pick]:
         if not isinstance(self.iterable, Iterator) or self._place is None:
             self._open = self._epochs(epoch, number)
         elif self._place != (epoch, number):
@@ -100,19 +100,19 @@ class StreamSchedule(Schedule):
             )
         self._place = epoch, number
         while until_epoch is None or self._place[0] < until_epoch:
-            plan = next(self._open)
-            self._place = plan.following
-            yield plan
+            pick = next(self._open)
+            self._place = pick.following
+            yield pick
 
-    def single_pass(self) -> Iterator[Plan]:
+    def single_pass(self) -> Iterator[Pick]:
         return self._epoch(0, 0, {})
 
-    def _epochs(self, first: int, number: int) -> Iterator[Plan]:
+    def _epochs(self, first: int, number: int) -> Iterator[Pick]:
         yield from self._epoch(first, number, self._stored if number else {})
         for epoch in itertools.count(first + 1):
             yield from self._epoch(epoch, 0, {})
 
-    def _epoch(self, epoch: int, number: int, stored: Mapping[str, Any]) -> Iterator[Plan]:
+    def _epoch(self, epoch: int, number: int, stored: Mapping[str, Any]) -> Iterator[Pick]:
         cursor, examples = self._enter(epoch, number, stored)
         with contextlib.closing(cursor):
             if not self._is_step(examples):
@@ -127,7 +127,7 @@ class StreamSchedule(Schedule):
                 if not self._is_step(following):
                     steps, following = number + 1, []
                 resume = {"state": state, "next": digest(following[0])} if following else {}
-                yield Plan(rows, rows, self.batch_size, epoch, number, steps, examples, resume)
+                yield Pick(rows, rows, self.batch_size, epoch, number, steps, examples, resume)
                 examples, number = following, number + 1
 
     def _enter(self, epoch: int, number: int, stored: Mapping[str, Any]) -> tuple[Cursor, list[Any]]:

@@ -11,8 +11,8 @@ import numpy as np
 from jaxpar._errors import InputError, shorten
 from jaxpar._trees import PyTree, is_on_disk, name_of, named_leaves
 from jaxpar.data._collate import as_arrays, refuse_masked
-from jaxpar.data._lanes import Blocks
 from jaxpar.data._native import MapInOrder, Native, Unsized, native
+from jaxpar.data._strands import Blocks
 from jaxpar.data._values import fits_in_32_bits
 from jaxpar.parallel import Selection
 

@@ -187,7 +187,7 @@ def test_files_whose_columns_differ(tmp_path):
         ("c.bin.gz", {}, "Unpack it first"),
         ("d.jsonl.zst", {}, "Unpack it first"),
         ("notes", {}, "Pass format="),
-        ("a.jsonl", {"lanes": 6}, "power of two"),
+        ("a.jsonl", {"strands": 6}, "power of two"),
         ("a.jsonl", {"length": 6}, "length is for"),
         ("a.jsonl", {"columns": "text"}, "list of names"),
         ("a{0..99999999999}.jsonl", {}, "at most"),

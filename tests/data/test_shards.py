@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 import jaxpar
 from jaxpar import InputError
 from jaxpar.data import shards
-from jaxpar.data._lanes import Blocks, LaneOrder
 from jaxpar.data._loader import Loader
 from jaxpar.data._schedules import schedule_for
 from jaxpar.data._shards._framed import JsonLines
+from jaxpar.data._strands import Blocks, StrandOrder
 from jaxpar.parallel._placement import Placement
 from tests.data.files import ids_of, plain, records, steps_of, trainer, write_jsonl, write_shards
 
@@ -23,21 +23,21 @@ from tests.data.files import ids_of, plain, records, steps_of, trainer, write_js
 @settings(max_examples=60)
 @given(
     counts=st.lists(st.integers(1, 40), min_size=1, max_size=30),
-    lanes=st.sampled_from([1, 2, 8, 64]),
+    strands=st.sampled_from([1, 2, 8, 64]),
     window=st.integers(1, 100),
     seed=st.none() | st.integers(0, 2**32 - 1),
     batch_size=st.integers(1, 70),
 )
-def test_an_epoch_has_each_record_once_wherever_it_is_entered(counts, lanes, window, seed, batch_size):
-    blocks, length = Blocks(np.cumsum([0, *counts]), lanes, window), sum(counts)
-    order, starts = LaneOrder(blocks, seed, 3, batch_size), range(0, length, batch_size)
+def test_an_epoch_has_each_record_once_wherever_it_is_entered(counts, strands, window, seed, batch_size):
+    blocks, length = Blocks(np.cumsum([0, *counts]), strands, window), sum(counts)
+    order, starts = StrandOrder(blocks, seed, 3, batch_size), range(0, length, batch_size)
     steps = [order.between(start, min(start + batch_size, length)) for start in starts]
     assert sorted(np.concatenate(steps)) == list(range(length))
-    np.testing.assert_array_equal(LaneOrder(blocks, seed, 3, batch_size).between(starts[-1], length), steps[-1])
+    np.testing.assert_array_equal(StrandOrder(blocks, seed, 3, batch_size).between(starts[-1], length), steps[-1])
 
 
 def test_the_order_never_changes_since_stored_runs_recompute_it():
-    order = LaneOrder(Blocks(np.arange(0, 1001, 50), 4, 100), seed=7, epoch=2)
+    order = StrandOrder(Blocks(np.arange(0, 1001, 50), 4, 100), seed=7, epoch=2)
     assert order.between(400, 408).tolist() == [549, 324, 616, 770, 732, 211, 869, 866]
 
 
@@ -56,17 +56,17 @@ def test_hosts_with_small_caches_read_each_block_about_once(hosts, batch_size, a
     monkeypatch.setattr(JsonLines, "load", lambda *args: loaded.append(args[2].records) or load(*args))
     for host in range(hosts):
         source, placement = (
-            ids_of(shards(folder, lanes=16, window=100)),
+            ids_of(shards(folder, strands=16, window=100)),
             Placement("sharded", hosts, batch_size, accumulate),
         )
         placement.host_devices = range(host, host + 1)
         loader = Loader(source, placement, seed=0, workers=2, collate=None, one_shape=True, skip_limit=0)
-        list(loader.batches(schedule_for(source, batch_size, 0, shuffle=True).plans(0, until_epoch=1)))
+        list(loader.batches(schedule_for(source, batch_size, 0, shuffle=True).picks(0, until_epoch=1)))
     assert 9000 <= sum(loaded) <= 1.35 * 9000
 
 
 def test_an_order_that_ignores_the_blocks_is_warned_of(tmp_path, caplog):
-    source = shards(write_shards(tmp_path, "jsonl", [3000]), lanes=1, window=200)
+    source = shards(write_shards(tmp_path, "jsonl", [3000]), strands=1, window=200)
     list(source)
     assert "again and again" not in caplog.text
     for index in np.random.default_rng(0).permutation(3000)[:200]:
@@ -107,7 +107,7 @@ def test_a_run_resumes_on_moved_files_but_not_on_changed_ones(tmp_path):
 def test_entering_ten_billion_records_takes_little_memory():
     tracemalloc.start()
     blocks = Blocks(np.arange(2**18 + 1) * 40_000, 64, 4096)
-    assert len(set(LaneOrder(blocks, 0, 0).between(5 * 10**9, 5 * 10**9 + 8192))) == 8192
+    assert len(set(StrandOrder(blocks, 0, 0).between(5 * 10**9, 5 * 10**9 + 8192))) == 8192
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 40e6

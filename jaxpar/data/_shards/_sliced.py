@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxpar._errors import InputError
-from jaxpar.data._lanes import Blocks
 from jaxpar.data._native import Native
+from jaxpar.data._strands import Blocks
 
 
 class Sliced(Native):
@@ -27,7 +27,7 @@ class Sliced(Native):
 
     def blocks(self) -> Blocks:
         whole = self._source.blocks()
-        return Blocks(np.unique(np.clip(whole.starts - self._records.start, 0, len(self))), whole.lanes, whole.window)
+        return Blocks(np.unique(np.clip(whole.starts - self._records.start, 0, len(self))), whole.strands, whole.window)
 
     def fetch(self, indices: np.ndarray) -> None:
         self._source.fetch(indices + self._records.start)

@@ -12,7 +12,6 @@ import numpy as np
 
 from jaxpar import cluster
 from jaxpar._errors import InputError, check_choice, check_count, shorten
-from jaxpar.data._lanes import USUAL_LANES, Blocks
 from jaxpar.data._lru import Lru
 from jaxpar.data._native import MapInOrder, Native, SourceError
 from jaxpar.data._shards._array_record import ArrayRecord
@@ -24,6 +23,7 @@ from jaxpar.data._shards._listing import find_files
 from jaxpar.data._shards._parquet import Parquet
 from jaxpar.data._shards._sliced import Sliced
 from jaxpar.data._shards._tokens import Npy, Raw
+from jaxpar.data._strands import USUAL_STRANDS, Blocks
 from jaxpar.data._workers import ordered_map
 
 _log = logging.getLogger("jaxpar")
@@ -37,9 +37,9 @@ _FORMATS: dict[str, type[Format]] = {
     "npy": Npy,
     "bin": Raw,
 }
-_WINDOW_BYTES = 1 << 28  # Of all lanes together.
-_OPEN_BYTES = 1 << 30  # Lanes are halved until a block for each fits in this.
-_MOST_LANES = 1 << 16
+_WINDOW_BYTES = 1 << 28  # Of all strands together.
+_OPEN_BYTES = 1 << 30  # Strands are halved until a block for each fits in this.
+_MOST_STRANDS = 1 << 16
 _MOST_NAMED = 256
 _REQUESTS = 16
 _WASTE = 16  # Records loaded for each that is used, past which the order is taken to be a bad one.
@@ -52,8 +52,9 @@ def shards(
     format: str | None = None,
     length: int | None = None,
     dtype: Any = None,
-    lanes: int | None = None,
+    strands: int | None = None,
     window: int | None = None,
+    lanes: None = None,
 ) -> "Shards":
     """A source over files that are read in place. `source[i]` is the i-th record in file order, as a dict.
 
@@ -67,16 +68,18 @@ def shards(
         length: Cuts flat token arrays into records of this many tokens, and leaves out the rest of each file.
             Without it, records have 1,024 tokens, and the last of a file may be shorter.
         dtype: That of the tokens in a `.bin` file; uint16 by default.
-        lanes: How many places of the data are read at a time, a power of two. With fewer lanes than hosts, some hosts
-            read the same blocks. By default 64, or fewer if blocks are larger than 16 MiB.
-        window: How many records of a lane are shuffled together. By default all windows hold 256 MiB.
+        strands: How many places of the data are read at a time, a power of two. With fewer strands than hosts, some
+            hosts read the same blocks. By default 64, or fewer if blocks are larger than 16 MiB.
+        window: How many records of a strand are shuffled together. By default all windows hold 256 MiB.
     """
+    if lanes is not None:
+        raise InputError(f"The argument lanes= of shards is now called strands=. Pass strands={lanes}.")
     if format is not None:
         check_choice("format", format, _FORMATS)
-    for name, count in {"length": length, "lanes": lanes, "window": window}.items():
+    for name, count in {"length": length, "strands": strands, "window": window}.items():
         check_count(name, count, optional=True)
-    if lanes and (lanes & (lanes - 1) or lanes > _MOST_LANES):
-        raise InputError(f"lanes must be a power of two, up to {_MOST_LANES}, not {lanes}.")
+    if strands and (strands & (strands - 1) or strands > _MOST_STRANDS):
+        raise InputError(f"strands must be a power of two, up to {_MOST_STRANDS}, not {strands}.")
     if columns is not None and (isinstance(columns, str) or not len(columns)):
         raise InputError(f"columns must be a list of names, such as ['text'], not {columns!r}.")
     found, format = find_files(files, format)
@@ -87,15 +90,15 @@ def shards(
     except TypeError:
         raise InputError(f"dtype must be a NumPy type, such as 'uint32', not {dtype!r}.") from None
     reader = _FORMATS[format](None if columns is None else tuple(columns), length, dtype)
-    source = Shards(found, reader, lanes and int(lanes), window and int(window))
+    source = Shards(found, reader, strands and int(strands), window and int(window))
     if cluster.world_size() == 1:  # Otherwise it waits for `prepare`, where the hosts can share the work.
         len(source)
     return source
 
 
 class Shards(Native):
-    def __init__(self, files: list[File], format: Format, lanes: int | None, window: int | None) -> None:
-        self._files, self._format, self._lanes, self._window = files, format, lanes, window
+    def __init__(self, files: list[File], format: Format, strands: int | None, window: int | None) -> None:
+        self._files, self._format, self._strands, self._window = files, format, strands, window
         self._opened: Index | None = None
         self._loaded: Lru[Records | str] = Lru(0)
         self._unused, self._warned = 0, False
@@ -174,15 +177,17 @@ class Shards(Native):
 
     def blocks(self) -> Blocks:
         index = self._index
-        lanes = self._lanes or 1 << (min(max(_OPEN_BYTES // (index.most_bytes or 1), 1), USUAL_LANES).bit_length() - 1)
-        window_bytes = max(_WINDOW_BYTES // lanes, index.most_bytes)
-        return Blocks(index.runs, lanes, self._window or max(window_bytes * len(self) // (index.size or 1), 1))
+        strands = self._strands or 1 << (
+            min(max(_OPEN_BYTES // (index.most_bytes or 1), 1), USUAL_STRANDS).bit_length() - 1
+        )
+        window_bytes = max(_WINDOW_BYTES // strands, index.most_bytes)
+        return Blocks(index.runs, strands, self._window or max(window_bytes * len(self) // (index.size or 1), 1))
 
     def make_room(self, examples: int) -> None:
-        """A lane needs its window and the blocks at both ends of it, and is given some slack for the next."""
+        """A strand needs its window and the blocks at both ends of it, and is given some slack for the next."""
         blocks = self.blocks()
         needed = 3 * blocks.window // 2 + 2 * min(self._index.most_records, blocks.window) + examples
-        self._loaded.capacity = max(self._loaded.capacity, blocks.lanes * needed)
+        self._loaded.capacity = max(self._loaded.capacity, blocks.strands * needed)
 
     def fetch(self, indices: np.ndarray) -> None:
         """Downloads blocks side by side, since each request mostly waits."""
@@ -202,4 +207,4 @@ class Shards(Native):
             names = dict.fromkeys(file.name.rpartition("/")[2] for file in (group[0], group[-1]))
             checksums = self._index.checksums[first : first + step].tobytes()
             digests[f"{' to '.join(names)} (file {first + 1})"] = hashlib.sha256(checksums).hexdigest()[:16]
-        return digests | {"lanes= and window=": f"{blocks.lanes} {blocks.window}"}
+        return digests | {"lanes= and window=": f"{blocks.strands} {blocks.window}"}
