@@ -25,7 +25,7 @@ from experiments.shared.classification import write_class_predictions
 from experiments.shared.config import holds_results
 from experiments.shared.experiment import Experiment, RunLength
 from experiments.shared.holdout import fingerprint, hold_out
-from experiments.shared.normalise import normalise
+from experiments.shared.layers import normalise
 
 log = logging.getLogger("jaxpar.experiments")
 

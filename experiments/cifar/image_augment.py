@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageEnhance, ImageOps
 
 from experiments.shared.images import center_crop, random_resized_crop
-from experiments.shared.normalise import IMAGENET_MEAN
+from experiments.shared.layers import IMAGENET_MEAN
 
 CROP_AREA = (0.75, 1.0)
 TEST_CROP_SHARE = 0.96

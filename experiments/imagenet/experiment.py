@@ -3,7 +3,7 @@
 import logging
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 from flax import nnx
@@ -13,8 +13,7 @@ from experiments.imagenet import files, pretrained, records, views
 from experiments.imagenet.settings import ImagenetSettings
 from experiments.shared.classification import write_class_predictions
 from experiments.shared.export import Export
-from experiments.shared.layers import normal
-from experiments.shared.normalise import normalise
+from experiments.shared.layers import normal, normalise
 from experiments.shared.resnet_weights import ResNetWeights
 from experiments.shared.splits import Splits
 from experiments.shared.vision import VisionExperiment, classification_loss
@@ -37,8 +36,6 @@ class Classifier(nnx.Module):
 
 
 class Imagenet(VisionExperiment[ImagenetSettings]):
-    FORMER_FACTS: ClassVar[dict[str, Any]] = {"layout": None}
-
     @classmethod
     def settings_in(cls, weights: Weights, *, training: bool) -> dict[str, Any]:
         if training or weights.has_our_names:

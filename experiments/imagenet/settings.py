@@ -3,8 +3,7 @@ from typing import Annotated, Literal
 
 import tyro
 
-from experiments.shared.settings import PathOrUrl
-from experiments.shared.vision_settings import Recipe, VisionSettings
+from experiments.shared.settings import PathOrUrl, Recipe, VisionSettings
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -12,7 +12,7 @@ import jaxpar
 from experiments.shared.holdout import fingerprint
 from experiments.shared.sharded import report_unread, shard_splits
 from experiments.shared.tables import read_table
-from experiments.shared.text_files import read_text
+from experiments.shared.text_files import decoded, read_text
 
 _COLUMNS = ("tokens", "input_ids", "text", "content", "sentence", "document")
 _SHARDS = (".parquet", ".jsonl", ".jsonl.gz", ".json.gz", ".ndjson", ".npy", ".bin", ".tfrecord", ".array_record")
@@ -113,7 +113,7 @@ def shifted(documents: Any, encode: Encode, end: int, vocabulary: int) -> Any:
 def _shift(encode: Encode, end: int, vocabulary: int, document: dict[str, Any], _: Any) -> dict[str, np.ndarray]:
     [(column, content)] = document.items()
     if isinstance(content, bytes):
-        content = content.decode()
+        content = decoded(content, repr(column))
     if isinstance(content, str):
         # JSON can spell half of an emoji, which no tokenizer accepts.
         content = [end, *encode(re.sub("[\ud800-\udfff]", "\ufffd", content)), end]

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxpar
-from experiments.shared.delimited import MARKS, NUMBER, SPACE, Row, cut, fitted, usual_width
+from experiments.shared.tables import MARKS, NUMBER, SPACE, Row, cut, fitted, usual_width
 from experiments.shared.text_files import read_text
 
 XYZ, NORMALS = ["x", "y", "z"], ["nx", "ny", "nz"]

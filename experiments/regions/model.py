@@ -7,8 +7,7 @@ from flax import nnx
 from experiments.regions.detector.model import Detections, Detector, DetectorConfig
 from experiments.regions.language.writer import Writer
 from experiments.regions.layers import Mlp
-from experiments.shared.layers import at_least_float32, conv_norm
-from experiments.shared.normalise import normalise
+from experiments.shared.layers import at_least_float32, conv_norm, normalise
 from jaxpar.models import Gpt2, ResNet
 
 GREY_MEAN, GREY_STD = 0.471, 0.302

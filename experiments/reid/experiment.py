@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -31,8 +31,6 @@ WARMUP_FROM = 0.01
 
 
 class Reid(VisionExperiment[ReidSettings]):
-    FORMER_FACTS: ClassVar[dict[str, Any]] = {"stem_relu": True}
-
     @cached_property
     def people(self) -> People:
         return read_people(self.root, "train")

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from experiments.shared.layers import at_least_float32, normal
-from experiments.shared.normalise import normalise
+from experiments.shared.layers import at_least_float32, normal, normalise
 from jaxpar.models import ResNet
 
 

@@ -3,8 +3,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 import jaxpar
-from experiments.shared.settings import PathOrUrl
-from experiments.shared.vision_settings import Optimizer, Recipe, VisionSettings
+from experiments.shared.settings import Optimizer, PathOrUrl, Recipe, VisionSettings
 
 
 @dataclass(frozen=True, kw_only=True)

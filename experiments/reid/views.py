@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 import jaxpar
-from experiments.shared.normalise import IMAGENET_MEAN
+from experiments.shared.layers import IMAGENET_MEAN
 from experiments.shared.pixels import mirror, read_pixels, resize
 
 PADDING = 10 / 256  # Of the height.

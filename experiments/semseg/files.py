@@ -9,11 +9,10 @@ import jaxpar
 from experiments.semseg.settings import SemsegSettings
 from experiments.shared.class_folders import list_images
 from experiments.shared.class_lists import find_class_list
-from experiments.shared.delimited import Row
 from experiments.shared.images import SUFFIXES
-from experiments.shared.list_files import read_list
-from experiments.shared.list_layout import choose_base, find_lists, locate, relative_names, require_present
+from experiments.shared.lists import choose_base, find_lists, locate, read_list, relative_names, require_present
 from experiments.shared.splits import Splits
+from experiments.shared.tables import Row
 
 log = logging.getLogger("jaxpar.experiments")
 

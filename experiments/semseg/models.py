@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
-from experiments.shared.layers import at_least_float32, conv_norm, normal
-from experiments.shared.normalise import normalise
+from experiments.shared.layers import at_least_float32, conv_norm, normal, normalise
 from jaxpar.models import ResNet
 
 

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 import tyro
 
 import jaxpar
-from experiments.shared.settings import PathOrUrl
-from experiments.shared.vision_settings import ListSettings, Recipe, Schedule
+from experiments.shared.settings import ListSettings, PathOrUrl, Recipe, Schedule
 
 MOST_CLASSES = 255
 MASK_VALUES = 2**16

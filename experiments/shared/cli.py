@@ -30,8 +30,20 @@ COMMANDS = {
     "check": "test that one train step gives one result on one device and several, padded and not",
     "plan": "compile the train step for --hardware, and tell whether it fits",
 }
-_SKIP_LIMIT_IN_PYTHON = "Trainer(tolerance=jaxpar.Tolerance(unreadable_examples=N))"
-_NON_FINITE_IN_PYTHON = "Trainer(tolerance=jaxpar.Tolerance(non_finite_steps=N))"
+# The flag that a command needs and no other takes, and what to give it.
+_OWN_FLAGS = {
+    "plan": ("hardware", "the chips to compile for, such as h100:8, a100:1024 or v5e:16. A run uses --devices"),
+    "export": ("to", "a new folder, or a .safetensors file"),
+}
+# The library's messages name these arguments, for which the experiments have flags.
+_AS_FLAGS = {
+    "Trainer(tolerance=jaxpar.Tolerance(unreadable_examples=N))": "--skip-unreadable N",
+    "Trainer(tolerance=jaxpar.Tolerance(non_finite_steps=N))": "--non-finite-steps N",
+}
+_SHOWN_AS_JSON = {
+    "check": ("ok", "collectives", "memory_per_device"),
+    "plan": ("fits", "collectives", "memory_per_device", "memory"),
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -45,35 +57,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         from experiments.shared import runner
 
-        if command == "check":
-            return _show_check(runner.check(name, given), as_json=given.get("json", False))
-        if command == "plan":
-            return _show_plan(runner.plan(name, given), as_json=given.get("json", False))
-        metrics = runner.run(name, command, given)
-    except jaxpar.InputError as error:
-        return _fail(f"error: {error}".replace(_SKIP_LIMIT_IN_PYTHON, "--skip-unreadable N"), 2)
-    except jaxpar.NonFiniteError as error:
-        return _fail(f"error: {error}".replace(_NON_FINITE_IN_PYTHON, "--non-finite-steps N"), 1)
+        result = runner.run(name, command, given)
+    except (jaxpar.InputError, jaxpar.NonFiniteError) as error:
+        return _fail(f"error: {error}", 2 if isinstance(error, jaxpar.InputError) else 1)
     except KeyboardInterrupt:
         return _fail("Interrupted.", 130)
     if jaxpar.cluster.rank() == 0:
-        print(_as_json(metrics) if given.get("json") else _as_table(metrics), flush=True)
-    return 0
-
-
-def _show_check(report: "jaxpar.CheckReport", *, as_json: bool) -> int:
-    if jaxpar.cluster.rank() == 0:
-        print(report, flush=True)
-        if as_json:
-            print(_as_json({name: getattr(report, name) for name in ("ok", "collectives", "memory_per_device")}))
-    return 0 if report.ok else 1
-
-
-def _show_plan(plan: "jaxpar.Plan", *, as_json: bool) -> int:
-    print(plan, flush=True)
-    if as_json:
-        print(_as_json({name: getattr(plan, name) for name in ("fits", "collectives", "memory_per_device", "memory")}))
-    return 0
+        is_report = command in _SHOWN_AS_JSON
+        if is_report or not given.get("json"):
+            print(result if is_report else _as_table(result), flush=True)
+        if given.get("json"):
+            shown = {key: getattr(result, key) for key in _SHOWN_AS_JSON[command]} if is_report else result
+            print(_as_json(shown), flush=True)
+    return int(command == "check" and not result.ok)
 
 
 def _parse_together(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]:
@@ -86,7 +82,7 @@ def _parse_together(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]
 
 
 def parse(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]:
-    """The experiment, the command, and the settings that the flags and the config file give."""
+    """Returns the experiment, the command, and the settings that the flags and the config file give."""
     flags = list(arguments)
     name = flags.pop(0) if flags and not flags[0].startswith("-") else DEFAULT_EXPERIMENT
     if name in COMMANDS:
@@ -96,38 +92,29 @@ def parse(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]:
     _require_known("command", command, list(COMMANDS))
 
     settings_type = catalog.settings_type(name)
-    given = _parse_flags(name, settings_type, flags)
+    given = flagged = _parse_flags(name, settings_type, flags)
     if given.get("config") is not None:
         given = read_config_file(Path(given["config"]).expanduser(), settings_type) | given
-    if command == "plan" and not given.get("hardware"):
-        raise jaxpar.InputError("plan needs --hardware, such as h100:8, a100:1024 or v5e:16.")
-    if command != "plan" and "hardware" in _named_fields(flags, settings_type):
-        raise jaxpar.InputError(f"--hardware is only for plan, as in `{PROGRAM} {name} plan`. A run uses --devices.")
-    if command == "export" and not given.get("to"):
-        raise jaxpar.InputError("export needs --to: a new folder, or a .safetensors file.")
-    if command != "export" and "to" in _named_fields(flags, settings_type):
-        raise jaxpar.InputError(f"--to is only for export, as in `{PROGRAM} {name} export --out RUN --to PATH`.")
+    for owner, (field, meaning) in _OWN_FLAGS.items():
+        if command == owner and not given.get(field):
+            raise jaxpar.InputError(f"{owner} needs {flag(field)}: {meaning}.")
+        if command != owner and field in flagged:
+            raise jaxpar.InputError(f"{flag(field)} is only for {owner}, as in `{PROGRAM} {name} {owner}`: {meaning}.")
+        if command != owner:
+            given.pop(field, None)  # One config file may serve all commands.
     if command in ("train", "check", "plan"):
         if given.get("steps") is not None:
             given.setdefault("epochs", None)
-        for unused in ("checkpoint", "predictions"):
-            if unused in _named_fields(flags, settings_type):
-                raise jaxpar.InputError(
-                    f"{flag(unused)} is not for training, which resumes from the latest checkpoint."
-                )
-        settings_type(**given).check()
-    elif not given.get("out"):
-        _require_weights(command, settings_type, given)
-    return name, command, given
-
-
-def _require_weights(command: str, settings_type: type[Settings], given: dict[str, Any]) -> None:
-    """With no run, `eval`, `predict` and `export` work with `--weights`."""
-    if not given.get("weights"):
+        for unused in flagged.keys() & {"checkpoint", "predictions"}:
+            raise jaxpar.InputError(f"{flag(unused)} is not for training, which resumes from the latest checkpoint.")
+    elif given.get("out"):
+        return name, command, given  # The run's saved settings may complete these, so the runner checks them.
+    elif not given.get("weights"):
         raise jaxpar.InputError(f"{command} needs a trained run. Give its folder with --out, or give --weights.")
-    if given.get("checkpoint") is not None:
+    elif given.get("checkpoint") is not None:
         raise jaxpar.InputError("--checkpoint chooses within a run. Give the run with --out, or leave the flag out.")
     settings_type(**given).check()
+    return name, command, given
 
 
 def _require_known(kind: str, word: str, known: list[str]) -> None:
@@ -136,37 +123,23 @@ def _require_known(kind: str, word: str, known: list[str]) -> None:
 
 
 def _parse_flags(name: str, settings_type: type[Settings], flags: list[str]) -> dict[str, Any]:
-    wants_help = "-h" in flags or "--help" in flags
-    named = [] if wants_help else _named_fields(flags, settings_type)
-    parsed = tyro.cli(
-        settings_type,
-        args=["--help"] if wants_help else flags,
-        prog=f"{PROGRAM} {name} [{'|'.join(COMMANDS)}]",
-        description=catalog.summary(name),
-        config=(tyro.conf.HelptextFromCommentsOff,),
-    )
-    return {field: getattr(parsed, field) for field in named}
-
-
-def _named_fields(flags: list[str], settings_type: type[Settings]) -> list[str]:
-    """The fields that `flags` mention. A flag must win over a file even when it repeats the default."""
-    spellings = {}
-    for field in dataclasses.fields(settings_type):
-        spellings[flag(field.name)] = field.name
-        if isinstance(field.default, bool):
-            spellings[flag(f"no_{field.name}")] = field.name
-    named = []
-    for word in flags:
-        if word.startswith("--"):
-            spelling = word.partition("=")[0].replace("_", "-")
-            if spelling not in spellings:
-                hint = suggestion(spelling, spellings) or " --help lists them."
-                raise jaxpar.InputError(f"There is no flag {spelling}.{hint}")
-            named.append(spellings[spelling])
-    return named
+    """Returns only the settings that `flags` mention, since a flag wins over a file even if it repeats the default."""
+    fields = dataclasses.fields(settings_type)
+    spellings = {flag(field.name): field.name for field in fields}
+    spellings |= {flag(f"no_{field.name}"): field.name for field in fields if isinstance(field.default, bool)}
+    flags = ["--help"] if {"-h", "--help"} & set(flags) else flags
+    written = [word.partition("=")[0].replace("_", "-") for word in flags if word.startswith("--")]
+    for word in written:
+        if word not in (*spellings, "--help"):
+            raise jaxpar.InputError(f"There is no flag {word}.{suggestion(word, spellings) or ' --help lists them.'}")
+    usage, config = f"{PROGRAM} {name} [{'|'.join(COMMANDS)}]", (tyro.conf.HelptextFromCommentsOff,)
+    parsed = tyro.cli(settings_type, args=flags, prog=usage, description=catalog.summary(name), config=config)
+    return {spellings[word]: getattr(parsed, spellings[word]) for word in written}
 
 
 def _fail(message: str, status: int) -> int:
+    for argument, its_flag in _AS_FLAGS.items():
+        message = message.replace(argument, its_flag)
     with contextlib.suppress(jaxpar.InputError):  # The launcher's variables may be the bad input.
         if jaxpar.cluster.world_size() > 1:
             # The other processes may be waiting in a collective, and would never learn of this.
@@ -177,10 +150,8 @@ def _fail(message: str, status: int) -> int:
 
 def _as_json(metrics: Mapping[str, Any]) -> str:
     """Strict JSON has no NaN or infinity, so those become null."""
-    return json.dumps(
-        {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in metrics.items()},
-        allow_nan=False,
-    )
+    finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in metrics.items()}
+    return json.dumps(finite, allow_nan=False)
 
 
 def _as_table(metrics: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import optax
 from flax import nnx
@@ -22,6 +22,8 @@ from experiments.shared.weights import Weights, named_arrays, shapes_by_name
 log = logging.getLogger("jaxpar.experiments")
 
 S = TypeVar("S", bound=Settings)
+# These facts describe the model. All others describe the data.
+MODEL_FACTS = ("arch", "width", "encoder", "decoder", "pretrained", "layout", "stem_relu", "shift_every")
 
 
 @dataclass(frozen=True)
@@ -46,12 +48,10 @@ class Experiment(ABC, Generic[S]):
         weights: What `--weights` names, if anything.
     """
 
-    # What holds for runs that were stored before a fact was recorded.
-    FORMER_FACTS: ClassVar[dict[str, Any]] = {}
-
     def __init__(self, settings: S, facts: dict[str, Any] | None = None, weights: Weights | None = None) -> None:
         self.settings = settings
         self.weights = weights or (Weights(settings.weights) if settings.weights else None)
+        self.facts: dict[str, Any] = {}  # `find_facts` may look at them.
         self.facts = self.find_facts() if facts is None else facts
 
     @classmethod
@@ -61,12 +61,11 @@ class Experiment(ABC, Generic[S]):
 
     @property
     def origin(self) -> str | None:
-        """The pretrained model that has the tokenizer: `--weights`, or if that is a run's, what the run goes back to.
+        """The pretrained model that has the tokenizer: `--weights`, or the model that the run there started from.
 
         An experiment that needs it after training adds `origin_facts()` to its facts.
         """
-        facts = getattr(self, "facts", {})  # While `find_facts` runs, there are none yet.
-        return facts.get("pretrained", self.weights.origin if self.weights else None)
+        return self.facts.get("pretrained", self.weights.origin if self.weights else None)
 
     def origin_facts(self) -> dict[str, Any]:
         is_ours = self.weights and (self.weights.description or self.weights.has_our_names)
@@ -94,7 +93,7 @@ class Experiment(ABC, Generic[S]):
     def train_data(self) -> Any: ...
 
     def val_data(self) -> Any:
-        """`fit`'s `val`: data, a function of the trainer, or None."""
+        """What `fit` is given as `val`: data, a function of the trainer, or None."""
         return None
 
     @abstractmethod
@@ -127,9 +126,9 @@ class Experiment(ABC, Generic[S]):
         return weights.fill(model, self.is_for_any_classes)
 
     def has_classes_of(self, weights: Weights, model: nnx.Module) -> bool:
-        """Where no facts are kept with the weights, their shapes decide."""
+        """Whether `weights` were trained on this data's classes. If they hold no facts, their shapes decide."""
         if weights.facts:
-            kept = [key for key in self.facts if key not in ("files", *self.FORMER_FACTS)]
+            kept = [key for key in self.facts if key not in ("files", *MODEL_FACTS)]
             return all(weights.facts.get(key) == self.facts[key] for key in kept)
         return shapes_by_name(model) == {name: array.shape for name, array in weights.tensors.items()}
 
@@ -157,7 +156,7 @@ class Experiment(ABC, Generic[S]):
         return {}
 
     def trainer_options(self) -> dict[str, Any]:
-        """Further arguments of `jaxpar.Trainer`, such as `callbacks`; `eval` and `predict` pass them too."""
+        """The `callbacks` of `jaxpar.Trainer`, and step options such as `trainable`. Every command passes them."""
         return {}
 
     def fit_options(self) -> dict[str, Any]:

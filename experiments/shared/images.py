@@ -5,53 +5,33 @@ import io
 import math
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageFile, ImageOps, UnidentifiedImageError
 
 import jaxpar
-from experiments.shared.dicom import DICOM_SUFFIXES, is_dicom, read_dicom
 
 MAX_PIXELS = 80_000_000  # Below the size at which Pillow starts to warn.
-SUFFIXES = frozenset(
-    {
-        *DICOM_SUFFIXES,
-        ".avif",
-        ".bmp",
-        ".gif",
-        ".heic",  # Not readable. It is listed so that a phone's photos are refused, not silently left out.
-        ".jfif",
-        ".jpe",
-        ".jpeg",
-        ".jpg",
-        ".pbm",
-        ".pgm",
-        ".png",
-        ".ppm",
-        ".tif",
-        ".tiff",
-        ".webp",
-    }
-)
+_TOO_LARGE = f"it is larger than the limit of {MAX_PIXELS:,} pixels. Scale it down"
+_DICOM_SUFFIXES = (".dcm", ".dicom")
+_JPEG_SUFFIXES = (".jfif", ".jpe", ".jpeg", ".jpg")
+_OTHER_SUFFIXES = (".avif", ".bmp", ".gif", ".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp")
+# HEIC can't be read. It is listed so that a phone's photos are refused, not left out.
+SUFFIXES = frozenset({*_DICOM_SUFFIXES, *_JPEG_SUFFIXES, *_OTHER_SUFFIXES, ".heic"})
 # A file's content decides its format, not its name. The list keeps out plug-ins that run other programs (EPS).
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
 
-Box = tuple[int, int, int, int]
-"""Left, top, width and height."""
+Box = tuple[int, int, int, int]  # Left, top, width and height.
 
 
 def read_image(file: Path | bytes, name: str | None = None) -> Image.Image:
-    """An 8-bit RGB picture, upright, with anything transparent on white.
+    """Reads a path or a file's content as 8-bit RGB, upright, with anything transparent on white.
 
-    Args:
-        file: A path, or a file's content.
-        name: What errors call the image; by default its path.
-
-    Raises:
-        InputError: The file is missing, empty, cut short, not an image, or has more than `MAX_PIXELS` pixels.
+    A file that is missing, empty, cut short, too large or no image gives an `InputError`, which calls it `name`.
     """
     if is_dicom(file):
-        return _as_rgb(Image.fromarray(read_dicom(file, name, MAX_PIXELS)))
+        return _as_rgb(Image.fromarray(_read_dicom(file, name)))
     with open_image(file, name) as image:
         if image.format == "PNG" and "RGB;16" in str(image.tile) and not image.has_transparency_data:
             image.load()  # It finds any damage, but keeps only each value's high byte.
@@ -65,7 +45,7 @@ def read_image(file: Path | bytes, name: str | None = None) -> Image.Image:
 
 @contextlib.contextmanager
 def open_image(file: Path | bytes, name: str | None = None) -> Iterator[ImageFile.ImageFile]:
-    """The image as it is stored, with only its header read. A fault inside the block is raised as in `read_image`."""
+    """Opens an image as it is stored, reading only its header. A fault inside the block becomes an `InputError`."""
     name = name or (str(file) if isinstance(file, Path) else "the image")
     Image.init()
     try:
@@ -78,14 +58,11 @@ def open_image(file: Path | bytes, name: str | None = None) -> Iterator[ImageFil
     except jaxpar.InputError:
         raise
     except Image.DecompressionBombError:
-        reason = f"it is larger than the limit of {MAX_PIXELS:,} pixels. Scale it down"
+        reason = _TOO_LARGE
     except UnidentifiedImageError:
-        empty = not (file.stat().st_size if isinstance(file, Path) else file)
-        reason = (
-            "the file is empty"
-            if empty
-            else "it is damaged, or not an image in a known format. Convert it to JPEG or PNG"
-        )
+        reason = "it is damaged, or not an image in a known format. Convert it to JPEG or PNG"
+        if not (file.stat().st_size if isinstance(file, Path) else file):
+            reason = "the file is empty"
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         reason = getattr(error, "strerror", None) or str(error)
     raise jaxpar.InputError(f"Can't read {name}: {reason}.")
@@ -113,6 +90,50 @@ def _to_bytes(values: np.ndarray) -> np.ndarray:
     return np.rint((values / white).clip(0, 1) * 255).astype(np.uint8)
 
 
+def is_dicom(file: Path | bytes) -> bool:
+    return file.suffix.lower() in _DICOM_SUFFIXES if isinstance(file, Path) else file[128:132] == b"DICM"
+
+
+def _read_dicom(file: Path | bytes, name: str | None) -> np.ndarray:
+    """Returns the picture as a viewer shows it: uint8, and grey or RGB."""
+    pydicom = jaxpar.import_extra("pydicom", "dicom", "Reading DICOM")
+    try:
+        scan = pydicom.dcmread(file if isinstance(file, Path) else io.BytesIO(file))
+        if "Rows" not in scan:
+            raise ValueError("it holds no picture")
+        if int(scan.get("NumberOfFrames") or 1) > 1:
+            raise ValueError(f"it holds {scan.NumberOfFrames} frames. Save each as a file of its own")
+        if scan.Rows * scan.Columns > MAX_PIXELS:
+            raise ValueError(_TOO_LARGE)
+        return np.rint(_shown(scan).clip(0, 1) * 255).astype(np.uint8)
+    except pydicom.errors.InvalidDicomError:
+        reason = "it is damaged, or not a DICOM file"
+    except Exception as error:  # pydicom raises many kinds for a damaged file. For a missing codec, it names that.
+        reason = getattr(error, "strerror", None) or " ".join(str(error).split())
+    raise jaxpar.InputError(f"Can't read {name or (file if isinstance(file, Path) else 'the image')}: {reason}.")
+
+
+def _shown(scan: Any) -> np.ndarray:
+    """Maps the values to 0 to 1 by the file's first window or table, or else from the darkest to the brightest."""
+    from pydicom import pixels
+
+    values = scan.pixel_array
+    if scan.PhotometricInterpretation == "PALETTE COLOR":
+        values = pixels.apply_color_lut(values, scan)[..., :3]
+        return np.asarray(values / np.iinfo(values.dtype).max)
+    if values.ndim == 3:
+        return np.asarray(values / (2**scan.BitsStored - 1))
+    values = pixels.apply_modality_lut(values, scan)
+    if scan.get("WindowWidth") and scan.get("WindowCenter") is not None:
+        centre, width = (float(np.ravel(value)[0]) for value in (scan.WindowCenter, scan.WindowWidth))
+        low, high = centre - width / 2, centre + width / 2 - 1
+    else:
+        values = pixels.apply_voi(values, scan)
+        low, high = (0, 255) if values.dtype == np.uint8 else (float(values.min()), float(values.max()))
+    grey = (values.astype(np.float32) - low) / (high - low or 1)
+    return np.asarray(1 - grey if scan.PhotometricInterpretation == "MONOCHROME1" else grey)
+
+
 def random_box(
     width: int,
     height: int,
@@ -121,7 +142,7 @@ def random_box(
     area: tuple[float, float],
     ratio: tuple[float, float] = (3 / 4, 4 / 3),
 ) -> Box:
-    """A box inside an image of this size, with `area` as its share of the image and `ratio` as width over height."""
+    """Draws a box inside an image. `area` bounds its share of the image, and `ratio` its width over its height."""
     for _ in range(10):
         pixels = width * height * rng.uniform(*area)
         aspect = math.exp(rng.uniform(math.log(ratio[0]), math.log(ratio[1])))
@@ -136,7 +157,7 @@ def random_box(
 def random_resized_crop(
     image: Image.Image, size: int, rng: np.random.Generator, *, area: tuple[float, float]
 ) -> Image.Image:
-    """A `random_box`, scaled to a square."""
+    """Cuts out a `random_box` and scales it to a square."""
     left, top, width, height = random_box(*image.size, rng, area=area)
     return image.crop((left, top, left + width, top + height)).resize((size, size), Image.Resampling.BICUBIC)
 

@@ -1,4 +1,4 @@
-"""How the experiments draw their first weights. A run's seed means these draws, so they must not change."""
+"""What the image models share. A run's seed stands for the way that weights are drawn here, so it must not change."""
 
 import functools
 import math
@@ -10,6 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxpar
+
+IMAGENET_MEAN = (0.485, 0.456, 0.406)
+IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
 def normal(deviation: float) -> Callable[..., jax.Array]:
@@ -32,3 +35,9 @@ resnet = functools.partial(jaxpar.models.ResNet, init=_he_normal)
 
 def at_least_float32(x: jax.Array) -> jax.Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def normalise(images: jax.Array) -> jax.Array:
+    """Turns uint8 RGB, channels last, into float32 in units of ImageNet's deviation from its mean."""
+    mean, std = (jnp.asarray(values, jnp.float32) for values in (IMAGENET_MEAN, IMAGENET_STD))
+    return (images.astype(jnp.float32) / 255 - mean) / std

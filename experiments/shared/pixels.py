@@ -11,8 +11,7 @@ import cv2
 import numpy as np
 from PIL import ExifTags
 
-from experiments.shared.dicom import is_dicom
-from experiments.shared.images import Box, open_image, read_image
+from experiments.shared.images import Box, is_dicom, open_image, read_image
 
 cv2.setNumThreads(0)  # The loader's threads already fill the cores.
 
@@ -28,14 +27,14 @@ _MOST_PLAIN_SHRINK, _MOST_BLURRED_SHRINK = 1.5, 2.5
 
 
 def read_pixels(file: Path | bytes, name: str | None = None) -> np.ndarray:
-    """The picture that `read_image` gives, as an array."""
+    """Returns the picture that `read_image` gives, as an array."""
     _, jpeg = _plain_jpeg(file, name)
     pixels = None if jpeg is None else cv2.imdecode(jpeg, _RGB)
     return np.asarray(read_image(file, name)) if pixels is None else pixels
 
 
 def read_crop(file: Path, choose: Callable[[int, int], Box], size: int) -> np.ndarray:
-    """The box that `choose(width, height)` picks, scaled to a square.
+    """Reads the box that `choose(width, height)` picks, and scales it to a square.
 
     A JPEG is decoded at a half, a quarter or an eighth of its size if the box still has `size` pixels a side.
     """
@@ -56,7 +55,7 @@ def crop(pixels: np.ndarray, box: Box) -> np.ndarray:
 
 
 def resize(pixels: np.ndarray, height: int, width: int) -> np.ndarray:
-    """Bilinear, with antialiasing. Averaging by area would do for any shrinking, but takes three times as long."""
+    """Scales bilinearly, with antialiasing. Averaging by area would always do, but takes three times as long."""
     shrinks = pixels.shape[1] / width, pixels.shape[0] / height
     if max(shrinks) > _MOST_BLURRED_SHRINK:
         return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
@@ -70,7 +69,7 @@ def mirror(pixels: np.ndarray) -> np.ndarray:
 
 
 def _plain_jpeg(file: Path | bytes, name: str | None) -> tuple[tuple[int, int], np.ndarray | None]:
-    """The stored width and height; and the file's bytes, if it is an upright RGB or grey JPEG."""
+    """Returns the stored width and height and, for an upright RGB or grey JPEG, the file's bytes."""
     if is_dicom(file):
         return (0, 0), None
     with open_image(file, name) as image:

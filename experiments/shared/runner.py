@@ -6,7 +6,6 @@ import math
 import os
 import reprlib
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from flax import nnx
 import jaxpar
 from experiments.shared import catalog
 from experiments.shared.config import holds_results, saved_values, typed_values
-from experiments.shared.experiment import Experiment, RunLength
+from experiments.shared.experiment import MODEL_FACTS, Experiment, RunLength
 from experiments.shared.export import Export
 from experiments.shared.settings import Settings
 from experiments.shared.weights import Weights
@@ -26,27 +25,29 @@ log = logging.getLogger("jaxpar.experiments")
 
 MOST_EMULATED_DEVICES = 64  # Each costs threads, so a mistyped count would stall the machine.
 _DEVICES_TO_CHECK = 4
-_STEP_SETTINGS = ("batch_size", "strategy", "fsdp_group", "seed", "precision", "matmul_precision", "remat")
-_STEP_OPTIONS = ("sampler", "collate", "trainable", "scalars", "ema", "after_step")
-_MODEL_FACTS = ("arch", "width", "encoder", "decoder", "pretrained", "layout", "stem_relu", "shift_every")
+# The settings that `Trainer`, `check` and `plan` all take, under the same names.
+_STEP = ("batch_size", "accumulate", "strategy", "fsdp_group", "seed", "precision", "matmul_precision", "remat")
+# Runs that were stored before one of these facts was recorded have the model that its value here describes.
+_FORMER_FACTS = {"imagenet": {"layout": None}, "reid": {"stem_relu": True}, "video": {"shift_every": 1}}
 _TRACKERS = {"wandb": jaxpar.WandB, "mlflow": jaxpar.MLflow}
 _XLA_COUNT_FLAG = "xla_force_host_platform_device_count"
 
 
-def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
-    """Runs a command with the settings that the user gave, and returns what to print."""
+def run(name: str, command: str, given: dict[str, Any]) -> Any:
+    """Runs a command with the settings that the user gave. Returns a `CheckReport`, a `Plan`, or numbers by name."""
     settings = catalog.settings_type(name)(**given)
     settings.require_positive("devices")
-    _start_jax(settings, settings.devices)
-    _require_devices(settings.devices)
-    out = settings.out
-    if command == "train":
-        return _train(name, _for_training(name, given), out)
-
-    if out is None:
-        experiment, model = _from_weights(name, given)
+    if command == "plan":
+        jaxpar.init(devices="cpu")
     else:
-        experiment, model = _from_run(name, given, out)
+        _start_jax(settings, settings.devices or (_DEVICES_TO_CHECK if command == "check" else None))
+    if command in ("check", "plan"):
+        return _examine(command, _for_training(name, given | {"out": None}))
+    _require_devices(settings.devices)
+    if command == "train":
+        return _train(name, _for_training(name, given))
+
+    experiment, model = _from_weights(name, given) if settings.out is None else _from_run(name, given, settings.out)
     settings = experiment.settings
     if command == "export":
         return _export(name, experiment, model)
@@ -58,51 +59,34 @@ def run(name: str, command: str, given: dict[str, Any]) -> dict[str, Any]:
     return experiment.predict(trainer, folder) | {"predictions": str(folder)}
 
 
-def check(name: str, given: dict[str, Any]) -> jaxpar.CheckReport:
-    """Checks the run's first batch as its last step would take it, since a loss may add terms as the run goes on."""
-    settings = catalog.settings_type(name)(**given)
-    _start_jax(settings, settings.devices or _DEVICES_TO_CHECK)
-    experiment, train, length, options = _before_training(name, given | {"out": None})
-    return jaxpar.check(
-        experiment.initial_model(nnx.Rngs(settings.seed)),
-        experiment.loss,
-        train,
-        optimizer=experiment.optimizer(length),
-        devices=settings.devices,
-        step=length.steps - 1,
-        **options,
-    )
+def _examine(command: str, experiment: Experiment[Any]) -> jaxpar.CheckReport | jaxpar.Plan:
+    """Runs `check` or `plan` on the step that training would take."""
+    settings, train, fit_options = experiment.settings, experiment.train_data(), experiment.fit_options()
+    length = _run_length(settings, train, fit_options)
+    options = {"optimizer": experiment.optimizer(length), "loss": experiment.loss, "data": train}
+    options |= {k: x for k, x in (_options(experiment) | fit_options).items() if k not in ("callbacks", "drop_last")}
+    if command == "plan":
+        return jaxpar.plan(lambda: experiment.model(nnx.Rngs(settings.seed)), hardware=settings.hardware, **options)
+    model = experiment.initial_model(nnx.Rngs(settings.seed))
+    # A loss may add terms as the run goes on, so the first batch is checked as the last step would take it.
+    return jaxpar.check(model, devices=settings.devices, step=length.steps - 1, **options)
 
 
-def plan(name: str, given: dict[str, Any]) -> jaxpar.Plan:
-    """Compiles the run's first step for `--hardware`."""
-    settings = catalog.settings_type(name)(**given)
-    jaxpar.init(devices="cpu")
-    experiment, train, length, options = _before_training(name, given | {"out": None})
-    return jaxpar.plan(
-        lambda: experiment.model(nnx.Rngs(settings.seed)),
-        experiment.optimizer(length),
-        experiment.loss,
-        train,
-        hardware=str(settings.hardware),
-        **options,
-    )
-
-
-def _before_training(name: str, given: dict[str, Any]) -> tuple[Experiment[Any], Any, RunLength, dict[str, Any]]:
-    """The experiment, its training data, the run's length, and the options that decide a step."""
-    experiment = _for_training(name, given)
+def _options(experiment: Experiment[Any]) -> dict[str, Any]:
+    """Returns the options of the experiment's step, and its callbacks."""
     settings = experiment.settings
-    train, fit_options = experiment.train_data(), experiment.fit_options()
-    own = fit_options | experiment.trainer_options()
-    options = _step_settings(settings) | {"accumulate": settings.accumulate}
-    options |= {key: own[key] for key in _STEP_OPTIONS if key in own}
-    return experiment, train, _run_length(settings, train, fit_options), options
+    options = {key: getattr(settings, key) for key in _STEP}
+    return options | {"exact": settings.exact and jaxpar.Exact(settings.exact)} | experiment.trainer_options()
 
 
-def _step_settings(settings: Settings) -> dict[str, Any]:
-    exact = None if settings.exact is None else jaxpar.Exact(settings.exact)
-    return {key: getattr(settings, key) for key in _STEP_SETTINGS} | {"exact": exact}
+def _trainer(experiment: Experiment[Any], model: Any, optimizer: Any, **options: Any) -> jaxpar.Trainer:
+    settings, options = experiment.settings, _options(experiment) | options
+    if settings.track and "out" in options:  # Only training has a curve to send.
+        options["callbacks"] = [*options.get("callbacks", ()), _TRACKERS[settings.track]()]
+    workers = experiment.default_workers() if settings.workers is None else settings.workers
+    options["workers"] = jaxpar.data.Processes(workers or 1) if settings.worker_processes else workers
+    limits = jaxpar.Tolerance(non_finite_steps=settings.non_finite_steps, unreadable_examples=settings.skip_unreadable)
+    return jaxpar.Trainer(model, optimizer, experiment.loss, devices=settings.devices, tolerance=limits, **options)
 
 
 def _experiment_type(name: str) -> type[Experiment[Any]]:
@@ -132,16 +116,12 @@ def _require_devices(devices: int | None) -> None:
         raise jaxpar.InputError(f"--devices asks for {devices} devices, but there are {present}. {cause}.")
 
 
-def _train(name: str, experiment: Experiment[Any], out: str | None) -> dict[str, float]:
-    settings = experiment.settings
-    trackers = [_TRACKERS[settings.track]()] if settings.track else []
+def _train(name: str, experiment: Experiment[Any]) -> dict[str, float]:
+    settings, out, facts = experiment.settings, experiment.settings.out, experiment.facts
     if out is None:
         log.info("Nothing will be saved: give --out DIR to keep the run.")
     elif holds_results(out):
-        saved = _saved_metadata(name, out)["facts"]
-        experiment.facts |= {key: value for key, value in experiment.FORMER_FACTS.items() if key not in saved}
-        _require_same_facts(experiment.FORMER_FACTS | saved, experiment.facts, out)
-
+        facts = _resumed_facts(name, experiment, out)
     if settings.precision.endswith("16") and jax.default_backend() == "cpu":
         log.info("A CPU gains nothing from %s, and may be much faster with --precision float32.", settings.precision)
 
@@ -152,17 +132,15 @@ def _train(name: str, experiment: Experiment[Any], out: str | None) -> dict[str,
         experiment,
         lambda: experiment.initial_model(nnx.Rngs(settings.seed)),
         experiment.optimizer(_run_length(settings, train, fit_options)),
-        trackers=trackers,
         out=out,
         start_from=settings.start_from,
-        accumulate=settings.accumulate,
         checkpoints=jaxpar.Checkpoints(
             every_steps=settings.save_every_steps,
             every_epochs=settings.save_every_epochs,
             every_minutes=settings.save_every_minutes or jaxpar.Checkpoints.every_minutes,
             **experiment.checkpoint_options(),
         ),
-        metadata={"experiment": name, "settings": saved_values(settings), "facts": experiment.facts},
+        metadata={"experiment": name, "settings": saved_values(settings), "facts": facts},
     )
     trainer.fit(
         train,
@@ -200,7 +178,7 @@ def _from_weights(name: str, given: dict[str, Any]) -> tuple[Experiment[Any], nn
     weights, experiment_type = Weights(given["weights"]), _experiment_type(name)
     is_whole = weights.has_our_names and weights.experiment in (name, None)
     if weights.experiment == name:
-        experiment = _restored(name, weights.description, given, str(weights))
+        experiment = _restored(name, _migrated(weights.description), given, str(weights))
     elif is_whole:  # Nothing says what it was trained on, so the data must.
         experiment = _for_training(name, given)
     else:
@@ -220,7 +198,7 @@ def _from_run(name: str, given: dict[str, Any], out: str) -> tuple[Experiment[An
                 f"{out} holds no run. To use --weights alone, leave out --out; predict writes to --predictions."
             )
         log.info("Using the weights of the run in %s. To use --weights as they are, leave out --out.", out)
-    saved = _saved_metadata(name, out)
+    saved = _open_run(name, out)
     if given.get("weights"):  # It says where the tokenizer is now.
         saved["facts"].pop("pretrained", None)
     experiment = _restored(name, saved, given, f"the run in {out}")
@@ -229,7 +207,7 @@ def _from_run(name: str, given: dict[str, Any], out: str) -> tuple[Experiment[An
 
 
 def _restored(name: str, saved: dict[str, Any], given: dict[str, Any], origin: str) -> Experiment[Any]:
-    """The experiment as a run left it, under the flags of this command."""
+    """Rebuilds the experiment from what a run saved. The flags of this command win over its settings."""
     settings_type, experiment_type = catalog.settings_type(name), _experiment_type(name)
     inherited = typed_values(saved["settings"], settings_type, origin=origin)
     if saved_values(settings_type(**inherited | given))["data"] != inherited.get("data"):
@@ -237,7 +215,7 @@ def _restored(name: str, saved: dict[str, Any], given: dict[str, Any], origin: s
         inherited = {name: value for name, value in inherited.items() if name not in own}
     settings = settings_type(**inherited | given)
     settings.check()
-    return experiment_type(settings, experiment_type.FORMER_FACTS | saved["facts"])
+    return experiment_type(settings, saved["facts"])
 
 
 def _export(name: str, experiment: Experiment[Any], model: nnx.Module) -> dict[str, Any]:
@@ -249,31 +227,6 @@ def _export(name: str, experiment: Experiment[Any], model: nnx.Module) -> dict[s
     if jaxpar.cluster.rank() == 0:
         experiment.export(model, Export(str(settings.to), settings.overwrite, description))
     return {"export": settings.to}
-
-
-def _trainer(
-    experiment: Experiment[Any],
-    model: Any,
-    optimizer: optax.GradientTransformation,
-    trackers: Sequence[Any] = (),
-    **options: Any,
-) -> jaxpar.Trainer:
-    settings, own = experiment.settings, dict(experiment.trainer_options())
-    own["callbacks"] = [*own.get("callbacks", ()), *trackers]
-    workers = experiment.default_workers() if settings.workers is None else settings.workers
-    return jaxpar.Trainer(
-        model,
-        optimizer,
-        experiment.loss,
-        devices=settings.devices,
-        workers=jaxpar.data.Processes(workers or 1) if settings.worker_processes else workers,
-        tolerance=jaxpar.Tolerance(
-            non_finite_steps=settings.non_finite_steps, unreadable_examples=settings.skip_unreadable
-        ),
-        **_step_settings(settings),
-        **options,
-        **own,
-    )
 
 
 def _run_length(settings: Settings, train: Any, fit_options: dict[str, Any]) -> RunLength:
@@ -290,27 +243,36 @@ def _run_length(settings: Settings, train: Any, fit_options: dict[str, Any]) -> 
     return RunLength(steps, steps_per_epoch)
 
 
-def _saved_metadata(name: str, out: str) -> dict[str, Any]:
+def _open_run(name: str, out: str) -> dict[str, Any]:
+    """Returns the settings and the facts that the run in `out` was trained with."""
     metadata: Any = jaxpar.read_config(out).get("metadata")
     owner = metadata.get("experiment") if isinstance(metadata, dict) else None
     if owner != name:
         maker = f"the {owner} experiment" if owner else "another program"
         raise jaxpar.InputError(f"The run in {out} was made by {maker}, not by {name}. Give another --out.")
-    return metadata
+    return _migrated(metadata)
 
 
-def _require_same_facts(saved: dict[str, Any], found: dict[str, Any], out: str) -> None:
-    for key, value in found.items():
-        if saved.get(key) != value and key in _MODEL_FACTS:
+def _migrated(stored: dict[str, Any]) -> dict[str, Any]:
+    """Gives an older run the facts that it lacks. It keeps them when it is resumed, so they are named as "former"."""
+    former = {key: x for key, x in _FORMER_FACTS.get(stored["experiment"], {}).items() if key not in stored["facts"]}
+    return stored | {"facts": former | stored["facts"], "former": former}
+
+
+def _resumed_facts(name: str, experiment: Experiment[Any], out: str) -> dict[str, Any]:
+    """Refuses a run whose model or data is another. Returns the facts to store, with which an older run stays one."""
+    saved = _open_run(name, out)
+    experiment.facts |= saved["former"]
+    for key, value in experiment.facts.items():
+        if saved["facts"].get(key) != value:
+            kind, flags = ("has another model", "--weights and model flags")
+            if key not in MODEL_FACTS:
+                kind, flags = "was trained on other data", "--data"
             raise jaxpar.InputError(
-                f"The run in {out} has another model: its {key} is {reprlib.repr(saved.get(key))}, not "
-                f"{reprlib.repr(value)}. Give the same --weights and model flags, or another --out."
+                f"The run in {out} {kind}: it has the {key} {reprlib.repr(saved['facts'].get(key))}, not "
+                f"{reprlib.repr(value)}. Give the same {flags}, or another --out."
             )
-        if saved.get(key) != value:
-            raise jaxpar.InputError(
-                f"The run in {out} was trained on other data: its {key} were {reprlib.repr(saved.get(key))} "
-                f"and are now {reprlib.repr(value)}. Give the same --data, or another --out."
-            )
+    return {key: value for key, value in experiment.facts.items() if key not in saved["former"]}
 
 
 def _predictions_folder(settings: Settings) -> Path:

@@ -1,4 +1,4 @@
-"""The flags that every experiment has.
+"""The flags that every experiment has, and those of the experiments that are built on the shared ResNet.
 
 An experiment subclasses `Settings` in its own `settings.py`, which must import no JAX. Fields are flat and hold
 what JSON can: bool, int, float, str, a `Literal`, a tuple of those, or None.
@@ -15,11 +15,19 @@ import jaxpar
 
 PathOrUrl = Annotated[str | None, tyro.conf.arg(metavar="PATH")]
 Folder = Annotated[str | None, tyro.conf.arg(metavar="DIR")]
+File = Annotated[str | None, tyro.conf.arg(metavar="FILE")]
+Switch = Annotated[bool, tyro.conf.FlagCreatePairsOff]
 Precision = Literal["float32", "bfloat16", "float16", "float64"]
+Optimizer = Literal["sgd", "adam", "adamw"]
+Schedule = Literal["step", "cosine", "poly"]
+
+_OF_THE_MACHINE = ("devices", "fsdp_group", "hardware", "workers", "worker_processes", "compilation_cache", "cloud_tpu")
+_OF_THE_COMMAND = ("start_from", "checkpoint", "config", "track", "profile")
+_OF_THE_OUTPUT = ("out", "predictions", "to", "overwrite", "json")
 
 
 def flag(field: str) -> str:
-    """The command-line spelling of a field's name."""
+    """Spells a field's name as it is written on the command line."""
     return "--" + field.replace("_", "-")
 
 
@@ -33,36 +41,18 @@ class Settings:
     PARTS_OF_DATA: ClassVar[tuple[str, ...]] = ()
     # These decide which model is built, so training takes them from a run or an export that is given as `--weights`.
     MODEL: ClassVar[tuple[str, ...]] = ()
-    # These describe one command or one machine, so `eval` and `predict` don't inherit them from the run.
-    NOT_SAVED: ClassVar[tuple[str, ...]] = (
-        "out",
-        "start_from",
-        "devices",
-        "fsdp_group",
-        "hardware",
-        "workers",
-        "worker_processes",
-        "checkpoint",
-        "predictions",
-        "to",
-        "overwrite",
-        "track",
-        "profile",
-        "compilation_cache",
-        "cloud_tpu",
-        "config",
-        "json",
-    )
+    # `eval` and `predict` don't inherit these from the run.
+    NOT_SAVED: ClassVar[tuple[str, ...]] = (*_OF_THE_MACHINE, *_OF_THE_COMMAND, *_OF_THE_OUTPUT)
 
     data: PathOrUrl = None
     """The data: a file, a folder, an archive or a URL."""
     encoding: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
-    """That of the data's tables and lists, such as cp1252 or utf-16; None is UTF-8."""
+    """The encoding of the data's tables and lists, such as cp1252 or utf-16; None is UTF-8."""
     out: Folder = None
     """The run folder, or an s3:// or gs:// address. Training resumes from it; without one, nothing is saved."""
     start_from: Folder = None
     """Another run, or its checkpoints/STEP, whose weights and optimizer state a new run starts with."""
-    weights: Annotated[str | None, tyro.conf.arg(metavar="PATH")] = None
+    weights: PathOrUrl = None
     """An earlier run or an export of one, to start from, or to evaluate and predict with."""
     devices: int | None = None
     """How many devices, over all processes; None uses all. With no accelerator, CPU devices are emulated."""
@@ -118,22 +108,22 @@ class Settings:
     """Where predict writes; None is OUT-predictions, beside a run on a disk, and else ./predictions."""
     to: PathOrUrl = None
     """Where export writes: a folder, or a .safetensors file."""
-    overwrite: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
+    overwrite: Switch = False
     """Let export replace what is there."""
     profile: Annotated[tuple[int, int] | None, tyro.conf.arg(metavar="FIRST LAST")] = None
     """Trace these steps with JAX's profiler, into tensorboard/ in the run folder."""
     compilation_cache: bool = True
     """Keep compiled steps in the cache folder, so that the next start is quick."""
-    cloud_tpu: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
+    cloud_tpu: Switch = False
     """Find the other hosts of a TPU slice by asking the cloud's metadata server. Run the command on each."""
-    config: Annotated[str | None, tyro.conf.arg(metavar="FILE")] = None
+    config: File = None
     """A TOML, YAML or JSON file of these settings. Flags win over it."""
-    json: Annotated[bool, tyro.conf.FlagCreatePairsOff] = False
+    json: Switch = False
     """Print the final metrics as one line of JSON, the last on standard output."""
 
     @property
     def local_out(self) -> Path | None:
-        """The run folder, unless it is in a bucket."""
+        """The run folder as an absolute path, or None if there is none or it is in a bucket."""
         return None if self.out is None or "://" in self.out else Path(self.out).expanduser().resolve()
 
     def check(self) -> None:
@@ -174,3 +164,73 @@ class Settings:
             if value is not None and not (low <= value <= high and value < math.inf):
                 allowed = f"at least {low}" if high == math.inf else f"from {low} to {high}"
                 raise jaxpar.InputError(f"{flag(name)} must be {allowed}, not {value}.")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """A published schedule, in epochs."""
+
+    epochs: int
+    milestones: tuple[int, ...]
+    warmup_epochs: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class VisionSettings(Settings):
+    RECIPE: ClassVar[Recipe]
+    DATA: ClassVar[str]  # What --data must be, for the message when it is missing.
+
+    weights: Annotated[str | None, tyro.conf.arg(metavar="NAME|PATH")] = None
+    """A pretrained ResNet (a hub name, a folder or a file), the original's checkpoint, a run or an export."""
+    arch: Literal["resnet18", "resnet34", "resnet50", "resnet101", "resnet152"] | None = None
+    """The ResNet. None takes it from --weights, else resnet50."""
+    width: int | None = None
+    """Channels of the first stage. None takes it from --weights, else 64."""
+    freeze: int = 0
+    """Keep the stem and this many of the ResNet's four stages as they are, batch statistics included."""
+
+    optimizer: Optimizer = "sgd"
+    """The optimizer; sgd has momentum 0.9."""
+    learning_rate: float | None = None
+    """The rate after the warm-up. None is 0.01 for sgd, and 0.001 for the Adams."""
+    weight_decay: float = 1e-4
+    """L2 added to the gradient; for adamw, decoupled decay."""
+    schedule: Schedule = "step"
+    """How the rate falls: to a tenth at each milestone, along a cosine, or as (1 - progress) ** 0.9."""
+    milestones: tuple[int, ...] | None = None
+    """The epochs at which the step schedule falls. None is the recipe's, stretched to the run's length."""
+    warmup_epochs: float | None = None
+    """How long the rate rises at first. None is the recipe's, stretched to the run's length."""
+
+    def check(self) -> None:
+        super().check()
+        if self.data is None:
+            raise jaxpar.InputError(f"Give --data: {self.DATA}.")
+        if self.weights == "":
+            raise jaxpar.InputError("--weights is empty. Give a hub name or a path, or leave the flag out.")
+        self.require_positive("width", "learning_rate")
+        self.require_between(0, 4, "freeze")
+        self.require_between(0, math.inf, "weight_decay", "warmup_epochs")
+        if self.milestones and min(self.milestones) < 1:
+            raise jaxpar.InputError(f"--milestones are epochs from 1 on, not {min(self.milestones)}.")
+
+    def peak_rate(self) -> float:
+        return self.learning_rate or (0.01 if self.optimizer == "sgd" else 1e-3)
+
+    def require_sides(self, *sides: int) -> None:
+        if not all(1 <= side <= 8192 for side in sides):
+            raise jaxpar.InputError(f"--image-size must be from 1 to 8192, not {' '.join(map(str, sides))}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ListSettings(VisionSettings):
+    """The flags of an experiment whose examples are named in list files."""
+
+    PARTS_OF_DATA = ("train_list", "val_list", "test_list")
+
+    train_list: File = None
+    """The list to train on, absolute or inside --data. None finds it by its name."""
+    val_list: File = None
+    """Likewise, the list to validate on."""
+    test_list: File = None
+    """Likewise, the list for the final metrics, eval and predict."""

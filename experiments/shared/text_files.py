@@ -10,29 +10,33 @@ import jaxpar
 _QUOTES = "\"'\u201c\u201d"
 
 
-def read_text(path: Path, encoding: str | None = None) -> str:
-    """A file's text, in UTF-8 unless `encoding` is given, without byte-order marks and with `\\n` line ends."""
+def decoded(content: bytes, origin: object, encoding: str | None = None) -> str:
+    """Turns bytes into text: UTF-8 with or without its mark, unless `encoding` is given. `origin` is for the error."""
     try:
-        text = path.read_text(encoding or "utf-8")
-    except OSError as error:
-        raise jaxpar.InputError(f"Can't read {path}: {error.strerror}.") from None
+        text = content.decode(encoding or "utf-8-sig")
+        fault = content.find(b"\0") if "\0" in text else None  # UTF-16 without its mark is valid UTF-8.
     except UnicodeError as error:
-        raise _not_text(path, encoding, getattr(error, "object", b"")[: getattr(error, "start", 0)]) from None
-    if "\0" in text:  # UTF-16 without its mark is valid UTF-8.
-        raise _not_text(path, encoding, text.partition("\0")[0].encode())
-    return text.removeprefix("\ufeff").replace("\n\ufeff", "\n")  # Files that were joined have a mark each.
-
-
-def _not_text(path: Path, encoding: str | None, before: bytes) -> jaxpar.InputError:
-    return jaxpar.InputError(
-        f"{path} is not {encoding or 'UTF-8'} text: line {len((before + b'.').splitlines())} has a byte that such "
-        'text never has. Save it as UTF-8, which Excel calls "CSV UTF-8". For a data set\'s tables and lists, you '
-        "can name their --encoding instead, such as cp1252 or utf-16."
+        fault = getattr(error, "start", 0)
+    if fault is None:
+        return text
+    raise jaxpar.InputError(
+        f"{origin} is not {encoding or 'UTF-8'} text: line {len((content[:fault] + b'.').splitlines())} has a byte "
+        'that such text never has. Save it as UTF-8, which Excel calls "CSV UTF-8". For a data set\'s tables and '
+        "lists, you can name their --encoding instead, such as cp1252 or utf-16."
     )
 
 
+def read_text(path: Path, encoding: str | None = None) -> str:
+    """Returns a file's text with `\\n` line ends, and without the byte-order marks of files that were joined."""
+    try:
+        text = decoded(path.read_bytes(), path, encoding)
+    except OSError as error:
+        raise jaxpar.InputError(f"Can't read {path}: {error.strerror}.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n").replace("\n\ufeff", "\n").removeprefix("\ufeff")
+
+
 def read_lines(path: Path, encoding: str | None = None) -> list[str]:
-    """The lines, with `# ` comments, code fences, a spreadsheet's empty rows and its `sep=` line made empty."""
+    """Returns the lines, with `# ` comments, code fences, a spreadsheet's empty rows and its `sep=` line made empty."""
     nothing = re.compile(r'[\s";,|]*$|\s*#(\s|$)|"?sep=."?\s*$|```\w*\s*$')
     return ["" if nothing.match(line) else line for line in read_text(path, encoding).split("\n")]
 
@@ -53,10 +57,5 @@ def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]
 
 
 def _inert(cell: object) -> object:
-    if (
-        isinstance(cell, str)
-        and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
-        and not re.fullmatch(r"[+-]\d+", cell)
-    ):
-        return "'" + cell
-    return cell
+    is_formula = isinstance(cell, str) and re.match(r"[=+\-@\t\r]", cell) and not re.fullmatch(r"[+-]\d+", cell)
+    return f"'{cell}" if is_formula else cell

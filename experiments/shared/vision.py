@@ -13,7 +13,7 @@ import jaxpar
 from experiments.shared.experiment import Experiment, RunLength
 from experiments.shared.layers import at_least_float32, resnet
 from experiments.shared.resnet_weights import ResNetWeights
-from experiments.shared.vision_settings import VisionSettings
+from experiments.shared.settings import VisionSettings
 from experiments.shared.weights import Weights
 
 V = TypeVar("V", bound=VisionSettings)

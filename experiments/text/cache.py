@@ -15,7 +15,7 @@ import numpy as np
 
 import jaxpar
 from experiments.shared.caches import cached
-from experiments.shared.delimited import Row
+from experiments.shared.tables import Row
 from experiments.text import labels
 from experiments.text.columns import Columns
 from experiments.text.sharded import Shards, TableFile

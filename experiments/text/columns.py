@@ -9,8 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 import jaxpar
-from experiments.shared.delimited import Row
-from experiments.shared.tables import Table, read_table
+from experiments.shared.tables import Row, Table, read_table
 from experiments.text import labels
 from experiments.text.sharded import Shards, TableFile
 

@@ -46,8 +46,7 @@ class Text(Experiment[TextSettings]):
     @cached_property
     def config(self) -> BertConfig:
         assert self.weights is not None
-        # While `find_facts` runs, there are no facts yet.
-        if saved := getattr(self, "facts", {}).get("encoder") or self.weights.facts.get("encoder"):
+        if saved := self.facts.get("encoder") or self.weights.facts.get("encoder"):
             return BertConfig(**saved)
         if self.weights.has_our_names:
             raise jaxpar.InputError(
@@ -58,7 +57,7 @@ class Text(Experiment[TextSettings]):
     @cached_property
     def tokenizer(self) -> Any:
         config, weights = self.config, self.origin
-        saved = getattr(self, "facts", {}).get("vocabulary")
+        saved = self.facts.get("vocabulary")
         if saved and Path(str(weights)).is_absolute() and not Path(str(weights)).exists():
             raise jaxpar.InputError(f"The run needs its tokenizer, but {weights} is gone. Give its place as --weights.")
         tokenizer = load_tokenizer(str(weights))

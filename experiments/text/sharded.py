@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 import jaxpar
-from experiments.shared.delimited import Row
-from experiments.shared.tables import Table
+from experiments.shared.tables import Row, Table
+from experiments.shared.text_files import decoded
 
 SHARD_SUFFIXES = (".parquet", ".jsonl.gz", ".tfrecord", ".array_record")
 
@@ -27,9 +27,10 @@ class Shards:
         return self._name
 
     def digest(self) -> str:
-        digest = hashlib.sha256()
-        for row in self.table().rows():
-            digest.update(repr(row.cells).encode(errors="replace"))
+        table = self.table()
+        digest = hashlib.sha256(ascii(table.header).encode())
+        for row in table.rows():
+            digest.update(ascii(row.cells).encode())
         return digest.hexdigest()
 
     def table(self) -> Table:
@@ -41,7 +42,8 @@ class Shards:
 
         def rows() -> Iterator[Row]:
             for number, record in enumerate(self._source, 1):
-                yield Row([_cell(record.get(name)) for name in header], number, Path(self._name))
+                cells = [_cell(record.get(name), f"{name!r} in record {number} of {self}") for name in header]
+                yield Row(cells, number, Path(self._name), "record")
 
         return Table(Path(self._name), header, len(header), rows)
 
@@ -49,6 +51,6 @@ class Shards:
 TableFile = Path | Shards
 
 
-def _cell(value: Any) -> Any:
+def _cell(value: Any, origin: str) -> Any:
     value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+    return decoded(value, origin) if isinstance(value, bytes) else value

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 import jaxpar
-from experiments.shared.extras import require
 from experiments.shared.images import MAX_PIXELS
 
 Choose = Callable[[int], list[int]]
@@ -33,7 +32,7 @@ class _Index:
 
 
 def require_av() -> Any:
-    return require("av", extra="video", purpose="Reading video files")
+    return jaxpar.import_extra("av", "video", "Reading video files")
 
 
 def read_video(path: Path, choose: Choose) -> list[np.ndarray]:

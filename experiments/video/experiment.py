@@ -3,7 +3,7 @@
 import logging
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import jax
 import optax
@@ -25,8 +25,6 @@ log = logging.getLogger("jaxpar.experiments")
 
 
 class Video(VisionExperiment[VideoSettings]):
-    FORMER_FACTS: ClassVar[dict[str, Any]] = {"shift_every": 1}
-
     @classmethod
     def settings_in(cls, weights: Weights, *, training: bool) -> dict[str, Any]:
         if not original.is_original(weights):

@@ -10,18 +10,18 @@ import jaxpar
 from experiments.shared import images
 from experiments.shared.class_folders import report_left_out, split_folders, visible_entries
 from experiments.shared.class_lists import find_class_list, plain_label
-from experiments.shared.delimited import Row
-from experiments.shared.list_files import read_list
-from experiments.shared.list_layout import (
+from experiments.shared.lists import (
     choose_base,
     exists,
     find_lists,
     locate,
     nearby_folders,
+    read_list,
     relative_names,
     require_present,
     split_named_by,
 )
+from experiments.shared.tables import Row
 from experiments.video import decode
 from experiments.video.frames import PICKLE_SUFFIXES, Clip, is_pickle
 from experiments.video.settings import VideoSettings

@@ -8,9 +8,9 @@ import numpy as np
 
 import jaxpar
 from experiments.shared.class_folders import image_names
-from experiments.shared.pickles import read_pickle
 from experiments.shared.pixels import read_pixels
 from experiments.video.decode import SUFFIXES, Choose, read_video
+from jaxpar.models import read_pickle
 
 PICKLE_SUFFIXES = frozenset({".pkl", ".pickle"})
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from experiments.shared.normalise import normalise
+from experiments.shared.layers import normalise
 from jaxpar.models import ResNet
 
 

@@ -1,8 +1,7 @@
 from dataclasses import dataclass
 
 import jaxpar
-from experiments.shared.settings import PathOrUrl
-from experiments.shared.vision_settings import ListSettings, Recipe
+from experiments.shared.settings import ListSettings, PathOrUrl, Recipe
 
 
 @dataclass(frozen=True, kw_only=True)

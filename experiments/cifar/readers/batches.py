@@ -9,8 +9,8 @@ import numpy as np
 
 import jaxpar
 from experiments.cifar.readers.split import Split, Splits, array_split, check_labels, numbered_classes
-from experiments.shared.pickles import read_pickle
-from experiments.shared.text_files import read_text
+from experiments.shared.text_files import decoded, read_text
+from jaxpar.models import read_pickle
 
 IMAGE_BYTES = 3 * 32 * 32
 
@@ -103,7 +103,7 @@ def _read_pickled(file: Path, coarse: bool) -> tuple[np.ndarray, np.ndarray]:
 
 def _read_dict(file: Path) -> dict[str, Any]:
     content = read_pickle(file)
-    return {_text(key): value for key, value in content.items()} if isinstance(content, dict) else {}
+    return {_text(key, file): value for key, value in content.items()} if isinstance(content, dict) else {}
 
 
 def _class_names(file: Path) -> list[str]:
@@ -115,8 +115,8 @@ def _class_names(file: Path) -> list[str]:
     names = meta.get("label_names", meta.get("fine_label_names"))
     if not isinstance(names, list | tuple):
         raise jaxpar.InputError(f"{file} lists no 'label_names' or 'fine_label_names'. Download it again.")
-    return [_text(name) for name in names]
+    return [_text(name, file) for name in names]
 
 
-def _text(value: object) -> str:
-    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+def _text(value: object, file: Path) -> str:
+    return decoded(value, f"A name in {file}") if isinstance(value, bytes) else str(value)

@@ -11,8 +11,7 @@ from typing import Any
 
 import jaxpar
 from experiments.shared.class_folders import canonical
-from experiments.shared.delimited import Row
-from experiments.shared.tables import read_table
+from experiments.shared.tables import Row, read_table
 
 _SIDE = ("lung", "upper lung zone", "mid lung zone", "lower lung zone", "hilar structures", "apical zone")
 CHEST_REGIONS = (

@@ -11,7 +11,7 @@ from experiments.regions.data.records import CHEST_REGIONS, Record, read_records
 from experiments.shared.class_folders import SPLIT_NAMES, below_top_folders, canonical, image_names, visible_entries
 from experiments.shared.class_lists import read_class_list
 from experiments.shared.images import SUFFIXES
-from experiments.shared.list_layout import locate
+from experiments.shared.lists import locate
 from experiments.shared.tables import JSON_SUFFIXES
 
 NAMES_FILE = "regions.txt"

@@ -12,7 +12,7 @@ from experiments.regions.data.records import read_records
 from experiments.regions.reports import join_report
 from experiments.regions.scoring.meteor import Pair, meteor
 from experiments.regions.scoring.text import ORDERS, Gram, cider, document_frequencies, grams, rouge_scorer
-from experiments.shared.pickles import read_pickle
+from jaxpar.models import read_pickle
 
 _ROUGE_BETA = 1.2
 _TINY, _SMALL = 1e-15, 1e-9  # What pycocoevalcap adds to BLEU's numerators and denominators.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from experiments.shared.extras import require
+import jaxpar
 
 ORDERS = (1, 2, 3, 4)
 _CIDER_SIGMA = 6.0
@@ -19,7 +19,7 @@ class TextMetrics:
     """Made before the work starts, so that a missing package shows at once."""
 
     def __init__(self) -> None:
-        sacrebleu = require("sacrebleu", extra="regions", purpose="Scoring reports")
+        sacrebleu = jaxpar.import_extra("sacrebleu", "regions", "Scoring reports")
         self._tokenize = sacrebleu.BLEU(tokenize="13a").tokenizer
         self._bleu = sacrebleu.BLEU(tokenize="none", smooth_method="none", force=True)
         self._rouge = rouge_scorer(str.split)
@@ -42,7 +42,7 @@ class TextMetrics:
 
 def rouge_scorer(tokenize: Callable[[str], list[str]]) -> Any:
     """rouge-score's own tokenizer would drop every letter outside ASCII."""
-    rouge = require("rouge_score.rouge_scorer", extra="regions", purpose="Scoring reports")
+    rouge = jaxpar.import_extra("rouge_score.rouge_scorer", "regions", "Scoring reports")
     return rouge.RougeScorer(["rougeL"], tokenizer=SimpleNamespace(tokenize=tokenize))
 
 

@@ -103,7 +103,7 @@ def test_only_a_dicom_file_needs_the_dicom_extra(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pydicom", None)
 
     assert read_image(tmp_path / "a.png").size == (4, 4)
-    with pytest.raises(jaxpar.InputError, match=r"Reading DICOM needs the dicom extra .* jaxpar\[dicom\]"):
+    with pytest.raises(jaxpar.InputError, match=r"Reading DICOM needs the dicom extra .*jaxpar\[dicom\]"):
         read_image(file)
 
 

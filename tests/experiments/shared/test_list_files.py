@@ -6,9 +6,8 @@ import pytest
 
 import jaxpar
 from experiments.shared.class_lists import plain_label, read_class_list
-from experiments.shared.list_files import read_list
-from experiments.shared.list_layout import find_lists, locate, relative_names
-from experiments.shared.vision_settings import ListSettings
+from experiments.shared.lists import find_lists, locate, read_list, relative_names
+from experiments.shared.settings import ListSettings
 
 ROWS = [["été/a 1.jpg", "m/a 1.png"], ["Paris, 東京/b.JPEG", "m/b.png"], ["Paris, 東京/c.jpg", "m/c.png"]]
 

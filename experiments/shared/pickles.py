@@ -1,1 +1,0 @@
-from jaxpar.models import read_pickle  # noqa: F401
