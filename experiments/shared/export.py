@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import safetensors.numpy
 
 import jaxpar
 
@@ -14,10 +13,7 @@ _OTHER_FORMATS = (".onnx", ".pth", ".pt", ".bin", ".ckpt", ".tar", ".npz", ".h5"
 
 
 class Export:
-    """
-    Attributes:
-        is_file: Whether `--to` names a safetensors file.
-    """
+    """What an experiment's `export` method writes to. `is_file` tells whether `--to` names a safetensors file."""
 
     def __init__(self, to: str, overwrite: bool, description: Mapping[str, Any]) -> None:
         """`description` goes into a file's header, so that `--weights` finds the model's settings and facts there."""
@@ -36,7 +32,7 @@ class Export:
 
     @property
     def folder(self) -> Path:
-        """For a model that one file can't hold."""
+        """The folder for a model that one file can't hold."""
         if self.is_file:
             raise jaxpar.InputError(f"The model comes with a config and a tokenizer. Give a folder, not {self.path}.")
         return self.path
@@ -52,18 +48,4 @@ class Export:
         description = {**self._description, "facts": self._description["facts"] | facts}
         header = {"producer": "jaxpar", "format_version": "1", "metadata": json.dumps(description)}
         header |= {"layout": layout, "format": "pt"} if layout else {}
-        draft = file.with_name(f".{file.name}.partial")
-        try:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            draft.touch()
-            usual_mode = draft.stat().st_mode  # Safetensors lets only the owner read.
-            safetensors.numpy.save_file({name: np.asarray(x, order="C") for name, x in tensors.items()}, draft, header)
-            draft.chmod(usual_mode)
-            draft.replace(file)
-        except (OSError, safetensors.SafetensorError) as error:
-            raise jaxpar.InputError(
-                f"Can't write {file}: {getattr(error, 'strerror', error)}. Give another --to."
-            ) from None
-        finally:
-            if draft.exists():
-                draft.unlink()
+        jaxpar.models.write_weights(file, tensors, metadata=header)

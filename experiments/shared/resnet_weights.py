@@ -14,10 +14,7 @@ _BACKBONES = ("base.", "base_model.")
 
 
 class ResNetWeights:
-    """
-    Attributes:
-        model: Its head is None unless the weights are an image classifier's.
-    """
+    """The ResNet in some `--weights`. The head of its `model` is None unless they are an image classifier's."""
 
     def __init__(self, weights: Weights | str) -> None:
         self._weights = weights = Weights(weights) if isinstance(weights, str) else weights
@@ -27,6 +24,13 @@ class ResNetWeights:
             raise jaxpar.InputError(f"{weights} is not a ResNet, but a {type(self.model).__name__}.")
         self.arch, self.width = self.model.backbone.arch, self.model.backbone.width
         self.classes, self.layout = len(self.model.classes), self.model.origin.layout
+
+    @property
+    def view(self) -> dict[str, Any]:
+        """The `mean`, `std`, `interpolation` and `squash` of its images, where they aren't ImageNet's usual ones."""
+        own, usual = self.model.preprocessing._asdict(), self.model.preprocessing._field_defaults
+        names = (name for name in ("mean", "std", "interpolation", "squash") if own[name] != usual[name])
+        return {name: list(own[name]) if name in ("mean", "std") else own[name] for name in names}
 
     def _inner(self, prefix: str) -> Any:
         tensors = {

@@ -21,7 +21,7 @@ Model = TypeVar("Model", bound=nnx.Module)
 
 
 class Weights:
-    """Nothing is read before it is needed, so a finished run doesn't miss the weights that it started from."""
+    """Reads them only when they are needed, so a finished run doesn't miss the weights that it started from."""
 
     def __init__(self, location: str) -> None:
         local = Path(location).expanduser()  # An address or a hub name must stay as it is.
@@ -72,7 +72,6 @@ class Weights:
 
     @cached_property
     def model(self) -> Any:
-        """What `jaxpar.models.load` makes of it."""
         return jaxpar.models.load(self.location)
 
     def fill(self, model: Model, wanted: Callable[[str], bool] = lambda name: True) -> Model:
@@ -96,17 +95,12 @@ class Weights:
 
     @cached_property
     def _run_config(self) -> dict[str, Any] | None:
-        if "://" in self.location:
+        with contextlib.suppress(*(() if "://" in self.location else (jaxpar.InputError, OSError))):
             return jaxpar.read_config(self.location)
-        try:
-            return jaxpar.read_config(self.location)
-        except (jaxpar.InputError, OSError):
-            return None
+        return None
 
     @cached_property
     def _header(self) -> dict[str, str]:
-        if self.is_run:
-            return {}
         path = Path(self.location)
         try:
             with safetensors.safe_open(path / "model.safetensors" if path.is_dir() else path, "numpy") as file:
@@ -116,7 +110,7 @@ class Weights:
 
 
 def named_arrays(model: nnx.Module) -> dict[str, np.ndarray]:
-    """Under our names."""
+    """The model's weights and statistics under jaxpar's names, such as `head/kernel`."""
     return {name: np.asarray(variable[...], order="C") for name, variable in _by_name(_state(model)).items()}
 
 

@@ -5,12 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxpar._errors import InputError
-from jaxpar.models._blocks import Block, BlockConfig, Table, dense, dropout, layer_norm, places_of
-from jaxpar.models._heads import Classes, class_names
-from jaxpar.models._source import Config, Origin, Source
+from jaxpar.models._blocks import Block, BlockConfig, Table, check_room, dense, dropout, layer_norm, places_of
+from jaxpar.models._config import HARMLESS, Classes, Config, Origin, class_names, keeps_head, labels_for_config
+from jaxpar.models._source import Source
+from jaxpar.models._state_dicts import bare_names, fill
+from jaxpar.models._weights import weights_of
 from jaxpar.storage import PathLike
 
 # Each layer of a block, with its name in BERT and in DistilBERT.
@@ -24,17 +27,25 @@ _TORCH_NAMES = {
     "contract": ("output.dense", "ffn.lin2"),
     "feed_forward_norm": ("output.LayerNorm", "output_layer_norm"),
 }
-# Each size, with its key in the config.json of BERT and of DistilBERT, and their default.
+# Each size, with its key in the config.json of BERT and of DistilBERT, and their default. DistilBERT's also
+# takes three of BERT's keys, which then count.
 _KEYS = {
     "vocabulary": ("vocab_size", "vocab_size", 30522),
     "positions": ("max_position_embeddings", "max_position_embeddings", 512),
-    "width": ("hidden_size", "dim", 768),
-    "heads": ("num_attention_heads", "n_heads", 12),
+    "width": ("hidden_size", "hidden_size dim", 768),
+    "heads": ("num_attention_heads", "num_attention_heads n_heads", 12),
     "feed_forward": ("intermediate_size", "hidden_dim", 3072),
     "activation": ("hidden_act", "activation", "gelu"),
     "dropout": ("hidden_dropout_prob", "dropout", 0.1),
     "attention_dropout": ("attention_probs_dropout_prob", "attention_dropout", 0.1),
 }
+# Settings of other heads, notes from Google's checkpoints, and BERT's keys, which DistilBERT ignores. Sinusoidal
+# positions are stored like learnt ones.
+_HARMLESS = """
+    qa_dropout tie_weights_ tie_word_embeddings directionality pooler_* sinusoidal_pos_embds
+    intermediate_size hidden_act *_dropout_prob classifier_dropout layer_norm_eps type_vocab_size
+"""
+_OTHER_HEADS = "cls.* vocab_* qa_outputs.* classifier.* pre_classifier.*"
 
 
 @dataclass(frozen=True)
@@ -60,38 +71,27 @@ class BertConfig:
 
     @classmethod
     def read(cls, source: PathLike) -> "BertConfig":
-        """Those of a model's folder or hub name."""
+        """Reads the sizes from a model's folder or hub name."""
         return cls._from_json(Source(source).config_of("bert", "distilbert"))
 
     @classmethod
     def _from_json(cls, stored: Config) -> "BertConfig":
-        if stored.get("position_embedding_type", "absolute") != "absolute" or stored.get("is_decoder", False):
-            raise InputError(
-                f"By {stored.place}, it is a decoder or has relative positions. Give a plain BERT encoder."
-            )
+        plain = {"is_decoder": False, "is_causal": False, "add_cross_attention": False, "is_encoder_decoder": False}
+        stored.require("Give a plain BERT encoder.", position_embedding_type="absolute", **plain)
         distilled = stored.values["model_type"] == "distilbert"
         sizes = {name: stored.get(str(keys[distilled]), keys[2]) for name, keys in _KEYS.items()}
         vocabulary, positions = sizes.pop("vocabulary"), sizes.pop("positions")
         if distilled:
             block, segments = BlockConfig(**sizes, drop_attention_output=False), 0
-            layers, head_dropout = stored.get("n_layers", 6), stored.get("seq_classif_dropout", 0.2)
+            layers, head_dropout = stored.get("num_hidden_layers n_layers", 6), stored.get("seq_classif_dropout", 0.2)
         else:
             block = BlockConfig(**sizes, epsilon=stored.get("layer_norm_eps", 1e-12))
             segments, layers = stored.get("type_vocab_size", 2), stored.get("num_hidden_layers", 12)
             head_dropout = stored.get("classifier_dropout", float(block.dropout))
         if layers < 1:
             raise InputError(f"By {stored.place}, it has {layers} layers.")
+        stored.refuse_rest(HARMLESS, _HARMLESS)
         return cls(distilled, vocabulary, positions, segments, layers, block, head_dropout)
-
-    def _to_json(self) -> dict[str, Any]:
-        sizes = vars(self) | vars(self.block)
-        config = {str(keys[self.distilled]): sizes[name] for name, keys in _KEYS.items()}
-        if self.distilled:
-            own = {"model_type": "distilbert", "n_layers": self.layers, "seq_classif_dropout": self.head_dropout}
-        else:
-            own = {"model_type": "bert", "num_hidden_layers": self.layers, "classifier_dropout": self.head_dropout}
-            own |= {"type_vocab_size": self.segments, "layer_norm_eps": self.block.epsilon}
-        return config | own
 
 
 class Bert(nnx.Module):
@@ -103,6 +103,7 @@ class Bert(nnx.Module):
 
     def __init__(self, config: BertConfig, classes: Classes | None, rngs: nnx.Rngs) -> None:
         width = config.block.width
+        check_room(config.block, config.layers, config.vocabulary + config.positions)
         self.config, self.classes, self.origin = config, class_names(classes), Origin()
         self.words = Table(config.vocabulary, width, rngs)
         self.positions = Table(config.positions, width, rngs)
@@ -167,6 +168,49 @@ class Bert(nnx.Module):
             return encoder
         base = {"distilbert": encoder, "pre_classifier": self.pooler} if distilled else {"bert": encoder}
         return base | {"classifier": self.head}
+
+    def config_json(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Its config.json for transformers: the `stored` settings, with its own sizes and classes."""
+        config, distilled = self.config, self.config.distilled
+        sizes = vars(config) | vars(config.block)
+        own = {str(keys[distilled]).split()[-1]: sizes[name] for name, keys in _KEYS.items()}
+        if distilled:
+            own |= {"model_type": "distilbert", "n_layers": config.layers, "seq_classif_dropout": config.head_dropout}
+        else:
+            own |= {"model_type": "bert", "num_hidden_layers": config.layers, "classifier_dropout": config.head_dropout}
+            own |= {"type_vocab_size": config.segments, "layer_norm_eps": config.block.epsilon}
+        name = ("DistilBert" if distilled else "Bert") + ("ForSequenceClassification" if self.head else "Model")
+        return stored | own | {"architectures": [name]} | labels_for_config(self.classes)
+
+
+def load_bert(
+    source: Source, stored: Config, classes: Classes | None, rngs: nnx.Rngs
+) -> tuple[Bert, dict[str, np.ndarray]]:
+    """The model in eval mode, and the tensors that it was loaded from."""
+    config = BertConfig._from_json(stored)
+    check_room(config.block, config.layers, config.vocabulary + config.positions)
+    tensors = bare_names(weights_of(source), f"{stored.values['model_type']}.")
+    architectures = [str(name) for name in stored.get("architectures", [])]
+    classifies = not architectures or any(name.endswith("ForSequenceClassification") for name in architectures)
+    own = stored.class_names(len(tensors.get("classifier.weight", ()))) if classifies else []
+    keeps = keeps_head(own, classes)
+    names = own if keeps else class_names(classes)
+    model = nnx.eval_shape(lambda: Bert(config, names or None, nnx.Rngs(0)))
+
+    layers = model.torch_layers()
+    layers |= layers.pop("bert", {}) | layers.pop("distilbert", {})
+    pooler, width = "pre_classifier" if config.distilled else "pooler.dense", config.block.width
+    if f"{pooler}.weight" not in tensors and not (keeps and own):
+        layers.pop(pooler, None)
+        model.pooler = dense(width, width, rngs) if names else None
+    if not keeps:
+        del layers["classifier"]
+        model.head = dense(width, len(names), rngs)
+    replaced = " classifier.*" if own else ""
+    further = "".join(f" *.layer.{number}.*" for number in range(config.layers, len(tensors) // 16))
+    fill(layers, tensors, source, "embeddings.*_ids" + replaced, _OTHER_HEADS + further)
+    model.eval()
+    return model, tensors
 
 
 def _over_keys(mask: jax.Array | None) -> jax.Array | None:

@@ -5,11 +5,13 @@ where a decoder joins them to its cache, or puts further slots in front of them.
 """
 
 import functools
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxpar._errors import InputError
@@ -49,6 +51,20 @@ class BlockConfig:
             raise InputError(f"The activation {self.activation!r} is not one of {', '.join(ACTIVATIONS)}.")
 
 
+def check_room(block: BlockConfig, layers: int, table_rows: int) -> None:
+    """Refuses a model that the default device can't hold, unless it is only traced, as for shards or a plan."""
+    count = block.width * (table_rows + layers * (4 * block.width + 2 * block.feed_forward))
+    if isinstance(probe := jnp.zeros(1), jax.core.Tracer):
+        return
+    memory = (probe.device.memory_stats() or {}).get("bytes_limit")
+    memory = memory or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if 4 * count > memory:
+        raise InputError(
+            f"The model's {count:,} weights take {4 * count / 1e9:,.0f} GB, but the device has {memory / 1e9:,.0f} GB. "
+            'Choose a smaller one, or build it into shards with Trainer(lambda: ..., strategy="fsdp").'
+        )
+
+
 def dense(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
     return nnx.Linear(inputs, outputs, kernel_init=_INIT, rngs=rngs)
 
@@ -69,7 +85,7 @@ def segment_mask(segments: jax.Array) -> jax.Array:
 
 
 def places_of(tokens: jax.Array, positions: int) -> jax.Array:
-    """Each token's position. One outside the table would give NaN."""
+    """Numbers the tokens of a row, and refuses a row that is longer than the table of positions."""
     if tokens.shape[-1] > positions:
         raise InputError(f"The rows have {tokens.shape[-1]} tokens, but the model reads at most {positions}. Cut them.")
     return jnp.arange(tokens.shape[-1])
@@ -83,6 +99,9 @@ class Table(nnx.Module):
         self.dtype = None
 
     def __call__(self, ids: jax.Array) -> jax.Array:
+        rows = self.embedding.shape[0]
+        if not isinstance(ids, jax.core.Tracer) and (wrong := np.setdiff1d(np.asarray(ids), np.arange(rows))).size:
+            raise InputError(f"The id {wrong[-1]} is outside the model's table of {rows}. Use the model's tokenizer.")
         return jnp.asarray(jnp.take(self.embedding[...], ids, axis=0), self.dtype)
 
     def attend(self, x: jax.Array) -> jax.Array:

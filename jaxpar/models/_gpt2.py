@@ -6,33 +6,37 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 
 from jaxpar._errors import InputError
-from jaxpar.models._blocks import Block, BlockConfig, Table, layer_norm, places_of, segment_mask
-from jaxpar.models._source import Config, Origin, Source
+from jaxpar.models._blocks import Block, BlockConfig, Table, check_room, layer_norm, places_of, segment_mask
+from jaxpar.models._config import HARMLESS, Classes, Config, Origin
+from jaxpar.models._source import Source
+from jaxpar.models._state_dicts import bare_names, fill
+from jaxpar.models._weights import weights_of
 from jaxpar.storage import PathLike
 
 Attend = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]
 """From a layer's number, queries, keys and values to what the queries see."""
 
-
-# Each size, with its key in config.json and the default there.
+# Each size, with its keys in config.json, of which the first counts and the last is the usual one, and its default.
 _KEYS = {
     "vocabulary": ("vocab_size", 50257),
-    "end_token": ("eos_token_id", 50256),
-    "positions": ("n_positions", 1024),
-    "layers": ("n_layer", 12),
-    "width": ("n_embd", 768),
-    "heads": ("n_head", 12),
+    "positions": ("max_position_embeddings n_positions", 1024),
+    "layers": ("num_hidden_layers n_layer", 12),
+    "width": ("hidden_size n_embd", 768),
+    "heads": ("num_attention_heads n_head", 12),
     "activation": ("activation_function", "gelu_new"),
     "epsilon": ("layer_norm_epsilon", 1e-5),
 }
+# Dropout, which this model doesn't have, settings of other heads, the precision of 16-bit attention, and old keys.
+_HARMLESS = "*_pdrop summary_* reorder_and_upcast_attn n_ctx n_special predict_special_tokens"
 
 
 @dataclass(frozen=True)
 class Gpt2Config:
-    """The sizes of a decoder."""
+    """The sizes of a decoder, and the id of the token that ends a text."""
 
     vocabulary: int
     end_token: int
@@ -46,21 +50,23 @@ class Gpt2Config:
 
     @classmethod
     def read(cls, source: PathLike) -> "Gpt2Config":
-        """Those of a model's folder or hub name."""
+        """Reads the sizes from a model's folder or hub name."""
         return cls._from_json(Source(source).config_of("gpt2"))
 
     @classmethod
     def _from_json(cls, stored: Config) -> "Gpt2Config":
-        usual = {"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False, "tie_word_embeddings": True}
-        for key, value in usual.items():
-            if stored.get(key, value) != value:
-                raise InputError(f"By {stored.place}, it is a GPT-2 with another {key}, which isn't supported.")
-        sizes = {name: stored.get(key, default) for name, (key, default) in _KEYS.items()}
-        return cls(**sizes, feed_forward=stored.get("n_inner", 4 * sizes["width"]))
+        stored.require(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False, tie_word_embeddings=True)
+        stored.require(is_causal=True, add_cross_attention=False, is_encoder_decoder=False)
+        sizes = {name: stored.get(keys, default) for name, (keys, default) in _KEYS.items()}
+        ends = stored.values.get("eos_token_id")
+        end_token = ends[0] if ends and isinstance(ends, list) else stored.get("eos_token_id", 50256)
+        config = cls(**sizes, end_token=end_token, feed_forward=stored.get("n_inner", 4 * sizes["width"]))
+        stored.refuse_rest(HARMLESS, _HARMLESS)
+        return config
 
-    def _to_json(self) -> dict[str, Any]:
-        config = {key: getattr(self, name) for name, (key, _) in _KEYS.items()}
-        return config | {"model_type": "gpt2", "n_inner": self.feed_forward}
+    def _block(self) -> BlockConfig:
+        sizes = {name: getattr(self, name) for name in ("width", "heads", "feed_forward", "activation", "epsilon")}
+        return BlockConfig(**sizes, norm_first=True, dropout=0.0, attention_dropout=0.0)
 
 
 class Prefix(NamedTuple):
@@ -81,17 +87,8 @@ class Gpt2(nnx.Module):
     """Maps tokens to the logits of the next ones. It has no dropout."""
 
     def __init__(self, config: Gpt2Config, rngs: nnx.Rngs) -> None:
-        self.config, self.origin = config, Origin()
-        block = BlockConfig(
-            config.width,
-            config.heads,
-            config.feed_forward,
-            norm_first=True,
-            activation=config.activation,
-            epsilon=config.epsilon,
-            dropout=0.0,
-            attention_dropout=0.0,
-        )
+        self.config, self.origin, block = config, Origin(), config._block()
+        check_room(block, config.layers, config.vocabulary + config.positions)
         self.words = Table(config.vocabulary, config.width, rngs)
         self.positions = Table(config.positions, config.width, rngs)
         self.blocks = nnx.List([Block(block, rngs) for _ in range(config.layers)])
@@ -169,3 +166,29 @@ class Gpt2(nnx.Module):
                 "mlp.c_proj": [block.contract],
             }
         return {"transformer": layers}
+
+    def config_json(self, stored: dict[str, Any]) -> dict[str, Any]:
+        """Its config.json for transformers: the `stored` settings, with its own sizes."""
+        own = {keys.split()[-1]: getattr(self.config, name) for name, (keys, _) in _KEYS.items()}
+        own |= {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_inner": self.config.feed_forward}
+        return dict.fromkeys(("bos_token_id", "eos_token_id"), self.config.end_token) | stored | own
+
+
+def load_gpt2(
+    source: Source, stored: Config, classes: Classes | None, _: nnx.Rngs
+) -> tuple[Gpt2, dict[str, np.ndarray]]:
+    """The model in eval mode, and the tensors that it was loaded from."""
+    if classes is not None:
+        raise InputError(f"{source} is a GPT-2, which predicts tokens. Leave classes out.")
+    config = Gpt2Config._from_json(stored)
+    check_room(config._block(), config.layers, config.vocabulary + config.positions)
+    tensors = bare_names(weights_of(source), "transformer.")
+    head = tensors.pop("lm_head.weight", None)  # Of tied weights, either or both may have been kept.
+    if head is not None and not np.array_equal(tensors.setdefault("wte.weight", head), head):
+        raise InputError(f"The lm_head of {source} differs from its wte. Give a GPT-2 whose two tables are tied.")
+    model = nnx.eval_shape(lambda: Gpt2(config, nnx.Rngs(0)))
+    further = "".join(f" h.{number}.*" for number in range(config.layers, len(tensors) // 12))
+    other_heads = "score.* classifier.* qa_outputs.* multiple_choice_head.*"
+    fill(model.torch_layers()["transformer"], tensors, source, "*.attn.bias *.attn.masked_bias", other_heads + further)
+    model.eval()
+    return model, tensors

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxpar._errors import check_choice
-from jaxpar.models._heads import Classes, class_names
-from jaxpar.models._source import Origin
+from jaxpar.models._config import Classes, Origin, class_names
 
 # The convolutions in a block, and the blocks in each stage.
 ARCHITECTURES = {
@@ -48,6 +47,8 @@ class ConvNorm(nnx.Module):
 
 
 class Block(nnx.Module):
+    """Two convolutions, or three in a bottleneck, whose result is added to the block's input."""
+
     def __init__(
         self, inputs: int, width: int, stride: int, convolutions: int, rngs: nnx.Rngs, init: nnx.Initializer = _HE
     ) -> None:
@@ -79,7 +80,7 @@ class ResNet(nnx.Module):
         init: Draws the kernels; by default He's normal.
 
     Attributes:
-        channels: Of each stage's output.
+        channels: The number of channels in each stage's output.
     """
 
     def __init__(
@@ -111,7 +112,7 @@ class ResNet(nnx.Module):
 
     @property
     def arch(self) -> str | Sequence[Any]:
-        """Its name, if it has one."""
+        """Its name, such as "resnet50", or its blocks if it has none."""
         return next((name for name, blocks in ARCHITECTURES.items() if blocks == self.blocks), self.blocks)
 
     def __call__(self, images: jax.Array, mix: Mixer | None = None, mix_every: int = 1) -> list[jax.Array]:
@@ -151,14 +152,18 @@ class ResNet(nnx.Module):
 
 
 class Preprocessing(NamedTuple):
-    """An image's short side is scaled to `size / crop_fraction`, and its central square of `size` is kept. Its RGB
-    values, from 0 to 1, less `mean` and over `std`, are the network's input."""
+    """How an image becomes a ResNet's input.
+
+    Its short side, or with `squash` both sides, are scaled to `size / crop_fraction`, and the central square of `size`
+    is kept. From its RGB values, which run from 0 to 1, `mean` is taken, and the rest is divided by `std`.
+    """
 
     size: int = 224
     crop_fraction: float = 0.875
     interpolation: str = "bicubic"
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
     std: tuple[float, ...] = (0.229, 0.224, 0.225)
+    squash: bool = False
 
 
 class ResNetClassifier(nnx.Module):
@@ -166,7 +171,7 @@ class ResNetClassifier(nnx.Module):
 
     Attributes:
         classes: The name of each output. It may be given as a count.
-        preprocessing: How its images are made: `size`, `crop_fraction`, `interpolation`, `mean` and `std`.
+        preprocessing: How its images are made: `size`, `crop_fraction`, `interpolation`, `mean`, `std` and `squash`.
     """
 
     def __init__(self, backbone: ResNet, classes: Classes | None, rngs: nnx.Rngs) -> None:
@@ -175,6 +180,8 @@ class ResNetClassifier(nnx.Module):
         self.head: Any = new_head(backbone, len(self.classes), rngs) if self.classes else None
 
     def __call__(self, images: jax.Array) -> jax.Array:
+        is_training = not self.backbone.stages[-1][-1].layers[-1].norm.use_running_average
+        self.origin.calls.add((is_training, images.shape[-3], images.shape[-2]))
         features = self.backbone.pooled(images)
         return features if self.head is None else self.head(features)
 
@@ -188,6 +195,6 @@ def new_head(backbone: ResNet, classes: int, rngs: nnx.Rngs) -> nnx.Linear:
 
 
 def halve_by_maximum(x: jax.Array) -> jax.Array:
-    """In float16, XLA would gather the whole batch on every device for a max pool's gradient."""
+    """A max pool. In float16, XLA would gather the whole batch on every device for its gradient."""
     wide = x.astype(jnp.float32) if x.dtype == jnp.float16 else x
     return nnx.max_pool(wide, (3, 3), (2, 2), ((1, 1), (1, 1))).astype(x.dtype)

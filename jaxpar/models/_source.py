@@ -4,13 +4,12 @@ import json
 import logging
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from jaxpar._errors import InputError, import_extra
+from jaxpar.models._config import Config
 from jaxpar.storage import PathLike
 
 _log = logging.getLogger("jaxpar")
@@ -49,15 +48,23 @@ class Source:
         file = (self.path if self.path.is_dir() else self.path.parent) / name
         return file if file.is_file() else None
 
+    def contents(self, *names: str) -> dict[str, bytes]:
+        """The bytes of those of these files that it has. A glob finds files in a local folder only."""
+        files = {name: self.find(name) for name in names if "*" not in name}
+        for glob in (name for name in names if "*" in name and self.path):
+            files |= {file.relative_to(str(self.path)).as_posix(): file for file in Path(str(self.path)).glob(glob)}
+        return {name: file.read_bytes() for name, file in files.items() if file}
+
     def lacks(self, what: str, advice: str) -> InputError:
         return InputError(f"{self} has no {what}. {self._why_absent or advice}")
 
-    def config(self, name: str = "config.json") -> "Config":
+    def config(self, name: str = "config.json") -> Config:
         """One of its JSON files; empty if it is absent."""
         file = self.find(name)
         return Config(read_json(file) if file else {}, f"the {name} of {self}")
 
-    def config_of(self, *model_types: str) -> "Config":
+    def config_of(self, *model_types: str) -> Config:
+        """Its config.json, which must be that of one of these kinds of model."""
         config = self.config()
         if not config.values:
             raise self.lacks("config.json", "Give a model's whole folder, or its hub name.")
@@ -103,36 +110,6 @@ class Source:
                 _log.info("The hub can't be reached, so the cached copy of %s is used.", self)
                 return True
         return False
-
-
-@dataclass(frozen=True)
-class Config:
-    """A model's JSON file."""
-
-    values: Mapping[str, Any]
-    place: str
-
-    def get(self, key: str, default: Any) -> Any:
-        """The value of `key`, which must be of the same kind as `default`; null counts as absent."""
-        value = self.values.get(key)
-        if value is None:
-            return default
-        if not isinstance(value, int | float if isinstance(default, float) else type(default)):
-            raise InputError(f"{key} is {value!r} in {self.place}, but must be a value like {default!r}.")
-        return value
-
-    def class_names(self, count: int) -> list[str]:
-        names = self.get("id2label", {}) or {str(n): name for n, name in enumerate(self.get("label_names", []))}
-        return [str(names.get(str(number), number)) for number in range(count)]
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What a loaded model remembers for `save`, which then needs neither the network nor the model's first folder."""
-
-    config: str = field(default="{}", repr=False)
-    tokenizer_files: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
-    layout: str | None = None
 
 
 def read_json(file: Path) -> dict[str, Any]:

@@ -1,14 +1,20 @@
 """Between NNX layers and PyTorch's state dicts. One table of names serves both directions."""
 
 import fnmatch
+import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxpar._errors import InputError, shorten
+from jaxpar.models._config import matches
+
+_log = logging.getLogger("jaxpar")
 
 _NORM_NAMES = {"weight": "scale", "bias": "bias", "running_mean": "mean", "running_var": "var"}
 _COUNTER = "num_batches_tracked"
@@ -33,19 +39,20 @@ class _Entry(NamedTuple):
         return tuple(joined[axis] for axis in self.order) if self.order else joined
 
 
-def to_torch(layers: Any) -> dict[str, np.ndarray]:
-    """A state dict in float32, with PyTorch's names and shapes, and LoRA merged into its layer.
+def to_torch(layers: Any, dtype: DTypeLike | None = np.float32) -> dict[str, np.ndarray]:
+    """A state dict with PyTorch's names and shapes, and LoRA merged into its layer.
 
     Args:
         layers: One of this package's models, or a dict from PyTorch's name of a layer, like "layer1.0.conv1", to
             the layer: a linear, convolution, embedding or norm layer, one of this package's models, or such a dict.
             A list of linear layers stands for GPT-2's `Conv1D`, which holds their outputs side by side.
+        dtype: The type of the tensors. With None, each keeps its own.
     """
     tensors = {}
     for entry in _entries(layers, ""):
-        parts = [np.asarray(variable[...], np.float32) for variable in entry.variables]
+        parts = [np.asarray(variable[...], dtype) for variable in entry.variables]
         if entry.attribute == "kernel":
-            parts = [part + _lora_change(layer) for part, layer in zip(parts, entry.layers, strict=True)]
+            parts = [_with_lora(part, layer) for part, layer in zip(parts, entry.layers, strict=True)]
         tensor = np.concatenate(parts, -1)
         tensors[entry.name] = np.ascontiguousarray(tensor.transpose(entry.order) if entry.order else tensor)
         if entry.attribute == "var":
@@ -58,8 +65,8 @@ def from_torch(
 ) -> None:
     """Loads a state dict in place, also into a model from `nnx.eval_shape`.
 
-    A missing, misshapen or unexpected tensor is an `InputError`, and then nothing is loaded. A linear layer also takes
-    a 1 x 1 convolution's weights.
+    A missing, misshapen, quantised or unexpected tensor is an `InputError`, and then nothing is loaded. A linear layer
+    also takes a 1 x 1 convolution's weights.
 
     Args:
         layers: As for `to_torch`.
@@ -78,6 +85,7 @@ def from_torch(
     faults = {
         "missing": [name for name in entries if name not in tensors],
         "unexpected": [name for name in tensors if name not in entries and not may_go_unused(name)],
+        "quantised": [name for name in entries if name in tensors and not _is_plain_float(tensors[name])],
         "of another shape": [
             f"{name} is {list(tensors[name].shape)}, not {list(entry.shape)}"
             for name, entry in entries.items()
@@ -94,8 +102,28 @@ def from_torch(
             variable.set_value(jnp.asarray(np.array(part, variable.dtype, order="C")))
 
 
-def torch_shapes(layers: Any) -> dict[str, tuple[int, ...]]:
-    return {entry.name: entry.shape for entry in _entries(layers, "")}
+def fill(layers: Any, tensors: Mapping[str, np.ndarray], origin: object, harmless: str, left_out: str) -> None:
+    """Loads a model of transformers. Each tensor is used, matches a glob in one of the two texts, or is refused.
+
+    Args:
+        harmless: Tensors that hold nothing learnt, such as masks.
+        left_out: Tensors that the model has no use for, such as the heads of other tasks. They are named.
+    """
+    from_torch(layers, tensors, ignore=f"{harmless} {left_out}".split(), origin=origin)
+    used = {entry.name for entry in _entries(layers, "")}
+    if unused := [name for name in tensors if name not in used and not matches(name, harmless)]:
+        _log.warning("The model has no use for these tensors of %s, which are left out: %s.", origin, shorten(unused))
+
+
+def bare_names(tensors: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+    """Takes the base model's prefix off, and renames the `gamma` and `beta` of old norms."""
+    names = (re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name)) for name in tensors)
+    return {name.removeprefix(prefix): tensor for name, tensor in zip(names, tensors.values(), strict=True)}
+
+
+def _is_plain_float(tensor: Any) -> bool:
+    dtype = np.asarray(tensor).dtype
+    return jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize > 1
 
 
 def _entries(layer: Any, prefix: str) -> Iterator[_Entry]:
@@ -130,8 +158,9 @@ def _without_lora(layer: Any) -> Any:
     return layer.base_module if isinstance(layer, nnx.LoRA) else layer
 
 
-def _lora_change(layer: Any) -> Any:
+def _with_lora(kernel: np.ndarray, layer: Any) -> np.ndarray:
     lora = layer.lora if isinstance(layer, nnx.LoRALinear) else layer
     if not isinstance(lora, nnx.LoRA):
-        return 0
-    return np.asarray(lora.lora_a[...], np.float32) @ np.asarray(lora.lora_b[...], np.float32)
+        return kernel
+    change = np.asarray(lora.lora_a[...], np.float32) @ np.asarray(lora.lora_b[...], np.float32)
+    return (kernel + change).astype(kernel.dtype)

@@ -39,6 +39,9 @@ def _zip(file: IO[bytes], limit: int) -> tuple[Any, Read]:
     entries = {entry.filename.partition("/")[2]: entry for entry in archive.infolist()}
     if sum(entry.file_size for entry in entries.values()) > limit:
         raise Refused(f"would unpack to more than {_MOST_GROWTH} times its size, which no model does.")
+    if len({entry.CRC for entry in entries.values()}) == 1:  # PyTorch can be told to write no checksums.
+        for entry in entries.values():
+            del entry.CRC
     if "constants.pkl" in entries:
         raise Refused("is a TorchScript program. Save its state_dict() with torch.save.")
     if "data.pkl" not in entries:

@@ -17,7 +17,12 @@ from jaxpar.storage import Location, PathLike
 
 _TYPES = {"bool": "BOOL", "bfloat16": "BF16", "complex64": "C64", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 _TYPES |= {f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("float", "int", "uint") for bits in (8, 16, 32, 64)}
-_USUAL = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _WRAPPED = re.compile(r"(module\.|_orig_mod\.)*")  # By DistributedDataParallel and by torch.compile.
 
 
@@ -45,7 +50,7 @@ def weights_of(source: Source) -> dict[str, np.ndarray]:
 def _weights_file(source: Source) -> Path:
     if source.path and not source.path.is_dir():
         return source.path
-    if usual := next(filter(None, map(source.find, _USUAL)), None):
+    if usual := next(filter(None, map(source.find, WEIGHT_FILES)), None):
         return usual
     others = sorted(file for file in source.path.iterdir() if file.suffix in WEIGHT_SUFFIXES) if source.path else []
     if len(others) == 1 and not re.search(r"-\d+-of-\d+", others[0].name):

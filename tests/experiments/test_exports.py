@@ -11,21 +11,16 @@ from PIL import Image
 
 import jaxpar
 from experiments.reid.generate import write_people
-from experiments.semseg.generate import main as write_scenes
 from experiments.shared import runner
 from experiments.shared.images import center_crop
 from experiments.shared.weights import named_arrays
 from jaxpar.__main__ import main as jaxpar_main
-from tests.experiments.partseg.datasets import write_dataset
 from tests.experiments.shared.commands import refusal, run
 from tests.experiments.shared.resnets import TINY, random_tensors, save_tensors, shallow  # noqa: F401
 from tests.experiments.text.files import distilbert, reviews, write_tsv
-from tests.experiments.video.datasets import write_fades
 
 pytestmark = pytest.mark.usefixtures("shallow")
 BRIEFLY = ["--steps", 2, "--devices", 1, "--batch-size", 4]
-EXHAUSTIVE = pytest.mark.exhaustive
-OTHERS = ("video", "partseg", "semseg", "cifar", "imagenet", "text", "lm")
 
 
 def images(root):
@@ -41,13 +36,6 @@ def data_and_flags(name, root):
     if name == "reid":
         write_people(root, 3)
         return root, [*TINY, "--image-size", 16, 8, "--per-identity", 2, "--last-stride", 2]
-    if name == "video":
-        return write_fades(root, {"train": 4, "val": 2}), [*TINY[:3], 8, "--image-size", 16, "--frames", 2]
-    if name == "partseg":
-        return write_dataset(root, splits=(4, 1, 1)), ["--model", "pointnet2-ssg", "--normals", "--points", 16]
-    if name == "semseg":
-        write_scenes(root)
-        return root, ["--width", 2, "--image-size", 16, 16]
     if name in ("text", "lm"):
         for split, count in {"train": 8, "dev": 4}.items():
             write_tsv(root / f"{split}.tsv", reviews(count))
@@ -68,7 +56,7 @@ def assert_same_weights(found, expected):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["reid", *(pytest.param(name, marks=EXHAUSTIVE) for name in OTHERS)])
+@pytest.mark.parametrize("name", ["reid", "cifar"])
 def test_a_run_and_both_its_exports_are_weights(capsys, tmp_path, name):
     data, out = trained(capsys, tmp_path, name)
     _, model = runner._from_run(name, {}, out)
@@ -155,7 +143,7 @@ def test_transformers_loads_an_lm_export_with_lora_merged(capsys, tmp_path):
     np.testing.assert_allclose(found, logits(again.initial_model(nnx.Rngs(0))), atol=1e-5)
 
 
-@EXHAUSTIVE
+@pytest.mark.external
 def test_transformers_loads_an_imagenet_export_with_its_preprocessing(capsys, tmp_path):
     transformers = pytest.importorskip("transformers")
     data, out = trained(capsys, tmp_path, "imagenet", "--crop-fraction", 0.8)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax._src.cudnn import fused_attention_stablehlo as fused
 from jax.interpreters import mlir
 
+from jaxpar import models
 from jaxpar.models import _blocks
 
 
@@ -46,4 +47,5 @@ def stand_in(monkeypatch):
 def pretend_present(monkeypatch):
     """Enough to trace a program and to lower it for a GPU."""
     monkeypatch.setattr(fused, "check_cudnn_version", lambda: 92300)
-    monkeypatch.setattr(_blocks, "has_fused_kernel", lambda: True)
+    for module in (_blocks, models):
+        monkeypatch.setattr(module, "has_fused_kernel", lambda: True)

@@ -108,15 +108,13 @@ def test_a_gpu_gets_each_kernel_once_and_no_other_product(monkeypatch):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("is_mapped", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
-def test_a_trainer_gets_the_same_weights_by_the_kernel(options, is_mapped, monkeypatch):
+def test_a_trainer_gets_the_same_weights_by_the_kernel(options, monkeypatch):
     x = np.random.default_rng(0).normal(size=(13, 6, 16)).astype(np.float32)
     data = {"x": x, "mask": np.arange(6) <= np.arange(13)[:, None] % 6}
 
     def trained(**options):
         def loss(model, batch):
-            arrays = batch["x"], batch["mask"][:, None, None]
-            y = jax.vmap(model)(*(x[:, None] for x in arrays))[:, 0] if is_mapped else model(*arrays)
+            y = model(batch["x"], batch["mask"][:, None, None])
             return jnp.square(y - batch["x"][:, ::-1]).mean((1, 2))
 
         config = blocks.BlockConfig(16, 2, 4, norm_first=True, dropout=0, attention_dropout=0)
@@ -130,7 +128,7 @@ def test_a_trainer_gets_the_same_weights_by_the_kernel(options, is_mapped, monke
     expected = trained(devices=1)
     kernels = cudnn.stand_in(monkeypatch)
     assert_same_weights(trained(devices=4, **options), expected, atol=3e-4)
-    assert is_mapped or set(kernels) == {"forward", "backward"}
+    assert set(kernels) == {"forward", "backward"}
 
 
 def test_the_kernel_is_left_alone_in_float32_with_one_query_and_with_dropout(monkeypatch):

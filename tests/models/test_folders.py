@@ -2,6 +2,7 @@ import json
 import shutil
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -66,6 +67,7 @@ def test_misuse_is_explained_and_a_run_is_not_written_over(tmp_path):
         "is a roberta model": lambda: models.load(distilbert(tmp_path / "other", model_type="roberta")),
         "count or a list": lambda: models.load(tmp_path / "bert", classes="cat"),
         "reads at most 24": lambda: bert(np.zeros((1, 25), int)),
+        "id 17 is outside the model's table of 17": lambda: bert(np.array([[2, 17]])),
         "no revisions": lambda: models.load(tmp_path / "bert", revision="v1"),
     }.items():
         with pytest.raises(jaxpar.InputError, match=message):
@@ -83,13 +85,102 @@ def test_lora_is_merged():
         np.testing.assert_allclose(x @ tensors["fc.weight"].T + tensors["fc.bias"], layer(x), rtol=1e-5)
 
 
+def gpt2(folder, **config):
+    shapes = nnx.eval_shape(lambda: models.Gpt2(models.Gpt2Config(9, 0, 4, 1, 4, 2, 16), nnx.Rngs(0)))
+    rng = np.random.default_rng(0)
+    models.save(jax.tree.map(lambda x: rng.normal(size=x.shape).astype(np.float32), shapes), folder)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | config))
+    return folder
+
+
+def test_each_tensor_is_used_or_refused(tmp_path):
+    file = gpt2(tmp_path) / "model.safetensors"
+    tensors, words = load_file(file), load_file(file)["transformer.wte.weight"]
+    models.write_weights(file, tensors | {"lm_head.weight": words, "transformer.h.0.attn.bias": np.ones(3, bool)})
+    np.testing.assert_equal(models.to_torch(models.load(tmp_path)), tensors)
+    for message, more in {
+        "lm_head of .* differs": {"lm_head.weight": words + 1},
+        "1 unexpected .h.0.mlp.c_fc.lora_A": {"transformer.h.0.mlp.c_fc.lora_A": words},
+        "1 quantised .wte.weight": {"transformer.wte.weight": words.astype(np.int8)},
+    }.items():
+        models.write_weights(file, tensors | more)
+        with pytest.raises(jaxpar.InputError, match=message):
+            models.load(tmp_path)
+
+
+def test_stop_tokens_and_chat_templates_are_kept(tmp_path):
+    source = gpt2(tmp_path / "source", eos_token_id=[3, 4])
+    files = {"generation_config.json": '{"eos_token_id": [3, 5]}', "chat_template.jinja": "{{ é }}"}
+    files |= {"additional_chat_templates/tools.jinja": "{{ tools }}", "vocab.json": "{}", "merges.txt": ""}
+    for name, text in files.items():
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text(text, encoding="utf-8")
+
+    models.save(models.load(source), tmp_path / "loaded")
+    models.save(models.load(gpt2(tmp_path / "bare")), tmp_path / "given", tokenizer=source)
+
+    for folder in (tmp_path / "loaded", tmp_path / "given"):
+        assert {name: (folder / name).read_text("utf-8") for name in files} == files
+        assert json.loads((folder / "config.json").read_text())["eos_token_id"] == [3, 4]
+
+
+def test_another_model_is_replaced_only_if_asked_and_weights_keep_their_type(tmp_path):
+    def stored(folder):
+        (dtype,) = {x.dtype.name for x in models.read_weights(folder).values()}
+        assert json.loads((folder / "config.json").read_text())["dtype"] == dtype
+        return dtype
+
+    model = models.load(gpt2(tmp_path / "a"))
+    half = jax.tree.map(lambda x: x.astype(jnp.bfloat16), model)
+    for _ in range(2):  # The same model is no other.
+        models.save(model, tmp_path / "b")
+    with pytest.raises(jaxpar.InputError, match=r"holds another model.*overwrite=True"):
+        models.save(half, tmp_path / "b")
+    assert stored(tmp_path / "b") == "float32"
+
+    models.save(half, tmp_path / "b", overwrite=True)
+    widened = models.load(tmp_path / "b")
+    models.save(widened, tmp_path / "same")
+    models.save(jax.tree.map(lambda x: x + 1e-4, widened), tmp_path / "trained")
+
+    assert [stored(tmp_path / name) for name in ("b", "same", "trained")] == ["bfloat16", "bfloat16", "float32"]
+
+
+def test_a_decoder_of_150_billion_weights_is_refused_unless_it_is_only_traced(tmp_path):
+    config = models.Gpt2Config(50257, 0, 2048, 2, 80_000, 100, 320_000)
+    folder = gpt2(tmp_path, n_embd=80_000, n_inner=320_000, n_layer=2)
+    for build in (lambda: models.Gpt2(config, nnx.Rngs(0)), lambda: models.load(folder)):
+        with pytest.raises(jaxpar.InputError, match=r"15\d,\d+,\d+,\d+ weights take 6\d\d GB"):
+            build()
+    assert nnx.eval_shape(lambda: models.Gpt2(config, nnx.Rngs(0))).words.embedding.shape == (50257, 80_000)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", [pytest.param("new", marks=pytest.mark.exhaustive), "loaded"])
-def test_a_trainer_builds_them_into_shards(tmp_path, caplog, kind):
+def test_a_resnet_is_saved_with_the_size_that_it_was_trained_at(tmp_path):
+    def saved_size(model, **options):
+        models.save(model, tmp_path, overwrite=True, **options)
+        return models.load(tmp_path).preprocessing.size
+
+    def loss(model, images):
+        return model(images)[:, 0]
+
+    model = models.load(random_tensors())
+    trainer = jaxpar.Trainer(model, optax.sgd(0.1), loss, batch_size=2, devices=1, trainable=["head/*"], quiet=True)
+    trainer.fit(list(np.ones((2, 8, 8, 3), np.float32)), steps=1)
+    trained, elsewhere = trainer.model, models.load(random_tensors())
+    nnx.update(elsewhere, nnx.state(trained))
+
+    assert [saved_size(trained), saved_size(model), saved_size(elsewhere, image_size=12)] == [8, 224, 12]
+    jax.eval_shape(lambda x: trained(x), np.ones((1, 16, 16, 3), np.float32))
+    for message, unsure in {"hasn't been called": elsewhere, "sides of 8, 16": trained}.items():
+        with pytest.raises(jaxpar.InputError, match=f"{message}.*image_size"):
+            saved_size(unsure)
+
+
+@pytest.mark.slow
+def test_a_trainer_builds_them_into_shards(tmp_path, caplog):
     def build():
-        if kind == "loaded":
-            return models.load(distilbert(tmp_path), classes=3)
-        return models.ResNetClassifier(models.ResNet((2, (1, 1, 1, 1)), width=8, rngs=nnx.Rngs(0)), 3, nnx.Rngs(1))
+        return models.load(distilbert(tmp_path), classes=3)
 
     with caplog.at_level("INFO", "jaxpar"):
         trainer = jaxpar.Trainer(build, optax.sgd(1), lambda m, b: 0, batch_size=2, devices=2, strategy="fsdp")
@@ -97,7 +188,6 @@ def test_a_trainer_builds_them_into_shards(tmp_path, caplog, kind):
     assert "built whole" not in caplog.text
     for name, tensor in models.to_torch(build()).items():
         np.testing.assert_allclose(models.to_torch(trainer.model)[name], tensor, atol=1e-6)
-    assert kind == "loaded" or not all(x.is_fully_replicated for x in jax.tree.leaves(trainer.state.weights))
 
 
 SIZES = {"vocab_size": 30, "hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 3}

@@ -152,6 +152,14 @@ def test_what_torch_saves(torch, tmp_path, as_zip, protocol):
 
 
 @pytest.mark.external
+def test_a_file_without_checksums(torch, tmp_path):
+    with pytest.importorskip("torch.utils.serialization.config").patch("save.compute_crc32", False):
+        torch.save({"w": torch.tensor(VALUES)}, tmp_path / "a.pt")
+    assert zipfile.ZipFile(tmp_path / "a.pt").testzip() is not None
+    np.testing.assert_equal(read_weights(tmp_path / "a.pt"), {"w": VALUES})
+
+
+@pytest.mark.external
 def test_the_tar_format_of_the_first_published_resnets(torch, tmp_path):
     class Pickler(pickle.Pickler):
         def persistent_id(self, value):

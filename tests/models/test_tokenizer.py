@@ -30,7 +30,8 @@ def test_berts_ids(bert):
     pair = bert.encode("good", "film")
     assert (pair.ids, pair.type_ids, len(pair)) == ([2, 4, 3, 5, 3], [0, 0, 0, 1, 1], 5)
     assert bert.decode([2, 4, 5, 6, 3]) == "good films" and bert.decode_batch([[2, 4]], False) == ["[CLS] good"]
-    assert bert.get_vocab() == {word: number for number, word in enumerate(WORDS)} and bert.get_vocab_size() == 9
+    assert bert.get_vocab() == {word: number for number, word in enumerate([*WORDS, "[MASK]"])}
+    assert bert.get_vocab_size() == 10
     assert (bert.token_to_id("film"), bert.id_to_token(5), bert.id_to_token(99)) == (5, "film", None)
     assert [bert.num_special_tokens_to_add(is_pair) for is_pair in (False, True)] == [2, 3]
 
@@ -53,6 +54,19 @@ def test_gpt2s_two_files(tmp_path):
     (tmp_path / "merges.txt").write_bytes(b"#version: 0.2\r\na b\r\n")
     tokenizer = load_tokenizer(tmp_path)
     assert tokenizer.encode("ab a<|endoftext|>").ids == [2, 3, 0, 4] and tokenizer.decode([2, 3, 0, 4]) == "ab a"
+    (tmp_path / "tokenizer_config.json").write_text('{"add_prefix_space": true}')
+    assert load_tokenizer(tmp_path).encode("b").ids == [3, 1]
+
+
+def test_the_settings_beside_a_vocabulary_are_applied_or_refused(tmp_path):
+    (tmp_path / "added_tokens.json").write_text('{"<b>": 11, "<a>": 10}')
+    (tmp_path / "tokenizer_config.json").write_text('{"do_lower_case": false}')
+    (tmp_path / "vocab.txt").write_text("\n".join([*WORDS, "[MASK]"]), encoding="utf-8")
+    assert load_tokenizer(tmp_path).encode("Good good<a><b>").ids == [2, 1, 4, 10, 11, 3]
+
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "BertJapaneseTokenizer"}')
+    with pytest.raises(jaxpar.InputError, match="is a BertJapaneseTokenizer"):
+        load_tokenizer(tmp_path)
 
 
 @pytest.mark.parametrize(("name", "content"), [("tokenizer.json", "{"), ("tokenizer.json", "{}"), ("vocab.txt", "a")])
