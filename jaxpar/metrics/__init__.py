@@ -1,7 +1,6 @@
 """Metrics that merge exactly: a step returns sums, the host adds them in 64 bits, and they are divided once."""
 
-from jaxpar.metrics._classification import confusion_matrix, top_k
-from jaxpar.metrics._kinds import Mean, Metric, RealRows, Sum, Tally, divide
+from jaxpar.metrics._kinds import Mean, Metric, RealRows, Sum, Tally, confusion_matrix, divide, top_k
 from jaxpar.metrics._totals import (
     Totals,
     add_into,

@@ -18,7 +18,7 @@ from jaxpar.metrics._kinds import Tally, divide
 
 @dataclass(frozen=True)
 class _Entry:
-    """Where one metric's sums lie: for each leaf, whether among the counts, from which offset, in what shape."""
+    """Where one metric's sums lie. Each of its `leaves` says: among the counts or not, the offset, and the shape."""
 
     name: str
     is_term: bool
@@ -34,7 +34,9 @@ class _Entry:
 
 @dataclass(frozen=True)
 class _Index:
-    """The counts start with the examples, the skipped steps and one count per fault; the metrics' own follow.
+    """The layout of a step's two vectors, one of floats and one of counts.
+
+    The counts start with the examples, the skipped steps and the bad inputs of each of the `faults`.
 
     Attributes:
         estimated: The start and the length of each run of counts that may wrap, in the order of their estimates.
@@ -59,7 +61,7 @@ class Totals(Mapping[str, float]):
     """
 
     def __init__(self, index: _Index, floats: Any, counts: Any, estimates: Any = None, norms: Any = None) -> None:
-        """Only one step's totals have `estimates`, and the gradient's norm for each phase."""
+        """`estimates` (see `Tally`) and the gradients' `norms` exist only in the totals of a single step."""
         self._index, self._floats, self._counts, self._estimates, self._norms = index, floats, counts, estimates, norms
 
     def tree_flatten(self) -> tuple[tuple[Any, ...], tuple[_Index, Any]]:
@@ -91,7 +93,7 @@ class Totals(Mapping[str, float]):
 
     @cached_property
     def _vectors(self) -> tuple[np.ndarray, np.ndarray]:
-        """Short ones are widened, since sums of one type are quicker. Long ones aren't worth a copy."""
+        """The floats and the counts on the host. Short vectors are widened to 64 bits, which makes adding quicker."""
         floats, counts = np.asarray(self._floats), np.asarray(self._counts)
         if floats.size + counts.size <= _FEW_SUMS:
             floats, counts = floats.astype(np.float64), counts.astype(np.int64)
@@ -246,13 +248,13 @@ def unless_skipped(totals: Totals, applied: jax.Array, norms: jax.Array) -> Tota
 
 
 def by_step(totals: Totals) -> list[Totals]:
-    """The metrics of each step of one dispatch."""
+    """Cuts the totals of steps that the devices ran in one call into those of each step."""
     steps = map(np.atleast_2d, (*totals._vectors, np.asarray(totals._norms)))
     return [_on_host(totals._index, floats, counts, norms) for floats, counts, norms in zip(*steps, strict=True)]
 
 
 def gradient_norms(step: Totals) -> dict[str, float]:
-    """Of one train step, before any clipping; NaN if it was skipped."""
+    """The norm of each phase's gradient in one train step, before any clipping; NaN if the step was skipped."""
     names = dict.fromkeys(entry.named("grad_norm") for entry in step._index.entries if entry.is_term)
     return dict(zip(names, [math.nan] * len(names) if skipped_steps(step) else step._norms.tolist(), strict=True))
 
@@ -270,7 +272,7 @@ def check_faults(totals: Totals) -> None:
 
 
 def to_vectors(totals: Totals) -> list[np.ndarray]:
-    """Not copies: `add_into` goes on changing them."""
+    """The floats and the counts, to store. They are no copies, so `add_into` goes on changing them."""
     return list(totals._vectors)
 
 

@@ -1,8 +1,7 @@
 """Optimizers by name, parameter groups and schedules. All of them are plain optax."""
 
 from jaxpar.optim._description import parts_of
-from jaxpar.optim._optimizers import groups, learning_rate_in, optimizer
-from jaxpar.optim._schedule_free import evaluation_inputs, evaluation_weights
+from jaxpar.optim._optimizers import evaluation_inputs, evaluation_weights, groups, learning_rate_in, optimizer
 from jaxpar.optim._schedules import cosine, one_cycle, per_epoch, step_decay, warmup
 
 __all__ = ["cosine", "groups", "one_cycle", "optimizer", "per_epoch", "step_decay", "warmup"]

@@ -1,7 +1,7 @@
-"""Optimizers by name, and groups of parameters with optimizers of their own."""
+"""Optimizers by name, groups of parameters with optimizers of their own, and schedule-free optimizers' weights."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -91,3 +91,28 @@ def learning_rate_in(optimizer_state: PyTree) -> jax.Array | None:
         if name.endswith("hyperparams/learning_rate"):
             return leaf
     return None
+
+
+def evaluation_inputs(weights: Iterable[str], state: Iterable[str]) -> dict[str, tuple[str, str]]:
+    """For each weight that a schedule-free optimizer updates, the names of its `z` and of `b1` in the `state`.
+
+    Such an optimizer trains one set of weights and is meant to be judged by another, which follows from those two.
+    """
+    state = set(state)
+    roots = [name.removesuffix("weight_sum") for name in state if name.endswith("weight_sum")]
+    return {
+        weight: (f"{root}z/{weight}", f"{root}b1")
+        for weight in weights
+        for root in roots
+        if {f"{root}z/{weight}", f"{root}b1"} <= state
+    }
+
+
+def evaluation_weights(
+    weights: Mapping[str, Any], state: Mapping[str, Any], inputs: Mapping[str, tuple[str, str]]
+) -> dict[str, Any]:
+    """The weights to judge a schedule-free optimizer by. Its training weights are `b1 * these + (1 - b1) * z`."""
+    return {
+        name: ((weights[name] - (1 - state[b1]) * state[z]) / state[b1]).astype(weights[name].dtype)
+        for name, (z, b1) in inputs.items()
+    }

@@ -4,9 +4,18 @@ from jaxpar.report._callbacks import Callback, Callbacks, EarlyStopping, Logs
 from jaxpar.report._logbook import Logbook, own_record
 from jaxpar.report._mlflow import MLflow
 from jaxpar.report._page import GENERATOR, page, read_runs
-from jaxpar.report._profile import Profile
-from jaxpar.report._progress import ProgressReport
+from jaxpar.report._progress import (
+    CALLBACKS,
+    COMPILING,
+    SAVING,
+    STEPPING,
+    VALIDATING,
+    WAITING,
+    Profile,
+    ProgressReport,
+    Stopwatch,
+    describe_time,
+)
 from jaxpar.report._records import find_metric, read_records, split_metrics, summary
 from jaxpar.report._summary import Record, RunSummary
-from jaxpar.report._time import CALLBACKS, COMPILING, SAVING, STEPPING, VALIDATING, WAITING, Stopwatch, describe_time
 from jaxpar.report._wandb import WandB

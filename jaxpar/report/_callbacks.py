@@ -1,11 +1,11 @@
-"""Hooks into `fit`."""
+"""Callbacks: the user's own code, which `fit` calls at its start and end, and after steps and validations."""
 
 import json
 import logging
 import math
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from jaxpar._errors import InputError, check_count
@@ -40,7 +40,7 @@ class Callback:
         """After each epoch and its validation, with its record of the history."""
 
     def on_log(self, trainer: Any, logs: Logs) -> None:
-        """For each line of `metrics.jsonl`, with its "kind". Nothing waits for it, so it may be steps late."""
+        """For each line of `metrics.jsonl`, with its "kind". It may come a few steps after the line's own."""
 
     def on_end(self, trainer: Any, logs: Logs) -> None:
         """When a `fit` ends or is stopped, after its last checkpoint. "interrupted" is 1 after a signal."""
@@ -107,15 +107,10 @@ class Callbacks:
             name = type(callback).__name__
             seen[name] += 1
             self._named[f"{name}/{seen[name]}"] = callback
-        self._hooks = {
-            hook: [
-                getattr(callback, hook)
-                for callback in self._named.values()
-                if hasattr(callback, hook)
-                and getattr(getattr(callback, hook), "__func__", None) is not vars(Callback)[hook]
-            ]
-            for hook in _HOOKS
-        }
+        self._hooks: dict[str, list[Callable[..., None]]] = {}
+        for hook in _HOOKS:  # The empty ones that `Callback` gives are left out, since any hook slows the loop.
+            methods = [getattr(each, hook) for each in self._named.values() if hasattr(each, hook)]
+            self._hooks[hook] = [x for x in methods if getattr(x, "__func__", None) is not vars(Callback)[hook]]
 
     def has(self, hook: str) -> bool:
         return bool(self._hooks[hook])

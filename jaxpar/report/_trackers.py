@@ -4,7 +4,6 @@ No tracker can take a point back, so a curve is sent only the steps after its ne
 """
 
 import atexit
-import importlib.util
 import itertools
 import json
 import logging
@@ -15,7 +14,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 from jaxpar._activity import doing
-from jaxpar._errors import InputError, shorten
+from jaxpar._errors import InputError, import_extra, shorten
 from jaxpar.report._records import curve_values, read_records, split_metrics
 from jaxpar.storage import Location, strict_json
 
@@ -72,9 +71,7 @@ class Tracker(ABC):
     _holders: ClassVar[dict[object, "Tracker"]] = {}
 
     def __init__(self) -> None:
-        if importlib.util.find_spec(self._PACKAGE) is None:
-            name, extra = type(self).__name__, self._PACKAGE
-            raise InputError(f"jaxpar.{name} needs the {extra} extra. Run: pip install 'jaxpar[{extra}]'")
+        import_extra(self._PACKAGE, self._PACKAGE, f"jaxpar.{type(self).__name__}")
         self._config: Mapping[str, Any] | None = None
         self._sender: _Sender | None = None
         self._is_open = False

@@ -33,12 +33,12 @@ Log = Callable[[str, Mapping[str, Any]], None]
 
 @dataclass
 class _Progress:
-    """What each checkpoint holds of it, as JSON.
+    """The part of a run's progress that each checkpoint holds, as JSON.
 
     Attributes:
         sums: The metrics of the unfinished "epoch" and logging "interval", so that their means survive a resume.
         unfinished: The record of an epoch that the run ended inside. It leaves the history when training goes on.
-        position: The feed's.
+        position: Where the feed of training batches stands.
         pending: The step's "record" while it waits for the validation and the callbacks, and whether that
             "validates" and "ends_epoch". A run that resumes there does those first.
         fault: The non-finite step that the run has stopped for, until it goes on.
@@ -84,9 +84,10 @@ class StepLogs(Mapping[str, float]):
 
 
 class Journal:
-    """
+    """Adds up the steps' metrics into records, which go to the history and to `log`.
+
     Attributes:
-        unreadable: The training examples that the run has masked.
+        unreadable: The training examples that couldn't be read, and were left out.
     """
 
     def __init__(self, tolerance: Tolerance, history: History, log: Log, *, quiet: bool) -> None:
@@ -126,7 +127,7 @@ class Journal:
         self._progress.fault = None
 
     def history(self) -> list[dict[str, float]]:
-        """On all hosts."""
+        """The record of each epoch and validation so far. All hosts must call this together."""
         return self._history.records() + ([dict(self._progress.unfinished)] if self._progress.unfinished else [])
 
     def follow(self, feed: Feed) -> None:
@@ -147,9 +148,9 @@ class Journal:
             self._feed = self._latest = None
 
     def add(self, steps: Sequence[Loaded], totals: Totals) -> None:
-        """Takes in the steps of the next finished dispatch."""
+        """Takes in the next steps that the devices have finished."""
         each = by_step(totals)[: len(steps)]
-        self._report.advance(sum(len(loaded.plan.indices) for loaded in steps), each[-1], steps=len(steps))
+        self._report.advance(sum(len(loaded.pick.indices) for loaded in steps), each[-1], steps=len(steps))
         for loaded, step_totals in zip(steps, each, strict=True):
             self._add_step(loaded, step_totals)
 
@@ -173,12 +174,12 @@ class Journal:
             self._log("train", _with_own(record, own))
 
     def open_record(self, *, validates: bool, ends_epoch: bool) -> None:
-        """Takes the epoch's means so far. All steps must have been added."""
+        """Starts a record with the epoch's means so far. All steps must have been added."""
         record = self._record(self._sums.pop("epoch") if ends_epoch else self._sums["epoch"])
         self._progress.pending = {"record": record, "validates": validates, "ends_epoch": ends_epoch}
 
     def close_record(self, scores: Mapping[str, float]) -> dict[str, float]:
-        """Adds those means, and a validation's `scores`, to the history."""
+        """Completes the open record with a validation's `scores`, and adds it to the history."""
         assert self._progress.pending is not None
         record, ends_epoch = dict(self._progress.pending["record"]), self._progress.pending["ends_epoch"]
         if self._tolerance.unreadable_examples:

@@ -51,7 +51,7 @@ def test_a_bad_profile_is_refused(profile, message):
 
 @pytest.mark.parametrize("slow", ["waiting for data", "validating", "callbacks"])
 def test_time_goes_to_the_phase_that_took_it(tmp_path, slow, monkeypatch):
-    monkeypatch.setattr("jaxpar.report._time._STARVED_SECONDS", 0.5)
+    monkeypatch.setattr("jaxpar.report._progress._STARVED_SECONDS", 0.5)
 
     def pause(phase, result=None):
         time.sleep(0.25 * (phase == slow))

@@ -1,9 +1,9 @@
 """W&B offline and MLflow on local files, read back as their own tools would."""
 
-import importlib.util
 import json
 import os
 import signal
+import sys
 
 import pytest
 
@@ -158,6 +158,6 @@ def test_an_experiment_is_tracked(tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize(("tracker", "extra"), [(jaxpar.WandB, "wandb"), (jaxpar.MLflow, "mlflow")])
 def test_a_missing_package_names_its_extra(tracker, extra, monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setitem(sys.modules, extra, None)
     with pytest.raises(jaxpar.InputError, match=rf"pip install 'jaxpar\[{extra}\]'"):
         tracker()
