@@ -8,8 +8,8 @@ from jaxpar._errors import InputError, check_choice
 
 _COMMANDS = {
     "launch": ("--processes P -- SCRIPT_OR_-m_MODULE ARGS...", "run a program in several processes"),
-    "inspect": ("RUN", "list a run's checkpoints and metrics"),
-    "report": ("RUN [RUN ...]", "write a page about a run, or compare runs"),
+    "inspect": ("RUN_OR_FOLDER", "list a run's checkpoints and metrics, or rank the runs in a folder"),
+    "report": ("RUN_OR_FOLDER ...", "write a page about a run, or one that ranks and compares runs"),
     "digest": ("RUN [OTHER]", "print a checkpoint's digest, or name the first step and array at which two runs differ"),
     "export": ("RUN FILE", "write a run's weights as safetensors"),
     "doctor": ("", "show versions, devices and the cluster, and time a collective"),

@@ -4,7 +4,8 @@ Those for classes refuse a label that is no class, where they would otherwise mi
 """
 
 import abc
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxpar._errors import InputError, check_count
+from jaxpar._errors import InputError, check_count, shorten
 from jaxpar._trees import PyTree
 from jaxpar.parallel import may_wrap, spread, sum_type, weighted_sums
 
@@ -130,23 +131,36 @@ def confusion_matrix(
     labels: ArrayLike,
     classes: int,
     *,
+    names: Sequence[str] | None = None,
     ignore: int | None = None,
     finish: Callable[[np.ndarray], Any] | None = None,
 ) -> Metric:
-    """Counts each pair of true and predicted class, reported as `name/true/predicted`.
+    """Counts each pair of true and predicted class, reported as `name/true/predicted`. The report draws it.
 
     Args:
         predictions: `[rows, ...]` class numbers.
         labels: Integers of the same shape.
+        names: The classes' names, which stand in place of their numbers.
         ignore: A label that is left out.
         finish: Turns the int64 matrix (row = truth) into what is reported instead, as for `Sum`.
     """
     check_count("classes", classes)
+    if names is not None:
+        shown = [str(name) for name in names]
+        if isinstance(names, str) or not len(shown) == len(set(shown) - {""}) == classes:
+            raise InputError(f"names must be {classes} different names, one for each class, not {shorten(shown)}.")
+        if finish is not None:
+            raise InputError("finish replaces the matrix that names are for. For both, return two metrics.")
+        finish = functools.partial(_named_cells, shown)
     predictions = jnp.asarray(predictions)
     if jnp.issubdtype(predictions.dtype, jnp.floating):  # A probability is no class, so it is counted as a fault.
         predictions = jnp.where(predictions == jnp.round(predictions), predictions, -1)
     labels = _checked_labels(labels, predictions.shape)
     return _Confusion(predictions.astype(jnp.int32), labels, classes, ignore, finish)
+
+
+def _named_cells(names: list[str], matrix: np.ndarray) -> dict[str, dict[str, int]]:
+    return {name: dict(zip(names, row, strict=True)) for name, row in zip(names, matrix.tolist(), strict=True)}
 
 
 def _checked_labels(labels: ArrayLike, shape: tuple[int, ...]) -> jax.Array:

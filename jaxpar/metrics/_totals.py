@@ -278,13 +278,16 @@ def to_vectors(totals: Totals) -> list[np.ndarray]:
 
 def from_vectors(stored: PyTree, like: Totals) -> Totals | None:
     """Stored sums, laid out like `like`; None if the metrics have changed since."""
-    if [len(values) for values in stored] != [len(vector) for vector in like._vectors]:
+    floats, counts = np.array(stored[0], np.float64), np.array(stored[1], np.int64)
+    missing = len(like._vectors[0]) - len(floats)
+    # A stored run may lack some readings. They come last, and records take them from the latest step anyway.
+    if len(counts) != len(like._vectors[1]) or missing not in range(0, 2 * len(readings(like)) + 1, 2):
         return None
-    return _on_host(like._index, np.array(stored[0], np.float64), np.array(stored[1], np.int64))
+    return _on_host(like._index, np.pad(floats, (0, missing)), counts)
 
 
 def with_reading(totals: Totals, name: str, value: jax.Array, phase: str | None = None) -> Totals:
-    """In traced code, adds a number that belongs to the step, not to its rows. Merging averages it over steps."""
+    """In traced code, adds a reading: a number of the step as a whole, such as its rate. Merging averages it."""
     start = len(totals._floats)
     leaves = (False, start, ()), (False, start + 1, ())
     entry = _Entry(name, False, jax.tree.structure((0, 0)), leaves, divide, phase, is_reading=True)

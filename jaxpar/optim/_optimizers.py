@@ -29,7 +29,8 @@ def optimizer(
         name: adafactor, adagrad, adam, adamw, lamb, lars, lion, nadam, radam, rmsprop or sgd.
         momentum: For Adam and its kin, beta1. By default, optax's own.
         weight_decay: For adamw, lamb, lars and lion, their own decay. For the others, L2 added to the gradient.
-        clip_norm: The largest global norm of the gradient, applied before the decay.
+        clip_norm: The largest norm of the gradient of all parameters that this optimizer updates, applied before the
+            decay. Inside `groups` those are one group's; `groups` has a `clip_norm` for all of them together.
         options: Passed on to the optax function, such as `nesterov=True` or `b2=0.98`.
     """
     name = name.lower()
@@ -38,8 +39,6 @@ def optimizer(
     accepted = inspect.signature(factory).parameters
     for option in options:
         check_choice(f"option of {name}", option, accepted)
-    if clip_norm is not None and not clip_norm > 0:
-        raise InputError(f"clip_norm must be positive or None, not {clip_norm}.")
 
     scheduled = {"learning_rate": learning_rate}
     if momentum is not None:
@@ -47,7 +46,7 @@ def optimizer(
         if momentum_name is None:
             raise InputError(f"{name} has no momentum. Leave it out.")
         scheduled[momentum_name] = momentum
-    before = [] if clip_norm is None else [optax.clip_by_global_norm(clip_norm)]
+    before = [] if clip_norm is None else [_clipping(clip_norm)]
     if name in _DECOUPLED_DECAY:
         options["weight_decay"] = weight_decay
     elif weight_decay:
@@ -65,13 +64,17 @@ def optimizer(
 
 
 def groups(
-    optimizers: Mapping[str, optax.GradientTransformation | None], *, default: optax.GradientTransformation | None
+    optimizers: Mapping[str, optax.GradientTransformation | None],
+    *,
+    default: optax.GradientTransformation | None,
+    clip_norm: float | None = None,
 ) -> optax.GradientTransformation:
     """Gives each parameter the optimizer of the first pattern that matches its name; None freezes it.
 
     Args:
         optimizers: By glob over names like `backbone/layer1/0/conv/kernel`: `"head"`, `"*/bias"`.
         default: For all other parameters.
+        clip_norm: The largest norm of the gradient of all groups together, applied first. Frozen ones don't count.
     """
 
     def labels(params: PyTree) -> PyTree:
@@ -82,7 +85,22 @@ def groups(
         return jax.tree.unflatten(jax.tree.structure(params), list(label.values()))
 
     chosen = {"default": default} | {f"group{number}": group for number, group in enumerate(optimizers.values())}
-    return optax.partition({label: group or optax.set_to_zero() for label, group in chosen.items()}, labels)
+    apart = optax.partition({label: group or optax.set_to_zero() for label, group in chosen.items()}, labels)
+    if clip_norm is None:
+        return apart
+    clipping, frozen = _clipping(clip_norm), {label for label, group in chosen.items() if group is None}
+
+    def update(gradients: PyTree, state: PyTree, params: PyTree = None, **more: Any) -> tuple[PyTree, PyTree]:
+        live = jax.tree.map(lambda x, label: 0 * x if label in frozen else x, gradients, labels(gradients))
+        return apart.update(clipping.update(live, optax.EmptyState())[0], state, params, **more)
+
+    return optax.GradientTransformationExtraArgs(apart.init, update)
+
+
+def _clipping(clip_norm: float) -> optax.GradientTransformation:
+    if not clip_norm > 0:
+        raise InputError(f"clip_norm must be positive or None, not {clip_norm}.")
+    return optax.clip_by_global_norm(clip_norm)
 
 
 def learning_rate_in(optimizer_state: PyTree) -> jax.Array | None:

@@ -1,9 +1,10 @@
-"""What a run tells its user: progress, logs, `metrics.jsonl`, TensorBoard, `report.html` and callbacks."""
+"""What a run tells its user: progress, logs, `metrics.jsonl`, TensorBoard, `report.html`, trackers and callbacks."""
 
 from jaxpar.report._callbacks import Callback, Callbacks, EarlyStopping, Logs
-from jaxpar.report._logbook import Logbook, own_record
-from jaxpar.report._mlflow import MLflow
-from jaxpar.report._page import GENERATOR, page, read_runs
+from jaxpar.report._clients import MLflow, WandB
+from jaxpar.report._logbook import Logbook
+from jaxpar.report._media import Loggable, own_record
+from jaxpar.report._page import GENERATOR, page
 from jaxpar.report._progress import (
     CALLBACKS,
     COMPILING,
@@ -16,6 +17,6 @@ from jaxpar.report._progress import (
     Stopwatch,
     describe_time,
 )
-from jaxpar.report._records import find_metric, read_records, split_metrics, summary
-from jaxpar.report._summary import Record, RunSummary
-from jaxpar.report._wandb import WandB
+from jaxpar.report._records import cell_text, find_metric, read_records, summary
+from jaxpar.report._summary import RunSummary
+from jaxpar.report._sweep import Sweep, read_runs

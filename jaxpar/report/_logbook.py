@@ -4,40 +4,43 @@ The trainer's journal makes the records. The logbook writes each to `metrics.jso
 it for the `on_log` callbacks, and draws `report.html` from `metrics.jsonl`.
 """
 
+import contextlib
+import itertools
+import json
 import logging
+import struct
+import sys
+import textwrap
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
-
-import numpy as np
 
 from jaxpar import cluster
 from jaxpar._activity import doing
 from jaxpar._errors import InputError
 from jaxpar.report._callbacks import Callbacks
-from jaxpar.report._page import page, read_runs
-from jaxpar.report._records import METRICS, as_line, record_in, start_of_lines_after, summary
-from jaxpar.report._summary import write_time
-from jaxpar.report._tensorboard import EventFile
+from jaxpar.report._media import store_image
+from jaxpar.report._page import page
+from jaxpar.report._records import (
+    METRICS,
+    MOST_OWN_LINES,
+    Record,
+    as_line,
+    curve_values,
+    record_in,
+    start_of_lines_after,
+    summary,
+)
+from jaxpar.report._summary import STATE_FILE, TIME_FILE, RunSummary
+from jaxpar.report._sweep import Sweep
+from jaxpar.runs import Catalog
 from jaxpar.storage import Confirm, Location, Log
 
 _log = logging.getLogger("jaxpar")
 
+_SUPERSEDED = "metrics-superseded.jsonl"
 _MANY_VALUES = 100_000
-_PAGE_SECONDS = 300
-
-
-def own_record(values: Mapping[str, float], step: int) -> dict[str, float]:
-    if not isinstance(values, Mapping):
-        raise InputError(f"log takes a dict of numbers, such as {{'bleu': 0.3}}, not a {type(values).__name__}.")
-    record: dict[str, float] = {"step": step}
-    for name, value in values.items():
-        if not isinstance(name, str) or name in ("", "step", "kind"):
-            raise InputError(f"A logged number can't be named {name!r}. Use text other than 'step' and 'kind'.")
-        if (number := np.asarray(value)).shape or number.dtype.kind in "OSUc":
-            raise InputError(f"log takes single numbers, but {name!r} is {value!r:.60}.")
-        record[name] = float(number)
-    return record
+_PAGE_SECONDS, _CONSOLE_SECONDS = 300, 10
 
 
 class Logbook:
@@ -48,19 +51,28 @@ class Logbook:
         undelivered: The records that the `on_log` callbacks haven't seen yet.
     """
 
-    def __init__(self, folder: Location | None, callbacks: Callbacks, config: Mapping[str, Any]) -> None:
-        self._folder, self._config = folder if cluster.rank() == 0 else None, config
+    def __init__(self, folder: Location | None, callbacks: Callbacks, config: Record, *, quiet: bool = True) -> None:
+        self._folder, self._config, self._quiet = folder if cluster.rank() == 0 else None, config, quiet
         self._trackers = callbacks.trackers if cluster.rank() == 0 else []
         self.confirm: Confirm = lambda: None
-        self._metrics = self._folder and Log(self._folder, METRICS, lambda: self.confirm())
-        self._events: EventFile | None = None
-        self._is_watched, self._is_open, self._has_warned = callbacks.has("on_log"), False, False
-        self._page_written = time.monotonic()
         self.undelivered: list[dict[str, Any]] = []
+        self._metrics = self._folder and Log(self._folder, METRICS, lambda: self.confirm())
+        self._events: Log | None = None
+        self._is_watched, self._has_warned = callbacks.has("on_log"), False
+        self._page_written, self._shown = time.monotonic(), 0.0
+        self._own_steps: dict[str, int] = {}  # The step at which the user last logged each name.
+        self._end: int | None = None  # The step of the file's "end" line, if it has one.
+        # Going back from this step is a rollback. What a kill has left beyond the checkpoints will come again alike.
+        self._reached = max(Catalog(self._folder).steps(), default=0) if self._folder and self._trackers else 0
 
-    def add(self, kind: str, record: Mapping[str, Any]) -> None:
-        """`kind` is "train" for a logging interval, "epoch", "eval", or "log" for the user's own values."""
-        self.open_trackers()
+    def add(self, kind: str, record: Record) -> None:
+        """Records one line.
+
+        Args:
+            kind: "train" for a logging interval, "epoch", "eval" for a validation inside an epoch, "log" for the
+                user's own values, or "end" for an epoch that the run stops inside. That one stays until it goes on.
+        """
+        self._reached = max(self._reached, record["step"])
         if len(record) > _MANY_VALUES and not self._has_warned:
             self._has_warned = True
             _log.warning(
@@ -68,18 +80,49 @@ class Logbook:
                 "Give that metric a finish= that reduces it.",
                 *(len(record), list(record)[len(record) // 2]),
             )
-        if self._folder and self._metrics:
-            self._metrics.append(f"{as_line(kind, record)}\n".encode())
-            self._events = self._events or EventFile(self._folder / "tensorboard", None)
-            self._events.add(kind, record)
-        for tracker in self._trackers:
+        for tracker in self._trackers:  # First, since one that opens reads the file for what it lacks.
+            tracker._open(self._folder, self._config)
             tracker._add(kind, record)
+        if self._folder and self._metrics:
+            if kind != "log" and self._end is not None:
+                self._filter_lines(self._end - 1, lambda record: record["kind"] != "end")
+            if kind != "log":
+                self._end = record["step"] if kind == "end" else None
+            images = {name: x for name, x in record.items() if isinstance(x, bytes)} if kind == "log" else {}
+            with doing("storing an image", patient=True) if images else contextlib.nullcontext():
+                line = {**record, **{name: store_image(self._folder, png) for name, png in images.items()}}
+            _append(self._metrics, f"{as_line(kind, line)}\n".encode())
+            values = [_event_value(name, value) for name, value in curve_values(kind, record).items()]
+            self._write_event(step=int(record["step"]), summary={"value": values})
         if kind == "log":
-            _log.debug("step %d  %s", record["step"], summary(record))
+            self._show(record)
         if self._is_watched:
             self.undelivered.append({**record, "kind": kind})
 
-    def deliver(self, call: Callable[[str, Mapping[str, Any]], None]) -> None:
+    def _show(self, record: Record) -> None:
+        """Prints the user's own values. Those that come at every step would flood the console, so most are left out."""
+        step, names = record["step"], record.keys() - {"step"}
+        is_flood = all(self._own_steps.get(name, -2) in (step - 1, step) for name in names)
+        self._own_steps.update(dict.fromkeys(names, step))
+        if is_shown := not self._quiet and (not is_flood or time.monotonic() - self._shown > _CONSOLE_SECONDS):
+            self._shown = time.monotonic()
+        _log.log(logging.INFO if is_shown else logging.DEBUG, "step %d  %s", step, summary(record, is_own=True))
+
+    def _write_event(self, **fields: Any) -> None:
+        """Writes to TensorBoard's file. tensorboardX's own writer would make the steps wait, and knows no bucket."""
+        from tensorboardX.proto.event_pb2 import Event  # Here, since a run with no folder needn't load protobuf.
+        from tensorboardX.record_writer import masked_crc32c
+
+        assert self._folder is not None
+        if self._events is None:
+            seconds, rest = divmod(time.time_ns(), 10**9)
+            self._events = Log(self._folder / "tensorboard", f"events.out.tfevents.{seconds:010d}.{rest:09d}.jaxpar")
+            self._write_event(file_version="brain.Event:2")
+        event = Event(wall_time=time.time(), **fields).SerializeToString()
+        parts = struct.pack("<Q", len(event)), event
+        _append(self._events, b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))
+
+    def deliver(self, call: Callable[[str, Record], None]) -> None:
         """Hands the new records to `on_log`. What that logs doesn't come back to it, or this would never end."""
         lines, self.undelivered = self.undelivered, []
         was_watched, self._is_watched = self._is_watched, False
@@ -96,46 +139,75 @@ class Logbook:
         """
         if not (self._folder and self._metrics):
             return
+        for tracker in self._trackers if step < self._reached else ():
+            tracker._supersede(self._folder, self._config)
         self.close_files()
-        self._events, self._page_written = EventFile(self._folder / "tensorboard", step), time.monotonic()
+        self._events, self._page_written, self._reached, last = None, time.monotonic(), step, step
+        self._write_event(step=step + 1, session_log={"status": "START"})  # TensorBoard then drops the later steps.
+
+        def stays(record: Record) -> bool:
+            nonlocal last
+            if is_validating and record["step"] == step and record["kind"] in ("epoch", "eval"):
+                last = step - 1
+            return record["step"] <= last
+
         self._metrics.pin()
-        if not (start := start_of_lines_after(self._metrics, step - is_validating)):
+        self._filter_lines(step - is_validating, stays, Log(self._folder / "logs", _SUPERSEDED, self.confirm))
+        self._metrics.flush()
+        records = (record_in(line) for _, line in self._metrics.lines_backwards())
+        newest = next((x for x in itertools.islice(records, MOST_OWN_LINES) if x and x["kind"] != "log"), None)
+        self._end = newest["step"] if newest and newest["kind"] == "end" else None
+
+    def _filter_lines(self, after: int, stays: Callable[[Record], bool], removed: Log | None = None) -> None:
+        """Takes out of `metrics.jsonl` those lines from after a step that don't stay, and adds them to `removed`."""
+        assert self._metrics is not None
+        self._metrics.flush()
+        if not (start := start_of_lines_after(self._metrics, after)):
             return
-        superseded, kept, last = Log(self._folder / "logs", "metrics-superseded.jsonl", self.confirm), [], step
+        kept = []
         for _, line in self._metrics.lines(start):
             record, line = record_in(line), line.removesuffix(b"\n") + b"\n"
-            if is_validating and record and record["step"] == step and record["kind"] in ("epoch", "eval"):
-                last = step - 1
-            if record and record["step"] <= last:
+            if record and stays(record):
                 kept.append(line)
-            elif line.strip():
-                superseded.append(line)
-        superseded.close()
+            elif removed and line.strip():
+                removed.append(line)
+        if removed:
+            removed.close()
         self._metrics.cut(start)
         self._metrics.pin()
         self._metrics.append(b"".join(kept))
 
     def flush(self) -> None:
         """Returns once the files hold every record. A checkpoint is made final only after that."""
-        for file in self._files():
+        for file in filter(None, (self._metrics, self._events)):
             file.flush()
 
     def close_files(self) -> None:
-        for file in self._files():
+        for file in filter(None, (self._metrics, self._events)):
             file.close()
 
-    def _files(self) -> list[Log]:
-        return [file for file in (self._metrics, self._events and self._events.file) if file]
-
-    def open_trackers(self) -> None:
-        for tracker in self._trackers if not self._is_open else ():
+    def begin(self) -> None:
+        """Call this when a `fit` starts to train, and `end` however it ends."""
+        self._write_state("unfinished")
+        for tracker in self._trackers:
             tracker._open(self._folder, self._config)
-        self._is_open = True
 
-    def close_trackers(self, *, interrupted: bool) -> None:
-        for tracker in self._trackers if self._is_open else ():
-            tracker._close(interrupted)
-        self._is_open = False
+    def end(self, *, interrupted: bool) -> None:
+        """If it is called in a `finally`, the error that is passing through is recorded as the run's failure."""
+        error = sys.exception() if interrupted else None
+        for tracker in self._trackers:
+            tracker._close("interrupted" if interrupted else "finished")
+        if not isinstance(error, Exception):
+            self._write_state("interrupted" if interrupted else "finished")
+        elif not isinstance(error, OSError):  # Or the folder itself may be what fails.
+            self._write_state(f"failed: {type(error).__name__}: {textwrap.shorten(str(error), 100)}")
+
+    open_trackers, close_trackers = begin, end
+
+    def _write_state(self, state: str) -> None:
+        if self._folder:
+            with contextlib.suppress(OSError, InputError), doing("noting the run's state", patient=True):
+                (self._folder / STATE_FILE).write(state.encode(errors="replace"), self.confirm)
 
     @property
     def page_is_old(self) -> bool:
@@ -145,18 +217,37 @@ class Logbook:
         """Brings `report.html` up to date, and returns whether it had to. `seconds` are those of the running `fit`."""
         if not self._folder:
             return False
-        self._page_written, file = time.monotonic(), self._folder / "report.html"
+        self._page_written, file, name = time.monotonic(), self._folder / "report.html", self._folder.name
         try:
             with doing("writing the report", patient=True):
                 self.flush()
                 if seconds is not None:
-                    write_time(self._folder, seconds)
-                runs = read_runs([self._folder])
-                content = page(runs).encode()
+                    (self._folder / TIME_FILE).write(json.dumps(seconds))
+                run = RunSummary(self._folder, keep_overview=seconds is not None)
+                content = page(Sweep(name, {name: run}, {})).encode()
                 if seconds is None and file.exists() and file.read() == content:
                     return False
-                runs[self._folder.name].overview.keep(self._folder)
                 file.write(content)
-        except OSError as error:  # The page can be made again, so it is no reason to end a run.
-            _log.warning("report.html couldn't be written: %s.", error.strerror or error)
+        except (OSError, InputError) as error:  # The page can be made again, so it is no reason to end a run.
+            _log.warning("report.html couldn't be written: %s", getattr(error, "strerror", None) or error)
         return True
+
+
+def _append(file: Log, content: bytes) -> None:
+    try:
+        file.append(content)
+    except FileNotFoundError:  # Its folder was removed. A closed file makes that again.
+        file.close()
+        file.append(content)
+
+
+def _event_value(name: str, value: float | str | bytes) -> dict[str, Any]:
+    """One value, as the fields of TensorBoard's `Summary.Value`."""
+    if isinstance(value, bytes):
+        width, height = struct.unpack(">II", value[16:24])
+        return {"tag": name, "image": {"width": width, "height": height, "encoded_image_string": value}}
+    if isinstance(value, str):  # TensorBoard reads Markdown, in which only an indented block stays as it is.
+        text = "".join(f"    {line}" for line in value.splitlines(keepends=True))
+        tensor = {"dtype": "DT_STRING", "string_val": [text.encode()]}
+        return {"tag": name, "tensor": tensor, "metadata": {"plugin_data": {"plugin_name": "text"}}}
+    return {"tag": name, "simple_value": value}

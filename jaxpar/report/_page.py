@@ -1,41 +1,48 @@
 """One self-contained page about one run or several. It has no script, and all text from a run is escaped."""
 
-import json
-import math
+import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
-from jaxpar.report._chart import Curve, chart
-from jaxpar.report._records import split_metrics
-from jaxpar.report._summary import RunSummary
-from jaxpar.storage import Location, PathLike
+import numpy as np
+
+from jaxpar.report._chart import COLOURS, Curve, chart, confusion, legend, picture
+from jaxpar.report._media import stored_image
+from jaxpar.report._records import Record, cell_text, is_rate, split_metrics
+from jaxpar.report._summary import RunSummary, Series, matrix_classes
+from jaxpar.report._sweep import Sweep
 
 GENERATOR = '<meta name="generator" content="jaxpar">'
 
 Runs = Mapping[str, RunSummary]
 
-_LONGEST_CELL, _MOST_OPEN_ROWS, _MOST_CELLS = 300, 40, 20_000
+_FEW_RUNS, _MOST_OPEN_ROWS, _MOST_CELLS, _MOST_SAMPLES, _MOST_MATRICES = 3, 40, 20_000, 120, 12
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 
 
-def read_runs(folders: Sequence[PathLike | Location]) -> dict[str, RunSummary]:
-    names = [Location.of(folder).name for folder in folders]
-    names = names if len(set(names)) == len(names) else list(map(str, folders))
-    return {name: RunSummary.read(folder) for name, folder in zip(names, folders, strict=True)}
-
-
-def page(runs: Runs) -> str:
-    title = escape(" and ".join(runs))
+def page(sweep: Sweep) -> str:
+    """The ranking lists all runs. The rest of the page shows as many of the best as there are colours."""
+    title, runs = escape(sweep.title), dict(itertools.islice(sweep.runs.items(), COLOURS))
+    top = "".join(_headline(name, run, len(runs) > 1) for name, run in runs.items() if len(runs) <= _FEW_RUNS)
+    if sweep.is_folder or len(runs) > 1:
+        header, *rows = sweep.table()
+        rest = f" The rest of this page shows the first {COLOURS}." * (len(sweep.runs) > COLOURS)
+        top += f'<p>{escape(sweep.describe())}{rest}</p><div class="ranking">{_table(header, rows)}</div>'
+    matrices, tables = _by_class(runs)
     html = (
         f'<!doctype html><html lang="en"><head><meta charset="utf-8">{GENERATOR}'
         '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
         f"<title>{title}</title><style>{Path(__file__).with_suffix('.css').read_text('utf-8')}</style></head><body>"
-        f"<h1>{title}</h1>{''.join(_headline(name, run, len(runs) > 1) for name, run in runs.items())}"
+        f"<h1>{title}</h1>{top}"
         + _section("Curves", "".join(_charts(runs)), "charts")
+        + _section("Images and text", "".join(_samples(runs)))
         + f'<div class="columns">{_results(runs)}{_checkpoints(runs)}{_time(runs)}</div>'
-        + _section("By class or part", "".join(_by_class(runs)))
+        + _section("Confusion matrices", matrices, "matrices")
+        + _section("By class or part", tables)
+        + _section("Changes on the way", "".join(_changes(runs)))
         + _section("Settings", _settings(runs))
         + "</body></html>\n"
     )
@@ -43,68 +50,88 @@ def page(runs: Runs) -> str:
 
 
 def _headline(name: str, run: RunSummary, named: bool) -> str:
-    settings, weights = run.config["settings"], sum(map(math.prod, run.config["model"].values()))
-    steps = max([*run.checkpoints, run.overview.last_step])
-    text = (
-        f"{steps:,} steps at batch {settings['batch_size']} on {settings['devices']} {settings['device_kind']} "
-        f"device(s); {weights:,} weights."
-    )
+    batch, devices, kind = map(run.settings.get, ("batch_size", "devices", "device_kind"))
+    text = f"{run.steps:,} steps at batch {batch} on {devices} {kind} device(s); {run.weights:,} weights."
     return f"<p>{escape(f'{name}: {text}' if named else text)}</p>"
 
 
 def _charts(runs: Runs) -> Iterator[str]:
-    curves: dict[str, list[Curve]] = {}
+    """A chart holds a metric's training and validation curves. With many runs, each of those has its own."""
+    charts: dict[str, list[Curve]] = {}
     for number, (name, run) in enumerate(runs.items()):
-        for metric, sources in _series(run).items():
-            for place, (source, points) in enumerate(sources.items()):
-                compared = Curve(f"{name} {source}", points, number, source == "train" and len(sources) > 1)
-                curves.setdefault(metric, []).append(compared if len(runs) > 1 else Curve(source, points, place))
-    for metric in sorted(curves, key=lambda name: (name != "loss", name in ("learning_rate", "examples_per_second"))):
-        if metric != "examples" and any(value for curve in curves[metric] for _, value in curve.points):
-            yield chart(metric, curves[metric])
+        for metric, sources in _curves(run).items():
+            for place, (source, series) in enumerate(sources.items()):
+                points, title = sorted(point[1:] for point in series["points"]), metric
+                if len(runs) > _FEW_RUNS:
+                    curve, title = Curve(name, points, number), series["scope"] + metric
+                elif len(runs) > 1:
+                    curve = Curve(f"{name} {source}", points, number, source == "train" and len(sources) > 1)
+                else:
+                    curve = Curve(source, points, place % COLOURS)
+                charts.setdefault(title, []).append(curve)
+    if charts and len(runs) > _FEW_RUNS:
+        yield legend([Curve(name, (), number) for number, name in enumerate(runs)])
+    for title in sorted(charts, key=lambda x: (not x.endswith("loss"), is_rate(x) or x == "examples_per_second")):
+        yield chart(title, charts[title], has_legend=len(runs) <= _FEW_RUNS)
 
 
-def _series(run: RunSummary) -> dict[str, dict[str, list[tuple[float, float]]]]:
-    """Points by metric and source. Training's come from the logged intervals or the epochs, whichever are more."""
-    lines = run.overview.lines
-    training_kind = "train" if lines.get("train", 0) > lines.get("epoch", 0) + lines.get("eval", 0) else "epoch"
-    series: dict[str, dict[str, list[tuple[float, float]]]] = {}
-    for kind, curves in run.overview.curves().items():
-        single, by_class = split_metrics(curves)
-        named = [(*key.rpartition("/")[::2], points) for key, points in single.items()]
-        for key, parts in by_class.items():
-            source, _, family = key.rpartition("/")
-            named += [(source, f"{family}/{name}", points) for name, points in parts.items()]
-        for source, metric, points in named:
-            if source.partition("/")[0] == "val" or kind in (training_kind, "log"):
-                known = series.setdefault(metric, {}).setdefault(source or ("log" if kind == "log" else "train"), [])
-                known[:] = sorted(known + points)
-    return series
+def _curves(run: RunSummary) -> dict[str, dict[str, Series]]:
+    """By metric and source. Training's come from the logged intervals or from the epochs, whichever are more."""
+    train, epoch, own = (run.overview.series[kind] for kind in ("train", "epoch", "log"))
+    counts = [sum(point[0] for point in each["loss"]["points"]) if "loss" in each else 0 for each in (train, epoch)]
+    curves: dict[str, dict[str, Series]] = {}
+    for plain, found in (("train", epoch | train if counts[0] > counts[1] else epoch), ("log", own)):
+        for key, series in found.items():
+            metric, source = key.removeprefix(series["scope"]), series["scope"][:-1]
+            is_dull = plain == "train" and metric in ("skipped", "unreadable") and not any(series["highest"][1:])
+            if series["points"] and not is_dull and (metric != "examples" or plain == "log"):
+                sources = curves.setdefault(metric, {})
+                sources[plain if source in sources else source or plain] = series
+    return curves
+
+
+def _samples(runs: Runs) -> Iterator[str]:
+    """Each logged text or image: at a few steps of a single run, or at the last step of each of several."""
+    names, room = dict.fromkeys(name for run in runs.values() for name in run.overview.samples), _MOST_SAMPLES
+    for number, key in enumerate(names):
+        figures = []
+        for name, run in runs.items():
+            for step, value in run.overview.samples.get(key, [])[-1 if len(runs) > 1 or len(names) > 20 else 0 :]:
+                label = f"{name}, " * (len(runs) > 1) + f"step {step:,}"
+                if isinstance(value, str):
+                    body = f"<pre>\n{escape(value)}</pre>"
+                else:
+                    png = stored_image(run.folder, value)
+                    body = picture(png, f"{key}, {label}") if png else "<p>Its file is missing or damaged.</p>"
+                figures.append(f"<figure><figcaption>{escape(label)}</figcaption>{body}</figure>")
+        is_wide = '<img class="small"' not in figures[-1]
+        yield f'<h3>{escape(key)}</h3><div class="samples{" wide" * is_wide}">{"".join(figures)}</div>'
+        if (room := room - len(figures)) <= 0 and number + 1 < len(names):
+            yield f"<p>TensorBoard has these and {len(names) - number - 1} more.</p>"
+            return
 
 
 def _results(runs: Runs) -> str:
+    def numbers(record: Record) -> dict[str, Any]:
+        return {"step": record["step"], **{key: record[key] for key in split_metrics(record)[0]}} if record else {}
+
     columns = {}
     for name, run in runs.items():
-        for label, record in (("best", run.best if run.best_steps else {}), ("last", run.last)):
-            if record:
-                columns[f"{name}, {label}" if len(runs) > 1 else label] = {
-                    "step": record["step"],
-                    **split_metrics(record)[0],
-                }
+        prefix = f"{name}, " * (len(runs) > 1)
+        if run.best_steps and len(runs) <= _FEW_RUNS:
+            columns[f"{prefix}best"] = numbers(run.best)
+        columns[f"{prefix}last"] = numbers(run.last) | {key: series["last"][1] for key, series in run.logged.items()}
     return _section("Results", _columns(columns))
 
 
 def _checkpoints(runs: Runs) -> str:
-    rows, marked = [], []
+    rows, is_named = [], len(runs) > 1
     for name, run in runs.items():
-        best = run.best_steps
-        for step in [*best, *sorted(run.checkpoints.keys() - best, reverse=True)]:
-            score = run.checkpoints[step]
-            roles = ["best"] * (best[:1] == [step]) + ["latest"] * (step == max(run.checkpoints))
-            scored = f"{score.metric} {_text(score.value)}" if score else ""
-            rows.append([*[name] * (len(runs) > 1), step, scored, ", ".join(roles)])
-            marked.append("best" in roles)
-    return _section("Checkpoints", _table([*["run"] * (len(runs) > 1), "step", "score", ""], rows, marked))
+        steps = [*run.best_steps, *sorted(run.checkpoints.keys() - run.best_steps, reverse=True)]
+        for step in steps[: 1 if len(runs) > _FEW_RUNS else None]:
+            rows.append([*[name] * is_named, step, run.describe_score(step), ", ".join(run.roles(step))])
+    marked = ["best" in row[-1] and len(runs) <= _FEW_RUNS for row in rows]
+    return _section("Checkpoints", _table([*["run"] * is_named, "step", "score", ""], rows, marked))
 
 
 def _time(runs: Runs) -> str:
@@ -112,25 +139,40 @@ def _time(runs: Runs) -> str:
     return _section("Time of the latest fit", _columns(columns))
 
 
-def _by_class(runs: Runs) -> Iterator[str]:
-    """At the best checkpoint. Metrics of the same classes share a table."""
-    tables: dict[tuple[str, ...], dict[str, Mapping[str, Any]]] = {}
+def _by_class(runs: Runs) -> tuple[str, str]:
+    """The confusion matrices and the other tables, at the best checkpoint. Metrics of the same classes share one."""
+    matrices: list[str] = []
+    tables: dict[tuple[str, ...], dict[str, Record]] = {}
     for name, run in runs.items():
-        for metric, values in split_metrics(run.best)[1].items():
-            title = f"{metric}, {name}" if len(runs) > 1 else metric
-            tables.setdefault(tuple(values), {})[f"{title} at step {run.best['step']}"] = values
-    for classes, columns in tables.items():
-        state = " open" * (len(classes) <= _MOST_OPEN_ROWS)
-        rows, label = classes[: _MOST_CELLS // len(tables) // (1 + len(columns))], f"{len(classes):,} rows"
-        if len(rows) < len(classes):
+        metrics = split_metrics(run.best)[1]
+        for metric, values in metrics.items():
+            title = f"{metric}{f', {name}' * (len(runs) > 1)} at step {run.best['step']}"
+            if len(runs) > _FEW_RUNS and f"val/{metric}" in metrics:
+                continue
+            if not (classes := matrix_classes(list(values))):
+                tables.setdefault(tuple(values), {})[title] = values
+            elif len(matrices) < _MOST_MATRICES:
+                counts = np.nan_to_num(np.array(list(values.values()), float)).reshape(len(classes), -1)
+                matrices.append(confusion(title, classes, counts))
+    parts = []
+    for names, columns in tables.items():
+        state = " open" * (len(names) <= _MOST_OPEN_ROWS)
+        rows, label = names[: _MOST_CELLS // len(tables) // (1 + len(columns))], f"{len(names):,} rows"
+        if len(rows) < len(names):
             label = f"The first {len(rows):,} of {label}; metrics.jsonl has all"
         shown = {title: {name: values[name] for name in rows} for title, values in columns.items()}
-        yield f"<details{state}><summary>{label}</summary>{_columns(shown)}</details>"
+        parts.append(f"<details{state}><summary>{label}</summary>{_columns(shown)}</details>")
+    return "".join(matrices), "".join(parts)
+
+
+def _changes(runs: Runs) -> Iterator[str]:
+    for name, run in runs.items():
+        yield from (f"<p>{escape(f'{name}. ' * (len(runs) > 1) + change)}</p>" for change in run.changes)
 
 
 def _settings(runs: Runs) -> str:
     columns = {
-        name: run.settings | {f"{package} version": version for package, version in run.config["versions"].items()}
+        name: {key: f"{x:.10g}" if isinstance(x, float) else x for key, x in (run.settings | run.versions).items()}
         for name, run in runs.items()
     }
     return "<p>Those that differ are marked.</p>" * (len(runs) > 1) + _columns(columns, mark_differences=True)
@@ -140,24 +182,16 @@ def _section(title: str, body: str, style: str = "") -> str:
     return body and f'<section><h2>{title}</h2><div class="{style}">{body}</div></section>'
 
 
-def _columns(columns: Mapping[str, Mapping[str, Any]], *, mark_differences: bool = False) -> str:
+def _columns(columns: Mapping[str, Record], *, mark_differences: bool = False) -> str:
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [[name, *(column.get(name, "") for column in columns.values())] for name in names]
     return _table(["", *columns], rows, [mark_differences and any(x != row[1] for x in row[1:]) for row in rows])
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[Any]], marked: Sequence[bool]) -> str:
-    def cells(tag: str, values: Iterable[Any]) -> str:
-        return "".join(f"<{tag}>{escape(_text(value))}</{tag}>" for value in values)
-
+def _table(header: Sequence[str], rows: Iterable[Sequence[Any]], marked: Iterable[bool] = ()) -> str:
+    head = "".join(f"<th>{escape(cell_text(name))}</th>" for name in header)
     body = "".join(
-        f'<tr class="{"marked" * mark}">{cells("td", row)}</tr>' for row, mark in zip(rows, marked, strict=True)
+        f'<tr class="{"marked" * mark}">{"".join(f"<td>{escape(cell_text(value))}</td>" for value in row)}</tr>'
+        for row, mark in itertools.zip_longest(rows, marked, fillvalue=False)
     )
-    return body and f'<div class="scroll"><table><tr>{cells("th", header)}</tr>{body}</table></div>'
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.4g}"
-    text = value if isinstance(value, str) else "none" if value is None else json.dumps(value, ensure_ascii=False)
-    return text if len(text) <= _LONGEST_CELL else text[:_LONGEST_CELL] + "…"
+    return body and f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>'

@@ -14,6 +14,7 @@ from rich.progress import BarColumn, Progress, TextColumn
 from jaxpar import cluster
 from jaxpar._errors import InputError, check_count
 from jaxpar.backend import FlopMeter
+from jaxpar.report._records import is_rate
 from jaxpar.storage import Location
 
 _log = logging.getLogger("jaxpar")
@@ -86,8 +87,8 @@ class ProgressReport:
         parts = [f"step {step}" if self.total is None else f"step {step}/{self.total}"]
         if metrics is not None:
             parts.append(f"loss {metrics['loss']:.4g}")
-            if "learning_rate" in metrics:
-                parts.append(f"lr {metrics['learning_rate']:.3g}")
+            rates = (name for name in metrics if is_rate(name))
+            parts += [f"{name.replace('learning_rate', 'lr', 1)} {metrics[name]:.3g}" for name in rates]
         if self._began and (rate := self.examples_per_second()):
             parts.append(f"{rate:,.{0 if rate >= 100 else 1}f} examples/s")
             if self._flops and (flops := self._flops.done - self._flops_before):

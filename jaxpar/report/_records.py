@@ -1,4 +1,8 @@
-"""Records: flat dicts of numbers, as in the history and in `metrics.jsonl`."""
+"""Records: the flat dicts that make up the history and the lines of `metrics.jsonl`.
+
+A key is a scope, a metric and perhaps a class, joined by slashes. The scope names a validation set or a phase, as
+"val/noisy/" does in "val/noisy/iou/car". A training metric of a plain loss has none.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -7,38 +11,47 @@ from typing import Any
 from jaxpar._errors import InputError, shorten
 from jaxpar.storage import Location, Log, Position, strict_json
 
+Record = Mapping[str, Any]
+
 METRICS = "metrics.jsonl"
-_MOST_OWN_LINES = 1000
+MOST_OWN_LINES, _LONGEST_CELL = 1000, 300
 
 
-def validation_prefixes(record: Mapping[str, float]) -> list[str]:
-    """Such as "val/noisy/". Only its count of examples tells a named set from a metric with classes."""
-    return [key.removesuffix("examples") for key in record if key.startswith("val/") and key.endswith("/examples")]
+def _validation_scopes(record: Record) -> list[str]:
+    """The scope "val/", and those of named sets. Data is known by its count of examples, but a function has none."""
+    keys = [] if "val/examples" in record else [key for key in record if key.startswith("val/")]
+    counted = [key.removesuffix("examples") for key in keys if key.endswith("/examples")]
+    if all(key.count("/") > 1 for key in keys):  # So val was a dict, and each key goes on with one of its names.
+        counted = [next(filter(key.startswith, counted), key[: key.index("/", 4) + 1]) for key in keys]
+    return list(dict.fromkeys(["val/", *counted]))
 
 
-def scopes_of(record: Mapping[str, float]) -> list[str]:
-    """The prefixes that name a validation set or a phase. Any other slash in a key comes before a class."""
-    phases = [key.removesuffix("loss") for key in record if key.endswith("/loss")]
-    return [*validation_prefixes(record), *phases, "val/", ""]
-
-
-def split_metrics(record: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-    """A record's single numbers by name, and its per-class ones by metric and class."""
-    scopes = scopes_of(record)
-    single: dict[str, Any] = {}
+def split_metrics(record: Record) -> tuple[dict[str, str], dict[str, dict[str, Any]]]:
+    """The scope of each key that holds a single number, and the values of each metric that has one for each class."""
+    sets = ["", *_validation_scopes(record)]
+    scopes = sorted(sets, key=len, reverse=True)
+    single: dict[str, str] = {}
     by_class: dict[str, dict[str, Any]] = {}
     for key, value in record.items():
-        scope = max((scope for scope in scopes if key.startswith(scope)), key=len)
+        scope = next(filter(key.startswith, scopes))
         metric, slash, name = key.removeprefix(scope).partition("/")
-        if slash:
+        # A phase's first key is its loss. Any later key that ends so is a class of that name.
+        if name == "loss" and scope in sets and scope + metric not in by_class:
+            scopes.insert(0, scope := f"{scope}{metric}/")
+        elif slash and metric != "learning_rate":
             by_class.setdefault(scope + metric, {})[name] = value
-        elif key not in ("kind", "step", "epoch"):
-            single[key] = value
+            continue
+        if key not in ("kind", "step", "epoch"):
+            single[key] = scope
     return single, by_class
 
 
-def curve_values(kind: str, record: Mapping[str, Any]) -> dict[str, float]:
-    """A line's numbers under the names that TensorBoard and the trackers show, such as "train/loss"."""
+def is_rate(key: str) -> bool:
+    return "learning_rate" in key and "learning_rate" in key.split("/")
+
+
+def curve_values(kind: str, record: Record) -> dict[str, Any]:
+    """A line's values under the names that TensorBoard and the trackers show, such as "train/loss"."""
     return {
         name if name.startswith("val/") or kind == "log" else f"{kind}/{name}": value
         for name, value in record.items()
@@ -46,10 +59,10 @@ def curve_values(kind: str, record: Mapping[str, Any]) -> dict[str, float]:
     }
 
 
-def find_metric(name: str, record: Mapping[str, float]) -> str:
-    """The key that a user's name for a metric stands for: of the first validation set that has it, if there is any."""
+def find_metric(name: str, record: Record) -> str:
+    """The key that a user's name for a metric stands for: that of the first validation set that has it, if any."""
     validated = any(key.startswith("val/") for key in record)
-    keys = [prefix + name for prefix in ("val/", *validation_prefixes(record))]
+    keys = [scope + name for scope in _validation_scopes(record)]
     if not validated or name.startswith(("val/", "train/")):
         keys.append(name.removeprefix("train/"))
     for key in keys:
@@ -60,18 +73,32 @@ def find_metric(name: str, record: Mapping[str, float]) -> str:
     raise InputError(f"There is no metric {name!r} to judge the run by. Choose from {listed}.")
 
 
-def summary(record: Mapping[str, float]) -> str:
-    """One line for people. Per-class values are left to the files."""
-    shown = {key: value for key, value in record.items() if key not in ("step", "epoch")}
-    shown = {key: value for key, value in shown.items() if not key.endswith("examples") and (value or key != "skipped")}
-    if len(shown) > 10:
-        scopes = scopes_of(record)
-        shown = {key: value for key, value in shown.items() if key[: key.rfind("/") + 1] in scopes} or shown
-    return shorten((f"{key} {value:.4g}" for key, value in shown.items()), 12, "  ")
+def summary(record: Record, *, is_own: bool = False) -> str:
+    """One line for people. It leaves out counts, and values by class if there are many, unless the user logged them."""
+    shown = {key: value for key, value in record.items() if key not in ("kind", "step", "epoch")}
+    if not is_own:
+        keys = split_metrics(record)[0] if len(shown) > 12 else shown
+        shown = {key: shown[key] for key in keys or shown if not key.endswith("examples")}
+        shown = {key: value for key, value in shown.items() if value != 0 or key != "skipped"}
+    return shorten((f"{key} {_brief(value)}" for key, value in shown.items()), 16, "  ")
+
+
+def _brief(value: Any) -> str:
+    if isinstance(value, str):
+        return repr(value[:60] + "…" * (len(value) > 60))
+    return f"{value:.4g}" if isinstance(value, int | float) else "nan" if value is None else "(image)"
+
+
+def cell_text(value: Any) -> str:
+    """A value as a table shows it."""
+    if isinstance(value, float):
+        return f"{value:.0f}" if value.is_integer() and abs(value) < 1e15 else f"{value:.4g}"
+    text = value if isinstance(value, str) else "none" if value is None else json.dumps(value, ensure_ascii=False)
+    return text[:_LONGEST_CELL] + "…" * (len(text) > _LONGEST_CELL)
 
 
 def record_in(line: bytes) -> dict[str, Any] | None:
-    """None for a line that a kill cut short."""
+    """The record in a line of `metrics.jsonl`; None if a kill cut the line short."""
     try:
         record = json.loads(line)
         return record if isinstance(record["step"], int) and isinstance(record["kind"], str) else None
@@ -79,7 +106,7 @@ def record_in(line: bytes) -> dict[str, Any] | None:
         return None
 
 
-def as_line(kind: str, record: Mapping[str, Any]) -> str:
+def as_line(kind: str, record: Record) -> str:
     renamed = {"metric/kind" if name == "kind" else name: value for name, value in record.items()}
     return strict_json({"kind": kind} | renamed)
 
@@ -103,6 +130,6 @@ def start_of_lines_after(file: Log, step: int) -> Position | None:
         if not record or record["step"] > step or not line.endswith(b"\n"):
             start, earlier = position, 0
         # After a restore, the user's own lines may have an earlier step than those before them.
-        elif record["kind"] != "log" or (earlier := earlier + 1) > _MOST_OWN_LINES:
+        elif record["kind"] != "log" or (earlier := earlier + 1) > MOST_OWN_LINES:
             break
     return start

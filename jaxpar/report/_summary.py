@@ -2,64 +2,190 @@
 
 import contextlib
 import json
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+import math
+import re
+import zlib
+from dataclasses import dataclass, field
+from typing import Any, TypedDict
 
-from jaxpar.report._overview import Overview
-from jaxpar.report._records import as_line
-from jaxpar.runs import Catalog, Score, flat, ranked, read_config
-from jaxpar.storage import Location, PathLike
+from jaxpar.report._records import METRICS, Record, as_line, record_in, split_metrics
+from jaxpar.runs import Catalog, flat, ranked, read_config
+from jaxpar.storage import Location, Log
 
-Record = Mapping[str, Any]
+TIME_FILE, STATE_FILE, _OVERVIEW_FILE = "logs/time.json", "logs/state.txt", "logs/overview.json"
+_MOST_POINTS, _MOST_CURVES, _MOST_PARTS = 400, 100, 4
+_MOST_SAMPLES, _LONGEST_SAMPLE = 6, 2000
 
-_TIME_FILE = "logs/time.json"
+
+class Series(TypedDict):
+    """One metric over a run. `last`, `lowest` and `highest` are a step and a value; the latter two may be empty."""
+
+    scope: str
+    points: list[list[float]]  # Means of neighbouring lines, as their count, their step and their value.
+    last: list[Any]
+    lowest: list[float]
+    highest: list[float]
 
 
-@dataclass(frozen=True)
-class RunSummary:
-    """
+@dataclass
+class Overview:
+    """`metrics.jsonl` in a bounded size. It is kept in `logs/`, so a report reads only the lines that came since.
+
     Attributes:
-        checkpoints: Each one's score, by step.
-        best_record: That of the best checkpoint.
-        seconds: Where the time of the latest `fit` went.
+        series: By the kind of line ("train", "epoch" or "log"), and then by key.
+        samples: For each logged text or image, its value at a few steps, the first and the last among them.
+        last: The newest line of each kind.
+        mark: A line's position and checksum, which tell whether the file has been rewound since.
     """
 
-    config: dict[str, Any]
-    overview: Overview
-    checkpoints: dict[int, Score | None]
-    best_record: Record | None
-    seconds: dict[str, float]
+    series: dict[str, dict[str, Series]] = field(default_factory=lambda: {"train": {}, "epoch": {}, "log": {}})
+    samples: dict[str, list[list[Any]]] = field(default_factory=dict)
+    last: dict[str, dict[str, Any]] = field(default_factory=dict)
+    mark: list[int] = field(default_factory=list)
 
     @classmethod
-    def read(cls, run: PathLike | Location) -> "RunSummary":
-        folder, config, seconds = Location.of(run), read_config(run), {}
-        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # A kill may have left none.
-            seconds = {phase: float(x) for phase, x in json.loads((folder / _TIME_FILE).read()).items()}
+    def of(cls, run: Location, *, keep: bool = False) -> "Overview":
+        file, overview = Log(run, METRICS), cls()
+        lines = file.lines()
+        with contextlib.suppress(OSError, ValueError, TypeError, StopIteration):
+            kept = cls(**json.loads((run / _OVERVIEW_FILE).read()))
+            segment, offset, checksum = kept.mark
+            if zlib.crc32(next(later := file.lines((segment, offset)))[1]) == checksum:
+                overview, lines = kept, later
+        drawn: dict[tuple[str, ...], dict[str, str]] = {}
+        for position, line in lines:
+            if (record := record_in(line)) and record["kind"] == "end":
+                overview.last["end"] = record  # It is removed when the run goes on, so nothing kept builds on it.
+            elif record:
+                if (names := (record["kind"], *record)) not in drawn:
+                    drawn = {**(drawn if len(drawn) < _MOST_CURVES else {}), names: _drawn(record)}
+                overview.add(record, drawn[names])
+                overview.mark = [*position, zlib.crc32(line)]
+        if keep:
+            (run / _OVERVIEW_FILE).write(json.dumps(vars(overview)))
+        if end := overview.last.get("end"):
+            validated = {kind: x for kind, x in overview.last.items() if any(key.startswith("val/") for key in x)}
+            overview.add(end, _drawn(end))
+            overview.last |= validated | {"end": end}
+        return overview
+
+    def add(self, record: dict[str, Any], scopes: dict[str, str]) -> None:
+        kind, step = record["kind"] if record["kind"] in ("train", "log") else "epoch", record["step"]
+        self.last[kind], known = record, self.series[kind]
+        if kind != "log":
+            self.last.pop("end", None)
+        for key, scope in scopes.items():
+            if isinstance(value := record[key], str | dict):
+                self._add_sample(key, step, value[:_LONGEST_SAMPLE] if isinstance(value, str) else value)
+            elif key in known or len(known) < _MOST_CURVES:
+                if key not in known:
+                    known[key] = Series(scope=scope, points=[], last=[], lowest=[], highest=[])
+                _extend(known[key], step, value)
+
+    def _add_sample(self, key: str, step: int, value: Any) -> None:
+        if key in self.samples or len(self.samples) < _MOST_CURVES:
+            samples = self.samples[key] = [*self.samples.get(key, ()), [step, value]]
+            if len(samples) > _MOST_SAMPLES:  # The one goes whose neighbours are closest to each other.
+                del samples[min(range(1, _MOST_SAMPLES), key=lambda at: samples[at + 1][0] - samples[at - 1][0])]
+
+
+def _drawn(record: Record) -> dict[str, str]:
+    """The keys that get a curve, with their scopes. Classes get none, but a few values may be parts of the loss."""
+    if record["kind"] == "log":
+        return {key: "val/" * key.startswith("val/") for key in record if key not in ("kind", "step")}
+    single, by_class = split_metrics(record)
+    few = {metric: values for metric, values in by_class.items() if len(values) <= _MOST_PARTS}
+    few = {metric: values for metric, values in few.items() if not matrix_classes(list(values))}
+    return single | {f"{key}/{name}": key[: key.rfind("/") + 1] for key, values in few.items() for name in values}
+
+
+def matrix_classes(cells: list[str]) -> list[str]:
+    """If these names of a metric's values are "true/predicted" for all pairs of some classes, those classes."""
+    size = math.isqrt(len(cells))
+    classes = [cell[: len(cell) // 2] for cell in cells[:: size + 1]]
+    pairs = (f"{true}/{predicted}" for true in classes for predicted in classes)
+    return classes if size**2 == len(cells) > 1 and all(map(str.__eq__, cells, pairs)) else []
+
+
+def _extend(series: Series, step: int, value: Any) -> None:
+    series["last"], points = [step, value], series["points"]
+    if not (isinstance(value, int | float) and math.isfinite(value)):
+        return
+    if not points or value < series["lowest"][1]:
+        series["lowest"] = series["last"]
+    if not points or value > series["highest"][1]:
+        series["highest"] = series["last"]
+    if points and points[-1][0] < points[0][0]:  # Each point is the mean of as many lines as the first.
+        points[-1] = _mean(points[-1], [1, step, value])
+        return
+    if len(points) == _MOST_POINTS:
+        points[:] = map(_mean, points[::2], points[1::2])
+    points.append([1, step, value])
+
+
+def _mean(a: list[float], b: list[float]) -> list[float]:
+    share = b[0] / (a[0] + b[0])
+    return [a[0] + b[0], a[1] * (1 - share) + b[1] * share, a[2] * (1 - share) + b[2] * share]
+
+
+class RunSummary:
+    """One run, as read from its folder.
+
+    Attributes:
+        settings: The trainer's settings and its metadata, flat.
+        checkpoints: Each one's score, by step. `best_steps` lists those with a score, from the best to the worst.
+        last: The newest record of an epoch or a validation, or else of some training steps.
+        best: The record of the best checkpoint, or else `last`.
+        numbers: Every series by its key. Logged numbers are among them, as "log/NAME" if a metric has their name.
+        seconds: Where the time of the latest `fit` went.
+        state: How that `fit` ended: "finished", "interrupted", "failed" with the error, or "unfinished" if it hasn't.
+    """
+
+    def __init__(self, folder: Location, *, keep_overview: bool = False) -> None:
+        self.folder, self.config = folder, read_config(folder)
+        self.settings = flat(self.config["settings"], "") | flat(self.config.get("metadata") or {}, "metadata")
+        if "optimizer" not in self.config["settings"]:
+            self.settings |= _from_parts(self.config.get("contents", {}).get("optimizer", ()))
+        self.versions = {f"{package} version": version for package, version in self.config["versions"].items()}
+        self.weights = sum(map(math.prod, self.config["model"].values()))
+        changes = self.config.get("changes", ())
+        self.changes = [f"From step {change['step']:,}: {'; '.join(change['what'])}." for change in changes]
+
+        self.overview = overview = Overview.of(folder, keep=keep_overview)
+        self.last: Record = overview.last.get("epoch") or overview.last.get("train", {})
+        self.numbers = overview.series["train"] | overview.series["epoch"]
+        self.logged = {f"log/{key}" if key in self.numbers else key: x for key, x in overview.series["log"].items()}
+        self.numbers |= self.logged
+
         catalog = Catalog(folder)
-        scores = catalog.scores()
-        manifests = filter(None, map(catalog.manifest, ranked(scores)[:1]))
-        best = [json.loads(as_line("eval", each["progress"]["history"][-1])) for each in manifests]
-        return cls(config, Overview.of(folder), scores, next(iter(best), None), seconds)
+        self.checkpoints = catalog.scores()
+        self.best_steps, self.best = ranked(self.checkpoints), self.last
+        if self.best_steps and (manifest := catalog.manifest(self.best_steps[0])):
+            self.best = json.loads(as_line("eval", manifest["progress"]["history"][-1]))
+        self.steps = max([0, *self.checkpoints, *(record["step"] for record in overview.last.values())])
 
-    @property
-    def best_steps(self) -> list[int]:
-        return ranked(self.checkpoints)
+        self.seconds: dict[str, float] = {}
+        self.state = "not recorded"
+        with contextlib.suppress(OSError, ValueError, TypeError, AttributeError):  # A kill may have left none.
+            self.seconds = {phase: float(x) for phase, x in json.loads((folder / TIME_FILE).read()).items()}
+        with contextlib.suppress(OSError):
+            self.state = (folder / STATE_FILE).read().decode(errors="replace")
 
-    @property
-    def last(self) -> Record:
-        """The newest epoch or validation, else the newest line."""
-        return self.overview.last_result or self.overview.last_line
+    def describe_score(self, step: int) -> str:
+        if (score := self.checkpoints[step]) is None:
+            return "not scored"
+        return f"{score.metric} {score.value:.4g}{' of the averaged weights' * getattr(score, 'averaged', False)}"
 
-    @property
-    def best(self) -> Record:
-        return self.best_record or self.last
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """The trainer's settings and its metadata, flat."""
-        return flat(self.config["settings"], "") | flat(self.config.get("metadata") or {}, "metadata")
+    def roles(self, step: int) -> list[str]:
+        return ["best"] * (self.best_steps[:1] == [step]) + ["latest"] * (step == max(self.checkpoints))
 
 
-def write_time(run: Location, seconds: Mapping[str, float]) -> None:
-    (run / _TIME_FILE).write(json.dumps(seconds))
+def _from_parts(parts: list[str]) -> dict[str, Any]:
+    """Runs of format 2 may have their optimizer only as the texts of `optim.parts_of`."""
+    settings: dict[str, Any] = {}
+    for name, _, numbers in (part.removesuffix(")").rpartition("(") for part in parts):
+        settings[key] = f"{settings[key]}; {numbers}" if (key := f"optimizer.{name}") in settings else numbers or "used"
+    if rate := re.fullmatch(r"step_size=-([\d.e-]+)", settings.get("optimizer.scale", "")):
+        del settings["optimizer.scale"]
+        settings["optimizer.learning_rate"] = float(rate[1])
+    return settings

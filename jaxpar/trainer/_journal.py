@@ -91,7 +91,8 @@ class Journal:
     """
 
     def __init__(self, tolerance: Tolerance, history: History, log: Log, *, quiet: bool) -> None:
-        self._tolerance, self._history, self._log, self._quiet = tolerance, history, log, quiet
+        self._tolerance, self._history, self._log = tolerance, history, log
+        self._level = logging.DEBUG if quiet else logging.INFO
         self._identity: dict[str, Any] | None = None
         self.load({})
 
@@ -178,8 +179,11 @@ class Journal:
         record = self._record(self._sums.pop("epoch") if ends_epoch else self._sums["epoch"])
         self._progress.pending = {"record": record, "validates": validates, "ends_epoch": ends_epoch}
 
-    def close_record(self, scores: Mapping[str, float]) -> dict[str, float]:
-        """Completes the open record with a validation's `scores`, and adds it to the history."""
+    def close_record(self, scores: Mapping[str, float], *, averaged: bool = False) -> dict[str, float]:
+        """Completes the open record with a validation's `scores`, and adds it to the history.
+
+        `averaged` says that they are those of the averaged weights.
+        """
         assert self._progress.pending is not None
         record, ends_epoch = dict(self._progress.pending["record"]), self._progress.pending["ends_epoch"]
         if self._tolerance.unreadable_examples:
@@ -192,8 +196,16 @@ class Journal:
         self._progress.pending = self._progress.unfinished = None
         self._log("epoch" if ends_epoch else "eval", record)
         where = f"epoch {record['epoch']}" if ends_epoch else f"step {record['step']}"
-        _log.log(logging.DEBUG if self._quiet else logging.INFO, "%s  %s", where, summary(record))
+        whose = "  (val scores the averaged weights)" if averaged and scores else ""
+        _log.log(self._level, "%s  %s%s", where, summary(record), whose)
         return record
+
+    def log_unfinished_epoch(self) -> None:
+        """Logs the epoch's means so far, when `fit` stops at a step that has no record."""
+        self._settle()
+        if (record := self._progress.unfinished) and not self._progress.pending:
+            self._log("end", record)
+            _log.log(self._level, "step %d  %s", record["step"], summary(record))
 
     def _settle(self) -> None:
         """Brings the stored form up to date."""

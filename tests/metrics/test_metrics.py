@@ -5,6 +5,7 @@ from scipy.special import softmax
 from sklearn import metrics as sk
 
 import jaxpar
+from jaxpar import metrics
 from tests.toy import logits_of, loss, make_data, make_trainer
 
 
@@ -93,3 +94,17 @@ def test_the_ignore_label_is_left_out():
         lambda b: jaxpar.metrics.confusion_matrix(b["label"], b["label"], 2, ignore=255, finish=np.sum), data
     )
     assert scores["m"] == 2
+
+
+@pytest.mark.parametrize("options", [{"names": ["a"]}, {"names": ["a", "a"]}, {"names": ["a", "b"], "finish": np.sum}])
+def test_class_names_that_cannot_be_shown_are_refused(options):
+    with pytest.raises(jaxpar.InputError, match="names"):
+        jaxpar.metrics.confusion_matrix(np.zeros(1, int), np.zeros(1, int), 2, **options)
+
+
+def test_an_epochs_stored_sums_go_on_when_a_step_reports_more_rates():
+    sums = metrics.pack({"loss": metrics.Tally((jnp.float32(6), jnp.int32(3)), metrics.divide)}, {}, 3, training=True)
+    stored = metrics.with_reading(sums, "learning_rate", 0.1)
+    now = metrics.with_reading(stored, "learning_rate/head", 0.2)
+    assert metrics.from_vectors(metrics.to_vectors(stored), now)["loss"] == 2
+    assert metrics.from_vectors(metrics.to_vectors(now), stored) is None

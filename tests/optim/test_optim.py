@@ -62,6 +62,8 @@ def linear_run(optimizer, steps=1, start=1.0, **options):
         (optim.optimizer("adamw", 0.1, weight_decay=1.0), 1, (0.8, 0.8)),
         (optim.groups({"a": None}, default=optax.sgd(0.1)), 1, (1, 0.6)),
         (optim.groups({"b": optax.sgd(1.0), "*": optax.sgd(0.1)}, default=None), 1, (0.7, -3)),
+        (optim.groups({"a": optax.sgd(1.0)}, default=optax.sgd(0.5), clip_norm=1.0), 1, (1 - 3 / 5, 1 - 0.5 * 4 / 5)),
+        (optim.groups({"a": None}, default=optax.sgd(1.0), clip_norm=2.0), 1, (1, -1)),
     ],
 )
 def test_updates_worked_out_by_hand(optimizer, steps, expected):
@@ -80,6 +82,52 @@ def test_the_rate_is_logged_and_the_momentum_follows_its_schedule():
     trainer, history = linear_run(optim.optimizer("sgd", cycle.rate, momentum=cycle.momentum), steps=2)
     assert [record["learning_rate"] for record in history] == pytest.approx([0.04, 0.52])
     assert trainer.model["a"] == pytest.approx(1 - 0.04 * 3 - 0.52 * (3 + 0.9 * 3), abs=1e-5)
+
+
+def test_each_groups_rate_is_logged_and_shown(tmp_path, capsys):
+    def rates(record):
+        return {name: rate for name, rate in record.items() if name.startswith("learning_rate")}
+
+    plain = optax.adam(optax.linear_schedule(0.4, 0, 4))
+    grouped = optim.groups({"a": plain, "b": optax.sgd(0.25), "*": None}, default=optim.optimizer("sgd", 0.5))
+    _, history = linear_run(grouped, steps=2, out=tmp_path, quiet=False)
+    expected = {"learning_rate": 0.5, "learning_rate/a": 0.3, "learning_rate/b": 0.25}
+    assert rates(history[1]) == pytest.approx(expected) and "learning_rate/a 0.3" in capsys.readouterr().err
+    assert "<figcaption>learning_rate/a<" in (tmp_path / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "expected"),
+    [
+        (optax.sgd(1.0), {"name": "sgd", "learning_rate": 1}),
+        (optax.sgd(0.1, 0.9), {"name": "sgd", "learning_rate": 0.1, "momentum": 0.9}),
+        (optax.adamw(3e-4, b2=0.95, weight_decay=0.1), {"learning_rate": 3e-4, "b2": 0.95, "weight_decay": 0.1}),
+        (optax.adafactor(0.01), {"learning_rate": 0.01}),
+        (optax.chain(optax.clip_by_global_norm(2.0), optax.adam(0.1)), {"max_norm": 2, "learning_rate": 0.1}),
+        (optax.MultiSteps(optax.adam(0.1), 2).gradient_transformation(), {"learning_rate": 0.1}),
+        (optax.inject_hyperparams(optax.adam)(0.1, b1=0.8), {"name": "adam", "learning_rate": 0.1, "b1": 0.8}),
+        (optim.optimizer("adam", 0.1, momentum=0.8), {"name": "adam", "learning_rate": 0.1, "b1": 0.8}),
+        (
+            optim.optimizer("sgd", optim.step_decay(0.1, [3, 9])),
+            {"learning_rate": 0.1, "learning_rate.milestones": "3, 9"},
+        ),
+        (
+            optax.adam(optax.warmup_cosine_decay_schedule(0, 0.002, 12_345, 50_000)),
+            {"learning_rate": 0.002, "learning_rate.transition_steps": 12_345},
+        ),
+        (
+            optax.sgd(lambda step: 0.1 / (1 + 9 * (step >= 100))),
+            {"learning_rate.schedule": "0.1, 0.1, 0.1, 0.01, 0.01, 0.01, 0.01, 0.01 at steps 0, 1, 10, 100 and so on"},
+        ),
+        (
+            optim.groups({"head": optax.adam(0.01), "stem": None}, default=optax.sgd(0.1), clip_norm=3.0),
+            {"learning_rate": 0.1, "head.learning_rate": 0.01, "stem.name": "frozen", "max_norm": 3},
+        ),
+    ],
+)
+def test_an_optimizers_settings_are_read_from_it(optimizer, expected):
+    settings = optim.settings_of(optimizer)
+    assert {name: settings.get(name) for name in expected} == expected
 
 
 def test_the_optimizer_is_given_the_loss():

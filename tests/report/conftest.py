@@ -1,22 +1,31 @@
 import jax
+import numpy as np
 import pytest
 
 import jaxpar
 from tests import toy
 
 HOSTILE = '</td><script>document.title = "run"</script><img src=x onerror=alert(1)> & é'
+NAMES = ("a/b", HOSTILE, "loss")
 
 
 def loss(model, batch):
     per_example, metrics = toy.loss(model, batch)
     shares = jaxpar.metrics.Sum(
         jax.nn.one_hot(batch["label"], 3),
-        lambda sums: dict(zip(("cat", HOSTILE, "a/b"), sums / sums.sum(), strict=True)),
+        lambda sums: dict(zip(NAMES, sums / sums.sum(), strict=True)),
     )
-    return per_example, {**metrics, "share": shares}
+    pairs = jaxpar.metrics.confusion_matrix(toy.logits_of(model, batch).argmax(-1), batch["label"], 3, names=NAMES)
+    return per_example, {**metrics, "share": shares, "pairs": pairs}
+
+
+class Samples(jaxpar.Callback):
+    def on_epoch(self, trainer, logs):
+        trainer.log({"bleu": trainer.step / 100, f"said {HOSTILE}": HOSTILE, HOSTILE: np.eye(4)})
 
 
 def train(out, **options):
+    options["callbacks"] = [Samples()]
     trainer = toy.make_trainer(loss=loss, out=out, ema=jaxpar.Ema(0.5), metadata={HOSTILE: HOSTILE}, **options)
     return trainer, trainer.fit(toy.make_data(), epochs=3, val=toy.make_data(20, seed=1), log_every=2)
 

@@ -1,13 +1,16 @@
 """TensorBoard's events, profiles, the summary of time, and the compilation cache."""
 
 import gzip
+import io
 import json
 import os
 import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 import jaxpar
 from tests import toy
@@ -17,15 +20,23 @@ from tests.experiments.shared.commands import python
 @pytest.mark.external
 def test_the_real_tensorboard_reads_a_run_that_went_back_and_shows_each_step_once(tmp_path):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+    from tensorboard.plugin_util import markdown_to_safe_html
     from tensorboard.util.tensor_util import make_ndarray
 
     trainer, data = toy.make_trainer(out=tmp_path), toy.make_data()
     trainer.fit(data, epochs=3, val=data, log_every=5)
+    trainer.log({"picture": np.ones((2, 3)), "text": "abandoned"})
     trainer.restore(14)
     trainer.set_scalar("lr_scale", 0.1)
     history = trainer.fit(data, epochs=4, val=data, log_every=5)
 
+    trainer.log({"picture": np.eye(2), "text": "# *mine*\n<b>"})
+
     events = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    [picture], [text] = (events.Tensors(tag) for tag in ("picture", "text"))
+    assert np.asarray(Image.open(io.BytesIO(picture.tensor_proto.string_val[2]))).tolist() == [[255, 0], [0, 255]]
+    shown = markdown_to_safe_html(text.tensor_proto.string_val[0])
+    assert shown == "<pre><code># *mine*\n&lt;b&gt;\n</code></pre>" and events.ActivePlugins().count("text")
     assert [event.step for event in events.Tensors("train/loss")] == [5, 10, 15, 20, 25]
     for tag, key in (("val/accuracy", "val/accuracy"), ("epoch/loss", "loss")):
         shown = {event.step: make_ndarray(event.tensor_proto).item() for event in events.Tensors(tag)}

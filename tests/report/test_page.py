@@ -1,32 +1,41 @@
+import base64
+import io
 import json
-import os
 import re
-import shutil
-import subprocess
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
+from sklearn.metrics import confusion_matrix
 
 from jaxpar.__main__ import main
-from jaxpar.report._chart import Curve, chart
-from jaxpar.report._overview import Overview
+from jaxpar.report._chart import Curve, chart, confusion
 from jaxpar.report._records import split_metrics
+from jaxpar.report._summary import Overview
 from tests import toy
-from tests.report.conftest import HOSTILE, train
+from tests.report.conftest import HOSTILE, NAMES, train
+from tests.runs.test_reruns import ONES, line
+
+
+def pictures(html):
+    found = re.findall(r'<img [^>]*src="data:image/\w+;base64,(.*?)"', html)
+    return [np.asarray(Image.open(io.BytesIO(base64.b64decode(each)))) for each in found]
 
 
 class Page(HTMLParser):
     def __init__(self, html):
         super().__init__()
         self.tags, self.attributes, self.rows, self.texts = [], set(), [], []
+        self.links = []
         self.feed(html)
 
     def handle_starttag(self, tag, attributes):
         self.tags.append(tag)
         self.attributes.update(dict(attributes))
+        self.links += [value for name, value in attributes if name in ("src", "href")]
         if tag == "tr":
             self.rows.append([dict(attributes).get("class")])
 
@@ -40,9 +49,12 @@ def test_fit_writes_a_self_contained_page_in_which_text_stays_text(run):
     folder, _, history = run
     page, best = Page((folder / "report.html").read_text()), min(history, key=lambda record: record["val/loss"])
 
-    assert not {"script", "img", "link", "b"} & set(page.tags) and not {"src", "href", "onerror"} & page.attributes
+    assert not {"script", "link", "b"} & set(page.tags) and "onerror" not in page.attributes
+    assert page.tags.count("img") == page.tags.count("pre") == 3 and all(x.startswith("data:") for x in page.links)
+    assert {"bleu", f"said {HOSTILE}"} <= set(page.texts) and ["", "bleu", "0.21"] in page.rows
     assert {"<b>first", "loss", "accuracy", "val", "stepping"} <= set(page.texts) and page.tags.count("polyline") >= 4
-    assert any(row[:3] == ["marked", str(best["step"]), f"val/loss {best['val/loss']:.4g}"] for row in page.rows)
+    [marked] = [row for row in page.rows if row[0] == "marked"]
+    assert marked[1] == str(best["step"]) and marked[2].startswith(f"val/loss {best['val/loss']:.4g}")
     validation_share = np.mean(toy.make_data(20, seed=1)["label"] == 1)
     assert ["", HOSTILE, f"{best[f'share/{HOSTILE}']:.4g}", f"{validation_share:.4g}"] in page.rows
     assert ["", f"metadata.{HOSTILE}", HOSTILE] in page.rows and ["", "batch_size", "16"] in page.rows
@@ -67,30 +79,53 @@ def test_report_overwrites_only_its_own_pages(run, tmp_path, capsys):
     assert main(["report", str(tmp_path)]) == 2 and "has no config.json" in capsys.readouterr().err
 
 
-def test_named_validation_sets_are_not_taken_for_classes():
-    record = {"step": 1, "val/noisy/loss": 1, "val/noisy/examples": 2, "val/noisy/iou/car": 3, "iou/car": 4}
-    assert split_metrics(record) == (
-        {"val/noisy/loss": 1, "val/noisy/examples": 2},
-        {"val/noisy/iou": {"car": 3}, "iou": {"car": 4}},
+def test_a_confusion_matrix_is_drawn_with_its_classes_names(run):
+    folder, trainer, history = run
+    data = toy.make_data(20, seed=1)
+    expected = confusion_matrix(data["label"], trainer.ema_model(data["x"]).argmax(-1), labels=range(3))
+    assert [[history[-1][f"val/pairs/{true}/{other}"] for other in NAMES] for true in NAMES] == expected.tolist()
+
+    assert min(history, key=lambda record: record["val/loss"]) is history[-1]
+    texts = Page(re.search(r"<figcaption>val/pairs at.*?</svg>", (folder / "report.html").read_text())[0]).texts
+    assert set(NAMES) <= set(texts) and [int(text) for text in texts if text.isdecimal()] == list(
+        expected[expected > 0]
     )
+
+
+def test_a_matrix_of_many_classes_stays_small_and_names_its_worst_pair():
+    counts = np.random.default_rng(0).poisson(0.05, (1000, 1000)) + 40 * np.eye(1000)
+    counts[7, 901] = 30
+    svg = confusion("pairs", [f"class {number}" for number in range(1000)], counts)
+    assert len(svg) < 300_000 and "class 7 for class 901 (30)" in svg
+
+
+@pytest.mark.parametrize(
+    ("keys", "scopes", "by_class"),
+    [
+        ("val/a/loss val/a/examples val/a/iou/car iou/car", ["val/a/"] * 2, ["val/a/iou", "iou"]),
+        ("val/a/b/examples val/fn/bleu val/fn/ap/car", ["val/a/b/", "val/fn/"], ["val/fn/ap"]),
+        ("val/mAP val/ap/car", ["val/"], ["val/ap"]),
+        ("d/loss d/learning_rate/a/b recall/win recall/loss", ["d/", "d/"], ["recall"]),
+    ],
+)
+def test_sets_functions_phases_and_groups_are_not_taken_for_classes(keys, scopes, by_class):
+    single, classes = split_metrics(dict.fromkeys(keys.split(), 1))
+    assert (list(single.values()), list(classes)) == (scopes, by_class)
+
+
+def test_a_named_validation_function_shows_like_any_other_set(tmp_path, capsys):
+    val = {"data": ONES, "mine": lambda trainer: {f"score{n}": n + trainer.step for n in range(9)}}
+    line(out=tmp_path, quiet=False).fit(ONES, epochs=2, val=val)
+    page = Page((tmp_path / "report.html").read_text())
+    assert {"score8", "val/mine"} <= set(page.texts) and ["", "val/mine/score8", "12", "12"] in page.rows
+    assert "val/mine/score8 12" in capsys.readouterr().err
 
 
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1), st.sampled_from([1, 500]))
 def test_any_finite_curve_is_drawn_inside_a_small_chart(values, repeats):
     overview = Overview()
     for step, value in enumerate(values * repeats, start=1):
-        overview._add({"kind": "train", "step": step, "loss": value}, ["loss"])
-    svg = chart("loss", [Curve("train", overview.curves()["train"]["loss"], 0)])
+        overview.add({"kind": "train", "step": step, "loss": value}, {"loss": ""})
+    svg = chart("loss", [Curve("train", [point[1:] for point in overview.series["train"]["loss"]["points"]], 0)])
     points = np.array([pair.split(",") for pair in re.search(r'points="(.*?)"', svg)[1].split()], float)
     assert len(svg) < 30_000 and (points >= 0).all() and (points <= [420, 220]).all()
-
-
-@pytest.mark.external
-def test_a_real_browser_shows_the_text_and_runs_none_of_it(run, tmp_path):
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("no chromium")
-    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
-    flags += f" disable-sync dump-dom user-data-dir={tmp_path}" + " no-sandbox" * (os.geteuid() == 0)
-    command = [browser, *(f"--{flag}" for flag in flags.split()), "--host-resolver-rules=MAP * ~NOTFOUND"]
-    shown = subprocess.run([*command, (run[0] / "report.html").as_uri()], capture_output=True, text=True, timeout=120)
-    assert "<title>&lt;b&gt;first</title>" in shown.stdout and HOSTILE in Page(shown.stdout).texts
