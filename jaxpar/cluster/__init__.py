@@ -1,12 +1,14 @@
 """Processes that work together: joining, exchanging host values, failing together, and once-per-host work."""
 
-from jaxpar.cluster._agreement import Ballot, agree
 from jaxpar.cluster._devices import DeviceRequest
 from jaxpar.cluster._environment import detect
 from jaxpar.cluster._group import (
+    Ballot,
     abort,
+    agree,
     barrier,
     broadcast,
+    claimed_by_all,
     gather,
     local_rank,
     on_first_rank,

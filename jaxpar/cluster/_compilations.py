@@ -7,6 +7,8 @@ import threading
 from pathlib import Path
 
 from jaxpar._activity import Activity, doing
+from jaxpar.cluster._group import exchange, unshared
+from jaxpar.storage import Location
 
 _log = logging.getLogger("jaxpar")
 _CACHE_BYTES = 4 * 10**9
@@ -14,6 +16,7 @@ _COMPILE_EVENTS = "/jax/core/compile/"  # Tracing, lowering and compiling.
 
 
 def keep_in(folder: Path) -> None:
+    """Turns the cache on, unless the user has named a folder for it."""
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"]:
@@ -31,21 +34,36 @@ def keep_in(folder: Path) -> None:
 
 
 def cache_location() -> str | None:
-    """A folder or a bucket's URL, or None if nothing is kept."""
+    """The cache's folder or bucket, or None if nothing is kept."""
     import jax
 
     settings = jax.config.values
     return settings["jax_compilation_cache_dir"] if settings["jax_enable_compilation_cache"] else None
 
 
-def keep_none() -> None:
+def keep_only_if_shared() -> None:
+    """Either all ranks use one cache, or none uses any.
+
+    Only rank 0 writes to it. With a cache on each host, rank 0 would skip a compilation that the others start, and on
+    GPUs they would wait for its share of the autotuning for ever.
+    """
     import jax
 
-    jax.config.update("jax_enable_compilation_cache", False)
+    locations = exchange("the check of the compilation cache", location := cache_location())
+    if location and all(each and "://" not in each for each in locations):
+        is_shared = not unshared(Location.of(location))
+    else:
+        is_shared = len(set(locations)) == 1
+    if not is_shared:
+        jax.config.update("jax_enable_compilation_cache", False)
+        _log.info(
+            "Compiled steps aren't kept, since the ranks have no cache that all of them share. To keep them, set "
+            "JAX_COMPILATION_CACHE_DIR to a writable folder that every host sees."
+        )
 
 
 def count_as_slow_work() -> None:
-    """Follows JAX's own events, so that the user's programs count as well as jaxpar's."""
+    """Keeps a long compilation from counting as a stall. JAX's own events tell of the user's programs too."""
     import jax
 
     open_in: dict[int, list[Activity]] = {}  # By thread.

@@ -9,6 +9,8 @@ from jaxpar._errors import InputError
 
 @dataclass(frozen=True)
 class DeviceRequest:
+    """What the user has asked for, such as `gpu:0,1`. None leaves the choice to JAX."""
+
     platform: str | None = None
     gpus: tuple[int, ...] | None = None
 
@@ -38,7 +40,7 @@ class GpuClaim:
 
     @classmethod
     def of(cls, request: DeviceRequest, env: Mapping[str, str]) -> "GpuClaim | None":
-        """None for a process that uses no GPU."""
+        """This process's claim, or None if it uses no GPU."""
         visible = env.get("CUDA_VISIBLE_DEVICES")
         if request.platform in ("cpu", "tpu") or visible in ("", "-1", "NoDevFiles"):
             return None

@@ -114,7 +114,7 @@ def _torchrun_address(env: Environment) -> Address | None:
 
 
 def _torchrun_token(env: Environment) -> str:
-    """Without `--rdzv-id`, every job's id is "none"."""
+    """torchrun's id for the job, unless that is "none", as it is for every job without `--rdzv-id`."""
     job = env.get("TORCHELASTIC_RUN_ID", "")
     return "" if job == "none" else job
 

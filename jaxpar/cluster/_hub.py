@@ -21,6 +21,8 @@ _log = logging.getLogger("jaxpar")
 
 
 class Hub:
+    """Admits `size` ranks, answers each exchange once all have made their offer, and watches their heartbeats."""
+
     def __init__(self, listener: socket.socket, size: int, token: bytes, timeouts: Timeouts) -> None:
         self._listener, self._size, self._token, self._timeouts = listener, size, token, timeouts
         self._writers: dict[int, asyncio.StreamWriter] = {}

@@ -19,10 +19,8 @@ from jaxpar.cluster._group import exchange, membership, require_link
 from jaxpar.cluster._hub import Hub
 from jaxpar.cluster._link import Link
 from jaxpar.cluster._logs import log_to_console
-from jaxpar.cluster._secret import token_for, token_from_first_host
-from jaxpar.cluster._shared_cache import keep_cache_only_if_shared
 from jaxpar.cluster._stalls import Timeouts, read_timeouts
-from jaxpar.cluster._wire import bind_host, listen
+from jaxpar.cluster._wire import bind_host, listen, token_for, token_from_first_host
 from jaxpar.storage import cache_folder
 
 _log = logging.getLogger("jaxpar")
@@ -81,7 +79,7 @@ def init(
     if membership.link is not None:
         _compilations.leave_out_source_lines()
         _compilations.count_as_slow_work()
-        keep_cache_only_if_shared()
+        _compilations.keep_only_if_shared()
         with _activity.waiting_for("the first collective"):
             _runtime.connect_cpus()
     _runtime.require_platform(request.platform)
@@ -90,7 +88,10 @@ def init(
 
 
 def require_joined() -> None:
-    if require_link() is None and _runtime.process_count() > 1:
+    """Refuses a process of a larger job in which `init` hasn't been called."""
+    import jax
+
+    if require_link() is None and jax.process_count() > 1:
         raise InputError(
             "JAX runs in several processes, but jaxpar didn't join them. Call jaxpar.init() in place of "
             "jax.distributed.initialize(). On a TPU slice, call jaxpar.init(cloud_tpu=True), or give --cloud-tpu."
@@ -100,6 +101,7 @@ def require_joined() -> None:
 def _meet(
     address: Address, token: bytes, rank: int, size: int, claim: GpuClaim | None, timeouts: Timeouts
 ) -> list[dict[str, Any]]:
+    """Joins the hub, which rank 0 starts. Returns each rank's address and the GPUs that it asks for."""
     if rank == 0:
         host = bind_host(address[0])
         Hub(listen(host, address[1]), size, token, timeouts).start()

@@ -1,5 +1,6 @@
 """Starting a program several times on this machine, and leaving nothing behind."""
 
+import asyncio
 import contextlib
 import ctypes
 import os
@@ -15,12 +16,12 @@ from types import FrameType
 from typing import IO
 
 from jaxpar._errors import InputError, check_count
-from jaxpar.cluster import _roll_call
+from jaxpar.cluster import _wire
 from jaxpar.cluster._environment import LOOPBACK, parse_address
-from jaxpar.cluster._secret import token_for
 from jaxpar.cluster._stalls import RESTARTING_NETWORK_SECONDS, read_timeouts
 
 _GRACE_SECONDS = 5.0
+_LAST_CALL_SECONDS = 10.0  # Launchers notice a failure together, and then give their ranks five seconds to end.
 _BAD_INPUT = 2
 _INTERRUPTED = (128 + signal.SIGINT, 128 + signal.SIGTERM)
 _PR_SET_PDEATHSIG = 1
@@ -66,7 +67,7 @@ class Launch:
             raise InputError("--min-processes is for one machine. With several, give --min-machines.")
 
     def environments(self, processes: int, machines: list[int]) -> dict[int, dict[str, str]]:
-        """For a start with this many processes on each of these machines."""
+        """The variables of each of this machine's ranks, for a start with this many processes on these machines."""
         shared = {
             **os.environ,
             "JAXPAR_WORLD_SIZE": str(len(machines) * processes),
@@ -125,12 +126,17 @@ def _survivors(options: Launch, machines: list[int], restart: int) -> list[int]:
     assert options.coordinator and options.min_machines
     host, port = parse_address(options.coordinator, "--coordinator")
     address, patience = (host, port % 65535 + 1), read_timeouts(options.timeout).start
-    token = token_for(host, {"JAXPAR_TOKEN": os.environ.get("JAXPAR_TOKEN", "")})
+    token = _wire.token_for(host, {"JAXPAR_TOKEN": os.environ.get("JAXPAR_TOKEN", "")})
     try:
         if options.machine_rank == 0:
-            machines = _roll_call.call(address, token, machines, options.min_machines, patience, again=restart > 0)
+            listener = _wire.listen(_wire.bind_host(host), address[1])
+            waits = (_LAST_CALL_SECONDS if restart else patience, patience)
+            machines = asyncio.run(_roll_call(listener, token, set(machines), options.min_machines, *waits))
         else:
-            machines = _roll_call.answer(address, token, options.machine_rank, patience)
+            with _wire.connect(address, token, patience) as connection:
+                connection.settimeout(patience + _LAST_CALL_SECONDS)
+                connection.sendall(_wire.frame({"machine": options.machine_rank}))
+                machines = _wire.read(connection)["machines"]
     except OSError as error:
         _say(f"giving up, since machine 0 is gone or has gone on without this one: {error}")
         return []
@@ -142,7 +148,33 @@ def _survivors(options: Launch, machines: list[int], restart: int) -> list[int]:
     return machines
 
 
+async def _roll_call(
+    listener: socket.socket, token: bytes, expected: set[int], least: int, last_call: float, patience: float
+) -> list[int]:
+    """Machine 0 counts the launchers that are still there, and sends each of them the list."""
+    callers: dict[int, tuple[asyncio.StreamReader, asyncio.StreamWriter]] = {}
+
+    async def note(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with contextlib.suppress(OSError, EOFError, _wire.WrongToken, asyncio.CancelledError):
+            await _wire.admit(reader, writer, token)
+            callers[(await _wire.receive(reader))["machine"]] = reader, writer
+
+    server, began = await asyncio.start_server(note, sock=listener), time.monotonic()
+    while True:
+        await asyncio.sleep(0.1)
+        present = {0, *(machine for machine, (reader, _) in callers.items() if not reader.at_eof())}
+        if present >= expected or time.monotonic() - began > (last_call if len(present) >= least else patience):
+            break
+    server.close()
+    for _, writer in callers.values():
+        writer.write(_wire.frame({"machines": sorted(present)}))
+        writer.close()
+    return sorted(present)
+
+
 class _Job:
+    """This machine's processes, through all their starts."""
+
     def __init__(self, arguments: list[str]) -> None:
         self._arguments = arguments
         self._running: dict[int, subprocess.Popen[bytes]] = {}

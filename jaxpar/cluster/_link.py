@@ -23,6 +23,8 @@ _COMPUTING_CORES = 0.1  # Heartbeats and a progress bar take far less.
 
 
 class Link:
+    """Sends this rank's offers and heartbeats to the hub, and ends the process when the hub says so or is lost."""
+
     def __init__(self, hub: Address, rank: int, size: int, token: bytes, timeouts: Timeouts) -> None:
         self.rank, self.size, self._timeouts = rank, size, timeouts
         self._socket = connect(hub, token, timeouts.start)

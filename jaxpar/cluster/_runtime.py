@@ -6,33 +6,19 @@ from typing import Any
 
 from jaxpar._errors import InputError
 from jaxpar._host import patient_threads
-from jaxpar._internals import private_names_of
+from jaxpar._internals import bind_cpu_collectives, jax_has_started, jax_job
 from jaxpar.cluster._devices import DeviceRequest
 
 
-def _started() -> bool:
-    importlib.import_module("jax")  # A failure to import it is no matter of private names.
-    with private_names_of("jax"):
-        from jax._src import xla_bridge
-
-        return xla_bridge.backends_are_initialized()
-
-
 def require_unstarted() -> None:
-    if _started():
+    if jax_has_started():
         raise InputError("jaxpar.init() came too late: JAX has already started. Call it before making any array.")
-
-
-def process_count() -> int:
-    import jax
-
-    return jax.process_count()
 
 
 def configure(request: DeviceRequest, cpu_devices: int | None) -> None:
     import jax
 
-    if _started():
+    if jax_has_started():
         present = jax.local_device_count("cpu") if cpu_devices else None
         if present != cpu_devices or request.gpus or request.platform not in (None, jax.default_backend()):
             require_unstarted()
@@ -44,10 +30,10 @@ def configure(request: DeviceRequest, cpu_devices: int | None) -> None:
 
 
 def is_cpu_only(request: DeviceRequest) -> bool:
-    """Answers without starting JAX, so that a program may still change its settings."""
+    """Whether only CPUs will be used. It doesn't start JAX, so that a program may still change its settings."""
     import jax
 
-    if _started():
+    if jax_has_started():
         return jax.default_backend() == "cpu"
     has_plugins = any(importlib.util.find_spec(name) for name in ("jax_plugins", "libtpu"))
     return request.platform == "cpu" or jax.config.values["jax_platforms"] == "cpu" or not has_plugins
@@ -85,30 +71,12 @@ def join(
         **_yielding_to_the_hub(timeout),
     )
     if jax.config.values["jax_cpu_collectives_implementation"] == "gloo":
-        _bind_cpu_collectives(own_address)
+        bind_cpu_collectives(own_address, patient_threads)
     jax.devices()
 
 
-def _bind_cpu_collectives(address: str) -> None:
-    """Left alone, Gloo listens where the host's name leads: in public on one machine, often on loopback on several."""
-    from jax.extend.backend import register_backend_factory
-
-    with private_names_of("jax"), patient_threads():
-        from jax._src.distributed import global_state
-        from jax._src.xla_bridge import make_cpu_client
-        from jaxlib._jax import make_gloo_tcp_collectives
-
-        collectives = make_gloo_tcp_collectives(global_state.client, hostname=address)
-
-    def cpu_client() -> Any:
-        with private_names_of("jax"), patient_threads():
-            return make_cpu_client(collectives)
-
-    register_backend_factory("cpu", cpu_client, priority=0, fail_quietly=False)
-
-
 def connect_cpus() -> None:
-    """Gloo connects at the first collective, and gives up on a rank that is 30 s late, as one that compiles may be."""
+    """Runs a first collective now, since Gloo connects then, and gives up on a rank that is 30 s late."""
     import jax
     import numpy as np
 
@@ -132,10 +100,7 @@ def join_cloud_tpu(timeout: float) -> tuple[int, int, str]:
                 f"JAX finds no Cloud TPU slice here ({error}). Run this on each of a slice's hosts with jaxpar[tpu] "
                 "installed, or leave out cloud_tpu (--cloud-tpu)."
             ) from None
-    with private_names_of("jax"):
-        from jax._src.distributed import global_state
-
-        return global_state.process_id, global_state.num_processes, str(global_state.coordinator_address)
+    return jax_job()
 
 
 def _yielding_to_the_hub(timeout: float) -> dict[str, Any]:

@@ -79,6 +79,8 @@ class Status:
 
 
 class Watch:
+    """Keeps a clock for each rank, and for the job as a whole, that runs while nothing moves on."""
+
     def __init__(self, timeout: float) -> None:
         self.ranks: dict[int, Status] = {}
         self._timeout = timeout

@@ -1,31 +1,35 @@
 """Connections between processes: who is admitted, and how messages travel. Messages are data only, never pickles.
 
 Both ends first prove that they know the job's token, by signing the other's random challenge. The token itself never
-travels, and a recorded proof is of no use on another connection.
+travels, and a recorded proof is of no use on another connection. A job that listens beyond loopback always has a
+secret token.
 """
 
 import asyncio
 import contextlib
 import hmac
+import os
 import secrets
 import socket
 import struct
 import sys
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import msgpack
 
 from jaxpar._errors import InputError
-from jaxpar.cluster._environment import LOOPBACK, Address, is_loopback
+from jaxpar.cluster._environment import LOOPBACK, Address, Environment, is_loopback, job_token
 
 _HEADER = struct.Struct("!I")
 _TCP_INFO = struct.Struct("=2xBB52xI")  # Linux's tcpi_retransmits, tcpi_probes and tcpi_last_ack_recv.
-_SIGNED_BYTES = 32
+_SIGNED_BYTES, _SECRET_BYTES = 32, 16
 
 
 class WrongToken(Exception):
-    pass
+    """The other end of a connection doesn't know this job's token."""
 
 
 def frame(message: dict[str, Any]) -> bytes:
@@ -54,7 +58,7 @@ def _read_exactly(connection: socket.socket, size: int) -> bytearray:
 
 
 def bind_host(host: str) -> str:
-    """A host's own name often resolves to loopback there, so with a name, rank 0 has to listen everywhere."""
+    """The address that rank 0 listens on. Given a name, which may lead to loopback there, it listens everywhere."""
     if is_loopback(host):
         return LOOPBACK if host == "localhost" else host
     return host if ":" in host or host.replace(".", "").isdecimal() else "0.0.0.0"
@@ -82,7 +86,7 @@ async def admit(reader: asyncio.StreamReader, writer: asyncio.StreamWriter, toke
 
 
 def connect(address: Address, token: bytes, patience: float) -> socket.socket:
-    """Keeps trying, since the other end may not have started yet."""
+    """Connects to rank 0 and proves the token. It keeps trying, since the other end may not have started yet."""
     deadline, where = time.monotonic() + patience, f"{address[0]}:{address[1]}"
     while True:
         try:
@@ -128,3 +132,39 @@ def is_unanswered(connection: socket.socket, seconds: float) -> bool:
             retransmits, probes, milliseconds = _TCP_INFO.unpack(info)
             return (retransmits > 0 or probes > 1) and milliseconds > 1000 * seconds
     return False
+
+
+def token_for(host: str, env: Environment) -> bytes:
+    """The token of a job that meets at `host`. With no secret from user or launcher, the home folder's is used."""
+    token = job_token(env)
+    is_secret = token not in (b"", os.fsencode(env.get("TORCHELASTIC_RUN_ID", "")))  # That only tells jobs apart.
+    return token if is_secret or is_loopback(host) else _secret_at_home() + token
+
+
+def token_from_first_host() -> bytes:
+    """A new token for hosts that JAX has joined. It goes through the devices, as anyone may read JAX's coordinator."""
+    import numpy as np
+    from jax.experimental import multihost_utils
+
+    own = np.frombuffer(secrets.token_bytes(_SECRET_BYTES), np.uint32)
+    return np.asarray(multihost_utils.broadcast_one_to_all(own), np.uint32).tobytes()
+
+
+def _secret_at_home() -> bytes:
+    """Machines that share a home folder, as a cluster's usually do, read the same one."""
+    file = Path.home() / ".jaxpar" / "token"
+    try:
+        if not file.exists():
+            file.parent.mkdir(mode=0o700, exist_ok=True)
+            with tempfile.NamedTemporaryFile("w", dir=file.parent) as draft, contextlib.suppress(FileExistsError):
+                print(secrets.token_hex(_SECRET_BYTES), file=draft, flush=True)
+                os.link(draft.name, file)  # Of ranks that start together, one wins, and none sees half a file.
+        if (secret := file.read_bytes().strip()) and not file.stat().st_mode & 0o077:
+            return secret
+        fault = "others may read it" if secret else "it is empty"
+    except OSError as error:
+        fault = str(error.strerror)
+    raise InputError(
+        f"A job on several machines needs a secret, and {file} can't serve as one: {fault}. "
+        "Set JAXPAR_TOKEN to the same secret on every machine, such as the output of `openssl rand -hex 16`."
+    )

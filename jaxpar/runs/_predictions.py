@@ -1,10 +1,10 @@
 """Prediction folders. A row is marked as finished only after it is stored, and marks are per example, so a killed job
-resumes with any batch size on any topology. Each row has a checksum of its input, by which a rerun knows its data.
+resumes with any batch size on any topology. A rerun knows its data by a digest of all of it if that is in memory, and
+otherwise by a checksum of each row's input.
 """
 
 import json
 import math
-import time
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,15 +14,12 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxpar._activity import doing
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, named_leaves
 from jaxpar.cluster import on_first_rank
-from jaxpar.runs._rows_in_parts import RowsInParts
-from jaxpar.runs._rows_in_place import RowsInPlace
-from jaxpar.storage import Location, OnDisk, PathLike, strict_json
+from jaxpar.runs._rows import IN_PARTS, IN_PLACE, Rows
+from jaxpar.storage import Location, PathLike, strict_json
 
-IN_PLACE, IN_PARTS = 1, 2  # The format versions.
 TO_DO, DONE, SKIPPED = range(3)
 _INDEX = "predictions.json"
 _PROBED_ROWS, _PROBED_VALUES = 16, 32
@@ -60,23 +57,17 @@ def load_predictions(out: PathLike | Location) -> Predictions:
     if not (folder / _INDEX).exists():
         raise InputError(f"{folder} holds no predictions: it has no {_INDEX}. Name the folder given to predict.")
     index = (folder / _INDEX).read_versioned(IN_PARTS)
-    rows = _rows_of(folder, index)
-    status = rows.status()[: rows.length()]
+    rows = Rows(folder, index)
+    status = rows.marks()[0][: index["length"]]
     if (unfinished := np.count_nonzero(status == TO_DO)) or not len(status):
         missing = f"{unfinished} of {len(status)} rows are" if unfinished else "the end of their iterable is"
         raise InputError(
             f"The predictions in {folder} are unfinished: {missing} missing. Run the same command again to finish them."
         )
     skipped = np.flatnonzero(status == SKIPPED).tolist()
-    if isinstance(folder, OnDisk):
+    if not folder.is_remote:
         return Predictions(_rebuild(index["structure"], rows.arrays()), skipped)
     return _FetchedOnUse(lambda: _rebuild(index["structure"], rows.arrays()), skipped)
-
-
-def _rows_of(folder: Location, index: Mapping[str, Any]) -> RowsInPlace | RowsInParts:
-    if index["format_version"] == IN_PLACE:
-        return RowsInPlace(folder, index["outputs"])
-    return RowsInParts(folder, index["outputs"], index["length"])
 
 
 def _outline(tree: PyTree, numbers: Any) -> Any:
@@ -102,23 +93,22 @@ def _rebuild(outline: Any, arrays: list[np.memmap]) -> PyTree:
 
 
 class PredictionWriter:
-    """One host's part in filling a prediction folder."""
+    """One host's part in filling a prediction folder.
+
+    Args:
+        length: None lets the folder grow. It then counts no row until `finish`.
+        origin: Identifies the weights, the data and the seed; a folder made from others is refused.
+    """
 
     def __init__(self, folder: Location, length: int | None, origin: Mapping[str, Any]) -> None:
-        """
-        Args:
-            length: None lets the folder grow. It then counts no row until `finish`.
-            origin: Identifies the weights, the data and the seed; a folder made from others is refused.
-        """
         self._folder, self._length, self._origin = folder, length, json.loads(strict_json(origin))
         self._index: dict[str, Any] = {}
-        self._rows: RowsInPlace | RowsInParts | None = None
-        self._flushed, self._flush_gap = time.monotonic(), 1.0
+        self._rows: Rows | None = None
         names = folder.names()
         if _INDEX in names:
             self._index = (folder / _INDEX).read_versioned(IN_PARTS)
             self._check_origin(self._index["origin"])
-            self._rows = _rows_of(folder, self._index)
+            self._rows = Rows(folder, self._index)
         elif any(name.endswith(".npy") for name in names) and ".starting" not in names:
             raise InputError(f"{folder} holds .npy files that jaxpar didn't write. Use another folder.")
 
@@ -129,20 +119,31 @@ class PredictionWriter:
                 raise InputError(f"The predictions in {self._folder} were made with other {what}. Use another folder.")
 
     def marks(self) -> tuple[np.ndarray, np.ndarray]:
-        """On one host, before any writes: each row's status, and its input's checksum or 0 if that isn't known."""
-        if self._rows:
-            return self._rows.status(), self._rows.inputs()
-        return np.zeros(self._length or 0, np.uint8), np.zeros(self._length or 0, np.uint32)
+        """Each row's status, and its input's checksum or 0 if that isn't known. One host calls it, before any write."""
+        if not self._rows:
+            return np.zeros(self._length or 0, np.uint8), np.zeros(self._length or 0, np.uint32)
+        status, inputs = self._rows.marks()
+        if not self.keeps_checksums and self._index["origin"]["data"] != self._origin["data"] and not inputs.any():
+            raise InputError(
+                f"The predictions in {self._folder} were made with other data, or with data of another kind, which "
+                "can't be compared. Use another folder."
+            )
+        self._rows.mend(len(status))
+        return status, inputs
+
+    @property
+    def keeps_checksums(self) -> bool:
+        """Rows need none if the folder was begun from data in memory, since it then has a digest of all of that."""
+        data = self._index.get("origin", self._origin)["data"]
+        return data.keys() not in ({"length", "arrays"}, {"length", "examples"})
 
     def must_compare(self, status: np.ndarray) -> bool:
         """Whether the folder is finished, and only reading all the data tells whether that has changed since.
 
         An unfinished one goes on as if it had never stopped, and such a job wouldn't look back either.
         """
-        data = self._origin["data"]
-        is_whole = data.keys() in ({"length", "arrays"}, {"length", "examples"})
         is_finished = bool(self._index.get("length")) and not (status == TO_DO).any()
-        return is_finished and not (is_whole and self._index["origin"]["data"] == data)
+        return is_finished and (self.keeps_checksums or self._index["origin"]["data"] != self._origin["data"])
 
     def check(self, indices: np.ndarray, rows: PyTree, readable: np.ndarray) -> None:
         """Refuses the outputs of another function, and writes nothing."""
@@ -162,7 +163,7 @@ class PredictionWriter:
                 )
 
     def write(self, indices: np.ndarray, rows: PyTree, readable: np.ndarray, inputs: np.ndarray) -> None:
-        """All hosts make their first call together, even with no row."""
+        """Adds this host's rows of one step. All hosts make their first call together, even with no row."""
         self.check(indices, rows, readable)
         leaves = named_leaves(rows)
         if self._rows is None:
@@ -173,25 +174,21 @@ class PredictionWriter:
                 "probe": {"indices": indices[places], "values": _probed(rows, places)},
             }
             self._index = on_first_rank(lambda: self._create(json.loads(strict_json(contents))))
-            self._rows = _rows_of(self._folder, self._index)
+            self._rows = Rows(self._folder, self._index)
         self._rows.add(indices, leaves, np.where(readable, DONE, SKIPPED).astype(np.uint8), inputs)
-        if self._rows.is_full or time.monotonic() - self._flushed > self._flush_gap:
-            self.flush()
 
     def flush(self) -> None:
         if self._rows:
-            with doing("storing predictions", patient=not isinstance(self._folder, OnDisk)):
-                self._rows.flush()
-            self._flushed, self._flush_gap = time.monotonic(), min(2 * self._flush_gap, self._rows.LONGEST_FLUSH_GAP)
+            self._rows.flush()
 
     def finish(self, length: int) -> None:
-        """Once all hosts have flushed: gives a folder that has grown its number of rows."""
+        """Gives a folder that has grown its number of rows. One host calls it, once all have flushed."""
         if self._index and not self._length:
             self._set_length(self._index, length)
 
     def _create(self, contents: dict[str, Any]) -> dict[str, Any]:
         (self._folder / ".starting").mark()  # Tells a rerun that the files are ours, though the index is missing.
-        version = IN_PLACE if isinstance(self._folder, OnDisk) else IN_PARTS
+        version = IN_PARTS if self._folder.is_remote else IN_PLACE
         index = {"format_version": version, "origin": self._origin, **contents}
         self._set_length(index, self._length or 0)
         (self._folder / ".starting").delete()
@@ -199,12 +196,12 @@ class PredictionWriter:
 
     def _set_length(self, index: dict[str, Any], length: int) -> None:
         index["length"] = length
-        _rows_of(self._folder, index).set_length(length)
+        Rows(self._folder, index).make_room()
         (self._folder / _INDEX).write(strict_json(index, indent=2) + "\n")
 
 
 def checksums(batch: PyTree, slots: np.ndarray) -> np.ndarray:
-    """Of these rows of a batch; never 0. Zeros at the end don't count, since a collate function may add any number."""
+    """A checksum, never 0, of each of these rows of a batch. Zeros at a row's end may be padding, and don't count."""
     found = [0] * len(slots)
     for field in jax.tree.leaves(batch):
         rows = np.asarray(field)

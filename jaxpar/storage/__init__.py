@@ -1,11 +1,24 @@
-"""Files that are no part of a run: safe writes, downloads, archives and the cache."""
+"""Every file that jaxpar reads or writes, on a disk, in a bucket or behind an HTTP address.
 
-from jaxpar.storage._bucket import SCHEMES, BucketError
-from jaxpar.storage._claim import Confirm, claimed
-from jaxpar.storage._fetch import fetch
-from jaxpar.storage._location import InBucket, Location, OnDisk, for_each, writing
+Other packages hold a `Location` and never ask what kind it is. Each of these exists once:
+
+- `_location.py`: the listing, ranged reads, and writes that are atomic and can be fenced off.
+- `_stores.py`: the back ends, with their credentials and endpoints.
+- `_requests.py`: the retry loop, and the HTTP client.
+- `_claim.py`: the lock on a folder, which is a lease where the file system has no locks.
+- `_writing.py`: the atomic write of a local file, temporary folders and digests.
+- `_log.py`: files that grow. `_fetch.py`: the cache, with downloads and unpacked archives.
+
+To add a back end, such as `az://`, write a subclass of `Store` in `_stores.py` and give it a row in `STORES` there.
+Runs, predictions, exports and shards then all take its addresses. If obstore has a client for it, subclass `Bucket`,
+which needs only `connect`. tests/storage/test_stores.py adds `mem://` in this way.
+"""
+
+from jaxpar.storage._claim import claimed
+from jaxpar.storage._fetch import build_once, cache_folder, fetch
+from jaxpar.storage._location import Confirm, Location, for_each, writing
 from jaxpar.storage._log import Log, Position
-from jaxpar.storage._once import build_once, cache_folder
+from jaxpar.storage._stores import BucketError, Entry
 from jaxpar.storage._writing import (
     PathLike,
     crc32,
@@ -17,3 +30,7 @@ from jaxpar.storage._writing import (
     strict_json,
     write_atomically,
 )
+
+from jaxpar.storage._location import OnDisk, Remote as InBucket  # isort: skip
+
+SCHEMES = ("s3", "gs")

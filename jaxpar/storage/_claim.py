@@ -2,22 +2,21 @@
 
 import contextlib
 import errno
+import itertools
 import json
 import logging
 import os
 import threading
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from jaxpar._activity import doing
 from jaxpar._errors import InputError
-from jaxpar.storage._location import Location, OnDisk
-from jaxpar.storage._writing import has_ended, this_machine
-
-Confirm = Callable[[], None]
-"""Raises if another run has taken the folder over."""
+from jaxpar.storage._location import Confirm, Location, for_each
+from jaxpar.storage._writing import has_ended, is_draft, this_machine
 
 _RENEW_SECONDS = 2.0
 _LAPSE_SECONDS = 15.0
@@ -26,48 +25,84 @@ _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.EINVAL)
 _log = logging.getLogger("jaxpar")
 
 
+class _Taken(Exception):
+    """A live process holds the folder."""
+
+
 @contextlib.contextmanager
-def claimed(folder: Location) -> Iterator[Confirm]:
-    """Makes the folder, and keeps other runs from writing to it."""
+def claimed(folder: Location, *, wait: bool = False, advice: str = "Choose a writable folder.") -> Iterator[Confirm]:
+    """Makes the folder, and keeps other processes from claiming it. Gives what `Location.write` takes as `confirm`.
+
+    Args:
+        wait: Whether to wait for a process that holds the folder. By default it is refused.
+        advice: Ends the message if the folder can't be written.
+    """
     with contextlib.ExitStack() as held:
-        try:
-            with doing(f"claiming {folder}", patient=True):
-                is_locked = isinstance(folder, OnDisk) and _lock(folder, held)
-                confirm = (lambda: None) if is_locked else held.enter_context(_Lease(folder)).confirm
-        except OSError as error:
-            raise InputError(f"Can't write to {folder}: {error.strerror or error}. Choose a writable folder.") from None
+        with doing(f"claiming {folder}", patient=True):
+            for attempt in itertools.count():
+                try:
+                    lock = _Lock(folder.local, held) if folder.local else None
+                    confirm = lock.confirm if lock and lock.take() else held.enter_context(_Lease(folder)).confirm
+                    break
+                except OSError as error:
+                    raise InputError(f"Can't write to {folder}: {error.strerror or error}. {advice}") from None
+                except _Taken:
+                    if not wait:
+                        raise InputError(
+                            f"Another run is writing to {folder}. Wait for it to end, or use another folder."
+                        ) from None
+                if attempt == 20:
+                    _log.info("Waiting for another process, which holds %s.", folder)
+                time.sleep(0.1)
         yield confirm
 
 
-def _lock(folder: OnDisk, held: contextlib.ExitStack) -> bool:
-    """Returns whether this file system has locks. The system releases one when its process dies."""
-    folder.path.mkdir(parents=True, exist_ok=True)
-    if os.name != "posix":
-        return False
-    import fcntl
+class _Lock:
+    """The file system's lock on `.lock` in a folder, which the system releases when its process dies."""
 
-    file = held.enter_context((folder.path / ".lock").open("ab"))
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise _taken(folder) from None
-    except OSError as error:
-        if error.errno not in _NO_LOCKS:
-            raise
-        return False
-    held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # Closing wouldn't do while a forked child has the file open.
-    return True
+    def __init__(self, folder: Path, held: contextlib.ExitStack) -> None:
+        self._folder, self._held, self._confirming = folder, held, threading.Lock()
 
+    def take(self) -> bool:
+        """Returns whether this file system has locks."""
+        self._folder.mkdir(parents=True, exist_ok=True)
+        if os.name != "posix":
+            return False
+        import fcntl
 
-def _taken(folder: Location) -> InputError:
-    return InputError(f"Another run is writing to {folder}. Wait for it to end, or use another folder.")
+        file = (self._folder / ".lock").open("ab")
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            file.close()
+            if isinstance(error, BlockingIOError):
+                raise _Taken from None
+            if error.errno not in _NO_LOCKS:
+                raise
+            return False
+        self._file = self._held.enter_context(file)
+        self._held.callback(fcntl.flock, file, fcntl.LOCK_UN)  # Closing won't do while a forked child has it open.
+        return True
+
+    def confirm(self) -> None:
+        """Makes and locks the folder anew if it has been moved or deleted."""
+        with self._confirming:
+            with contextlib.suppress(FileNotFoundError):
+                if self._file.closed or os.path.samestat(
+                    os.fstat(self._file.fileno()), (self._folder / ".lock").stat()
+                ):
+                    return
+            try:
+                self.take()
+            except _Taken:
+                raise InputError(f"Another run has taken over {self._folder}. This one stops.") from None
 
 
 class _Lease:
     """Whoever created the highest number in `.lease/` holds the folder, and rewrites that file to show that it lives.
 
     A successor watches the file by its own clock, so the hosts' clocks needn't agree. A holder that was only frozen
-    finds the higher number before it makes anything final.
+    either finds the higher number before it makes anything final, or finds that the successor has deleted its draft.
     """
 
     def __init__(self, folder: Location) -> None:
@@ -77,15 +112,14 @@ class _Lease:
 
     def __enter__(self) -> "_Lease":
         earlier = self._numbers()
-        if earlier:
-            self._outlast(self._files / str(earlier[-1]))
+        was_released = not earlier or self._outlast(self._files / str(earlier[-1]))
         self._number = max(earlier, default=0) + 1
         self._file = self._files / str(self._number)
         self._file.create(self._sign_of_life())
         if _holder_in(self._file).get("owner") != self._holder["owner"] or self._numbers()[-1:] != [self._number]:
-            raise _taken(self._folder)
-        for number in earlier:
-            (self._files / str(number)).delete()
+            raise _Taken
+        drafts = [] if was_released else [self._folder / name for name in self._folder.files() if is_draft(name)]
+        for_each(lambda file: file.delete(), [*drafts, *(self._files / str(number) for number in earlier)])
         self._renewing = threading.Thread(target=self._renew, name="jaxpar-lease", daemon=True)
         self._renewing.start()
         return self
@@ -116,10 +150,11 @@ class _Lease:
             with contextlib.suppress(OSError, InputError):
                 self._file.write(self._sign_of_life())
 
-    def _outlast(self, file: Location) -> None:
+    def _outlast(self, file: Location) -> bool:
+        """Waits until the last holder has gone, and returns whether it released the folder itself."""
         holder = _holder_in(file)
         if holder.get("released") or (holder.get("machine") == this_machine() and has_ended(holder["pid"])):
-            return
+            return "released" in holder
         # Its age by another host's clock only shortens the watch; a live holder still has time to show itself.
         age = time.time() - holder.get("time", time.time())
         seconds = min(max(_LAPSE_SECONDS - age, _LEAST_WATCH_SECONDS), _LAPSE_SECONDS)
@@ -127,9 +162,10 @@ class _Lease:
         for _ in range(round(seconds / 0.5)):  # Counted in answers, since an outage silences the holder too.
             time.sleep(0.5)
             if (now := _holder_in(file)).get("released"):
-                return
+                return True
             if now != holder:
-                raise _taken(self._folder)
+                raise _Taken
+        return False
 
 
 def _holder_in(file: Location) -> dict[str, Any]:

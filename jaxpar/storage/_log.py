@@ -4,9 +4,10 @@ import contextlib
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
-from jaxpar.storage._location import InBucket, Location, OnDisk
+from jaxpar._errors import InputError
+from jaxpar.storage._location import Confirm, Location
 
 Position = tuple[int, int]
 """A segment's number, and an offset in it."""
@@ -16,12 +17,13 @@ _UPLOAD_SECONDS = 5.0
 
 
 class Log:
-    """
+    """A file of lines in `folder`, which one process appends to and any may read.
+
     Args:
-        may_write: Raises if this process has lost the folder to another. It is asked before each upload.
+        may_write: Raises if this process has lost the folder to another, after which nothing more is stored.
     """
 
-    def __init__(self, folder: Location, name: str, may_write: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, folder: Location, name: str, may_write: Confirm | None = None) -> None:
         self._folder, self._name, self._may_write = folder, name, may_write
         self._waiting = bytearray()
         self._last: tuple[int, bytes] | None = None  # The last segment's number and, in a bucket, its content.
@@ -56,33 +58,36 @@ class Log:
                         yield (number, end), line
 
     def cut(self, position: Position) -> None:
-        """Drops all from there on, the last first."""
+        """Drops everything from `position` on. The last segment goes first, so a kill leaves no gap."""
         self.close()
         for number in reversed([number for number in self._numbers() if number > position[0]]):
             self._segment(number).delete()
         segment = self._segment(position[0])
-        if isinstance(segment, OnDisk):
-            os.truncate(segment.path, position[1])
+        if segment.local:
+            os.truncate(segment.local, position[1])
         elif position[1]:
-            segment.write(segment.read()[: position[1]])
+            segment.write(segment.read()[: position[1]], self._may_write)
         else:
             segment.delete()
 
     def pin(self) -> tuple[int, bytes]:
-        """Fixes the end that appends go on from. In a bucket, they replace what a run taken for dead adds later."""
+        """Finds the last segment, which appends go on from until `close`."""
         if self._last is None:
             numbers = self._numbers()
-            is_read = numbers and isinstance(self._folder, InBucket)
+            is_read = numbers and self._folder.is_remote
             self._last = max(numbers, default=0), self._segment(numbers[-1]).read() if is_read else b""
         return self._last
 
     def append(self, content: bytes) -> None:
-        """Never waits for a bucket, which gets it within seconds or at `flush`."""
-        if isinstance(self._folder, OnDisk):
-            if self._last is None:
-                self._folder.path.mkdir(parents=True, exist_ok=True)
-            with (self._folder.path / self._segment(self.pin()[0]).name).open("ab") as file:
-                file.write(content)
+        """Adds to the end. It never waits for a bucket, which gets the content within seconds or at `flush`."""
+        if path := self._folder.local and self._segment(self.pin()[0]).local:
+            with contextlib.suppress(InputError):  # The next save reports that the folder is lost.
+                if self._may_write:
+                    self._may_write()
+                if not path.exists():
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                with path.open("ab") as file:
+                    file.write(content)
             return
         with self._adding:
             self._waiting += content
@@ -106,9 +111,7 @@ class Log:
             number, earlier = self.pin()
             if len(earlier) >= _SEGMENT_BYTES:
                 number, earlier = number + 1, b""
-            segment = self._segment(number)
-            assert isinstance(segment, InBucket)
-            segment.bucket.write_confirmed(segment.key, earlier + content, self._may_write)
+            self._segment(number).write(earlier + content, self._may_write)
             self._last = number, earlier + content
             with self._adding:
                 del self._waiting[: len(content)]

@@ -59,8 +59,9 @@ def is_draft(path: str) -> bool:
 @contextlib.contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
     """A hidden temporary folder. Those of killed processes are deleted first, since each may hold a checkpoint."""
-    prefix = f".jaxpar-{this_machine()}-"
-    for left in (parent or Path(tempfile.gettempdir())).glob(f"{prefix}*-*"):
+    parent, prefix = parent or Path(tempfile.gettempdir()), f".jaxpar-{this_machine()}-"
+    parent.mkdir(parents=True, exist_ok=True)
+    for left in parent.glob(f"{prefix}*-*"):
         if has_ended(int(left.name.split("-")[2])):
             shutil.rmtree(left, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir=parent) as name:

@@ -14,11 +14,11 @@ from jaxpar import cluster
 from jaxpar._activity import doing, waiting_for
 from jaxpar._errors import InputError, check_count
 from jaxpar._trees import PyTree, fingerprint, named_leaves
-from jaxpar.cluster import agree, on_first_rank
+from jaxpar.cluster import agree, claimed_by_all, on_first_rank
 from jaxpar.data import (
     Collate,
     Loaded,
-    Plan,
+    Pick,
     Sampler,
     agree_on_batch,
     agree_on_examples,
@@ -36,7 +36,6 @@ from jaxpar.runs import (
     Predictions,
     PredictionWriter,
     checksums,
-    claimed_by_all,
     load_predictions,
 )
 from jaxpar.steps import OVERFLOW, Call, Outputs, TrainState
@@ -49,6 +48,8 @@ Sink = Callable[[Loaded, np.ndarray, PyTree, np.ndarray], None]
 
 
 class Pass:
+    """Takes each example of `data` once. All hosts make it and call its methods together."""
+
     def __init__(
         self,
         engine: Engine,
@@ -102,17 +103,18 @@ class Pass:
         return jax.tree.map(lambda *parts: np.concatenate(parts), *pieces) if pieces else arrays
 
     def predict_into(self, folder: Location, state: TrainState, fn: Callable[..., Any]) -> Predictions:
+        """Writes the rows to a folder. Those that it holds already are kept, if they are from the same inputs."""
         weights = {name: fingerprint(self._engine.placement.to_host(w)) for name, w in sorted(state.weights.items())}
         settings = {"seed": self._seed, "precision": self._engine.precision.name}
-        plans = self._schedule.single_pass()
-        first = last = next(plans)
+        picks = self._schedule.single_pass()
+        first = last = next(picks)
 
-        def is_unfinished(plan: Plan) -> bool:
-            return bool(plan.indices.max() >= len(status) or (status[plan.indices] == TO_DO).any())
+        def is_unfinished(pick: Pick) -> bool:
+            return bool(pick.indices.max() >= len(status) or (status[pick.indices] == TO_DO).any())
 
-        def to_load() -> Iterator[Plan]:
+        def to_load() -> Iterator[Pick]:
             nonlocal last
-            for last in itertools.chain([first], plans):
+            for last in itertools.chain([first], picks):
                 if last is first or compares or is_unfinished(last):
                     yield last
 
@@ -125,11 +127,11 @@ class Pass:
                         "another folder. If a collate function pads with anything but zeros at the end, the batches "
                         "must be the same as before."
                     )
-            return loaded.plan is first or is_unfinished(loaded.plan)
+            return loaded.pick is first or is_unfinished(loaded.pick)
 
         def store(loaded: Loaded, indices: np.ndarray, rows: PyTree, readable: np.ndarray) -> None:
-            if is_unfinished(loaded.plan):
-                found = self._inputs_of(loaded)
+            if is_unfinished(loaded.pick):
+                found = self._inputs_of(loaded) if compares or writer.keeps_checksums else {}
                 writer.write(indices, rows, readable, np.array([found.get(x, 0) for x in indices.tolist()], np.uint32))
             else:
                 writer.check(indices, rows, readable)
@@ -156,11 +158,11 @@ class Pass:
 
     def _inputs_of(self, loaded: Loaded) -> dict[int, int]:
         """The checksums of this host's readable examples, by index."""
-        plan, slots = loaded.plan, np.flatnonzero(loaded.batch.valid)
-        rows = self._engine.placement.host_slots(len(plan.indices), plan.padded_rows)[1][slots]
-        return dict(zip(plan.indices[rows].tolist(), checksums(loaded.batch.data, slots).tolist(), strict=True))
+        pick, slots = loaded.pick, np.flatnonzero(loaded.batch.valid)
+        rows = self._engine.placement.host_slots(len(pick.indices), pick.padded_rows)[1][slots]
+        return dict(zip(pick.indices[rows].tolist(), checksums(loaded.batch.data, slots).tolist(), strict=True))
 
-    def _fingerprint(self, first: Plan) -> dict[str, str]:
+    def _fingerprint(self, first: Pick) -> dict[str, str]:
         if first.examples is None:
             return data_fingerprint(self._source)
         return {"length": "unknown", "first example": digest(first.examples[0])}
@@ -169,18 +171,18 @@ class Pass:
         self,
         state: TrainState,
         fn: Callable[..., Any],
-        plans: Iterable[Plan],
+        picks: Iterable[Pick],
         done: int,
         sink: Sink,
         *,
         own: bool,
         needs_step: Callable[[Loaded], bool] = lambda _: True,
     ) -> None:
-        """With `own`, each host's sink gets only the rows of its devices."""
+        """Hands each step's real rows to `sink`. With `own`, each host's sink gets only the rows of its devices."""
         first_forms: dict[str, str] = {}
 
         def unpad(loaded: Loaded, result: tuple[Outputs, jax.Array]) -> None:
-            indices, layout, placement = loaded.plan.indices, layout_of(loaded.batch), self._engine.placement
+            indices, layout, placement = loaded.pick.indices, layout_of(loaded.batch), self._engine.placement
             if own:
                 rows, ((outputs, overflowed), readable) = placement.own_rows_to_host(result, layout, len(indices))
                 indices = indices[rows]
@@ -200,7 +202,7 @@ class Pass:
 
         step, call = self._engine.steps.predict(fn)
         self._run(
-            "predict", lambda batch: step(state, batch, np.uint32(self._seed)), [call], plans, done, unpad, needs_step
+            "predict", lambda batch: step(state, batch, np.uint32(self._seed)), [call], picks, done, unpad, needs_step
         )
 
     def _run(
@@ -208,13 +210,13 @@ class Pass:
         label: str,
         step: Callable[..., Any],
         calls: list[Call],
-        plans: Iterable[Plan],
+        picks: Iterable[Pick],
         done: int,
         read: Callable[[Loaded, Any], None],
         needs_step: Callable[[Loaded], bool] = lambda _: True,
     ) -> None:
         what = f"a step of {label}"
-        batches = self._engine.loader(self._source, self._schedule, self._collate, self._seed).batches(plans)
+        batches = self._engine.loader(self._source, self._schedule, self._collate, self._seed).batches(picks)
         with (
             contextlib.closing(batches),
             ProgressReport(label, done, self._steps, quiet=self._engine.quiet) as progress,
@@ -222,18 +224,18 @@ class Pass:
 
             def finished(loaded: Loaded, result: Any) -> None:
                 read(loaded, result)
-                progress.advance(len(loaded.plan.indices))
+                progress.advance(len(loaded.pick.indices))
 
             running = InFlight(what, finished)
             for number, loaded in enumerate(batches):
                 self.unreadable.add(loaded.unreadable)
                 if not needs_step(loaded):
-                    progress.advance(len(loaded.plan.indices))
+                    progress.advance(len(loaded.pick.indices))
                     continue
                 self._engine.check_values(calls, loaded)
                 if number == 0:
-                    agree_on_examples(loaded.plan)
-                    agree_on_batch(loaded.plan.indices, loaded.batch.data)
+                    agree_on_examples(loaded.pick)
+                    agree_on_batch(loaded.pick.indices, loaded.batch.data)
                     self._engine.rehearse(calls, loaded, self._schedule.row_counts(0))
                 loaded = self._engine.counted(calls, loaded)
                 with waiting_for(what):

@@ -11,7 +11,8 @@ import sys
 import jax
 from jax._src.distributed import global_state
 
-from jaxpar.cluster._runtime import _bind_cpu_collectives
+from jaxpar._host import patient_threads
+from jaxpar._internals import bind_cpu_collectives
 
 join = jax.distributed.initialize
 
@@ -19,7 +20,7 @@ join = jax.distributed.initialize
 def detect_and_join(**timeouts):
     host, address = int(os.environ["POD_HOST"]), f"127.0.0.1:{os.environ['POD_PORT']}"
     join(address, 2, host, cluster_detection_method="deactivate", coordinator_bind_address=address, **timeouts)
-    _bind_cpu_collectives("127.0.0.1")
+    bind_cpu_collectives("127.0.0.1", patient_threads)
     global_state.process_id = 1 - host
     assert jax.process_index() == 1 - host
     global_state.process_id = host

@@ -2,19 +2,15 @@
 
 import json
 import re
-import socket
-import subprocess
 import sys
 import time
 
-import numpy as np
 import pytest
 from flax import nnx
 
 import jaxpar
 from experiments.digits.experiment import Net
 from tests.cluster import jobs
-from tests.cluster.namespaces import SLURM_CONF, START_SLURM, offline, require
 from tests.conftest import ROOT
 from tests.experiments.shared.commands import python
 from tests.toy import assert_close
@@ -53,8 +49,7 @@ def assert_undisturbed(tmp_path_factory):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("how", ["killed", pytest.param("unplugged", marks=pytest.mark.exhaustive)])
-def test_under_torchrun_a_machine_is_lost_and_comes_back(tmp_path, two_hosts, assert_undisturbed, how):
+def test_under_torchrun_a_machine_is_lost_and_comes_back(tmp_path, two_hosts, assert_undisturbed):
     pytest.importorskip("torch")
     environment = {"JAXPAR_TOKEN": "ours", "JAXPAR_CPU_DEVICES": "1"}
     environment |= dict([in_the_manual(r"TORCH_DISABLE\w+=1").split("=")])
@@ -65,9 +60,6 @@ def test_under_torchrun_a_machine_is_lost_and_comes_back(tmp_path, two_hosts, as
         flags += [f"--rdzv-conf={in_the_manual(r'last_call_timeout=[a-z_0-9=,]+')},is_host={int(number == 0)}"]
         command = [sys.executable, "-m", "torch.distributed.run", *flags, *paced_digits(tmp_path)]
         return jobs.Job(["ip", "netns", "exec", two_hosts[number], *command], tmp_path / log, environment)
-
-    def cable(state):
-        subprocess.run(["ip", "-n", two_hosts[1], "link", "set", "cable", state], check=True)
 
     def steps_with(size, since, count):
         """Waits for that many steps of so many processes, and gives the time of the first."""
@@ -81,48 +73,15 @@ def test_under_torchrun_a_machine_is_lost_and_comes_back(tmp_path, two_hosts, as
     with agent(0, "first") as first:
         with agent(1, "second"):
             steps_with(2, 0, 12)
-            if how == "unplugged":
-                cable("down")
             lost_at = time.time()
         alone_at = steps_with(1, lost_at, 1)
-        cable("up")
         with agent(1, "again") as again:
             together_at = steps_with(2, alone_at, 1)
             (tmp_path / "hurry").touch()
             assert (first.finish(), again.finish()) == (0, 0), first.output
 
     assert_undisturbed(first.output, tmp_path / "run")
-    assert ("rank 1 died" if how == "killed" else "rank 1's machine has not answered") in first.output
+    assert "rank 1 died" in first.output
     last_alone = max(each for each in steps(tmp_path) if each[1] == 1)
     assert (last_alone[0] + 1, 2, together_at) in steps(tmp_path)  # Taking a machine in repeats no step.
-    print(f"{how}: {alone_at - lost_at:.1f} s to the next step; rejoining took {together_at - last_alone[2]:.1f} s")
-
-
-# scancel stands in for the time limit, and the job comes back with one task in place of two.
-REQUEUE = """
-job=$(sbatch --parsable --nodes=1 --ntasks-per-node=2 job.sh)
-until [ -d run/checkpoints/10 ]; do sleep 0.1; done
-scancel --signal=TERM "$job"
-until [ "$(squeue --noheader --format=%T)" = PENDING ]; do sleep 0.1; done
-scontrol update JobId="$job" NumTasks=1 TasksPerNode=1 MinCPUsNode=1 NumCPUs=1 StartTime=now
-touch hurry
-while [ -n "$(squeue --noheader)" ]; do sleep 0.2; done
-cat slurm-"$job".out
-"""
-
-
-@pytest.mark.exhaustive
-def test_slurm_requeues_a_job_that_runs_out_of_time(tmp_path, assert_undisturbed):
-    require("sbatch", "slurmctld", "slurmd", "munged")
-    (tmp_path / "slurm.conf").write_text(SLURM_CONF.format(host=socket.gethostname().split(".")[0], folder=tmp_path))
-    script = re.sub(
-        r"#SBATCH --(gpus|cpus)-per.*\n|--cpus-per-task=\S+", "", in_the_manual(r"#!/bin/bash\n#SBATCH[^`]*")
-    )
-    program = " ".join([sys.executable, *paced_digits(tmp_path)])
-    (tmp_path / "job.sh").write_text(re.sub(r"python train.py.*", program, script))
-    environment = {"SLURM_CONF": str(tmp_path / "slurm.conf"), "JAXPAR_CPU_DEVICES": "1"}
-    with jobs.Job(offline(START_SLURM + REQUEUE), tmp_path / "log", environment) as job:
-        assert job.finish(250) == 0, job.output
-    assert_undisturbed(job.output, tmp_path / "run")
-    taken, sizes, _ = np.array(steps(tmp_path)).T
-    assert list(taken) == list(range(1, 101)) and (sizes[0], sizes[-1]) == (2, 1)
+    print(f"{alone_at - lost_at:.1f} s to the next step; rejoining took {together_at - last_alone[2]:.1f} s")

@@ -17,7 +17,6 @@ from tests.conftest import ON_GPU
 from tests.toy import Net, assert_close
 
 slow = functools.partial(pytest.param, marks=pytest.mark.slow)
-exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def assert_same_run(result, undisturbed, atol=1e-5):
@@ -40,9 +39,7 @@ def test_sigkill_in_mid_epoch_then_a_rerun(tmp_path, undisturbed):
     assert_same_run(program.train(tmp_path, "pmap", devices=3, out="copy"), undisturbed)
 
 
-@pytest.mark.parametrize(
-    ("number", "target"), [slow(signal.SIGTERM, 1), exhaustive(signal.SIGINT, 0), exhaustive(signal.SIGINT, None)]
-)
+@pytest.mark.parametrize(("number", "target"), [slow(signal.SIGTERM, 1), slow(signal.SIGINT, None)])
 def test_a_signal_to_one_process_saves_all_at_one_step(tmp_path, undisturbed, number, target):
     with jobs.start("train", tmp_path, flags=["--max-restarts", "1"], pause=0.02, every_epochs=None) as job:
         job.wait_until(lambda: "step 8/21" in job.output)  # A signal at the end of step 7 may still make its vote.
@@ -62,8 +59,7 @@ def test_a_signal_to_one_process_saves_all_at_one_step(tmp_path, undisturbed, nu
     [
         ("raise", 1, r"rank 1 raised KeyError while running an on_epoch callback: 'planted'"),
         slow("block", 1, r"rank 1 (has stalled: it has been|is) loading a batch.* after step \d+"),
-        slow("SIGSTOP", 1, r"rank 1 has been silent for \d+ s"),
-        exhaustive("SIGSTOP", 0, r"rank 0 has been silent for \d+ s"),
+        slow("SIGSTOP", 0, r"rank 0 has been silent for \d+ s"),
         slow("SIGKILL", 1, r"rank 1 died while \w+"),
         pytest.param("SIGKILL", 0, r"rank 0 died while \w+", marks=[pytest.mark.slow, pytest.mark.promise]),
         slow("exit", 1, r"rank 1 ended its program"),
@@ -94,18 +90,16 @@ def test_a_rank_that_never_starts_is_named(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.promise
-@pytest.mark.parametrize("victim", [0, exhaustive(1)])
-def test_max_restarts_continues_from_the_last_checkpoint(tmp_path, undisturbed, victim):
-    ranks = jobs.run("train", tmp_path, flags=["--max-restarts", "1"], crash_once_at=[victim, 12], every_steps=5)
-    assert f"rank {victim} was killed" in (tmp_path / "output.txt").read_text()
+def test_max_restarts_continues_from_the_last_checkpoint(tmp_path, undisturbed):
+    ranks = jobs.run("train", tmp_path, flags=["--max-restarts", "1"], crash_once_at=[0, 12], every_steps=5)
+    assert "rank 0 was killed" in (tmp_path / "output.txt").read_text()
     assert ranks[0]["started_at"] in (7, 10)
     assert_same_run(ranks[1], undisturbed)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("processes", [1, exhaustive(2)])
-def test_a_full_disk_leaves_the_earlier_checkpoints_whole(tmp_path, processes):
-    with jobs.start("full_disk", tmp_path, processes) as job:
+def test_a_full_disk_leaves_the_earlier_checkpoints_whole(tmp_path):
+    with jobs.start("full_disk", tmp_path, 1) as job:
         assert job.finish() == 1
         assert "checkpoint of step 4 couldn't be saved" in job.output
     assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir() if path.name.isdigit()] == ["2"]

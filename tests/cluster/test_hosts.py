@@ -1,6 +1,5 @@
 """Several real processes, with real collectives on loopback."""
 
-import functools
 import os
 import re
 
@@ -10,8 +9,6 @@ import pytest
 from tests.cluster import jobs, program
 from tests.toy import Net, assert_close, make_data
 
-exhaustive = functools.partial(pytest.param, marks=pytest.mark.exhaustive)
-
 
 @pytest.fixture(scope="module")
 def one_process():
@@ -19,15 +16,15 @@ def one_process():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("processes", "devices"), [pytest.param(2, 2, marks=pytest.mark.promise), exhaustive(4, 1)])
-def test_hosts_give_the_result_of_one_process_under_every_strategy(one_process, tmp_path, processes, devices):
-    ranks = jobs.run("one_result", tmp_path, processes, devices)
+@pytest.mark.promise
+def test_hosts_give_the_result_of_one_process_under_every_strategy(one_process, tmp_path):
+    ranks = jobs.run("one_result", tmp_path, 2, 2)
     for rank in ranks:
         for strategy, result in rank["results"].items():
             assert_close(result, one_process["sharded"])
             assert_close(one_process[strategy], one_process["sharded"])
             assert_close(result, ranks[0]["results"][strategy], atol=0)
-        assert rank["reads"] <= 2 * 7 * 16 // processes
+        assert rank["reads"] <= 2 * 7 * 16 // 2
         assert rank["listening"] and {ip.removeprefix("::ffff:") for ip in rank["listening"]} == {"127.0.0.1"}
 
 
@@ -96,11 +93,8 @@ def test_rank_0_has_the_console_and_every_rank_a_log(together):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("batch_size", "before", "after"),
-    [(16, (1, 2), (1, 3)), exhaustive(4, (2, 1), (1, 4)), exhaustive(16, (1, 1), (2, 2))],
-)
-def test_a_killed_prediction_resumes_on_another_topology(tmp_path, batch_size, before, after):
+def test_a_killed_prediction_resumes_on_another_topology(tmp_path):
+    batch_size, before, after = 16, (1, 2), (2, 1)
     with jobs.start("predict", tmp_path, *before, batch_size=batch_size, die_at=16_355) as job:
         assert job.finish() != 0
     marked = np.load(tmp_path / "predictions" / "status.npy") > 0

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import jaxpar
-from jaxpar.cluster._secret import token_for
+from jaxpar.cluster._wire import token_for
 
 TORCHRUN = {"RANK": "0", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "first"}
 

@@ -1,8 +1,12 @@
 """Work that is alive isn't a stall, and a real stall is found and described."""
 
+import socket
+from types import SimpleNamespace
+
 import pytest
 
-from jaxpar.cluster._stalls import Beat, Status, Watch
+from jaxpar.cluster import _hub
+from jaxpar.cluster._stalls import Beat, Status, Timeouts, Watch
 from tests.cluster import jobs
 
 WAITING = Beat("waiting for a train step", "waiting", serial=1, step=41)
@@ -54,15 +58,18 @@ def test_a_stall_names_the_rank_the_line_the_step_and_the_way_out():
     assert "rank 0 is running a callback (train.py, line 9) after step 40" in reason and "slow_work" in reason
 
 
-@pytest.mark.parametrize(
-    "compiling",
-    [
-        pytest.param(0, marks=pytest.mark.slow),
-        pytest.param(40, marks=pytest.mark.exhaustive),  # Longer than Gloo waits for a first connection.
-    ],
-)
-def test_slow_work_on_one_rank_outlasts_the_timeout(tmp_path, monkeypatch, compiling):
+def test_a_silent_machine_is_lost_once_it_acknowledges_nothing(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as link:
+        hub = _hub.Hub(listener, 2, b"", Timeouts(stall=600, start=600, network=10))
+        hub._writers[1], hub._ranks[1] = SimpleNamespace(get_extra_info=lambda _: link), Status(silence=11)
+        assert hub._find_lost_machine() is None  # Its kernel still answers, so the process is only stuck.
+        monkeypatch.setattr(_hub, "is_unanswered", lambda *_: True)
+        assert "rank 1's machine has not answered for 11 s" in hub._find_lost_machine()
+
+
+@pytest.mark.slow
+def test_slow_work_on_one_rank_outlasts_the_timeout(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXPAR_START_TIMEOUT", "100")
-    first, second = jobs.run("slow_but_alive", tmp_path, flags=["--timeout", "5"], compiling=compiling)
+    first, second = jobs.run("slow_but_alive", tmp_path, flags=["--timeout", "5"], compiling=0)
     assert first == {"done": {"loading a batch", "running the val function", "uploading samples"}, "step": 4}
     assert second == {"done": {"compiling"}, "step": 4}

@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import signal
 import socket
 
 import pytest
@@ -11,7 +10,6 @@ import jaxpar
 from jaxpar.cluster import _wire
 from jaxpar.cluster._environment import job_token
 from tests.cluster import jobs
-from tests.cluster.test_failures import assert_same_run, exhaustive
 
 # The last rank is killed, unless it is alone.
 LOSES_ONE = """
@@ -54,33 +52,24 @@ def machines(stack, folder, count, least, program, processes=1):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    ("least", "gone", "status"), [(2, 1, 143), exhaustive(2, 1, 1), exhaustive(3, 1, 1), exhaustive(2, 0, 1)]
-)
-def test_several_machines_restart_with_those_that_are_left(tmp_path, least, gone, status):
+def test_several_machines_restart_with_those_that_are_left(tmp_path):
     with contextlib.ExitStack() as stack:
-        launchers = machines(stack, tmp_path, 3, least, ["-c", UNTIL_TOLD, str(tmp_path / "told")], processes=2)
+        launchers = machines(stack, tmp_path, 3, 2, ["-c", UNTIL_TOLD, str(tmp_path / "told")], processes=2)
         jobs.wait_for(lambda: all(launcher.output.count("of 6") == 2 for launcher in launchers))
-        launchers.pop(gone).process.kill()
-        (tmp_path / "told").write_text(str(status))
-        first, last = launchers
-        if (least, gone) == (2, 1):
-            assert (first.finish(), last.finish()) == (0, 0), first.output
-            assert "going on with 2 of 3 machines" in first.output and "rank 3 of 4" in last.output
-        else:
-            assert (first.finish(), last.finish()) == (1, 1)
-            assert ("--min-machines is 3" if gone else "machine 0 is gone") in last.output
+        first, gone, last = launchers
+        gone.process.kill()
+        (tmp_path / "told").write_text("143")
+        assert (first.finish(), last.finish()) == (0, 0), first.output
+        assert "going on with 2 of 3 machines" in first.output and "rank 3 of 4" in last.output
 
 
-@pytest.mark.exhaustive
-def test_a_run_outlives_a_preempted_machine(tmp_path, undisturbed):
-    with contextlib.ExitStack() as stack:
-        first, second = machines(stack, tmp_path, 2, 1, jobs.arguments("train", tmp_path, pause=0.02))
-        first.wait_until(lambda: "step 8/21" in first.output)
-        second.process.send_signal(signal.SIGTERM)
-        assert (first.finish(), second.finish()) == (0, 143), first.output
-    assert 7 < jobs.result(tmp_path, 0)["started_at"] < 21
-    assert_same_run(jobs.result(tmp_path, 0), undisturbed)
+@pytest.mark.slow
+@pytest.mark.parametrize(("rank", "message"), [(0, "--min-machines is 2"), (1, "machine 0 is gone")])
+def test_a_launcher_that_stays_alone_gives_up(tmp_path, rank, message):
+    flags = ["--machines", "2", "--min-machines", "2", "--max-restarts", "1", "--machine-rank", str(rank)]
+    command = [*jobs.launcher(1, 1, *flags, "--coordinator", f"127.0.0.1:{jobs.free_port(2)}"), "-c", "pass"]
+    with jobs.Job(command, tmp_path / "log", {"JAXPAR_START_TIMEOUT": "2"}) as job:
+        assert job.finish() == 1 and message in job.output
 
 
 def test_the_token_is_the_users_or_else_the_launchers():

@@ -8,7 +8,7 @@ import pytest
 
 import jaxpar
 from experiments.shared.cli import main
-from jaxpar.cluster import _compilations, _runtime, _shared_cache
+from jaxpar.cluster import _compilations, _runtime
 from tests.cluster import jobs, program
 from tests.toy import assert_close, make_data, make_trainer, weights
 
@@ -124,7 +124,7 @@ def test_asking_for_a_pod_where_there_is_none(monkeypatch):
 def test_a_cache_in_a_bucket_is_shared_if_all_name_it(monkeypatch, locations, stays):
     turned_off = []
     monkeypatch.setattr(_compilations, "cache_location", lambda: locations[0])
-    monkeypatch.setattr(_compilations, "keep_none", lambda: turned_off.append(True))
-    monkeypatch.setattr(_shared_cache, "exchange", lambda name, value: locations)
-    _shared_cache.keep_cache_only_if_shared()
+    monkeypatch.setattr(jax.config, "update", lambda *setting: turned_off.append(setting))
+    monkeypatch.setattr(_compilations, "exchange", lambda name, value: locations)
+    _compilations.keep_only_if_shared()
     assert bool(turned_off) != stays

@@ -76,6 +76,8 @@ def test_a_folder_from_other_weights_data_or_outputs_is_refused(tmp_path):
         make_trainer(Net(seed=1)).predict(DATA, logits_of, out=tmp_path)
     with pytest.raises(jaxpar.InputError, match="other data"):
         make_trainer().predict(changed, logits_of, out=tmp_path)
+    with pytest.raises(jaxpar.InputError, match="other data"):
+        make_trainer().predict(jaxpar.data.map(as_list(changed), lambda example, _: example), logits_of, out=tmp_path)
     with pytest.raises(jaxpar.InputError, match="predict function gives"):
         make_trainer().predict(DATA, nested, out=tmp_path)
 

@@ -2,6 +2,7 @@ import uuid
 
 import pytest
 
+from tests.data.server import Server
 from tests.storage import servers
 
 
@@ -30,17 +31,16 @@ def s3(relay):
     return f"s3://{servers.BUCKET}/{uuid.uuid4().hex}"
 
 
-@pytest.fixture(scope="session")
-def gcs_server():
-    pytest.importorskip("gcp_storage_emulator")
-    with servers.gcs_emulator() as endpoint:
-        yield endpoint
+@pytest.fixture
+def stand_in(tmp_path_factory, monkeypatch):
+    """A small server for both clouds, which needs no program installed."""
+    (root := tmp_path_factory.mktemp("buckets") / servers.BUCKET).mkdir()
+    with Server(root.parent) as server:
+        for name, value in server.bucket_environment.items():
+            monkeypatch.setenv(name, value)
+        yield server
 
 
 @pytest.fixture
-def gcs(gcs_server, monkeypatch):
-    for name in ("STORAGE_EMULATOR_HOST", "TENSORSTORE_GCS_HTTP_URL"):
-        monkeypatch.setenv(name, gcs_server)
-    monkeypatch.setenv("GOOGLE_AUTH_TOKEN_FOR_TESTING", "emulator")
-    monkeypatch.setenv("GCE_METADATA_ROOT", gcs_server.removeprefix("http://"))
+def gcs(stand_in):
     return f"gs://{servers.BUCKET}/{uuid.uuid4().hex}"

@@ -1,4 +1,4 @@
-"""Real object stores on loopback, and a relay in front of one that can fail."""
+"""A real S3 server on loopback, and a relay in front of it that can fail."""
 
 import contextlib
 import http.client
@@ -34,6 +34,7 @@ def s3_environment(endpoint):
         "AWS_SECRET_ACCESS_KEY": SECRET,
         "AWS_REGION": "us-east-1",
         "AWS_EC2_METADATA_DISABLED": "true",
+        "AWS_METADATA_ENDPOINT": endpoint,
         "AWS_CONFIG_FILE": os.devnull,
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "NO_PROXY": "127.0.0.1",
@@ -85,37 +86,6 @@ def seaweedfs():
 
         with _serving(command, folder / "log", is_ready):
             yield f"http://127.0.0.1:{ports['-s3.port']}"
-
-
-@contextlib.contextmanager
-def gcs_emulator():
-    """With the bucket `BUCKET`. Yields its endpoint."""
-    from gcp_storage_emulator import server as emulator
-    from gcp_storage_emulator.handlers import objects
-
-    def list_between(request, response, storage):
-        """Google's API has `startOffset` and `endOffset`, and the emulator lacks them."""
-        (first,), (end,) = request.query.get("startOffset", [""]), request.query.get("endOffset", ["\U0010ffff"])
-        files, _ = storage.get_file_list(request.params["bucket_name"])
-        response.json({"items": [file for file in files if first <= file["name"] < end]})
-
-    def get_with_generation(request, response, storage):
-        """It lacks this header too."""
-        objects.get(request, response, storage)
-        if response.status < 300:
-            place = request.params["bucket_name"], request.params["object_id"]
-            response["x-goog-generation"] = storage.get_file_obj(*place)["generation"]
-
-    mended = {objects.ls: list_between, objects.get: get_with_generation}
-    for _, handlers in emulator.HANDLERS:
-        handlers.update({method: mended.get(handler, handler) for method, handler in handlers.items()})
-    (port,) = free_ports(1)
-    server = emulator.create_server("127.0.0.1", port, in_memory=True, default_bucket=BUCKET)
-    server.start()
-    try:
-        yield f"http://127.0.0.1:{port}"
-    finally:
-        server.stop()
 
 
 class Relay:

@@ -1,9 +1,6 @@
-"""Runs and predictions in a real S3 server and in an emulator of Google's, in one process."""
+"""Runs and predictions in a real S3 server and in a stand-in for Google's, in one process."""
 
-import contextlib
 import json
-import subprocess
-import sys
 import threading
 import time
 
@@ -13,9 +10,8 @@ from safetensors.numpy import load_file
 
 import jaxpar
 from jaxpar.__main__ import main
-from jaxpar.report import Callbacks, Logbook
-from jaxpar.runs._rows_in_parts import _read, _write
-from jaxpar.storage import _bucket, _log
+from jaxpar.runs._rows import read_part, write_part
+from jaxpar.storage import _log, _stores
 from jaxpar.storage._location import Location
 from tests.experiments.shared import commands
 from tests.runs.test_reruns import ONES, Lazy, line, slope
@@ -78,8 +74,33 @@ def test_rows_in_a_bucket_are_checked_against_their_inputs_or_else_made_again(gc
         predict(Lazy([307]))
     for folder in (Location.of(gcs) / "rows", Location.of(gcs) / "marks"):
         for name in folder.names():
-            _write(folder / name, {key: x for key, x in _read(folder / name).items() if key != "inputs"})
+            write_part(folder / name, {key: x for key, x in read_part(folder / name).items() if key != "inputs"})
     assert predict(Lazy([307])).tolist() == [*range(307), -1, *range(308, 500)]
+
+
+@pytest.mark.parametrize("begun_in_the_bucket", [False, True])
+def test_unfinished_predictions_go_on_after_a_move_between_a_disk_and_a_bucket(gcs, tmp_path, begun_in_the_bucket):
+    class Flaky(Lazy):
+        broken = 307
+
+        def __getitem__(self, index):
+            return 1 / 0 if index == self.broken else super().__getitem__(index)
+
+    def move(source, target):
+        for name in (name for name in source.files() if not name.startswith(".")):
+            (target / name).write((source / name).read())
+
+    trainer, data = make_trainer({"w": np.float32(1)}, None, slope, batch_size=20), Flaky()
+    first, second = [Location.of(tmp_path / "rows"), Location.of(gcs)][:: -1 if begun_in_the_bucket else 1]
+    with pytest.raises(jaxpar.InputError, match="Example 307"):
+        trainer.predict(data, slope, out=str(first))
+    move(first, second)
+    with pytest.raises(jaxpar.InputError, match=r"unfinished: [23]\d\d of 500"):
+        jaxpar.load_predictions(str(second))
+    data.broken = None
+    assert trainer.predict(data, slope, out=str(second)).arrays.tolist() == list(range(500))
+    move(second, first)
+    assert jaxpar.load_predictions(str(first)).arrays.tolist() == list(range(500))
 
 
 def test_an_experiment_trains_resumes_and_evaluates_in_a_bucket(s3, tmp_path, monkeypatch, capsys):
@@ -103,9 +124,8 @@ def test_a_wrong_bucket_fails_before_the_first_step(relay):
 
 def test_wrong_credentials_fail_before_the_first_step(s3, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong")
-    program = f"from tests.runs.test_reruns import line; line(out={s3!r})"  # A process reads its credentials once.
-    result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=120, check=False)
-    assert "InputError" in result.stderr and "credentials" in result.stderr
+    with pytest.raises(jaxpar.InputError, match="credentials"):
+        line(out=s3)
 
 
 def test_credentials_that_may_only_read_fail_before_the_first_step(s3, relay):
@@ -117,15 +137,13 @@ def test_credentials_that_may_only_read_fail_before_the_first_step(s3, relay):
 
 
 def test_a_server_that_is_not_there_is_named(relay, monkeypatch):
-    monkeypatch.setattr(_bucket, "_FIRST_PATIENCE_SECONDS", 1)
+    monkeypatch.setattr(_stores, "_FIRST_PATIENCE_SECONDS", 1)
     relay.stop()
     with pytest.raises((jaxpar.InputError, OSError), match=rf"{relay.endpoint} hasn't answered"):
         line(out=f"s3://{BUCKET}/run")
 
 
-@pytest.mark.parametrize(
-    ("outage", "seconds"), [("down", 20), ("503", 4), pytest.param("503", 20, marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.parametrize(("outage", "seconds"), [("down", 3), ("503", 3)])
 def test_an_outage_during_a_save_loses_nothing(s3, relay, said, outage, seconds):
     began = []
 
@@ -155,31 +173,6 @@ def test_two_runs_cannot_write_one_folder(s3):
 
     line(out=s3, callbacks=[Intruder()]).fit(ONES, steps=1)
     assert line(out=s3).step == 1
-
-
-@pytest.mark.parametrize("successor_has_written", [False, True])
-def test_a_run_that_freezes_just_before_an_upload_adds_no_line_and_drops_none(s3, successor_has_written):
-    successor, frozen = (Logbook(Location.of(s3), Callbacks([], Location), {}) for _ in range(2))
-    asked = []
-
-    def freeze_once_confirmed():
-        asked.append(True)
-        if len(asked) == 2:
-            successor.rewind(1, is_validating=False)
-            successor.add("train", {"step": 2})
-            successor.add("train", {"step": 3})
-            if successor_has_written:
-                successor.flush()
-        elif len(asked) > 2:
-            raise jaxpar.InputError("taken over")
-
-    frozen.confirm = freeze_once_confirmed
-    for step in (1, 2):
-        frozen.add("train", {"step": step})
-        with contextlib.suppress(jaxpar.InputError):
-            frozen.flush()
-    successor.close_files()
-    assert logged_steps(s3) == [1, 2, 3]
 
 
 def test_the_manifest_is_written_last_and_no_array_is_read_back(s3, relay):

@@ -19,7 +19,7 @@ import pytest
 
 import jaxpar
 from jaxpar.cluster import build_once, fetch
-from jaxpar.storage import _download
+from jaxpar.storage import _requests
 from tests.cluster import jobs
 
 BODY = bytes(range(256)) * 1000
@@ -61,7 +61,7 @@ def server(monkeypatch):
         def log_message(self, *_):
             pass
 
-    monkeypatch.setattr(_download, "_FIRST_PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(_requests, "_FIRST_PAUSE_SECONDS", 0.01)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.script, server.requests, server.body, server.release = [], [], BODY, threading.Event()
@@ -157,7 +157,7 @@ def test_a_later_call_resumes_unless_the_file_has_changed(server, changed):
 @pytest.mark.parametrize(("header", "pause"), [("10", 10), ("soon", 0.01)])
 def test_retry_after_is_waited_for(server, monkeypatch, header, pause):
     pauses = []
-    monkeypatch.setattr(_download, "time", types.SimpleNamespace(sleep=pauses.append))
+    monkeypatch.setattr(_requests, "time", types.SimpleNamespace(sleep=pauses.append))
     server.script, server.headers = [429], {"Retry-After": header}
     assert fetch(server.url).read_bytes() == BODY and pauses == [pause]
 
