@@ -1,24 +1,49 @@
-"""Ranges of bytes from a file, on a disk or behind a URL."""
+"""One shard, read by ranges of bytes. What is downloaded is kept in a cache that the processes of a host share."""
 
 import contextlib
-import hashlib
 import io
+import math
 import os
 import zlib
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
 
+from jaxpar._errors import InputError
 from jaxpar.data._native import SourceError
-from jaxpar.data._shards import _disk_cache, _remote
+from jaxpar.storage import Entry, Location, cache_folder, digest, write_atomically
 
 _PAGE = 4 << 20
+_CACHE_VARIABLE, _USUAL_GIGABYTES = "JAXPAR_SHARD_CACHE_GB", 10
+_unchecked = math.inf  # Bytes that this process has written since it last measured the cache.
+
+
+def without_query(path: str) -> str:
+    """A path or an address as messages show it. A URL's query is left out, since it may hold a signature."""
+    return path.partition("?")[0] if "?" in path and path.startswith("http") else path
+
+
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[Location]:
+    """Gives the location of a path or an address, and names it if the block can't read it."""
+    try:
+        yield Location.of(path, read_only=True)
+    except (OSError, InputError) as error:
+        cause = f"{error.strerror}." if isinstance(error, OSError) and error.strerror else error
+        raise SourceError(f"Can't read {without_query(path)}. {cause}") from None
 
 
 class File(NamedTuple):
-    """`version` changes when the file does: it is the time of the last change, or an ETag."""
+    """A shard as it was when it was listed. Reading it fails once it has another size or version.
+
+    Attributes:
+        columns: The names and values that folders such as `label=0/` give to all its records.
+    """
 
     path: str
     size: int
     version: str
+    columns: tuple[tuple[str, int | str | None], ...] = ()
 
     @property
     def is_remote(self) -> bool:
@@ -26,62 +51,57 @@ class File(NamedTuple):
 
     @property
     def name(self) -> str:
-        """For messages, so without a URL's query, which may hold a signature."""
-        return self.path.partition("?")[0] if "?" in self.path and self.path.startswith("http") else self.path
+        return without_query(self.path)
 
     @property
     def key(self) -> str:
-        return hashlib.sha256(repr((self.name, self.size, self.version)).encode()).hexdigest()[:32]
+        """Names this version of the file in caches."""
+        return digest(repr((self.name, self.size, self.version)), 32)
 
     def read(self, start: int, stop: int) -> bytes:
         if start >= stop:
             return b""
+        if self.is_remote and (cached := self._cached(start, stop)):
+            return cached
+        with reading(self.path) as location:
+            data, entry = location.read_range(start, stop)
+        self._require(entry)
         if self.is_remote:
-            return self._from_pages(start, stop) or self._download(start, stop)
-        with self.opened() as file:
-            file.seek(start)
-            return file.read(stop - start)
+            _keep(f"{self.key}-{start}-{stop}", data)
+        return data
 
     @contextlib.contextmanager
-    def opened(self) -> Any:
-        """A local file, checked to be as it was indexed."""
-        try:
-            with open(self.path, "rb") as file:  # noqa: PTH123
-                facts = os.fstat(file.fileno())
-                self._require(facts.st_size, str(facts.st_mtime_ns))
-                yield file
-        except OSError as error:
-            raise SourceError(f"Can't read {self.path}: {error.strerror or error}.") from None
+    def opened(self) -> Iterator[BinaryIO]:
+        """Opens a local file for a library that reads it by itself."""
+        with reading(self.path) as location:
+            entry, file = location.read_range(0, 0)[1], location.open()
+        with file:
+            self._require(entry)
+            yield file
 
-    def _require(self, size: int, version: str) -> None:
-        if (size, version) != (self.size, self.version):
+    def _require(self, entry: Entry) -> None:
+        if (entry.size, entry.version) != (self.size, self.version):
             raise SourceError(
                 f"{self.name} has changed since shards() listed it. Leave files as they are during a run."
             )
 
-    def _from_pages(self, start: int, stop: int) -> bytes | None:
-        """From what a scan left in the cache."""
-        pieces = []
-        for page in range(start - start % _PAGE, stop, _PAGE):
-            entry = f"{self.key}-{page}-{min(page + _PAGE, self.size)}"
-            if (piece := _disk_cache.get(entry, max(start - page, 0), min(stop - page, _PAGE))) is None:
-                return None
-            pieces.append(piece)
-        data = b"".join(pieces)
-        return data if len(data) == stop - start else None
-
-    def _download(self, start: int, stop: int) -> bytes:
-        entry = f"{self.key}-{start}-{stop}"
-        data = _disk_cache.get(entry, 0, stop - start)
-        if data is None or len(data) != stop - start:
-            data, size, version = _remote.read(self.path, start, stop)
-            self._require(size, version)
-            _disk_cache.put(entry, data)
-        return data
+    def _cached(self, start: int, stop: int) -> bytes | None:
+        """Looks in the pages that a `Scanner` has downloaded, and then for an earlier read of this very range."""
+        pages = [(page, min(page + _PAGE, self.size)) for page in range(start - start % _PAGE, stop, _PAGE)]
+        for ranges in (pages, [(start, stop)]):
+            with contextlib.suppress(OSError):
+                folder, pieces = cache_folder() / "ranges", []
+                for first, last in ranges:
+                    with (folder / f"{self.key}-{first}-{last}").open("rb") as file:
+                        skipped = file.seek(max(start - first, 0))
+                        pieces.append(file.read(stop - first - skipped))
+                if len(data := b"".join(pieces)) == stop - start:
+                    return data
+        return None
 
 
 class Scanner(io.RawIOBase):
-    """A file from start to end, with the checksum of what has been read."""
+    """Reads a file from start to end, and keeps the checksum of what it has read."""
 
     def __init__(self, file: File) -> None:
         self._file, self._next, self._page = file, 0, io.BytesIO()
@@ -97,3 +117,29 @@ class Scanner(io.RawIOBase):
         self._next, self._page = self._next + len(page), io.BytesIO(page)
         self.checksum = zlib.crc32(page, self.checksum)
         return self._page.readinto(buffer)
+
+
+def _keep(name: str, data: bytes) -> None:
+    """Adds a range to the cache, from which the oldest go when it is full."""
+    global _unchecked
+    text = os.environ.get(_CACHE_VARIABLE) or str(_USUAL_GIGABYTES)
+    try:
+        limit, folder = float(text) * 1e9, cache_folder() / "ranges"
+    except ValueError:
+        raise SourceError(f"{_CACHE_VARIABLE} must be a number of gigabytes, not {text!r}.") from None
+    if len(data) > limit / 2:
+        return
+    with contextlib.suppress(OSError):  # A full disk only costs a second download.
+        _unchecked += len(data)
+        if _unchecked > limit / 32:
+            _unchecked = 0
+            _shrink(folder, limit * 7 / 8 - len(data))
+        write_atomically(folder / name, data, durable=False)
+
+
+def _shrink(folder: Path, room: float) -> None:
+    entries = [entry for entry in Location.of(folder).entries() if entry.size >= 0]
+    for entry in sorted(entries, key=lambda entry: -int(entry.version)):  # On a disk, a version is a time.
+        room -= entry.size
+        if room < 0:
+            (folder / entry.name).unlink(missing_ok=True)
