@@ -58,7 +58,7 @@ def load_predictions(out: PathLike | Location) -> Predictions:
         raise InputError(f"{folder} holds no predictions: it has no {_INDEX}. Name the folder given to predict.")
     index = (folder / _INDEX).read_versioned(IN_PARTS)
     rows = Rows(folder, index)
-    status = rows.marks()[0][: index["length"]]
+    status = rows.marks()[0][: rows.length]
     if (unfinished := np.count_nonzero(status == TO_DO)) or not len(status):
         missing = f"{unfinished} of {len(status)} rows are" if unfinished else "the end of their iterable is"
         raise InputError(

@@ -27,7 +27,10 @@ IN_PLACE, IN_PARTS = 1, 2  # The format versions: a folder of version 2 has noth
 Part = dict[str, np.ndarray]
 """Some rows of each output, by the stem of its file's name, with their "indices", "status" and "inputs"."""
 
-_MARKS = {"inputs": {"shape": [], "dtype": "uint32"}, "status": {"shape": [], "dtype": "uint8"}}  # In writing order.
+_MARKS: dict[str, dict[str, Any]] = {
+    "inputs": {"shape": [], "dtype": "uint32"},
+    "status": {"shape": [], "dtype": "uint8"},
+}
 _PART_BYTES = 32 << 20
 _FLUSH_SECONDS, _LONGEST_PART_SECONDS = 1.0, 60.0
 
@@ -40,7 +43,9 @@ class Rows:
     """
 
     def __init__(self, folder: Location, index: Mapping[str, Any]) -> None:
-        self._folder, self._length, self._has_files = folder, index["length"], index["format_version"] == IN_PLACE
+        self._folder, self._has_files = folder, index["format_version"] == IN_PLACE
+        # The first release didn't note the length. Its folders have a status for each row from the start.
+        self.length: int = index["length"] if "length" in index else len(self._stored("status"))
         self._outputs = {output["file"].removesuffix(".npy"): output for output in index["outputs"].values()}
         self._stems = dict(zip(index["outputs"], self._outputs, strict=True))
         self._parts = (folder / "marks").names()
@@ -51,7 +56,7 @@ class Rows:
     def make_room(self) -> None:
         """Makes the files, or gives those that have grown their number of rows. One host calls it."""
         if self._in_place:
-            _resize(self._in_place, self._outputs | _MARKS, self._length)
+            _resize(self._in_place, self._outputs | _MARKS, self.length)
 
     def mend(self, length: int) -> None:
         """Gives a folder the file of checksums if it has none, as those of early releases do. One host calls it."""
@@ -90,20 +95,23 @@ class Rows:
     def marks(self) -> tuple[np.ndarray, np.ndarray]:
         """Each row's status, and its input's checksum or 0. A row that was unreadable at any try counts as skipped."""
         parts = for_each(lambda name: read_part(self._folder / "marks" / name), self._parts)
-        length = max([self._length, *(part["indices"].max() + 1 for part in parts)])
+        length = max([self.length, *(part["indices"].max() + 1 for part in parts)])
         found = {}
-        for stem, form in _MARKS.items():
-            file, stored = self._folder / f"{stem}.npy", np.zeros(0, form["dtype"])
-            if self._has_files and (stem == "status" or file.exists()):
-                with _damage_of(file):  # The header of a file that grows doesn't count its rows yet.
-                    stored = np.frombuffer(file.read(), form["dtype"], offset=len(_header(form, 0)))
-                    if stem == "status" and len(stored) < self._length:
-                        raise EOFError("it is cut short")
+        for stem in _MARKS:
+            stored = self._stored(stem)
             found[stem] = np.pad(stored, (0, max(length - len(stored), 0)))
             for part in parts:
                 found[stem][part["indices"]] = np.maximum(found[stem][part["indices"]], part.get(stem, 0))
         status, inputs = found["status"], found["inputs"]
         return status, np.pad(inputs, (0, max(len(status) - len(inputs), 0)))[: len(status)]
+
+    def _stored(self, mark: str) -> np.ndarray:
+        """All that a file of marks holds. The header of one that grows doesn't count its rows yet."""
+        file, form = self._folder / f"{mark}.npy", _MARKS[mark]
+        if not self._has_files or (mark == "inputs" and not file.exists()):
+            return np.zeros(0, form["dtype"])
+        with _damage_of(file):
+            return np.frombuffer(file.read(), form["dtype"], offset=len(_header(form, 0)))
 
     def arrays(self) -> list[np.memmap]:
         """Maps of the outputs. Rows in parts are first put together in files that last as long as the maps."""
@@ -116,7 +124,7 @@ class Rows:
                     with (scratch / name).open("wb") as copy:
                         shutil.copyfileobj(source, copy)
                     np.load(scratch / name, mmap_mode="r")
-            _resize(scratch, self._outputs, self._length)
+            _resize(scratch, self._outputs, self.length)
 
             def put_in_place(name: str) -> None:
                 part = read_part(self._folder / "rows" / name)
