@@ -91,6 +91,10 @@ def places_of(tokens: jax.Array, positions: int) -> jax.Array:
     return jnp.arange(tokens.shape[-1])
 
 
+class UnknownId(InputError):
+    """A `Table` was asked for a row that it doesn't have. It can tell only of ids that aren't traced."""
+
+
 class Table(nnx.Module):
     """An embedding table. Unlike `nnx.Embed`, it follows the trainer's `precision`, casting only the rows it reads."""
 
@@ -100,8 +104,11 @@ class Table(nnx.Module):
 
     def __call__(self, ids: jax.Array) -> jax.Array:
         rows = self.embedding.shape[0]
-        if not isinstance(ids, jax.core.Tracer) and (wrong := np.setdiff1d(np.asarray(ids), np.arange(rows))).size:
-            raise InputError(f"The id {wrong[-1]} is outside the model's table of {rows}. Use the model's tokenizer.")
+        if not isinstance(ids, jax.core.Tracer) and (largest := np.asarray(ids).max(initial=0)) >= rows:
+            raise UnknownId(
+                f"The id {largest} is beyond the model's vocabulary or table, whose ids end at {rows - 1}. Use the "
+                "tokenizer that belongs to the model, and add no tokens to it."
+            )
         return jnp.asarray(jnp.take(self.embedding[...], ids, axis=0), self.dtype)
 
     def attend(self, x: jax.Array) -> jax.Array:

@@ -67,7 +67,7 @@ def test_misuse_is_explained_and_a_run_is_not_written_over(tmp_path):
         "is a roberta model": lambda: models.load(distilbert(tmp_path / "other", model_type="roberta")),
         "count or a list": lambda: models.load(tmp_path / "bert", classes="cat"),
         "reads at most 24": lambda: bert(np.zeros((1, 25), int)),
-        "id 17 is outside the model's table of 17": lambda: bert(np.array([[2, 17]])),
+        "id 17 is beyond.*end at 16": lambda: bert(np.array([[2, 17]])),
         "no revisions": lambda: models.load(tmp_path / "bert", revision="v1"),
     }.items():
         with pytest.raises(jaxpar.InputError, match=message):

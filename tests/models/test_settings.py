@@ -51,7 +51,7 @@ def close(found, expected, err_msg):
 
 OTHER_VALUES = {
     **dict.fromkeys(("hidden_act", "activation", "activation_function"), ("relu", "gelu_pytorch_tanh", "silu")),
-    **dict.fromkeys(("num_attention_heads", "n_heads", "n_head"), (2,)),
+    **dict.fromkeys(("num_attention_heads", "n_heads", "n_head", "num_hidden_layers", "n_layers", "n_layer"), (2,)),
     **dict.fromkeys(("bos_token_id", "pad_token_id", "n_inner", "chunk_size_feed_forward"), (1,)),
     **{"eos_token_id": (3, [3, 4]), "classifier_dropout": (0.3,), "problem_type": ("regression",)},
     **{"transformers_version": ("4.0.0",), "dtype": ("bfloat16",), "architectures": (None,)},
@@ -61,7 +61,7 @@ OTHER_VALUES = {
 }
 # transformers reads these too, though they are no fields.
 BEYOND_FIELDS = [{"is_causal": False}, {"is_causal": True}, {"quantization_config": {"quant_method": "bitsandbytes"}}]
-SIZES = {"vocab_size": 30, "hidden_size": 12, "num_hidden_layers": 2, "num_attention_heads": 3}
+SIZES = {"vocab_size": 30, "hidden_size": 12, "num_hidden_layers": 1, "num_attention_heads": 3}
 SIZES |= {"max_position_embeddings": 8}
 RESNET = {"embedding_size": 4, "hidden_sizes": [4, 8, 16, 32], "depths": [1, 2, 1, 1], "layer_type": "basic"}
 
@@ -114,18 +114,19 @@ IMAGES = np.random.default_rng(0).normal(size=(1, 20, 20, 3)).astype(np.float32)
             "BertForSequenceClassification",
             SIZES | {"intermediate_size": 8},
             "vocab_size hidden_size intermediate_size max_position_embeddings type_vocab_size hidden_act is_decoder "
-            "add_cross_attention",
+            "add_cross_attention num_hidden_layers",
         ),
         (
             "DistilBertForSequenceClassification",
             SIZES | {"hidden_dim": 8},
-            "vocab_size dim hidden_size hidden_dim max_position_embeddings activation",
+            "vocab_size dim hidden_size hidden_dim max_position_embeddings activation n_layers num_hidden_layers",
         ),
         (
             "GPT2LMHeadModel",
             SIZES | {"eos_token_id": 2, "bos_token_id": 2},
             "vocab_size n_embd hidden_size n_inner n_positions max_position_embeddings activation_function "
-            "scale_attn_weights scale_attn_by_inverse_layer_idx add_cross_attention tie_word_embeddings",
+            "scale_attn_weights scale_attn_by_inverse_layer_idx add_cross_attention tie_word_embeddings n_layer "
+            "num_hidden_layers",
         ),
         (
             "ResNetForImageClassification",
@@ -289,9 +290,13 @@ def test_each_setting_of_a_tokenizer(transformers, tmp_path, kind, has_json):
         ("BertForTokenClassification", "classifier."),
         ("DistilBertForQuestionAnswering", "qa_outputs."),
         ("GPT2ForSequenceClassification", "score."),
+        ("DistilBertModel", ".1."),
+        ("GPT2Model", ".1."),
     ],
 )
-def test_the_head_of_another_task_is_named(transformers, tmp_path, caplog, kind, tensor):
-    random_model(transformers, kind, SIZES).save_pretrained(tmp_path)
+def test_the_head_of_another_task_and_layers_beyond_the_configs_are_named(transformers, tmp_path, caplog, kind, tensor):
+    model = random_model(transformers, kind, SIZES | {"num_hidden_layers": 2})
+    model.config.num_hidden_layers -= tensor == ".1."
+    model.save_pretrained(tmp_path)
     jax.eval_shape(lambda: nnx.state(models.load(tmp_path)))
     assert any(tensor in record.getMessage() and record.name == "jaxpar" for record in caplog.records)
