@@ -112,7 +112,7 @@ class Store:
         def attempt() -> Result:
             try:
                 result = request()
-            except (FileNotFoundError, InputError):
+            except (FileNotFoundError, InputError, BucketError):
                 raise
             except Exception as error:
                 raise self.translated(error) from None

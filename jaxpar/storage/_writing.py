@@ -95,7 +95,8 @@ def digest(content: str | bytes | Iterable[Any], length: int = 64) -> str:
     A piece is a text or any contiguous buffer, such as an array. Stored runs hold these digests, so they can't change.
     """
     found = hashlib.sha256()
-    for piece in [content] if isinstance(content, str | bytes) else content:
+    pieces: Iterable[Any] = [content] if isinstance(content, str | bytes) else content
+    for piece in pieces:
         found.update(piece.encode(errors="surrogateescape") if isinstance(piece, str) else piece)
     return found.hexdigest()[:length]
 
