@@ -1,23 +1,48 @@
 """The checkpoints in a run folder, as one process sees them.
 
-A checkpoint is `checkpoints/<step>/` once that holds a manifest. While it is written or deleted, it holds a file that
-ends in `.partial`, which tells it from one that has lost its manifest and must be left alone.
+A checkpoint is `checkpoints/<step>/` once that holds a manifest, the file that says what it holds and where. While it
+is written or deleted, it holds a file that ends in `.partial`. That tells such a draft from a checkpoint that has lost
+its manifest, which must be left alone.
 """
 
+import contextlib
+import json
 import logging
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 from jaxpar import cluster
 from jaxpar._errors import InputError, shorten
 from jaxpar.cluster import on_first_rank
-from jaxpar.runs import _manifest
-from jaxpar.runs._manifest import SHARED, Damaged, Manifest, folder_of, is_shared
+from jaxpar.runs._config import read_config
+from jaxpar.runs._migration import FORMAT_VERSION, present_manifest
 from jaxpar.runs._policy import Checkpoints, Score, ranked, worth_keeping
-from jaxpar.storage import BucketError, Location, for_each
+from jaxpar.storage import BucketError, Confirm, Location, for_each, parse_versioned
 
-PARTIAL = ".partial"
+Manifest = dict[str, Any]
+
+MANIFEST, PARTIAL = "checkpoint.json", ".partial"
+SHARED = "frozen/"
+"""The folder beside the checkpoints for the files that several of them name."""
 _log = logging.getLogger("jaxpar")
+
+
+class _Damaged(Exception):
+    pass
+
+
+def folder_of(file: str) -> str:
+    """The folder of a file that a manifest names. One save wrote it, and it is kept or deleted as a whole."""
+    return "/".join(file.split("/")[: 2 if file.startswith(SHARED) else 1])
+
+
+def score_of(manifest: Manifest) -> Score | None:
+    return manifest["score"] and Score(**{**manifest["score"], "value": float(manifest["score"]["value"])})
+
+
+def _checksum(manifest: Manifest) -> int:
+    return zlib.crc32(json.dumps(manifest, sort_keys=True).encode())
 
 
 class _Entry(NamedTuple):
@@ -27,32 +52,39 @@ class _Entry(NamedTuple):
 
     @classmethod
     def of(cls, manifest: Manifest) -> "_Entry":
-        return cls(_manifest.score_of(manifest), manifest["provisional"], frozenset(map(folder_of, manifest["files"])))
+        return cls(score_of(manifest), manifest["provisional"], frozenset(map(folder_of, manifest["files"])))
 
 
 class Catalog:
+    """Lists, chooses, commits and deletes a run's checkpoints.
+
+    Attributes:
+        confirm: Raises if another job has taken the folder over. It is asked before anything changes.
+    """
+
     def __init__(self, run: Location) -> None:
         self.run, self.folder = run, run / "checkpoints"
         self._shelf = self.folder / "set-aside"
         self._entries: dict[int, _Entry] = {}
         self._damaged: dict[int, str] = {}
+        self.confirm: Confirm = lambda: None
 
     def at(self, step: int) -> Location:
         return self.folder / str(step)
 
     def file(self, step: int, name: str) -> Location:
         """Where a file or a folder lies that the step's manifest names."""
-        return (self.folder if is_shared(name) else self.at(step)) / name
+        return (self.folder if name.startswith(SHARED) else self.at(step)) / name
 
     def steps(self) -> list[int]:
         return sorted(int(name) for name in self.folder.names() if name.isdecimal() and not self._is_draft(name))
 
     def _is_draft(self, name: str) -> bool:
         names = (self.folder / name).names()
-        return _manifest.NAME not in names and (not names or any(each.endswith(PARTIAL) for each in names))
+        return MANIFEST not in names and (not names or any(each.endswith(PARTIAL) for each in names))
 
     def forget(self) -> None:
-        """For when another process may have written."""
+        """Drops what was read earlier, since another process may have written."""
         self._entries.clear()
         self._damaged.clear()
 
@@ -64,16 +96,29 @@ class Catalog:
         return {step: self._entries[step] for step in steps if step not in self._damaged}
 
     def scores(self) -> dict[int, Score | None]:
-        """Of every checkpoint that isn't known to be damaged."""
+        """The score of every checkpoint that isn't known to be damaged, by step."""
         return {step: entry.score for step, entry in self._sound().items()}
 
     def manifest(self, step: int) -> Manifest | None:
-        """None if it is damaged."""
+        """Returns None, and warns, if the manifest is damaged."""
         try:
-            return _read(self.at(step))
-        except Damaged as damage:
+            return self._read(self.at(step))
+        except _Damaged as damage:
             self._note_damage(step, str(damage))
             return None
+
+    def _read(self, checkpoint: Location) -> Manifest:
+        try:
+            stored = json.loads(content := (checkpoint / MANIFEST).read())
+            if stored["format_version"] > FORMAT_VERSION:
+                parse_versioned(content, FORMAT_VERSION, str(checkpoint / MANIFEST))
+            if stored.pop("checksum") != _checksum(stored):
+                raise _Damaged(f"{MANIFEST} has changed")
+        except (InputError, BucketError):
+            raise
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise _Damaged(f"{MANIFEST} can't be read: {getattr(error, 'strerror', error)}") from None
+        return present_manifest(stored, lambda: read_config(self.run))
 
     def choose(
         self, which: str | int | None, *, together: bool = False, but: int | None = None, falls_back: bool = False
@@ -113,7 +158,7 @@ class Catalog:
         return named.get(which, [which])
 
     def _refuse_stand_in(self, which: str | int | None, step: int) -> None:
-        """A damaged manifest hides its score, so it may be the best one's."""
+        """Refuses `step` if a damaged checkpoint, whose score can't be read, may be the one that was asked for."""
         is_by_score = which in (None, "best") and bool(ranked(self.scores()))
         rivals = [other for other in self._damaged if is_by_score or other > step]
         # A run that is going on may have deleted one while it was read.
@@ -148,71 +193,83 @@ class Catalog:
             _log.warning("The checkpoint %s is damaged (%s). It is passed over, not deleted.", self.at(step), damage)
         self._damaged[step] = damage
 
-    def commit(self, step: int, score: Score | None, content: dict[str, Any], policy: Checkpoints) -> None:
-        """Makes a checkpoint final, in place of any of the same step, and deletes what isn't needed any more."""
-        sound = self._sound()
-        (self.at(step) / _manifest.NAME).write(_manifest.encode(step, score, content))
-        new = self._entries[step] = _Entry(score, content["provisional"], frozenset(map(folder_of, content["files"])))
+    def commit(self, step: int, score: Score | None, content: Manifest, policy: Checkpoints) -> None:
+        """Makes a checkpoint final, in place of any of the same step, and deletes what the policy doesn't keep.
+
+        A provisional checkpoint displaces no other, and is itself deleted by the next.
+        """
+        stored_score = score and {**vars(score), "value": repr(score.value)}
+        manifest = {"format_version": FORMAT_VERSION, "step": step, "score": stored_score, **content}
+        sound, new = self._sound(), _Entry.of(manifest)
+
+        def confirm() -> None:
+            self.confirm()
+            present = {f"{folder}/{name}" for folder in new.folders for name in self.file(step, folder).files()}
+            if missing := content["files"].keys() - present:
+                raise FileNotFoundError(f"{min(missing)} is gone")
+
+        (self.at(step) / MANIFEST).write(json.dumps({**manifest, "checksum": _checksum(manifest)}), confirm)
         self._damaged.pop(step, None)
         freed = set(sound[step].folders - new.folders if step in sound else ())
-        for folder in (folder for folder in freed if not is_shared(folder)):
+        for folder in (folder for folder in freed if not folder.startswith(SHARED)):
             self.file(step, folder).delete()
 
-        sound[step] = new
+        self._entries = sound = sound | {step: new}
         kept = {other: entry.score for other, entry in sound.items() if not entry.provisional}
         for other in sound.keys() - {step} - (set(kept) if new.provisional else worth_keeping(kept, policy)):
-            self._withdraw(other)
-            freed |= self._entries.pop(other).folders
-        self._delete_unless_named(filter(is_shared, freed))
+            freed |= sound[other].folders
+            self._prune(other)
+        self._delete_unless_named(folder for folder in freed if folder.startswith(SHARED))
 
-    def _delete_unless_named(self, shared: Iterable[str]) -> None:
-        unnamed = set(shared).difference(*(entry.folders for entry in self._entries.values()))
-        # A damaged checkpoint may yet be repaired.
-        if not unnamed or self._damaged or (self.folder / SHARED).is_link():
-            return
-        try:
-            unnamed = unnamed.difference(*(_Entry.of(_read(self._shelf / x)).folders for x in self._shelf.names()))
-        except Damaged:
-            return
-        for folder in unnamed:
-            (self.folder / folder).delete()
+    def _prune(self, step: int) -> None:
+        names = [] if self.at(step).is_link() else self.at(step).names()
+        if added := [x for x in names if not x.startswith((".", "arrays", "progress-", MANIFEST)) and PARTIAL not in x]:
+            place = self.set_aside(step)
+            _log.warning("jaxpar didn't write %s, so the old checkpoint is kept as %s.", shorten(added), place)
+        else:
+            self._delete(step)
 
-    def _withdraw(self, step: int) -> None:
+    def _delete(self, step: int) -> None:
+        self.confirm()
         if not self.at(step).is_link():
             (self.at(step) / f"deleting{PARTIAL}").mark()
-            (self.at(step) / _manifest.NAME).delete()
+            (self.at(step) / MANIFEST).delete()
         self._delete_draft(self.at(step))
+        self._entries.pop(step, None)
 
     def _delete_draft(self, draft: Location) -> None:
         if not draft.is_link():
             for_each(lambda name: (draft / name).delete(), (x for x in draft.names() if not x.endswith(PARTIAL)))
         draft.delete()
 
+    def _delete_unless_named(self, shared: Iterable[str]) -> None:
+        unnamed = set(shared).difference(*(entry.folders for entry in self._entries.values()))
+        # A damaged checkpoint may yet be repaired.
+        if not unnamed or self._damaged or (self.folder / SHARED.rstrip("/")).is_link():
+            return
+        with contextlib.suppress(_Damaged):
+            shelved = [_Entry.of(self._read(self._shelf / name)).folders for name in self._shelf.names()]
+            for folder in unnamed.difference(*shelved):
+                self.confirm()
+                (self.folder / folder).delete()
+
     def delete_drafts(self) -> None:
-        """What saves that never ended have left. None may be going on."""
+        """Deletes what unfinished saves have left. No save may be going on."""
+        self.confirm()
         for name in self.folder.names():
-            if name.endswith(PARTIAL) or (name.isdecimal() and self._is_draft(name)):  # The former is format 1's.
+            if name.endswith(PARTIAL) or (name.isdecimal() and self._is_draft(name)):
                 self._delete_draft(self.folder / name)
         self._entries = self._sound()
-        self._delete_unless_named(f"{SHARED}/{name}" for name in (self.folder / SHARED).names())
+        self._delete_unless_named(SHARED + name for name in (self.folder / SHARED.rstrip("/")).names())
 
     def set_aside(self, step: int) -> Location:
-        """Moves a checkpoint out of the run's way."""
+        """Moves a checkpoint out of the run's way, and returns where it is now."""
+        self.confirm()
         source = self.at(step)
         target = self._shelf / f"{step}.{len(self._shelf.names(f'{step}.')) + 1}"
         if not source.rename(target):
             for_each(lambda name: (target / name).write((source / name).read()), source.files())
-            self._withdraw(step)
+            self._delete(step)
         self._entries.pop(step, None)
         self._damaged.pop(step, None)
         return target
-
-
-def _read(checkpoint: Location) -> Manifest:
-    file = checkpoint / _manifest.NAME
-    try:
-        return _manifest.decode(file.read(), str(file))
-    except BucketError:
-        raise
-    except OSError as error:
-        raise Damaged(f"{_manifest.NAME} can't be read: {error.strerror}") from None

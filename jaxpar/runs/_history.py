@@ -1,6 +1,5 @@
 """A run's history. A checkpoint holds its newest records, and names the files in `history/` that hold the rest."""
 
-import hashlib
 import json
 import logging
 from collections.abc import Mapping
@@ -8,7 +7,7 @@ from typing import Any
 
 from jaxpar import cluster
 from jaxpar.cluster import on_first_rank
-from jaxpar.storage import BucketError, Location, for_each
+from jaxpar.storage import BucketError, Location, digest, for_each
 
 Record = dict[str, float]
 
@@ -29,7 +28,7 @@ class History:
         self._earlier: list[str] = list(progress.get("earlier_history", ()))
 
     def stored(self) -> dict[str, Any]:
-        """For a checkpoint's progress. `flush` must come before that checkpoint is final."""
+        """What a checkpoint holds of the history. `flush` must be called before that checkpoint is final."""
         if self._folder and len(content := json.dumps(self.recent[:-1]).encode()) > _RECENT_BYTES:
             self._earlier.append(_name_of(content))
             self.recent = self.recent[-1:]
@@ -44,7 +43,7 @@ class History:
             del self._unwritten[name]
 
     def records(self) -> list[Record]:
-        """On all hosts."""
+        """Returns the whole history. All hosts must call it."""
         files = on_first_rank(lambda: for_each(self._read, self._earlier)) if self._folder else []
         return [*(record for content in files for record in json.loads(content)), *map(dict, self.recent)]
 
@@ -63,4 +62,4 @@ class History:
 
 
 def _name_of(content: bytes) -> str:
-    return f"{hashlib.sha256(content).hexdigest()[:16]}.json"
+    return f"{digest(content, 16)}.json"

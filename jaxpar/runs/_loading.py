@@ -1,10 +1,11 @@
-"""From a checkpoint to a train state. All hosts call these together."""
+"""From a checkpoint to a train state: which stored array each array gets when a run resumes or starts from another."""
 
+import dataclasses
 import logging
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,79 +13,178 @@ import numpy as np
 from jaxpar._activity import doing
 from jaxpar._errors import InputError, shorten
 from jaxpar._host import release_freed_memory
-from jaxpar._trees import shape_differences
+from jaxpar._trees import name_of, named_leaves, shape_differences
 from jaxpar.cluster import on_first_rank
 from jaxpar.parallel import place
-from jaxpar.runs import _matching
-from jaxpar.runs._arrays import describe
+from jaxpar.runs._arrays import Reader, describe
 from jaxpar.runs._catalog import Catalog
-from jaxpar.runs._manifest import Manifest
-from jaxpar.runs._matching import EMA, OPTIMIZER, WEIGHTS, shapes_under, stored_arrays
-from jaxpar.runs._reading import Reader
-from jaxpar.runs._run_folder import read_config
+from jaxpar.runs._config import read_config
+from jaxpar.runs._migration import arrays_for, corrected_values
 from jaxpar.steps import TrainState
 from jaxpar.storage import Location, PathLike
 
 _log = logging.getLogger("jaxpar")
+WEIGHTS, EMA, OPTIMIZER = "weights/", "ema/", "opt_state/"
+
+Described = Mapping[str, Mapping[str, Any]]
+"""The "shape" and "dtype" of each array, by its stored name."""
 
 
-@dataclass(frozen=True)
-class Loading:
-    """A state that is yet to be read. It doesn't hold on to the one that it replaces, so only one need exist.
+def stored_arrays(state: TrainState) -> dict[str, jax.Array]:
+    """The state by stored name. Weights share one prefix, so that a run reads the same whatever was trainable."""
+    rest = dataclasses.replace(state, params={}, frozen={}, stats={})
+    return {WEIGHTS + name: weight for name, weight in state.weights.items()} | named_leaves(rest)
+
+
+def shapes_under(prefix: str, described: Described) -> dict[str, Any]:
+    return {name.removeprefix(prefix): info["shape"] for name, info in described.items() if name.startswith(prefix)}
+
+
+class _Role(NamedTuple):
+    """What an array of the optimizer is for, whatever its place in a chain.
 
     Attributes:
-        sources: The stored name of each array that is read.
-        kept: The arrays that aren't. An average that is in neither starts at the weights.
+        field: Such as "mu" or "count", after the names of any phase and group.
+        parameter: None for an array that belongs to none.
+        number: Tells several of the same field and parameter apart.
     """
 
-    reader: Reader
-    like: TrainState
-    sources: dict[str, str]
-    kept: dict[str, jax.Array]
+    field: str
+    parameter: str | None
+    number: int
+
+
+def _split(name: str, parameters: Collection[str]) -> tuple[list[str], str | None]:
+    """Splits the name of an optimizer's array into its path in the optimizer, and the parameter that it belongs to."""
+    parts = name.removeprefix(OPTIMIZER).split("/")
+    for start in range(1, len(parts) + 1):
+        if (parameter := "/".join(parts[start:])) in parameters and (parameter or parts[-1] != "count"):
+            return parts[:start], parameter
+    return parts, None
+
+
+def _roles(described: Described) -> dict[_Role, str]:
+    parameters, roles = shapes_under(WEIGHTS, described), {}
+    seen: Counter[tuple[str, str | None]] = Counter()
+    for name in (name for name in described if name.startswith(OPTIMIZER)):
+        path, parameter = _split(name, parameters)
+        kind = "/".join(part for part in path if not part.isdecimal() and part != "inner_state"), parameter
+        roles[_Role(*kind, seen[kind])] = name
+        seen[kind] += 1
+    return roles
+
+
+def _counts_of_moments(described: Described) -> set[str]:
+    """The optimizer's arrays that lie beside moments, such as Adam's count. Any other count drives a schedule."""
+    parameters = shapes_under(WEIGHTS, described)
+    paths = {name: _split(name, parameters) for name in described if name.startswith(OPTIMIZER)}
+    parents = {tuple(path[:-1]) for path, parameter in paths.values() if parameter is not None}
+    return {name for name, (path, parameter) in paths.items() if parameter is None and tuple(path[:-1]) in parents}
+
+
+def _optimizer_pairs(saved: Described, here: Described) -> dict[str, str]:
+    """For each array of the optimizer here, the stored one that has the same role and shape, if there is one."""
+    if shapes_under(OPTIMIZER, saved) == shapes_under(OPTIMIZER, here):
+        return {name: name for name in here if name.startswith(OPTIMIZER)}
+    pairs: dict[str, str] = {}
+    beside_saved, beside_here = _counts_of_moments(saved), _counts_of_moments(here)
+    for is_beside in (True, False):
+        old, new = (
+            _roles({name: x for name, x in each.items() if name.startswith(WEIGHTS) or (name in beside) == is_beside})
+            for each, beside in ((saved, beside_saved), (here, beside_here))
+        )
+        pairs |= {name: old[role] for role, name in new.items() if role in old}
+    return {name: source for name, source in pairs.items() if here[name]["shape"] == saved[source]["shape"]}
+
+
+def _optimizer_differences(saved: Described, here: Described) -> list[str]:
+    """How two optimizers differ in what they keep for each parameter. Schedules and clipping may come and go."""
+    pairs = _optimizer_pairs(saved, here)
+
+    def unpaired(described: Described, paired: Iterable[str]) -> dict[str, Any]:
+        names = {name for role, name in _roles(described).items() if role.parameter is not None}.difference(paired)
+        return shapes_under(OPTIMIZER, {name: info for name, info in described.items() if name in names})
+
+    return shape_differences(unpaired(saved, pairs.values()), unpaired(here, pairs))
+
+
+def _to_start(saved: Described, here: Described) -> dict[str, str]:
+    """What a new run takes: weights, their average, and the optimizer's moments with their counts, but no schedule.
+
+    Moments that share a count are taken all or none: under an old count, Adam would take a new weight's zeros for a
+    long history of tiny gradients, and move it several times too far.
+    """
+    fitting = (name for name in here if name in saved and saved[name]["shape"] == here[name]["shape"])
+    pairs = {name: name for name in fitting if name.startswith((WEIGHTS, EMA))}
+    parameters, found, counts = shapes_under(WEIGHTS, here), _optimizer_pairs(saved, here), _counts_of_moments(here)
+    states: dict[tuple[str, ...], dict[str, bool]] = {}
+    for name in (name for name in here if name.startswith(OPTIMIZER)):
+        path, parameter = _split(name, parameters)
+        if parameter is not None or name in counts:
+            fits = name in found and (parameter is None or WEIGHTS + parameter in pairs)
+            states.setdefault(tuple(path[:-1]), {})[name] = fits
+    for state in states.values():
+        if all(state.values()) or counts.isdisjoint(state):
+            pairs |= {name: found[name] for name, fits in state.items() if fits}
+    return pairs
+
+
+class Loading:
+    """Reads a state like `state` when it is called. It doesn't hold on to the arrays that it replaces.
+
+    Args:
+        sources: The stored name of each array that is read. Any other keeps its value, and an average that has no
+            source starts at the weights.
+        new: Values to take in place of both.
+    """
+
+    def __init__(self, reader: Reader, state: TrainState, sources: Mapping[str, str], new: Mapping[str, Any]) -> None:
+        arrays = stored_arrays(state)
+        self.reader, self._like = reader, state.shapes()
+        self.sources = {name: source for name, source in sources.items() if name not in new}
+        self._kept = {name: x for name, x in arrays.items() if name not in sources and not name.startswith(EMA)}
+        self._kept |= {name: place(value, arrays[name].sharding, arrays[name].dtype) for name, value in new.items()}
 
     def __call__(self) -> TrainState:
-        wanted = stored_arrays(self.like)
+        wanted = stored_arrays(self._like)
         release_freed_memory()
         with doing("reading a checkpoint", patient=True):
-            arrays = self.kept | self.reader.placed({x: (source, wanted[x]) for x, source in self.sources.items()})
+            arrays = self._kept | self.reader.placed({x: (source, wanted[x]) for x, source in self.sources.items()})
         release_freed_memory()
         arrays |= {name: arrays[WEIGHTS + name.removeprefix(EMA)].copy() for name in wanted if name not in arrays}
-        return _matching.state_of(arrays, self.like)
-
-
-def _loading(reader: Reader, state: TrainState, sources: dict[str, str], new: Mapping[str, Any]) -> Loading:
-    arrays = stored_arrays(state)
-    kept = {name: array for name, array in arrays.items() if name not in sources and not name.startswith(EMA)}
-    kept |= {name: place(value, arrays[name].sharding, arrays[name].dtype) for name, value in new.items()}
-    return Loading(reader, state.shapes(), {name: x for name, x in sources.items() if name not in new}, kept)
+        state = jax.tree.map_with_path(lambda path, like: arrays.get(name_of(path), like), self._like)
+        return state.with_weights({name: arrays[WEIGHTS + name] for name in state.weights})
 
 
 def constants_of(state: TrainState) -> dict[str, Any]:
-    """The optimizer's constant hyperparameters, as JSON."""
+    """The numbers that `optax.inject_hyperparams` keeps in the state and that no schedule writes, as JSON."""
     arrays = {name: array for name, array in stored_arrays(state).items() if "/hyperparams" in name}
-    small = (name for name in arrays if _matching.is_constant(name, arrays) and arrays[name].is_fully_replicated)
-    return {name: np.asarray(arrays[name]).tolist() for name in small}
+
+    def is_constant(name: str) -> bool:
+        holder, found, key = name.rpartition("/hyperparams/")
+        return bool(found) and not any(other.startswith(f"{holder}/hyperparams_states/{key}/") for other in arrays)
+
+    return {name: np.asarray(x).tolist() for name, x in arrays.items() if is_constant(name) and x.is_fully_replicated}
 
 
-def resuming(
-    catalog: Catalog, manifest: Manifest, state: TrainState, retired: Sequence[str], constants: Mapping[str, Any]
-) -> Loading:
-    """`constants` are those that the program's optimizer started with."""
-    here, reader = describe(stored_arrays(state)), Reader(catalog, manifest)
-    saved = _matching.without_retired(manifest["arrays"], here, retired)
+def resuming(run: Location, reader: Reader, state: TrainState, constants: Mapping[str, Any]) -> Loading:
+    """Refuses a checkpoint that doesn't fit `state`. The program's optimizer started with these `constants`."""
+    manifest, here = reader.manifest, describe(stored_arrays(state))
+    saved = arrays_for(manifest, state.weights, state.stats)
     for what, differences in (
         ("model", shape_differences(shapes_under(WEIGHTS, saved), shapes_under(WEIGHTS, here))),
-        ("optimizer or trainable filter", _matching.optimizer_differences(saved, here)),
+        ("optimizer or trainable filter", _optimizer_differences(saved, here)),
     ):
         if differences:
             raise InputError(
-                f"The run in {catalog.run} was made with another {what}: {shorten(differences, 3, '; ')}. "
+                f"The run in {run} was made with another {what} ({shorten(differences, 3, '; ')}). "
                 "Use another folder; with start_from= a new run starts from this one's weights."
             )
-    sources = _matching.to_resume(saved, here)
+    sources = {name: name for name in here if name in saved and not name.startswith(OPTIMIZER)}
+    sources |= _optimizer_pairs(saved, here)
 
     # A constant is the program's if that has changed it. Otherwise it is the state's, which a callback may have set.
-    new = {}
+    new: dict[str, Any] = corrected_values(manifest, reader.whole)
     for name, value in constants.items():
         source = sources.get(name, "")
         if manifest["hyperparameters"].get(source) != value:
@@ -93,14 +193,13 @@ def resuming(
                 old, now = (np.asarray(each, here[name]["dtype"]) for each in (stored, value))
                 _log.warning("The optimizer's %s was %s, and is now %s.", name.rpartition("/")[2], old, now)
     # A schedule that is new goes on from the run's step.
-    if counts := [name for name in here if name.startswith(OPTIMIZER) and name.endswith("/count")]:
-        unknown = [name for name in counts if name not in sources]
-        new |= dict.fromkeys(unknown, manifest["step"] - int(reader.whole("skipped")) if unknown else 0)
-    return _loading(reader, state, sources, new)
+    if counts := [x for x in here if x.startswith(OPTIMIZER) and x.endswith("/count") and x not in sources]:
+        new |= dict.fromkeys(counts, manifest["step"] - int(reader.whole("skipped")))
+    return Loading(reader, state, sources, new)
 
 
 def starting(origin: PathLike, state: TrainState, say: Callable[[str], None]) -> Loading:
-    """`origin` is a run, for its latest checkpoint, or the folder of one of its checkpoints."""
+    """Starts a new run from `origin`, which is a run or the folder of one of its checkpoints. All hosts call it."""
     folder = str(Location.of(origin))
     run, which = found.groups() if (found := re.fullmatch(r"(.+)/checkpoints/(\d+)", folder)) else (folder, "latest")
     on_first_rank(lambda: bool(read_config(run)))
@@ -108,7 +207,7 @@ def starting(origin: PathLike, state: TrainState, say: Callable[[str], None]) ->
     with doing("checking a checkpoint", patient=True):
         manifest = catalog.choose(which, together=True)
     saved, here = manifest["arrays"], describe(stored_arrays(state))
-    sources = _matching.to_start(saved, here)
+    sources = _to_start(saved, here)
     differences = shape_differences(shapes_under(WEIGHTS, saved), shapes_under(WEIGHTS, here))
     if not any(name.startswith(WEIGHTS) for name in sources):
         raise InputError(
@@ -120,8 +219,8 @@ def starting(origin: PathLike, state: TrainState, say: Callable[[str], None]) ->
         f"Starting from step {manifest['step']} of {run}: {taken[0]} weights, {taken[1]} averages and {taken[2]} "
         "arrays of the optimizer."
     )
-    if not differences and (own := _matching.optimizer_differences(saved, here)):
+    if not differences and (own := _optimizer_differences(saved, here)):
         differences = [f"the optimizer's {difference}" for difference in own]
     if differences:
         _log.warning("start_from leaves these as they were built: %s.", shorten(differences, 10, "; "))
-    return _loading(Reader(catalog, manifest), state, sources, {})
+    return Loading(Reader(catalog, manifest), state, sources, {})

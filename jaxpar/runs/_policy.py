@@ -1,13 +1,32 @@
-"""When to save, and which checkpoints to keep."""
+"""When to save, how checkpoints are ranked, and which of them are kept."""
 
 import contextlib
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from jaxpar._errors import InputError, check_count
-from jaxpar.runs._direction import is_higher_better
+
+_LOWER = "loss|err|error|perplexity|r?mse|mae|nll|ppl|wer|cer|fid"
+_HIGHER = r"accuracy|acc|m?iou|precision|recall|f\d|auc|auroc|m?ap|dice|kappa|bleu\d?|rouge[12l]?|cider|psnr|ssim"
+_PLACE = r"(top|rank) ?\d+"
+# Words that say what a metric is taken over, and so can't turn it round.
+_NEUTRAL = (
+    rf"{_PLACE}|val|train|test|mean|average|total|macro|micro|weighted|instance|class|pixel|word|token|rate|score"
+)
+
+
+def is_higher_better(metric: str, stated: bool | None) -> bool:
+    """Whether more of a metric is better. Unless the user has `stated` it, the name must be a well-known one."""
+    if stated is not None:
+        return stated
+    name = re.sub(r"[^a-z\d]+", " ", metric.rpartition("/")[2].lower()).strip()
+    for higher, core in ((False, _LOWER), (True, f"{_HIGHER}|{_PLACE}")):
+        if re.fullmatch(rf"(({_NEUTRAL}) )*({core})( ({_NEUTRAL}))*", name):
+            return higher
+    raise InputError(f"Is a higher {metric!r} better? Say so with higher_is_better=True or False.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +65,7 @@ class Checkpoints:
 
 
 def completed(policy: Checkpoints, stored: Mapping[str, Any]) -> Checkpoints:
-    """With what it leaves out taken from the run's `stored` policy, or else from a new run's."""
+    """Fills in what `policy` leaves out, from the run's `stored` policy or else with a new run's defaults."""
     known = {"keep_latest": 2, "keep_best": 1, **stored}
     taken = {name: known[name] for name in ("keep_latest", "keep_best") if getattr(policy, name) is None}
     if policy.best_by is None and policy.higher_is_better is None:
@@ -57,12 +76,18 @@ def completed(policy: Checkpoints, stored: Mapping[str, Any]) -> Checkpoints:
 
 @dataclass(frozen=True)
 class Score:
-    """`edition` counts how often the validation data had changed. Only scores of one `contest` can be compared."""
+    """The number by which a checkpoint is ranked. Only scores of the same `contest` can be compared.
+
+    Attributes:
+        edition: How often the run's validation data had changed before.
+        averaged: Whether it is the score of the weights' moving average.
+    """
 
     metric: str
     value: float
     higher_is_better: bool
     edition: int = 0
+    averaged: bool = False
 
     @property
     def contest(self) -> tuple[str, int]:
@@ -80,15 +105,11 @@ def ranked(scores: Mapping[int, Score | None]) -> list[int]:
     return sorted(usable, key=lambda step: (sign * scored[step].value, step))
 
 
-def best_of(scores: Mapping[int, Score | None], policy: Checkpoints) -> list[int]:
-    return ranked(scores)[: policy.keep_best]
-
-
 def worth_keeping(scores: Mapping[int, Score | None], policy: Checkpoints) -> set[int]:
-    """The latest, and the best of each contest."""
+    """The steps that the policy keeps: the latest ones, and the best of each contest."""
     assert policy.keep_latest is not None
     kept = set(sorted(scores)[-policy.keep_latest :])
     for contest in {score.contest for score in scores.values() if score}:
         rivals = {step: score for step, score in scores.items() if score and score.contest == contest}
-        kept.update(best_of(rivals, policy))
+        kept.update(ranked(rivals)[: policy.keep_best])
     return kept

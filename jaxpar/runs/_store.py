@@ -1,213 +1,347 @@
-"""Saving and restoring a train state. All hosts call every method; rank 0 alone decides and touches the catalog."""
+"""Saves and restores a train state. All hosts call every method; rank 0 alone decides and touches the catalog.
 
-import hashlib
+A save ends in the background and through the folder alone, whatever the loop is doing: each host writes its share and
+a receipt, and rank 0 collects the receipts into the manifest. Every save has a token in the names of its files, so a
+job that was only frozen can't write over its successor's arrays.
+"""
+
+import concurrent.futures
+import contextlib
+import functools
+import io
 import json
 import logging
+import math
+import re
+import threading
+import time
 import uuid
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxpar import cluster
 from jaxpar._activity import doing, waiting_for
+from jaxpar._errors import InputError
+from jaxpar._host import release_freed_memory
 from jaxpar.cluster import on_first_rank
-from jaxpar.runs import _arrays, _manifest
-from jaxpar.runs._catalog import Catalog
-from jaxpar.runs._digest import can_digest, digest
-from jaxpar.runs._loading import resuming
-from jaxpar.runs._matching import WEIGHTS, stored_arrays
-from jaxpar.runs._policy import Checkpoints, Score, best_of, worth_keeping
-from jaxpar.runs._reading import ARRAY_FILE
-from jaxpar.runs._writer import Save, Writer
+from jaxpar.runs import _arrays
+from jaxpar.runs._catalog import MANIFEST, PARTIAL, SHARED, Catalog, Manifest, folder_of
+from jaxpar.runs._loading import WEIGHTS, resuming, stored_arrays
+from jaxpar.runs._policy import Checkpoints, Score, completed, ranked, worth_keeping
 from jaxpar.steps import TrainState
-from jaxpar.storage import Location, jsonable
+from jaxpar.storage import Location, digest, for_each
 
-_LEAST_SHARED_BYTES = 1 << 16
-_MOST_NUMBERS_IN_JSON = 1 << 12
+_LEAST_SHARED = 1 << 16  # The bytes from which a frozen weight is stored once for all checkpoints.
+_GRACE_SECONDS, _LONGEST_PAUSE_SECONDS = 30.0, 0.5
+_GONE = "its files were moved or deleted while it was written"
 _log = logging.getLogger("jaxpar")
 
 
-class Restore(NamedTuple):
-    """A checkpoint that fits. Its state is yet to be `read`."""
+@dataclass
+class _Save:
+    """One save on its way.
+
+    Attributes:
+        shares: This host's arrays, by the folder that they go to.
+        attachments: The large arrays of the loop's progress, by file.
+        content: All that the manifest says, apart from the files' checksums.
+        deadline: When rank 0 stops waiting for receipts. It is set once all hosts have written theirs.
+    """
 
     step: int
-    read: Callable[[], TrainState]
-    progress: dict[str, Any]
+    token: str
+    score: Score | None
+    shares: dict[str, dict[str, np.ndarray]]
+    attachments: dict[str, np.ndarray]
+    content: Manifest
+    deadline: float = math.inf
 
 
 class Store:
-    """
+    """Writes and reads the checkpoints of one run.
+
     Args:
-        constants: The hyperparameters that the optimizer started with.
+        constants: The hyperparameters that the program's optimizer started with.
+        flush: Runs on rank 0 before a checkpoint becomes final, to store whatever must not be older than that.
     """
 
-    def __init__(self, run: Location, policy: Checkpoints, constants: Mapping[str, Any]) -> None:
-        self._catalog, self._policy, self._constants = Catalog(run), policy, dict(constants)
-        self._writer = Writer(self._catalog, policy)
+    def __init__(self, run: Location, constants: Mapping[str, Any], flush: Callable[[], None] = lambda: None) -> None:
+        self.catalog, self.policy = Catalog(run), completed(Checkpoints(), {})
+        self._constants, self._flush = dict(constants), flush
+        self._thread = concurrent.futures.ThreadPoolExecutor(1, thread_name_prefix="jaxpar-save")
+        self._running: list[tuple[_Save, concurrent.futures.Future[None], concurrent.futures.Future[None]]] = []
+        self._given_up = threading.Event()
         self._scores: dict[int, Score | None] = {}
+        self._own_steps: set[int] = set()
+        self._files: dict[str, int] = {}  # On rank 0, the checksums of the files that the next checkpoint may name too.
         self._forget()
 
-    def _forget(self) -> None:
-        self._step: int | None = None  # Of the checkpoint last saved or restored, whose arrays the next may name.
-        self._described: dict[str, Any] = {}
-        self._cuts: dict[str, Any] = {}
-        self._stored: dict[str, weakref.ref[jax.Array]] = {}
-
-    def _remember(self, step: int, content: Mapping[str, Any], arrays: Mapping[str, Any]) -> None:
+    def _remember(self, step: int | None, content: Manifest, arrays: Mapping[str, Any]) -> None:
+        """Notes the checkpoint last saved or restored, whose arrays the next one needn't write again."""
         self._step, self._described, self._cuts = step, content["arrays"], content["cuts"]
         self._stored = {name: weakref.ref(array) for name, array in arrays.items() if isinstance(array, jax.Array)}
 
-    def steps(self) -> list[int]:
+    def _forget(self) -> None:
+        self._remember(None, {"arrays": {}, "cuts": {}}, {})
+
+    def newest_step(self) -> int | None:
         self.wait()
         with doing("listing the checkpoints", patient=True):
-            return on_first_rank(self._catalog.steps)
+            return max(on_first_rank(self.catalog.steps), default=None)
 
-    def find(self, which: str | int | None, like: TrainState, retired: Sequence[str], but: int | None) -> Restore:
-        """Checks a checkpoint against `like`. `but` is a step that doesn't count as the latest."""
+    def find(
+        self, which: str | int, like: TrainState, but: int | None
+    ) -> tuple[int, Callable[[], TrainState], dict[str, Any]]:
+        """Returns a checkpoint's step, a function that reads its state, and the loop's progress.
+
+        The checkpoint must fit `like`. The step `but` doesn't count as the latest.
+        """
         self.wait()
-        self._catalog.forget()
+        self.catalog.forget()
         with doing("checking a checkpoint", patient=True):
-            manifest = self._catalog.choose(which, together=True, but=but, falls_back=which == "latest")
-        loading = resuming(self._catalog, manifest, like, retired, self._constants)
+            manifest = self.catalog.choose(which, together=True, but=but, falls_back=which == "latest")
+        loading = resuming(self.catalog.run, _arrays.Reader(self.catalog, manifest), like, self._constants)
 
-        def restore() -> TrainState:
+        def read() -> TrainState:
             state = loading()
             as_stored = {name: x for name, x in stored_arrays(state).items() if loading.sources.get(name) == name}
             self._remember(manifest["step"], manifest, as_stored)
-            self._writer.files = manifest["files"]
+            self._files = manifest["files"]
             return state
 
-        return Restore(manifest["step"], restore, loading.reader.progress())
+        return manifest["step"], read, loading.reader.progress()
 
     def clear_after(self, step: int) -> None:
         """Makes room to go on from `step`. Later checkpoints, damaged or left by a rewind, are moved, not deleted."""
         self.wait()
 
-        def clear() -> list[Any]:
-            self._catalog.delete_drafts()
-            for later in (other for other in self._catalog.steps() if other > step):
-                place = self._catalog.set_aside(later)
-                _log.warning(
-                    "Training goes on from step %d, so the checkpoint of step %d is now %s.", step, later, place
-                )
-            return [(other, score and vars(score)) for other, score in self._catalog.scores().items()]
+        def clear() -> None:
+            self.catalog.delete_drafts()
+            for later in (other for other in self.catalog.steps() if other > step):
+                place = self.catalog.set_aside(later)
+                _log.warning("Training goes on from step %d, so the checkpoint of %d is now %s.", step, later, place)
 
         with doing("tidying the checkpoints", patient=True):
-            self._scores = {other: score and Score(**score) for other, score in on_first_rank(clear)}
+            on_first_rank(clear)
+            self._scores = self._stored_scores()
+        self._own_steps = set(self._scores)
         if self._step not in self._scores:
             self._forget()
 
+    def _stored_scores(self) -> dict[int, Score | None]:
+        plain = on_first_rank(lambda: [(step, x and vars(x)) for step, x in self.catalog.scores().items()])
+        return {step: score and Score(**score) for step, score in plain}
+
     def is_among_best(self, step: int, score: Score) -> bool:
-        return step in best_of(self._scores | {step: score}, self._policy)
+        return step in ranked(self._scores | {step: score})[: self.policy.keep_best]
 
     def save(
-        self,
-        state: TrainState,
-        score: Score | None,
-        progress: Mapping[str, Any],
-        *,
-        flush: Callable[[], None] = lambda: None,
-        confirm: Callable[[], None] = lambda: None,
-        provisional: bool = False,
+        self, state: TrainState, score: Score | None, progress: Mapping[str, Any], *, provisional: bool = False
     ) -> int:
-        """Returns the step once the state may be donated. The rest happens in the background.
+        """Returns the step as soon as the state may be donated. The rest happens in the background.
 
-        A second save of one step writes only the arrays that have changed. A `provisional` checkpoint lasts until
-        the next, and causes no other to be deleted.
+        A second save of one step writes only the arrays that have changed.
         """
         step, arrays = int(np.asarray(state.step)), stored_arrays(state)
-        if step != self._step or self._writer.has_failed:
+        if step != self._step or self.has_failed:
             self.wait()
-        same = self._unchanged(arrays) if step == self._step else set()
-        token, same = _agreed(same)
-        if score is None and (score := self._scores.get(step)) and any(WEIGHTS + x not in same for x in state.weights):
-            score, same = None, self._set_aside(step)
-        if step == self._step and on_first_rank(self._catalog.at(step).is_link):
-            on_first_rank(lambda: str(self._catalog.set_aside(step)))
+        if (last := self._step) is not None and not self._running:
+            with doing("looking for the last checkpoint", patient=True):
+                if not on_first_rank((self.catalog.at(last) / MANIFEST).exists):
+                    self._start_over()
+        token, same = self._unchanged(arrays if step == self._step else {})
+        was_scored = score is None and (score := self._scores.get(step)) is not None
+        if was_scored and any(WEIGHTS + name not in same for name in state.weights):
+            self.wait()
+            place, score, same = on_first_rank(lambda: str(self.catalog.set_aside(step))), None, set()
+            _log.warning("The weights have changed since step %d was scored, so that one is now %s.", step, place)
+        if step == self._step and on_first_rank(self.catalog.at(step).is_link):
+            on_first_rank(lambda: str(self.catalog.set_aside(step)))
             same = set()
         described, fresh = self._assign(arrays, same, {WEIGHTS + name for name in state.frozen}, token)
         with waiting_for(f"the start of the save of step {step}", slow=True):
-            shares = {folder: _arrays.copy_to_host(each) for folder, each in fresh.items()}
+            shares = {folder: share for folder, each in fresh.items() if (share := _arrays.copy_to_host(each))}
         cuts = {info["cut"]: self._cuts[info["cut"]] for info in described.values() if "cut" in info}
-        plain, attachments = _as_json(progress, f"progress-{token}") if cluster.rank() == 0 else ({}, {})
-        content: dict[str, Any] = {"arrays": described, "cuts": cuts, "hyperparameters": self._constants}
-        content |= {"provisional": provisional, "progress": plain}
-        shares = {folder: share for folder, share in shares.items() if share}
-        self._writer.start(Save(step, token, score, shares, attachments, content, flush, confirm))
+        plain, large = _arrays.split_progress(progress, f"progress-{token}") if cluster.rank() == 0 else ({}, {})
+        content: Manifest = {"arrays": described, "cuts": cuts, "hyperparameters": self._constants}
+        save = _Save(step, token, score, shares, large, content | {"provisional": provisional, "progress": plain})
+        if not self._running:
+            self._given_up.clear()
+        written, committed = (self._thread.submit(self._attempt, work, save) for work in (self._write, self._commit))
+        self._running.append((save, written, committed))
         self._remember(step, content, arrays)
+        self._own_steps.add(step)
         if not provisional:
             self._scores[step] = score
-            self._scores = {other: self._scores[other] for other in worth_keeping(self._scores, self._policy)}
+            self._scores = {other: self._scores[other] for other in worth_keeping(self._scores, self.policy)}
         return step
 
-    def _unchanged(self, arrays: Mapping[str, Any]) -> set[str]:
-        """An array on a device never changes, so it is enough to know that it is the same object."""
-        same = (name for name, stored in self._stored.items() if name in arrays and stored() is arrays[name])
-        return {name for name in same if str(arrays[name].dtype) == self._described[name]["dtype"]}
-
-    def _set_aside(self, step: int) -> set[str]:
-        self.wait()
-        place = on_first_rank(lambda: str(self._catalog.set_aside(step)))
-        _log.warning("The weights have changed since step %d was scored, so that checkpoint is now %s.", step, place)
-        return set()
+    def _unchanged(self, arrays: Mapping[str, Any]) -> tuple[str, set[str]]:
+        """Agrees on a new token, and on the arrays that are still the very objects that were last saved or read."""
+        same = {name for name, stored in self._stored.items() if name in arrays and stored() is arrays[name]}
+        same = {name for name in same if str(arrays[name].dtype) == self._described[name]["dtype"]}
+        wishes = cluster.gather((uuid.uuid4().hex[:12], digest(repr(sorted(same)))))
+        return wishes[0][0], same if len({each for _, each in wishes}) == 1 else set()
 
     def _assign(
         self, arrays: Mapping[str, Any], same: set[str], frozen: set[str], token: str
     ) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-        """The manifest's entries, and by folder the arrays that no earlier save holds."""
+        """Returns the manifest's entry for each array, and by folder the arrays that no earlier save holds."""
         described = _arrays.describe(arrays)
         fresh: dict[str, dict[str, Any]] = {}
         for name, array in arrays.items():
             info, earlier = described[name], self._described.get(name, {})
-            if name in frozen and name not in same and can_digest(array) and array.nbytes >= _LEAST_SHARED_BYTES:
+            if name in frozen and name not in same and _arrays.can_digest(array) and array.nbytes >= _LEAST_SHARED:
                 with waiting_for("the digest of a frozen weight"):
-                    info["digest"] = digest(array)
+                    info["digest"] = _arrays.device_digest(array)
             if name in same or ("digest" in info and info.items() <= earlier.items()):
                 described[name] = earlier
                 continue
-            info["folder"] = f"{_manifest.SHARED}/{token}" if "digest" in info else f"arrays-{token}"
+            info["folder"] = SHARED + token if "digest" in info else f"arrays-{token}"
             fresh.setdefault(info["folder"], {})[name] = array
             if cut := _arrays.cut_of(array):
-                info["cut"] = hashlib.sha256(repr(cut).encode()).hexdigest()[:8]
+                info["cut"] = digest(repr(cut), 8)
                 self._cuts = self._cuts | {info["cut"]: cut}
         return described, fresh
 
-    @property
-    def has_failed(self) -> bool:
-        return self._writer.has_failed
+    def _receipt(self, save: _Save, state: str = "done") -> Location:
+        return self.catalog.at(save.step) / f"{save.token}-{state}-{cluster.rank()}{PARTIAL}"
 
-    def wait(self) -> None:
+    def _attempt(self, work: Callable[[_Save], None], save: _Save) -> None:
+        """Runs a part of a save. A later save may name this one's arrays, so all give up with the first that fails."""
+        if self._given_up.is_set():
+            raise OSError("an earlier part of the save failed")
         try:
-            self._writer.wait()
-        except OSError:
-            self._forget()
+            work(save)
+        except BaseException:
+            self._given_up.set()
             raise
 
+    def _write(self, save: _Save) -> None:
+        self.catalog.confirm()
+        (begun := self._receipt(save, "begun")).mark()
+        files: dict[str, int] = {}
+        try:
+            while save.shares:
+                name, share = save.shares.popitem()
+                name = f"{name}/{_arrays.host_folder(jax.process_index())}"
+                with self.catalog.file(save.step, name).filling() as path:
+                    files |= {f"{name}/{file}": crc for file, crc in _arrays.write(path, share).items()}
+                del share
+        except Exception as error:
+            if begun.is_remote or begun.exists():
+                raise
+            raise FileNotFoundError(_GONE) from error
+        while save.attachments:
+            name, array = save.attachments.popitem()
+            np.save(buffer := io.BytesIO(), array)
+            self.catalog.file(save.step, name).write(content := buffer.getvalue())
+            files[name] = zlib.crc32(content)
+        self._receipt(save).write(json.dumps(files))
+        release_freed_memory()
+
+    def _commit(self, save: _Save) -> None:
+        if cluster.rank():
+            return
+        folder, pause = self.catalog.at(save.step), 0.005
+        while len(receipts := folder.names(f"{save.token}-done-")) < cluster.world_size():
+            if self._given_up.wait(pause := min(2 * pause, _LONGEST_PAUSE_SECONDS)):
+                raise OSError("another host didn't write its share")
+            if pause == _LONGEST_PAUSE_SECONDS:
+                self.catalog.confirm()  # A job that has taken the folder over deletes the receipts.
+                if not self._receipt(save).exists() or time.monotonic() > save.deadline:
+                    raise FileNotFoundError(_GONE)
+        named = {info["folder"] for info in save.content["arrays"].values()}
+        files = {name: crc for name, crc in self._files.items() if folder_of(name) in named}
+        for receipt in for_each(lambda name: json.loads((folder / name).read()), receipts):
+            files |= receipt
+        self._flush()
+        self.catalog.commit(save.step, save.score, {**save.content, "files": files}, self.policy)
+        self._files = files
+        for_each(lambda name: (folder / name).delete(), folder.names(f"{save.token}-"))
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether a save has failed on this host. It never waits."""
+        return bool(self._running) and self._given_up.is_set()
+
+    def wait(self) -> bool:
+        """Returns True once every save is final, or False if one lost its files, so that another should be made.
+
+        Any other failure is raised on all hosts.
+        """
+        running, self._running = self._running, []
+        for save, written, committed in running:
+            with doing("writing a checkpoint", slow=True, patient=self.catalog.run.is_remote):
+                cause = _cause_of_failure(written)
+                save.deadline = time.monotonic() + _GRACE_SECONDS
+                if not (cause := cause or _cause_of_failure(committed)):
+                    continue
+                self._given_up.set()
+                concurrent.futures.wait([future for each in running for future in each[1:]])
+            self._forget()
+            cluster.barrier()
+            try:
+                on_first_rank(functools.partial(self._tidy, save, is_gone=cause == _GONE))
+            except (OSError, InputError) as error:
+                cause = str(error) if cause == _GONE else cause
+            if cause != _GONE:
+                raise OSError(
+                    f"The checkpoint of step {save.step} couldn't be saved in {self.catalog.folder}: "
+                    f"{cause.rstrip('.')}. The earlier checkpoints are whole, and the same command goes on from them."
+                )
+            self._start_over()
+            return False
+        return True
+
+    def _tidy(self, failed: _Save, *, is_gone: bool) -> None:
+        self.catalog.confirm()
+        if is_gone:  # What was written after its receipts had gone is a draft too.
+            self._receipt(failed, "begun").mark()
+        self.catalog.delete_drafts()
+
+    def _start_over(self) -> None:
+        """Stops relying on earlier saves, after their files have vanished."""
+        self._forget()
+        self.catalog.forget()
+        self._scores = self._stored_scores()
+        if not self._scores.keys() <= self._own_steps:
+            raise InputError(
+                f"Another run has taken the place of {self.catalog.run}. This one stops, and leaves it be."
+            )
+        _log.warning(
+            "Files of the run in %s were moved or deleted while it trained. It is saved there again, whole.",
+            self.catalog.run,
+        )
+
     def wind_up(self) -> None:
-        """After an error, on any host alone."""
-        self._writer.wind_up()
+        """Gives the saves time to become final after an error. Any host may call it alone."""
+        running, self._running = self._running, []
+        with doing("finishing a checkpoint after an error", patient=True), contextlib.suppress(OSError, InputError):
+            for save, written, committed in running:
+                if written.exception():
+                    break
+                deadline = time.monotonic() + _GRACE_SECONDS
+                concurrent.futures.wait([committed], None if cluster.world_size() == 1 else _GRACE_SECONDS)
+                while cluster.rank() and self._receipt(save).exists() and time.monotonic() < deadline:
+                    time.sleep(0.1)
+        self._given_up.set()
         self._forget()
 
 
-def _agreed(same: set[str]) -> tuple[str, set[str]]:
-    """A new token, and the arrays that are unchanged on all hosts."""
-    wishes = cluster.gather((uuid.uuid4().hex[:12], hashlib.sha256(repr(sorted(same)).encode()).digest()))
-    return wishes[0][0], same if len({each for _, each in wishes}) == 1 else set()
-
-
-def _as_json(progress: Mapping[str, Any], folder: str) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
-    """Made now, since the loop goes on changing it. Large arrays are named, and returned by file."""
-    attachments: dict[str, np.ndarray] = {}
-
-    def plain(value: Any) -> Any:
-        if not isinstance(value, np.ndarray) or value.size <= _MOST_NUMBERS_IN_JSON:
-            return jsonable(value)
-        are_counts = value.dtype.kind == "i" and value.min() >= 0  # Those of a confusion matrix are mostly small.
-        dtype = np.min_scalar_type(value.max()) if are_counts else value.dtype
-        attachments[name := f"{folder}/{len(attachments)}.npy"] = value.astype(dtype)
-        return {ARRAY_FILE: name}
-
-    return json.loads(json.dumps(progress, default=plain)), attachments
+def _cause_of_failure(work: concurrent.futures.Future[None]) -> str | None:
+    """Waits for a part of a save, and returns in one line why it failed on the first host where it did."""
+    cause = ""
+    if error := work.exception():
+        _log.debug("A save failed.", exc_info=error)
+        cause = _GONE if isinstance(error, FileNotFoundError) else " ".join(str(error).split())[:400] or repr(error)
+        # TensorStore passes the system's error on only as text.
+        if full := re.search("No space left on device|Disk quota exceeded|File too large", str(error)):
+            cause = f"the disk is full ({full[0]}). Free some space"
+    return next(filter(None, cluster.gather(cause)), None)

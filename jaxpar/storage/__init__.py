@@ -30,7 +30,3 @@ from jaxpar.storage._writing import (
     strict_json,
     write_atomically,
 )
-
-from jaxpar.storage._location import OnDisk, Remote as InBucket  # isort: skip
-
-SCHEMES = ("s3", "gs")

@@ -22,12 +22,18 @@ _log = logging.getLogger("jaxpar")
 
 
 class Engine:
+    """Holds the train state, and makes the loaders and schedules that feed its steps.
+
+    Attributes:
+        between_batches: Is called after each batch of an evaluation or a prediction, and may raise to end it.
+    """
+
     def __init__(self, steps: Steps, state: TrainState, tolerance: Tolerance, workers: Any, quiet: bool) -> None:
         self.steps, self.tolerance, self.workers, self.quiet = steps, tolerance, workers, quiet
         forward = steps.update.forward
         self.placement, self.precision, self.seed = forward.placement, forward.precision, forward.options.seed
-        self.between_batches: Callable[[], None] = lambda: None  # Of a pass. It may raise to end that.
-        self._state, self._reviewer = state, forward.reviewer
+        self.between_batches: Callable[[], None] = lambda: None
+        self._state, self.reviewer = state, forward.reviewer
         self._changed_fields: set[tuple[Any, ...]] = set()
         self._needs_count: dict[tuple[Any, ...], bool] = {}
         self._step: int | None = 0
@@ -60,12 +66,12 @@ class Engine:
         _log.log(logging.DEBUG if self.quiet else logging.INFO, message, *args)
 
     def schedule(self, source: Any, batch_size: int | None = None, **order: Any) -> Schedule:
-        """On all hosts."""
+        """Decides which examples form each step. All hosts must call it."""
         native(source).prepare(functools.partial(map_on, self.workers))
         return schedule_for(source, int(batch_size or self.placement.layout.batch_size), self.seed, **order)
 
     def training_schedule(self, source: Any, **order: Any) -> Schedule:
-        """Given the same iterator again, it is the one that has read ahead in it."""
+        """Like `schedule`, but an iterator that is given again keeps its old one, which has read ahead in it."""
         schedule = self.schedule(source, **order)
         if isinstance(schedule, StreamSchedule) and isinstance(schedule.iterable, Iterator):
             if self._unfinished is None or self._unfinished.iterable is not schedule.iterable:
@@ -92,7 +98,7 @@ class Engine:
             return self.placement.place_rows(batch)
 
     def placed_batches(self, loader: Loader, schedule: Schedule, epoch: int, unreadable: Unreadable) -> Iterator[Batch]:
-        with contextlib.closing(loader.batches(schedule.plans(epoch, until_epoch=epoch + 1))) as batches:
+        with contextlib.closing(loader.batches(schedule.picks(epoch, until_epoch=epoch + 1))) as batches:
             for loaded in batches:
                 unreadable.add(loaded.unreadable)
                 self.check_values(self.steps.update.calls, loaded)
@@ -104,27 +110,27 @@ class Engine:
         key = *calls, *[(field.shape, field.dtype) for field in jax.tree.leaves(loaded.batch)]
         if key not in self._needs_count:
             with self.precision.scope(), waiting_for("a step"):
-                self._needs_count[key] = self._reviewer.needs_count(calls, self._state, loaded.batch)
+                self._needs_count[key] = self.reviewer.needs_count(calls, self._state, loaded.batch)
         return self._needs_count[key]
 
     def counted(self, calls: Sequence[Call], loaded: Loaded) -> Loaded:
-        """On all hosts. Each knows only of its own unreadable examples."""
+        """Adds the number of real rows to a batch, if the functions need it. All hosts must call it."""
         if not self.needs_count(calls, loaded):
             return loaded
         real = sum(cluster.gather(int(loaded.batch.valid.sum()))) if self.tolerance.unreadable_examples else None
-        return dataclasses.replace(loaded, batch=with_count(loaded.batch, len(loaded.plan.indices), real))
+        return dataclasses.replace(loaded, batch=with_count(loaded.batch, len(loaded.pick.indices), real))
 
     def rehearse(self, calls: Sequence[Call], loaded: Loaded, row_counts: set[int]) -> None:
         """Raises now if these functions would be refused on the shortest of the batches to come."""
         rows = min(row_counts, default=0)
-        if self.needs_count(calls, loaded) and 0 < rows < loaded.plan.padded_rows:
+        if self.needs_count(calls, loaded) and 0 < rows < loaded.pick.padded_rows:
             with self.precision.scope(), waiting_for("a step"):
                 for call in calls:
-                    self._reviewer.needs_whole_batch(call, self._state, with_count(loaded.batch, rows))
+                    self.reviewer.needs_whole_batch(call, self._state, with_count(loaded.batch, rows))
 
     def reads(self, calls: Sequence[Call], loaded: Loaded, field: str) -> bool:
         with self.precision.scope():
-            return any(self._reviewer.survey(call, self._state, loaded.batch).reads(field) for call in calls)
+            return any(self.reviewer.survey(call, self._state, loaded.batch).reads(field) for call in calls)
 
     def check_values(self, calls: Sequence[Call], loaded: Loaded) -> None:
         """Refuses a field that these functions read and whose values didn't survive their way to the devices."""

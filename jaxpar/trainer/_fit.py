@@ -1,6 +1,7 @@
 """The training loop: the feed's batches go to the steps, and what is due after each step is done."""
 
 import contextlib
+import dataclasses
 import itertools
 import logging
 import math
@@ -8,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -31,12 +33,11 @@ from jaxpar.report import (
 )
 from jaxpar.runs import Score
 from jaxpar.trainer._engine import Engine
-from jaxpar.trainer._identity import Fingerprints
 from jaxpar.trainer._journal import Journal, StepLogs
 from jaxpar.trainer._queue import TrainQueue
-from jaxpar.trainer._saver import NoFolder
+from jaxpar.trainer._run import Fingerprints, Run
 from jaxpar.trainer._skips import Skips
-from jaxpar.trainer._timetable import Timetable
+from jaxpar.trainer._validation import Timetable, Validation
 
 _QUICK_VALIDATION_SECONDS = 2.0
 _MOST_EQUAL_ROLLBACKS = 10
@@ -48,17 +49,28 @@ class _RolledBack(Exception):
     """A callback has restored a checkpoint, so the batches that were coming are no longer the next."""
 
 
+def progress_of(journal: Journal, callbacks: Callbacks) -> dict[str, Any]:
+    """All that a checkpoint holds beside the train state."""
+    return {**journal.stored(), "callbacks": callbacks.state()}
+
+
 @dataclass
 class Fit:
-    """One call of `Trainer.fit`. `new_feed` makes one that starts at the engine's step."""
+    """One call of `Trainer.fit`.
+
+    Attributes:
+        run: None for a trainer with no run folder.
+        new_feed: Makes a feed that starts at the engine's step.
+        provisional: The step of the last save, if that was made before its validation and callbacks.
+    """
 
     engine: Engine
     journal: Journal
-    saver: NoFolder
+    run: Run | None
     logbook: Logbook
     callbacks: Callbacks
     timetable: Timetable
-    validate: Callable[[], dict[str, float]] | None
+    validate: Validation | None
     new_feed: Callable[[], Feed]
     profile: Profile | None
 
@@ -70,21 +82,25 @@ class Fit:
         self._rolled_back = False
         self._validation_seconds = math.inf
         self._saved_on_request: int | None = None
+        self.provisional: int | None = None
 
     def __call__(self, fingerprints: Fingerprints) -> None:
         settings = {**self.feed.identity, "validation": self.validate is not None, **vars(self.timetable)}
         agree({"step": self.engine.step, **{name.replace("_", " "): value for name, value in settings.items()}})
         with self._signals:
-            with self.saver.claimed(settings, fingerprints):
+            with self.run.claimed(settings, fingerprints) if self.run else contextlib.nullcontext():
                 self.journal.follow(self.feed)
                 self._go_past_fault()
+                if self.feed.is_over and self.run:
+                    self.run.refuse_changes(validates=bool(self.journal.pending))
                 if self.feed.is_over and not self.journal.pending:
                     self._end_at_once()
                 else:
-                    self._run()
+                    self._go()
             signal = self._signal()
         if signal:
-            _log.warning("Interrupted at step %d. %s", self.engine.step, self.saver.AFTER_A_STOP)
+            kept = "The run is saved; the same command continues it." if self.run else "Nothing is saved without out."
+            _log.warning("Interrupted at step %d. %s", self.engine.step, kept)
             leave_after(signal)
 
     def _go_past_fault(self) -> None:
@@ -100,10 +116,9 @@ class Fit:
         """A step's result is read a few steps late. All steps so far are kept, and no older checkpoint makes room."""
         if not self.journal.fault:
             return
-        self._save(None, provisional=True)
-        self.saver.wait()
+        self._save(None, provisional=True, wait=True)
         cluster.barrier()  # One host's error ends the others, so rank 0 must have made the checkpoint final.
-        kept = "is saved" if self.saver.folder else "has stopped"
+        kept = "is saved" if self.run else "has stopped"
         skipped = int(np.asarray(self.engine.state.skipped))
         raise NonFiniteError(
             f"{self.journal.fault} The run {kept} at step {self.engine.step}, with {skipped} step(s) skipped. {_ALLOW}"
@@ -111,29 +126,28 @@ class Fit:
 
     def _end_at_once(self) -> None:
         # A quiet sweep that reuses a folder would otherwise report the first run's results as each one's own.
-        level = (
-            logging.INFO if not self.engine.quiet else logging.WARNING if self.saver.has_checkpoint else logging.DEBUG
-        )
+        is_stored = self.run is not None and self.run.newest is not None
+        level = logging.INFO if not self.engine.quiet else logging.WARNING if is_stored else logging.DEBUG
         steps = self.engine.step, self.feed.epoch
         _log.log(level, "Nothing to train: the run has already taken %d steps (%d epochs).", *steps)
-        if self.saver.has_checkpoint and self.logbook.write_page(None):  # A kill had left the page unwritten.
-            self.logbook.open_trackers()
-            self.logbook.close_trackers(interrupted=False)
+        if is_stored and self.logbook.write_page(None):  # A kill had left the page unwritten.
+            self.logbook.begin()
+            self.logbook.end(interrupted=False)
 
-    def _run(self) -> None:
+    def _go(self) -> None:
         interrupted = True
         try:
             if has_begun := self._begin():
                 self._train_through_rollbacks()
                 self.feed.pause()
-                self.saver.wait()
-                self._watch.charge(SAVING)
+                if self.run:
+                    self.run.wait()
             interrupted = bool(self._signal())
             place = {"step": self.engine.step, "epoch": self.journal.epoch}
             self._call("on_end", {**place, "interrupted": float(interrupted)}, follows_rollback=False)
             self.logbook.deliver(self.callbacks.call)
         finally:
-            self.logbook.close_trackers(interrupted=interrupted)
+            self.logbook.end(interrupted=interrupted)
         if has_begun:
             self.logbook.write_page(self._watch.seconds)
             self.engine.say("Time: %s.", describe_time(self._watch.seconds))
@@ -144,6 +158,8 @@ class Fit:
         placement = self.engine.placement
         self._call("on_start", {"step": self.engine.step, "epoch": self.feed.epoch}, follows_rollback=False)
         if self._ballot.count(self.engine.step, stop=self.stop_asked)["stop"]:
+            if self.run:
+                self.run.refuse_changes(validates=False)
             return False
         self.engine.say(
             "Training on %d %s device(s), %s, %s: %s in %s.",
@@ -158,8 +174,9 @@ class Fit:
                 self.feed, self._ballot, self._rolled_back = self.new_feed(), Ballot(), False
                 self.journal.follow(self.feed)
             step = self.engine.step
-            self.saver.begin(step)
-            self.logbook.open_trackers()
+            if self.run:
+                self.run.begin(step, self.feed.epoch)
+            self.logbook.begin()
             self._watch.charge(SAVING)
             with contextlib.suppress(_RolledBack):
                 if self.journal.pending:  # The run was stopped during this step's validation.
@@ -185,8 +202,8 @@ class Fit:
             stack.callback(self._queue.flush)
             for step, loaded in enumerate(batches, start=first + 1):
                 if step == first + 1:
-                    agree_on_batch(loaded.plan.indices, loaded.batch.data)
-                    self._queue.rehearse(loaded, self.feed.row_counts(loaded.plan))
+                    agree_on_batch(loaded.pick.indices, loaded.batch.data)
+                    self._queue.rehearse(loaded, self.feed.row_counts(loaded.pick))
                 if self.profile:
                     self.profile.follow(step - 1, self._queue.finish)
                 self.journal.unreadable.add(loaded.unreadable)
@@ -209,6 +226,7 @@ class Fit:
         return self._conclude(step, asks_hosts=watched)
 
     def _conclude(self, step: int, *, asks_hosts: bool) -> bool:
+        """Validates if that is pending, and saves if that is due. Returns whether to stop."""
         stop, pending, score, finished_epoch = self.feed.is_over, self.journal.pending, None, None
         if pending:
             finished_epoch = pending["record"]["epoch"] if pending["ends_epoch"] else None
@@ -219,24 +237,33 @@ class Fit:
         self._deliver_lines()
 
         # Hosts must stop and save at the same step, whichever of them has the reason.
-        save = self.saver.is_due(step, finished_epoch, score) or self._saved_on_request == step
+        save = self._is_due(step, finished_epoch, score) or self._saved_on_request == step
         if stop or save or pending or asks_hosts or self._ballot.is_due(step):
             is_asked = self.stop_asked or self._signals.received
-            votes = self._ballot.count(step, stop=is_asked, save=self.saver.wants_to_save())
+            votes = self._ballot.count(step, stop=is_asked, save=self._wants_to_save())
             self.journal.unreadable.share()
             stop, save = stop or bool(votes["stop"]), save or bool(votes["save"])
         if stop or save:
             self._queue.finish()
+            if stop:
+                self.journal.log_unfinished_epoch()
             self._deliver_lines()
             self._stop_at_fault()
-            self._save(score)
+            self._save(score, wait=stop)
             if self.logbook.page_is_old:
                 self.logbook.write_page(self._watch.seconds)
         return stop
 
+    def _is_due(self, step: int, finished_epoch: int | None, score: Score | None) -> bool:
+        return self.run is not None and self.run.is_due(step, finished_epoch, score)
+
+    def _wants_to_save(self) -> bool:
+        return self.run is not None and self.run.wants_to_save()
+
     def _close_record(self, step: int, validates: bool, finished_epoch: int | None) -> dict[str, float]:
         scores = self._validate(step, finished_epoch) if validates and self.validate else None
-        record = self.journal.close_record(scores or {})
+        is_averaged = self.validate is not None and any(map(self.validate.is_averaged, scores or ()))
+        record = self.journal.close_record(scores or {}, averaged=is_averaged)
         self._watch.charge(STEPPING)  # Or logging it would count as a wait for data.
         for hook, due in (("on_eval", scores is not None), ("on_epoch", finished_epoch)):
             if due:
@@ -244,32 +271,45 @@ class Fit:
         return record
 
     def _validate(self, step: int, finished_epoch: int | None) -> dict[str, float]:
-        """The steps so far are saved while it runs, so it can't cost them, and a signal ends it."""
+        """Saves first, so that a kill can't cost the steps so far, unless the last validation was quick."""
         assert self.validate is not None
         is_slow = self._validation_seconds > _QUICK_VALIDATION_SECONDS
-        votes = self._ballot.count(step, signal=self._signals.received, slow=is_slow)
+        votes = self._ballot.count(step, signal=self._signals.received, save=is_slow or self._wants_to_save())
         if votes["signal"]:
             raise Preempted
-        is_due = self.feed.is_over or self.saver.is_due(step, finished_epoch, None)
-        if (is_due or votes["slow"]) and self._saved_on_request != step:
-            self._save(None, provisional=True)
+        if votes["save"] or self.feed.is_over or self._is_due(step, finished_epoch, None):
+            self._save_before_score()
         self.feed.pause()
         began = time.monotonic()
-        with self._preemptible(), doing("validating"):
-            scores = self.validate()
+        try:
+            with self._interruptible(), doing("validating"):
+                scores = self.validate()
+        except Exception:
+            if cluster.world_size() == 1 and not self._rolled_back:  # Other hosts may be waiting inside a step.
+                self._save_before_score()
+            raise
         self._validation_seconds = time.monotonic() - began
         self._watch.charge(VALIDATING)
         self._follow_rollback()
         return scores
 
+    def _save_before_score(self) -> None:
+        """The save that follows the validation then writes only a new manifest."""
+        if self.engine.step not in (self.provisional, self._saved_on_request):
+            self._save(None, provisional=True)
+
     @contextlib.contextmanager
-    def _preemptible(self) -> Iterator[None]:
-        """Several hosts must leave a pass together, so they vote between its batches."""
+    def _interruptible(self) -> Iterator[None]:
+        """Lets a signal end a validation, and the clock save during it. Hosts vote on both between its batches."""
         ballot, batches = Ballot(), itertools.count()
 
         def vote() -> None:
-            if ballot.is_due(number := next(batches)) and ballot.count(number, stop=self._signals.received)["stop"]:
-                raise Preempted
+            if ballot.is_due(number := next(batches)):
+                votes = ballot.count(number, stop=self._signals.received, save=self._wants_to_save())
+                if votes["stop"]:
+                    raise Preempted
+                if votes["save"] and not self._rolled_back:
+                    self._save_before_score()
 
         before, self.engine.between_batches = self.engine.between_batches, vote
         try:
@@ -280,35 +320,36 @@ class Fit:
 
     def _score(self, record: dict[str, float]) -> Score | None:
         try:
-            return self.saver.score(record, expects_validation=self.validate is not None)
+            score = self.run and self.run.score(record, expects_validation=self.validate is not None)
         except InputError:  # A mistyped metric shouldn't cost the epoch. All hosts get here together.
-            self._save(None)
-            self.saver.wait()
+            self._save(None, wait=True)
             raise
+        is_averaged = score and self.validate and self.validate.is_averaged(score.metric)
+        return dataclasses.replace(score, averaged=True) if score and is_averaged else score
 
-    def _save(self, score: Score | None, *, provisional: bool = False) -> None:
+    def _save(self, score: Score | None, *, provisional: bool = False, wait: bool = False) -> None:
         self._queue.finish()
-        self.saver.save(
-            *(self.engine.state, score, lambda: {**self.journal.stored(), "callbacks": self.callbacks.state()}),
-            provisional=provisional,
-        )
-        self._watch.charge(SAVING)
+        if self.run:
+            progress = progress_of(self.journal, self.callbacks)
+            self.run.save(self.engine.state, score, progress, provisional=provisional, wait=wait)
+            self.provisional = self.engine.step if provisional else None
+            self._watch.charge(SAVING)
 
     def save_now(self) -> None:
         """For a callback. The step is saved again once all is done for it, which writes only what has changed."""
+        assert self.run is not None
         self._queue.finish()
-        self.saver.begin(self.engine.step, rewinds=False)
-        self._save(None)
-        self.saver.wait()
+        self.run.begin(self.engine.step, self.feed.epoch, rewinds=False)
+        self._save(None, wait=True)
         self._saved_on_request = self.engine.step
 
     @contextlib.contextmanager
     def rolling_back(self) -> Iterator[None]:
-        """Around a callback's restore."""
+        """Goes around a callback's restore, and ends a run that keeps making the same one."""
         self._queue.finish()
         left = self.engine.step
         yield
-        self._rolled_back, self._saved_on_request = True, None
+        self._rolled_back, self._saved_on_request, self.provisional = True, None, None
         self._rollbacks[left, self.engine.step] += 1
         if self._rollbacks[left, self.engine.step] > _MOST_EQUAL_ROLLBACKS:
             raise InputError(

@@ -1,77 +1,94 @@
-"""What a run is, as `config.json` says it, and how this program's differs from the stored one."""
+"""How a program describes its model, optimizer and loss, so that a rerun can be told from another trial."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import ast
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import jax
+import numpy as np
+from flax import nnx
+
+import jaxpar
 from jaxpar import cluster
-from jaxpar._activity import doing
-from jaxpar._errors import shorten
-from jaxpar._trees import fingerprint, named_leaves
+from jaxpar._trees import PyTree, fingerprint, named_leaves
 from jaxpar.optim import parts_of
-from jaxpar.runs import changes_of, continued_config, differ
-from jaxpar.steps import Phase, TrainState
-from jaxpar.storage import Location
+from jaxpar.runs import Config, versions
+from jaxpar.steps import Call, StepDescription, TrainState
+from jaxpar.storage import Location, digest
+from jaxpar.trainer._engine import Engine
 
-Fingerprints = Mapping[str, Callable[[], dict[str, str]]]
-"""Of the "data" and the "validation". They are functions, since only rank 0 of a run with a folder needs them."""
-
-_OTHER = {
-    "data": "other training data of the same length",
-    "validation": "other validation data, so the best checkpoint is now chosen among new scores alone",
-}
-_log = logging.getLogger("jaxpar")
+_MOST_LAYER_SETTINGS = 2000
 
 
-@dataclass(frozen=True)
-class Identity:
-    """
-    Attributes:
-        model: The shape of each weight.
-        retired: Weights that a released version stored and this one doesn't.
-        contents: Descriptions of the "optimizer" and of what is "trainable".
-    """
-
-    settings: Mapping[str, Any]
-    model: Mapping[str, Any]
-    retired: Sequence[str]
-    metadata: Any
-    contents: Mapping[str, Any]
-
-    def stored_in(self, run: Location, more_settings: Mapping[str, Any]) -> dict[str, Any] | None:
-        """The config of the run that this continues, if any. Another run is refused."""
-        return continued_config(run, {**self.settings, **more_settings}, self.model, self.retired)
-
-    def config(self, run: Location, fit_settings: Mapping[str, Any], data: Fingerprints) -> dict[str, Any]:
-        """What `config.json` is to say from now on. Warns of all that differs from what it says."""
-        saved = self.stored_in(run, fit_settings)
-        earlier = saved or {"settings": {}, "metadata": None}
-        old = earlier.get("contents", {})
-        with doing("comparing the data with the run's", slow=True):
-            new = {name: compute() for name, compute in data.items()}
-            # Data that draws its own random numbers differs even from itself.
-            other = [name for name in new if differ(old.get(name), new[name]) and not differ(new[name], data[name]())]
-        edition = old.get("validation_edition", 0) + ("validation" in other)
-        config = {
-            "settings": {**({} if fit_settings else earlier["settings"]), **self.settings, **fit_settings},
-            "metadata": earlier["metadata"] if self.metadata is None else self.metadata,
-            "contents": {**old, **self.contents, **new, "validation_edition": edition},
-            "model": self.model,
-        }
-        if saved and (changes := [*(_OTHER[name] for name in other), *changes_of(saved, config)]):
-            _log.warning(
-                "The run in %s goes on with %s. To start a new run, use another folder.",
-                *(run, shorten(changes, 10, "; ")),
-            )
-        return config
-
-
-def contents_of(phases: Sequence[Phase]) -> dict[str, Any]:
-    return {
+def describe(step: StepDescription, model: Any, settings: Mapping[str, Any], metadata: Any) -> Config:
+    """All of `config.json` that is known before there is any data."""
+    weights, phases = step.architecture.weights_of(model), step.phases
+    floats = (each for each in _floats_in(model, "", set()) if each[0] not in weights)
+    contents = {
         "optimizer": [f"{phase.name or ''} {part}".strip() for phase in phases for part in parts_of(phase.optimizer)],
         "trainable": fingerprint(repr([sorted(phase.learners.names) for phase in phases])),
+        "layers": dict(itertools.islice(floats, _MOST_LAYER_SETTINGS)),
+        "scalars": {name: float(value) for name, value in (step.options.scalars or {}).items()},
     }
+    shapes = {name: list(np.shape(weight)) for name, weight in weights.items()}
+    own = {"settings": dict(settings), "metadata": metadata, "contents": contents, "model": shapes}
+    return {"versions": versions(), **own}
+
+
+def _floats_in(node: Any, name: str, seen: set[int]) -> Iterator[tuple[str, float]]:
+    """Finds the layers' settings, such as dropout rates. Unlike a trace, they can be compared under another JAX."""
+    if type(node) is float:
+        yield name, node
+    elif id(node) not in seen:
+        seen.add(id(node))
+        is_layer = isinstance(node, nnx.Module) or (dataclasses.is_dataclass(node) and not isinstance(node, type))
+        parts = getattr(node, "__dict__", {}) if is_layer else node if isinstance(node, Mapping) else {}
+        for key, part in enumerate(node) if isinstance(node, list | tuple) else parts.items():
+            if not str(key).startswith("_"):
+                yield from _floats_in(part, f"{name}/{key}".removeprefix("/"), seen)
+
+
+def example_of(batch: PyTree) -> str:
+    """The fields of one example, with their types and shapes, as a Python literal."""
+    return repr(jax.tree.map(lambda field: " ".join(map(str, (field.dtype, *field.shape[1:]))), batch))
+
+
+def trace_losses(engine: Engine, has_eval_loss: bool, example: str) -> dict[str, Any]:
+    """Digests what the losses compute, the model's layers included, for examples that `example_of` has described.
+
+    The digests come from the abstract trace that each step makes anyway, which is the same on any devices and holds
+    no names from the code. Other versions of the libraries trace otherwise, so "traced_by" says when two compare.
+    """
+    try:
+        fields = ast.literal_eval(example)
+    except (ValueError, SyntaxError):  # The examples are of a class of the user's own.
+        return {}
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct((0, *map(int, x.split()[1:])), x.split()[0]), fields)
+
+    def digests(calls: Sequence[Call]) -> dict[str, str]:
+        with engine.precision.scope():
+            found = [engine.reviewer.fingerprint(call, engine.state, shapes) for call in calls]
+        named = {f"{number} {label}": x for number, each in enumerate(found) for label, x in each.items()}
+        # A metric may come or go, so each has a key of its own.
+        metrics = {label: digest(x, 16) for label, x in named.items() if " The metric " in label}
+        rest = sorted(item for item in named.items() if item[0] not in metrics)
+        return {"terms": digest(repr(rest), 16) if all(found) else "", **metrics}
+
+    tools = [x for name, x in versions().items() if name not in ("python", "orbax-checkpoint")]
+    traced_by = digest(repr((tools, _own_source(), engine.placement.platform, engine.precision.name)), 16)
+    eval_loss = digests(engine.steps.eval_calls) if has_eval_loss else {"terms": "those of the loss"}
+    loss = digests(engine.steps.update.calls)
+    return {"example": example, "traced_by": traced_by, "loss": loss, "eval_loss": eval_loss}
+
+
+@functools.cache
+def _own_source() -> str:
+    """jaxpar's layers are part of the trace, and an install from its repository changes with no new version."""
+    return digest(file.read_bytes() for file in sorted(Path(jaxpar.__file__).parent.rglob("*.py")))
 
 
 def agree_on_setup(settings: Mapping[str, Any], folder: Location | None, state: TrainState, weights: Any) -> None:

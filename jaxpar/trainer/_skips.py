@@ -19,7 +19,7 @@ _log = logging.getLogger("jaxpar")
 
 
 class Skips:
-    """All hosts see the same steps skipped at the same point of the loop, so they can look for the cause together.
+    """Explains skipped steps. All hosts see the same steps skipped, so they can look for the cause together.
 
     Attributes:
         fault: Why the run must stop, once it must. The loop saves its steps before it raises that.
@@ -52,7 +52,7 @@ class Skips:
     def _explain(self, loaded: Loaded, finding: Finding | None) -> str:
         fields = self._faulty_fields(loaded)
         if finding and finding.place:  # The loss may well have dealt with a NaN in its data.
-            hit = set(loaded.plan.indices[finding.rows].tolist())
+            hit = set(loaded.pick.indices[finding.rows].tolist())
             fields = {name: indices for name, indices in fields.items() if hit.intersection(indices)}
         parts = [
             f"{f'The field {name!r}' if name else 'The data'} holds a NaN or an infinity in {self._examples(indices)}."
@@ -61,34 +61,34 @@ class Skips:
         if fields:
             parts.append("Replace such values before computing with them: a mask doesn't keep them out of a gradient.")
         elif finding and finding.place:
-            examples = self._examples(loaded.plan.indices[finding.rows].tolist())
+            examples = self._examples(loaded.pick.indices[finding.rows].tolist())
             phase = "" if finding.phase is None else f" of the phase {finding.phase!r}"
             parts.append(f"It first appears in {finding.place}{phase}, for {examples}.")
         else:
-            parts.append(f"Its batch held {self._examples(loaded.plan.indices.tolist())}.")
+            parts.append(f"Its batch held {self._examples(loaded.pick.indices.tolist())}.")
         if finding and finding.parameters:
             parts.append(f"It reaches the gradients of {shorten(finding.parameters, 8)}.")
         return " ".join(parts if fields else [*parts, CAUSES])
 
     def _faulty_fields(self, loaded: Loaded) -> dict[str, list[int]]:
         """For each field that the loss reads, the examples of all hosts that aren't finite in it."""
-        plan, own = loaded.plan, {}
-        _, rows, _ = self._engine.placement.host_slots(len(plan.indices), plan.padded_rows)
+        pick, own = loaded.pick, {}
+        _, rows, _ = self._engine.placement.host_slots(len(pick.indices), pick.padded_rows)
         for name, slots in named_leaves(loaded.batch.data).items():
             faulty = ~np.isfinite(slots).reshape(len(slots), -1).all(1) & loaded.batch.valid
             if faulty.any() and self._engine.reads(self._engine.steps.update.calls, loaded, name):
-                own[name] = plan.indices[rows[faulty]].tolist()
+                own[name] = pick.indices[rows[faulty]].tolist()
         found = cluster.gather(own)
         names = sorted({name for each in found for name in each})
         return {name: sorted({index for each in found for index in each.get(name, ())}) for name in names}
 
     def _finding(self, step: int, loaded: Loaded) -> Finding | None:
-        """With the present weights, which a few later steps may have moved."""
+        """Looks for the layer at fault. It uses the present weights, which a few later steps may have moved."""
         engine = self._engine
         try:
             with doing("looking for the cause of a skipped step", patient=True), engine.precision.scope():
                 state = dataclasses.replace(engine.state, step=engine.placement.replicate(np.int32(step - 1)))
-                batch, rows = engine.place(loaded.batch), len(loaded.plan.indices)
+                batch, rows = engine.place(loaded.batch), len(loaded.pick.indices)
                 findings = (diagnosis(state, batch, rows) for diagnosis in self._diagnoses)
                 return next((finding for finding in findings if finding.is_harmful), None)
         except Exception:  # Such as too little memory. An explanation is no reason to end a run.

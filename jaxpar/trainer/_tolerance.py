@@ -54,7 +54,7 @@ class Unreadable:
             )
 
     def share(self) -> None:
-        """On all hosts: pools what each has found, and reports the new ones."""
+        """Pools what each host has found, and reports the new examples. All hosts must call it."""
         if not self._limit:
             return
         for found in cluster.gather({index: why for index, why in self.reasons.items() if index not in self._told}):

@@ -1,4 +1,4 @@
-"""`Trainer`: the public face of the loop."""
+"""`Trainer`, through which users train, evaluate, predict, save and restore."""
 
 import contextlib
 import dataclasses
@@ -14,11 +14,12 @@ from jaxpar import cluster
 from jaxpar._errors import InputError, check_choice, check_count, check_kind, check_seed
 from jaxpar.backend import source_of_bits
 from jaxpar.cluster import log_to_console, require_joined
-from jaxpar.data import Collate, Feed, Limit, Processes, Sampler, Workers, as_source, quick_fingerprint
+from jaxpar.data import Collate, Feed, Limit, Processes, Sampler, Workers, quick_fingerprint, training_source
 from jaxpar.metrics import Totals
+from jaxpar.optim import settings_of
 from jaxpar.parallel import Batch
-from jaxpar.report import Callbacks, Logbook, Profile, own_record
-from jaxpar.runs import Checkpoints, constants_of, starting
+from jaxpar.report import Callbacks, Logbook, Loggable, Profile, own_record
+from jaxpar.runs import Checkpoints, History, constants_of, starting
 from jaxpar.steps import (
     StepDescription,
     StepOptions,
@@ -33,14 +34,13 @@ from jaxpar.steps import (
 )
 from jaxpar.storage import Location, PathLike, strict_json
 from jaxpar.trainer._engine import Engine
-from jaxpar.trainer._fit import Fit
-from jaxpar.trainer._identity import Identity, agree_on_setup, contents_of
+from jaxpar.trainer._fit import Fit, progress_of
+from jaxpar.trainer._identity import agree_on_setup, describe, trace_losses
 from jaxpar.trainer._journal import Journal
 from jaxpar.trainer._passes import Pass
-from jaxpar.trainer._saver import NoFolder, Saver
-from jaxpar.trainer._timetable import Timetable
+from jaxpar.trainer._run import Run
 from jaxpar.trainer._tolerance import Tolerance, Unreadable
-from jaxpar.trainer._validation import Validation
+from jaxpar.trainer._validation import Timetable, Validation
 
 
 class Trainer:
@@ -90,7 +90,7 @@ class Trainer:
         quiet: bool = False,
         **options: Any,
     ) -> None:
-        """The class describes the other arguments."""
+        """The docstring of the class describes the arguments, apart from the step's options."""
         require_joined()
         log_to_console()
         step = StepOptions.of(options)
@@ -124,15 +124,18 @@ class Trainer:
         watched = {"on_step callbacks": self._callbacks.has("on_step")}
         agree_on_setup(settings | watched, folder, state, origin or weights)
         settings["workers"] = repr(workers) if isinstance(workers, Processes) else workers
-        shapes = {name: list(np.shape(weight)) for name, weight in weights.items()}
-        identity = Identity(
-            settings, shapes, description.architecture.retired, metadata, contents_of(description.phases)
-        )
-        self._logbook = Logbook(folder, self._callbacks, {**settings, "metadata": metadata})
-        self._saver = Saver(folder, checkpoints, identity, constants_of(state), self._logbook) if folder else NoFolder()
-        self._journal = Journal(tolerance, self._saver.history, self._logbook.add, quiet=quiet)
+        optimizers = {phase.name: settings_of(phase.optimizer) for phase in description.phases}
+        settings["optimizer"] = optimizers.get(None, optimizers)
+        self._logbook = Logbook(folder, self._callbacks, {**settings, "metadata": metadata}, quiet=quiet)
+        self._run: Run | None = None
+        if folder:
+            trace = functools.partial(trace_losses, self._engine, eval_loss is not None)
+            own = describe(description, model, settings, metadata)
+            self._run = Run(folder, checkpoints, own, trace, constants_of(state), self._logbook)
+        history = self._run.history if self._run else History(None)
+        self._journal = Journal(tolerance, history, self._logbook.add, quiet=quiet)
         del model, weights, state  # A restore lets go of the first state before it reads the next.
-        if self._saver.has_checkpoint:
+        if self._run and self._run.newest is not None:
             self.restore("latest")
             self._engine.say("Resuming %s from step %d.", out, self.step)
         elif start_from is not None:
@@ -176,7 +179,7 @@ class Trainer:
         self._description.require_parameters()
         engine, limit = self._engine, Limit(epochs, steps)
         timetable = Timetable(log_every, val_every_steps, val_every_epochs)
-        source = as_source(data)
+        source = self._source(data, sampler)
         schedule = engine.training_schedule(source, shuffle=shuffle, drop_last=drop_last, sampler=sampler)
         loader = functools.partial(engine.loader, source, schedule, collate)
         fingerprints, validation = {"data": lambda: quick_fingerprint(source)}, None
@@ -185,13 +188,13 @@ class Trainer:
         else:
             ema = (average := self._description.options.ema) is not None and average.validate
             evaluate = functools.partial(self.evaluate, sampler=val_sampler, collate=collate, ema=ema)
-            validation = Validation(val, lambda fn: fn(self), evaluate)
+            validation = Validation(val, lambda fn: fn(self), evaluate, ema)
             fingerprints["validation"] = validation.fingerprint
         journal = self._journal
         self._fit = Fit(
-            *(engine, journal, self._saver, self._logbook, self._callbacks, timetable, validation),
+            *(engine, journal, self._run, self._logbook, self._callbacks, timetable, validation),
             new_feed=lambda: Feed(schedule, loader(), limit, engine.step, journal.position),
-            profile=None if profile is None else Profile(profile, self._saver.folder),
+            profile=None if profile is None else Profile(profile, self._run and self._run.folder),
         )
         try:
             self._fit(fingerprints)
@@ -248,39 +251,42 @@ class Trainer:
 
         From a callback, on every host, it is a rollback: `fit` goes on from there.
         """
+        if self._run is None:
+            raise InputError("This trainer has no run folder to restore from. Make it with out=.")
         with self._fit.rolling_back() if self._fit else contextlib.nullcontext(), self._engine.precision.scope():
-            _, read, progress = self._saver.find(checkpoint, self.state)
+            # A callback doesn't mean the save that this very step's validation began with.
+            unsettled = self.step if self._fit and self._fit.provisional == self.step else None
+            read, progress = self._run.find(checkpoint, self.state, but=unsettled)
             self._engine.replace_state(read)
-            if np.isnan(self.state.scalars["batch_norm_momentum"]):  # As format 1 has it.
-                self.set_scalar("batch_norm_momentum", np.nan)
             self._journal.load(progress)
             self._callbacks.load_state(progress["callbacks"])
 
     def save(self) -> None:
-        """On every host: writes a checkpoint of `state`, and returns when it is final. A callback may call it."""
-        if self._saver.folder is None:
+        """Writes a checkpoint of `state`, and returns when it is final. Call it on every host, also from a callback."""
+        if self._run is None:
             raise InputError("This trainer has no run folder to save into. Make it with out=.")
         if self._fit:
             return self._fit.save_now()
-        with self._saver.claimed({}, {}):
-            self._saver.begin(self.step, rewinds=False)
-            self._saver.save(self.state, None, lambda: {**self._journal.stored(), "callbacks": self._callbacks.state()})
-            self._saver.wait()
+        with self._run.claimed({}, {}):
+            self._run.begin(self.step, self.epoch, rewinds=False)
+            self._run.save(self.state, None, progress_of(self._journal, self._callbacks), wait=True)
 
-    def log(self, values: Mapping[str, float]) -> None:
-        """Adds numbers of your own, at the present step, to every log and tracker.
+    def log(self, values: Mapping[str, Loggable]) -> None:
+        """Records numbers, text and images of your own at the present step, in the report, TensorBoard and trackers.
 
-        On several hosts, only the values that rank 0 passes are recorded.
+        An image is a PIL image, or an array `[height, width]` or `[height, width, channels]` of floats from 0 to 1 or
+        integers from 0 to 255. A list or a batch of images becomes one grid. On several hosts, only the values that
+        rank 0 passes are recorded.
         """
         record = own_record(values, self.step)
         if self._fit:
             return self._logbook.add("log", record)
-        with self._saver.claimed_alone(self.step) if cluster.rank() == 0 else contextlib.nullcontext():
+        with self._run.claimed_alone(self.step) if self._run and cluster.rank() == 0 else contextlib.nullcontext():
             self._logbook.add("log", record)
         self._logbook.deliver(self._callbacks.call)
 
     def stop(self) -> None:
-        """From a callback on any host: ends `fit` on all hosts after this step, with a checkpoint."""
+        """Ends `fit` on all hosts after this step, with a checkpoint. A callback on any one host may call it."""
         if self._fit:
             self._fit.stop_asked = True
 
@@ -358,11 +364,15 @@ class Trainer:
     ) -> Iterator[Batch]:
         """The padded batches that `fit` would take in one epoch (counted from 0), on the devices."""
         check_count("epoch", epoch, 0)
-        source = as_source(data)
+        source = self._source(data, sampler)
         schedule = self._engine.schedule(source, shuffle=shuffle, drop_last=drop_last, sampler=sampler)
         unreadable = Unreadable(self._engine.tolerance.unreadable_examples)
         self._unreadable = unreadable.reasons
         return self._engine.placed_batches(self._engine.loader(source, schedule, collate), schedule, epoch, unreadable)
+
+    def _source(self, data: Any, sampler: Sampler | None) -> Any:
+        stored = self._run.stored_settings.get("files") if self._run else None
+        return training_source(data, sampler=sampler, workers=self._engine.workers, stored_files=stored)
 
     def _state_for(self, ema: bool) -> TrainState:
         return self.state.averaged() if ema else self._engine.steps.for_evaluation(self.state)

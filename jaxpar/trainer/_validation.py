@@ -1,16 +1,35 @@
-"""The forms that `fit`'s `val` may take."""
+"""When `fit` validates, and the forms that its `val` may take."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from jaxpar._activity import doing
-from jaxpar._errors import InputError
+from jaxpar._errors import InputError, check_count
 from jaxpar.cluster import on_first_rank
 from jaxpar.data import Mixture, as_source, is_array, is_field, quick_fingerprint
 
 Scores = Mapping[str, float]
+
+
+@dataclass(frozen=True)
+class Timetable:
+    """When `fit` logs and validates."""
+
+    log_every: int
+    val_every_steps: int | None
+    val_every_epochs: int | None
+
+    def __post_init__(self) -> None:
+        for name, interval in vars(self).items():
+            check_count(name, interval, optional=name != "log_every")
+
+    def validates(self, step: int, finished_epoch: int | None) -> bool:
+        by_steps = self.val_every_steps and step % self.val_every_steps == 0
+        by_epochs = finished_epoch and self.val_every_epochs and finished_epoch % self.val_every_epochs == 0
+        return bool(by_steps or by_epochs)
 
 
 class Validation:
@@ -19,18 +38,24 @@ class Validation:
     Args:
         ask: Calls a function of the user's with the trainer.
         evaluate: Scores data.
+        averaged: Whether `evaluate` scores the moving average of the weights.
     """
 
-    def __init__(self, val: Any, ask: Callable[[Any], Any], evaluate: Callable[[Any], Scores]) -> None:
+    def __init__(self, val: Any, ask: Callable[[Any], Any], evaluate: Callable[[Any], Scores], averaged: bool) -> None:
         named = {f"val/{name}": each for name, each in val.items()} if _holds_data_sets(val) else {"val": val}
         self._ask, self._evaluate = ask, evaluate
         self._named = {prefix: each if _is_function(each) else as_source(each) for prefix, each in named.items()}
+        self._averaged = tuple(f"{name}/" for name, each in self._named.items() if averaged and not _is_function(each))
         if any(isinstance(each, Mixture) for each in self._named.values()):
             raise InputError("A mixture has no end, so it can't be val. Pass a dict of its sources.")
 
     def __call__(self) -> dict[str, float]:
         """The scores, under keys that start with "val/"."""
         return {key: x for prefix, each in self._named.items() for key, x in self._scores(prefix, each).items()}
+
+    def is_averaged(self, key: str) -> bool:
+        """Whether a score is of the moving average. A function scores whatever it likes, so it doesn't count."""
+        return key.startswith(self._averaged)
 
     def _scores(self, prefix: str, what: Any) -> dict[str, float]:
         if not _is_function(what):

@@ -145,8 +145,8 @@ def test_another_run_is_refused_and_nothing_is_overwritten(run, options, fit_opt
 
 @pytest.mark.parametrize("name", ["config.json", "checkpoints/21/checkpoint.json"])
 def test_a_newer_format_is_refused(run, name):
-    (run / name).write_text(json.dumps({**json.loads((run / name).read_text()), "format_version": 3}))
-    with pytest.raises(jaxpar.InputError, match=r"format version 3.*Upgrade jaxpar"):
+    (run / name).write_text(json.dumps({**json.loads((run / name).read_text()), "format_version": 4}))
+    with pytest.raises(jaxpar.InputError, match=r"format version 4.*Upgrade jaxpar"):
         make_trainer(optimizer=MOMENTUM, out=run)
 
 

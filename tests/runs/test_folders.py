@@ -17,7 +17,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import jaxpar
-from jaxpar.runs._writer import Writer
+from jaxpar.runs import Store
 from jaxpar.storage import _claim
 from jaxpar.storage._location import Location
 from tests.runs.test_checkpoints import steps_in
@@ -102,18 +102,16 @@ def test_a_run_that_was_taken_for_dead_makes_nothing_final(tmp_path, no_flock):
     assert [path.parent.name for path in sorted(tmp_path.glob("checkpoints/*/checkpoint.json"))] == ["2", "3"]
 
 
-@pytest.mark.parametrize(("taken_over", "message"), [(True, "has taken over"), (False, "has deleted its files")])
-def test_a_save_whose_receipt_is_deleted_ends(tmp_path, no_flock, monkeypatch, taken_over, message):
-    commit = Writer._commit
+def test_a_save_whose_files_a_successor_has_deleted_ends(tmp_path, no_flock, monkeypatch):
+    commit = Store._commit
 
-    def after_a_freeze(writer, save):
+    def after_a_freeze(store, save):
         shutil.rmtree(tmp_path / "checkpoints")
-        if taken_over:
-            (tmp_path / ".lease" / "2").write_text("{}")
-        commit(writer, save)
+        (tmp_path / ".lease" / "2").write_text("{}")
+        commit(store, save)
 
-    monkeypatch.setattr(Writer, "_commit", after_a_freeze)
-    with pytest.raises(OSError, match=message):
+    monkeypatch.setattr(Store, "_commit", after_a_freeze)
+    with pytest.raises(OSError, match="has taken over"):
         line(out=tmp_path).fit(ONES, steps=1)
 
 

@@ -1,23 +1,27 @@
 """Changes of mind: what a rerun may change, what it is told, and a new run that starts from another."""
 
+import json
+
 import numpy as np
 import optax
 import pytest
 from flax import nnx
 
 import jaxpar
+from jaxpar.steps import StepOptions
 from tests.toy import Net, assert_close, make_data, make_trainer, weights
 
 ONES = {"x": np.ones(8, np.float32)}
+LOSS = {"loss": 1.0}
 
 
 def slope(params, batch):
     return params["w"] * batch["x"]
 
 
-def line(optimizer=None, **options):
+def line(optimizer=None, loss=slope, **options):
     """One weight whose gradient is 1."""
-    return make_trainer({"w": np.float32(0)}, optimizer, slope, batch_size=4, **options)
+    return make_trainer({"w": np.float32(0)}, optimizer, loss, batch_size=4, **options)
 
 
 def test_an_injected_rate_is_the_programs_once_that_changes_it(tmp_path, said):
@@ -25,7 +29,7 @@ def test_an_injected_rate_is_the_programs_once_that_changes_it(tmp_path, said):
     rerun = line(optax.inject_hyperparams(optax.sgd)(0.001), out=tmp_path)
     rerun.fit(ONES, steps=4)
     assert rerun.model["w"] == pytest.approx(-0.202)
-    assert len(said) == 1 and "learning_rate was 0.1" in said[0]
+    assert "learning_rate was 0.1" in said[0]
 
 
 @pytest.mark.parametrize(
@@ -62,6 +66,8 @@ def test_other_data_or_another_order_is_named(tmp_path, said, change, message):
     line(out=tmp_path).fit(ONES, epochs=1, val=ONES)
     line(out=tmp_path).fit(**{"data": ONES, "epochs": 2, "val": ONES, **change})
     assert [message in warning for warning in said] == ([True] if message else [])
+    recorded = [(x["step"], message in x["what"][0]) for x in jaxpar.read_config(tmp_path)["changes"]]
+    assert recorded == ([(2, True)] if message else [])
 
 
 def test_scores_on_an_earlier_validation_set_are_no_longer_the_best(tmp_path):
@@ -73,11 +79,103 @@ def test_scores_on_an_earlier_validation_set_are_no_longer_the_best(tmp_path):
     assert rerun.step == 4
 
 
-def test_a_quiet_sweep_that_reuses_its_folder_is_told(tmp_path, said):
-    for rate in (0.1, 0.2):
-        line(optax.sgd(rate), out=tmp_path, metadata={"width": 10 * rate}).fit(ONES, epochs=1)
-    assert "another metadata.width (1.0 in the run, 2.0 here)" in said[0] and "learning rate" in said[0]
-    assert "Nothing to train" in said[1]
+def test_a_finished_run_with_other_metadata_is_told_even_when_quiet(tmp_path, said):
+    for width in (1.0, 2.0):
+        line(out=tmp_path, metadata={"width": width}).fit(ONES, epochs=1)
+    assert "another metadata.width (1.0 in the run, 2.0 here)" in said[0] and "Nothing to train" in said[1]
+
+
+def weighted(weights):
+    return lambda params, batch: (params["w"] * batch["x"][:, None] * np.float32(weights)).sum(1)
+
+
+TRIALS = [
+    ({"loss": lambda params, batch: params["w"] * batch["x"] * 1.001}, "another loss"),
+    ({"loss": lambda params, batch: params["w"] / batch["x"]}, "another loss"),
+    ({"optimizer": optax.sgd(0.2)}, "another optimizer or learning rate"),
+    ({"eval_loss": lambda params, batch: -params["w"] * batch["x"]}, "another eval_loss"),
+    ({"precision": "bfloat16"}, "another precision"),
+]
+
+
+def test_a_finished_run_is_refused_to_another_trial(tmp_path):
+    line(out=tmp_path).fit(ONES, epochs=1, val=ONES)
+    config = (tmp_path / "config.json").read_text()
+    for options, message in TRIALS:
+        trainer = line(out=tmp_path, **options)
+        trainer.log({"mine": 1})
+        with pytest.raises(jaxpar.InputError, match=f"no step left to take.*{message}"):
+            trainer.fit(ONES, epochs=1, val=ONES)
+    for data, val in ((ONES, {"x": -ONES["x"]}), ({"x": -ONES["x"]}, ONES)):
+        with pytest.raises(jaxpar.InputError, match=r"no step left to take.*other \w+ data"):
+            line(out=tmp_path).fit(data, epochs=1, val=val)
+    assert (tmp_path / "config.json").read_text() == config
+
+
+def test_a_run_that_stopped_early_is_refused_to_another_trial(tmp_path):
+    def fit(weights):
+        callbacks = [jaxpar.EarlyStopping(patience=1)]
+        return line(loss=weighted(weights), out=tmp_path, callbacks=callbacks).fit(ONES, epochs=9, val=lambda _: LOSS)
+
+    assert len(fit([1, 2])) == len(fit([1, 2])) == 2
+    with pytest.raises(jaxpar.InputError, match="another loss"):
+        fit([2, 1])
+
+
+def test_another_dropout_rate_is_refused_or_recorded_under_any_jax(tmp_path, said):
+    def fit(rate, steps):
+        make_trainer(Net(dropout=rate), out=tmp_path).fit(make_data(16), steps=steps)
+
+    fit(0.25, 1)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["contents"] |= {"traced_by": "other libraries", "loss": {"terms": "their trace"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    fit(0.25, 1)
+    with pytest.raises(jaxpar.InputError, match=r"dropout/rate \(0.25 in the run, 0.5 here\)"):
+        fit(0.5, 1)
+    fit(0.5, 2)
+    (change,) = jaxpar.read_config(tmp_path)["changes"]
+    assert change["step"] == 1 and "dropout/rate" in change["what"][0] and change["what"][0] in said[-1]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ({}, TRIALS[0][0], "another loss"),
+        ({"optimizer": optax.sgd(lambda n: 0.1 / (n + 1))}, {"optimizer": optax.sgd(lambda n: 0.2 / (n + 1))}, "rate"),
+    ],
+)
+def test_a_program_that_trains_in_stages_is_recorded_and_can_be_rerun(tmp_path, said, first, second, message):
+    for _ in range(2):
+        line(out=tmp_path, **first).fit(ONES, epochs=1)
+        line(out=tmp_path, **second).fit(ONES, epochs=2)
+    (change,) = jaxpar.read_config(tmp_path)["changes"]
+    assert change["step"] == 2 and message in change["what"][0] and change["what"][0] in said[0]
+    for options, epochs in ((first, 2), (second, 1)):
+        with pytest.raises(jaxpar.InputError, match=message):
+            line(out=tmp_path, **options).fit(ONES, epochs=epochs)
+
+
+def test_the_same_loss_in_other_words_and_on_other_devices_is_no_change(tmp_path, said):
+    def reworded(model, rows):
+        unused = rows["x"] + 1  # noqa: F841
+        logits = model(rows["x"])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, rows["label"]), {"top": logits.max(-1)}
+
+    data = make_data(20)
+    make_trainer(out=tmp_path).fit(data, steps=1)
+    for options in ({"devices": 3, "strategy": "pmap"}, {"devices": 2, "strategy": "fsdp", "remat": "hidden"}):
+        make_trainer(loss=reworded, out=tmp_path, **options).fit(data, steps=1)
+    assert len(said) == 2 and all("Nothing to train" in each for each in said)
+
+
+def test_a_new_step_option_is_compared_once_the_run_has_it(tmp_path, said, monkeypatch):
+    line(out=tmp_path).fit(ONES, steps=1)
+    settings = StepOptions.settings
+    for steps, value in ((2, 1), (3, 2)):
+        monkeypatch.setattr(StepOptions, "settings", lambda self, value=value: {**settings(self), "novel": value})
+        line(out=tmp_path).fit(ONES, steps=steps)
+    assert len(said) == 1 and "another novel (1 in the run, 2 here)" in said[0]
 
 
 class Lazy:

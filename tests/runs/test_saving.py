@@ -1,7 +1,9 @@
 """Saves and rollbacks that the user asks for, and saves that validation must not delay."""
 
+import itertools
 import json
 import os
+import resource
 import shutil
 import signal
 import time
@@ -10,11 +12,14 @@ from types import SimpleNamespace
 import numpy as np
 import optax
 import pytest
+from safetensors.numpy import load_file
 
 import jaxpar
+from jaxpar.__main__ import main
+from jaxpar.runs import Store
 from jaxpar.storage._location import OnDisk
 from tests.runs.test_checkpoints import contents, steps_in
-from tests.runs.test_reruns import ONES, line
+from tests.runs.test_reruns import ONES, line, slope
 from tests.toy import Net, assert_close, make_data, make_trainer
 
 pytestmark = pytest.mark.promise
@@ -132,6 +137,15 @@ def assert_resumes_with_the_validation(run):
     assert [each["step"] for each in lines_of(run, "epoch")] == [2, 4]
 
 
+def test_a_quick_validation_that_fails_between_saves_costs_no_step(tmp_path):
+    def val(trainer):
+        return {"loss": 1 / (3 - trainer.step)}
+
+    with pytest.raises(ZeroDivisionError):
+        line(out=tmp_path).fit(ONES, epochs=2, val=val, val_every_steps=1)
+    assert line(out=tmp_path).step == 3
+
+
 def test_an_unreadable_validation_file_does_not_cost_the_epoch(tmp_path):
     def unreadable(index):
         if index == 9:
@@ -240,18 +254,125 @@ def test_a_run_remembers_what_to_keep_until_it_is_told_otherwise(tmp_path):
     assert jaxpar.load_weights({"w": 0.0}, tmp_path)["w"] == pytest.approx(-0.4)
 
 
-def test_a_run_with_no_epochs_is_saved_by_time(tmp_path, monkeypatch):
-    class Killed(Exception):
-        pass
+class Killed(BaseException):
+    pass
 
+
+@pytest.fixture
+def minutes(monkeypatch):
+    """The clock of the saves reads the sum of this list."""
+    passed = []
+    monkeypatch.setattr("jaxpar.trainer._run.time", SimpleNamespace(monotonic=lambda: 60 * sum(passed)))
+    return passed
+
+
+def at_step(step, action):
+    return type("AtStep", (), {"on_step": staticmethod(lambda trainer, logs: logs["step"] == step and action())})()
+
+
+@pytest.mark.parametrize("data", [lambda: jaxpar.data.mix([ONES], [1]), lambda: itertools.repeat({"x": np.float32(1)})])
+def test_a_run_with_no_epochs_is_saved_by_time(tmp_path, minutes, data):
     class FourMinutesAStep(jaxpar.Callback):
         def on_step(self, trainer, logs):
             minutes.append(4)
             if logs["step"] == 8:
                 raise Killed
 
-    minutes = []
-    monkeypatch.setattr("jaxpar.trainer._saver.time", SimpleNamespace(monotonic=lambda: 60 * sum(minutes)))
     with pytest.raises(Killed):
-        line(out=tmp_path, callbacks=[FourMinutesAStep()]).fit(jaxpar.data.mix([ONES], [1]), steps=100)
+        line(out=tmp_path, callbacks=[FourMinutesAStep()]).fit(data(), steps=100)
     assert steps_in(tmp_path) == [3, 6]
+
+
+def test_a_validation_that_turns_out_long_is_saved_in(tmp_path, minutes):
+    def val(trainer):
+        if trainer.step == 2:
+            trainer.evaluate(Validation(lambda index: minutes.append(0.1)))
+            raise Killed
+        return {"loss": 1.0}
+
+    with pytest.raises(Killed):
+        policy = jaxpar.Checkpoints(every_epochs=None)
+        line(out=tmp_path, checkpoints=policy).fit(ONES, epochs=9, val=val, val_every_steps=1)
+    assert steps_in(tmp_path) == [1, 2]
+
+
+@pytest.mark.parametrize("gone", ["tensorboard", "checkpoints", "checkpoints/frozen", ""])
+def test_no_step_is_lost_when_files_are_moved_away_during_fit(tmp_path, said, gone):
+    def trainer(**options):
+        model = {"w": np.float32(0), "fixed": np.ones(1 << 14, np.float32)}
+        return make_trainer(model, None, slope, batch_size=4, trainable="w", out=tmp_path / "run", **options)
+
+    trainer().fit(ONES, epochs=1, log_every=1)
+    move = at_step(3, lambda: (tmp_path / "run" / gone).rename(tmp_path / "moved"))
+    trainer(callbacks=[move]).fit(ONES, epochs=2, log_every=1)
+    assert ["were moved or deleted" in each for each in said] == [True] * (gone != "tensorboard")
+    resumed = trainer()
+    assert resumed.step == 4 and resumed.model["w"] == pytest.approx(-0.4) and resumed.model["fixed"].all()
+    assert gone or jaxpar.load_weights(resumed.model, tmp_path / "moved")["w"] == pytest.approx(-0.2)
+
+
+def test_a_save_that_the_run_is_moved_in_is_made_again(tmp_path, monkeypatch):
+    commit = Store._commit
+
+    def after_a_move(store, save):
+        if not (tmp_path / "moved").exists():
+            (tmp_path / "run").rename(tmp_path / "moved")
+        commit(store, save)
+
+    monkeypatch.setattr(Store, "_commit", after_a_move)
+    line(out=tmp_path / "run").fit(ONES, steps=1)
+    assert line(out=tmp_path / "run").step == 1
+
+
+def test_a_moved_run_leaves_the_run_in_its_place_alone(tmp_path):
+    def replace():
+        (tmp_path / "run").rename(tmp_path / "moved")
+        (tmp_path / "other").rename(tmp_path / "run")
+
+    line(out=tmp_path / "other").fit(ONES, steps=1)
+    line(out=tmp_path / "run").fit(ONES, epochs=1)
+    with pytest.raises(jaxpar.InputError, match="Another run has taken the place"):
+        line(out=tmp_path / "run", callbacks=[at_step(3, replace)]).fit(ONES, epochs=2)
+    assert steps_in(tmp_path / "run") == [1]
+
+
+def test_deleted_checkpoints_are_said_in_one_line(tmp_path, said):
+    line(out=tmp_path).fit(ONES, epochs=1)
+    shutil.rmtree(tmp_path / "checkpoints")
+    line(out=tmp_path).fit(ONES, epochs=1)
+    assert len(said) == 1 and "checkpoints/ was deleted" in said[0]
+
+
+def test_a_full_disk_is_said_in_one_line(tmp_path, caplog):
+    model = {"w": np.float32(0), "large": np.random.default_rng(0).random(1 << 20, np.float32)}
+    trainer = make_trainer(model, None, slope, batch_size=4, out=tmp_path)
+    trainer.fit(ONES, epochs=1)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 21, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"\A[^\n]*step 4 couldn't be saved[^\n]*the disk is full[^\n]*\Z") as raised:
+            trainer.fit(ONES, epochs=2)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert raised.value.__cause__ is raised.value.__context__ is None and steps_in(tmp_path) == [2]
+    assert not [record for record in caplog.records if record.levelno > 20]
+
+
+def test_a_file_of_the_users_in_an_old_checkpoint_is_not_deleted(tmp_path):
+    line(out=tmp_path, checkpoints=jaxpar.Checkpoints(keep_latest=1)).fit(ONES, epochs=1)
+    (tmp_path / "checkpoints/2/notes.txt").write_text("mine")
+    line(out=tmp_path).fit(ONES, epochs=2)
+    assert steps_in(tmp_path) == [4] and (tmp_path / "checkpoints/set-aside/2.1/notes.txt").read_text() == "mine"
+
+
+def test_the_best_checkpoint_gives_the_weights_that_were_scored(tmp_path, capsys):
+    run, file = tmp_path / "run", str(tmp_path / "w.safetensors")
+    history = line(out=run, ema=jaxpar.Ema(0.5), quiet=False).fit(ONES, epochs=1, val=ONES)
+    assert history[0]["val/loss"] == pytest.approx(-0.125) and "averaged weights" in capsys.readouterr().err
+    for arguments, options, expected in (
+        ([], {}, -0.125),
+        (["--no-ema"], {"ema": False}, -0.2),
+        (["--checkpoint", "latest"], {"checkpoint": "latest"}, -0.2),
+    ):
+        assert main(["export", str(run), file, "--overwrite", *arguments]) == 0
+        assert load_file(file)["w"] == jaxpar.load_weights({"w": 0.0}, run, **options)["w"] == pytest.approx(expected)

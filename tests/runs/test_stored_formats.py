@@ -1,10 +1,15 @@
-"""What a released version stored must open in every later one. The files in `stored/` are never regenerated."""
+"""What a released version stored must open in every later one. The files in `stored/` are never regenerated.
+
+efb65eb wrote format-1-equinox, and d2ecdc5 wrote format-2-averaged. The others are from earlier commits of each format.
+"""
 
 import json
 import shutil
 from pathlib import Path
 
+import jax
 import numpy as np
+import optax
 import pytest
 from safetensors.numpy import load_file
 
@@ -33,7 +38,7 @@ def stored(request):
     return folder, dict(np.load(folder / "data.npz")), expected
 
 
-def test_a_stored_run_loads_and_continues_as_it_would_have(stored):
+def test_a_stored_run_loads_and_continues_as_it_would_have(stored, said):
     folder, data, expected = stored
     assert_close(weights(jaxpar.load_weights(Net(), folder / "run", "latest")), expected["weights_at_10"], atol=0)
 
@@ -41,6 +46,39 @@ def test_a_stored_run_loads_and_continues_as_it_would_have(stored):
     assert trainer.step == 10
     assert_close(trainer.fit(data, epochs=3, val=data), expected["history"])
     assert_close(weights(trainer.model), expected["weights_at_21"])
+    assert said == [] and jaxpar.read_config(folder / "run")["changes"] == []
+
+
+def test_an_equinox_run_whose_floats_were_trained_continues(said):
+    eqx = pytest.importorskip("equinox")
+    folder = jaxpar.cluster.fetch(STORED / "format-1-equinox.tar.gz")
+    expected = json.loads((folder / "expected.json").read_text())
+    model = eqx.nn.Sequential([eqx.nn.Linear(2, 1, key=jax.random.key(1)), eqx.nn.Dropout(0.0, inference=True)])
+    assert jaxpar.load_weights(model, folder / "run").layers[0].weight.tolist() == expected["weight_at_1"]
+
+    def loss(model, x):
+        return jax.vmap(model)(x)[:, 0] ** 2
+
+    trainer = make_trainer(model, optax.adam(0.1), loss, batch_size=4, out=folder / "run")
+    trainer.fit(np.arange(16, dtype=np.float32).reshape(8, 2) / 16, steps=4)
+    np.testing.assert_allclose(trainer.model.layers[0].weight, expected["weight_at_4"], atol=1e-5)
+    assert said == []
+
+
+def test_a_run_that_ranked_its_average_and_stopped_in_a_validation_continues(said):
+    folder = jaxpar.cluster.fetch(STORED / "format-2-averaged.tar.gz")
+    expected = json.loads((folder / "expected.json").read_text())
+    assert jaxpar.load_weights({"w": 0.0}, folder / "run")["w"] == expected["best"]["average"]
+    assert jaxpar.load_weights({"w": 0.0}, folder / "run", ema=False)["w"] == expected["best"]["raw"]
+
+    def loss(params, batch):
+        return (params["w"] - batch["x"]) ** 2
+
+    options = {"batch_size": 4, "out": folder / "run", "ema": jaxpar.Ema(0.8)}
+    trainer = make_trainer({"w": 0.0}, optax.sgd(0.1, momentum=0.5), loss, **options)
+    data = {"x": np.linspace(0, 1, 10, dtype=np.float32)}
+    assert_close(trainer.fit(data, epochs=4, val=[{"x": np.float32(0.2)}] * 3), expected["history"])
+    assert trainer.model["w"] == pytest.approx(expected["w"]) and said == []
 
 
 def test_a_stored_run_exports_and_resumes_under_a_name_with_brackets(stored, tmp_path):

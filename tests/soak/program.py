@@ -11,17 +11,19 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+import obstore  # noqa: F401
 import optax
+import orbax.checkpoint  # noqa: F401 (jaxpar imports these at their first use, which would be most of a start.)
+import tensorboardX  # noqa: F401
 
 import jaxpar
 from jaxpar import Checkpoints, Exact, Trainer, cluster
 from jaxpar.report._records import record_in
-from jaxpar.runs._catalog import Catalog
-from jaxpar.storage import Log
-from jaxpar.storage._location import Location
-from tests.soak.faults import Trap, tell
+from jaxpar.runs import Catalog
+from jaxpar.storage import Location, Log
+from tests.soak.faults import SAVE_EVERY, STEPS, Trap, tell
 
-STEPS, SAVE_EVERY, LANES = 46, 3, 4
+LANES = 4
 _TIMING = "examples_per_second"
 
 
@@ -41,8 +43,9 @@ def loss(params, batch):
     return (jnp.tanh(batch["x"] @ params["frozen"]) @ params["head"] - batch["y"]) ** 2
 
 
-def train(out, strategy, fault):
-    trap = Trap(fault if fault and fault.rank == int(os.environ["JAXPAR_RANK"]) else None, out)
+def train(out, strategy, fault, file_faults):
+    own = int(os.environ["JAXPAR_RANK"])
+    trap = Trap(fault if fault and fault.rank == own else None, [] if own else file_faults, out)
 
     class Steps(jaxpar.Callback):
         def on_step(self, trainer, logs):
@@ -72,8 +75,16 @@ def train(out, strategy, fault):
     tell("resumed", step=trainer.step)
     data, val = jaxpar.data.map(examples(37, 1), jitter), jaxpar.data.map(examples(13, 2), validating)
     history = trainer.fit(data, steps=STEPS, val=val, log_every=2)
-    if cluster.rank() == 0 and not (fault and trap.has_struck):
+    if cluster.rank() == 0 and not trap.has_struck:
         tell("result", **result(Location.of(out), history))
+
+
+def lines_of(run):
+    return [timeless(record_in(line)) for _, line in Log(Location.of(run), "metrics.jsonl").lines()]
+
+
+def timeless(record):
+    return record and {key: x for key, x in record.items() if key != _TIMING}
 
 
 def result(run, history):
@@ -83,14 +94,16 @@ def result(run, history):
         weights = jaxpar.load_weights(model(), str(run), which)
         return hashlib.sha256(b"".join(np.asarray(x).tobytes() for x in jax.tree.leaves(weights))).hexdigest()
 
-    def timeless(record):
-        return record and {key: x for key, x in record.items() if key != _TIMING}
-
+    try:
+        best = [Catalog(run).choose("best")["step"], digest("best")]
+    except jaxpar.InputError as error:  # A fault may have deleted its files.
+        best = str(error)
     return {
-        "weights": {which: digest(which) for which in ("latest", "best")},
+        "weights": digest("latest"),
+        "best": best,
         "history": list(map(timeless, history)),
-        "metrics.jsonl": [timeless(record_in(line)) for _, line in Log(run, "metrics.jsonl").lines()],
-        "best step": Catalog(run).choose("best")["step"],
+        "metrics.jsonl": lines_of(run),
+        "changes": jaxpar.read_config(run)["changes"],
         "report.html": (run / "report.html").read().rstrip().endswith(b"</html>"),
     }
 

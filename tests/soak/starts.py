@@ -31,15 +31,17 @@ class Failure(Exception):
 
 
 class Start:
-    def __init__(self, out, processes, devices, strategy, fault):
+    def __init__(self, out, processes, devices, strategy, fault, file_faults=()):
+        self.disturbances = []
         self.fault, self.events, self._lines, self.ranks, self._readers = fault, {}, [], [], []
         self.title = f"{processes}x{devices} {strategy} into {out}, with {fault}"
+        arguments = out, strategy, fault, file_faults
         job = {"WORLD_SIZE": processes, "CPU_DEVICES": devices, "COORDINATOR": f"127.0.0.1:{free_port()}"}
         job |= {"TIMEOUT": TIMEOUT_SECONDS, "START_TIMEOUT": 60, "TOKEN": os.urandom(8).hex()}
         for rank in range(processes):
             ours, theirs = _FORKS.Pipe(duplex=False)  # No file, since the disk may be full.
             environment = {f"JAXPAR_{name}": str(value) for name, value in (job | {"RANK": rank}).items()}
-            self.ranks.append(_FORKS.Process(target=program.rank, args=(theirs, environment, out, strategy, fault)))
+            self.ranks.append(_FORKS.Process(target=program.rank, args=(theirs, environment, *arguments)))
             with _FORKING, theirs:
                 self.ranks[-1].start()
             self._readers.append(threading.Thread(target=self._read, args=(rank, ours), daemon=True))
@@ -49,7 +51,8 @@ class Start:
         with pipe, open(pipe.fileno(), errors="replace", closefd=False) as lines:
             for line in filter(str.strip, lines):
                 if line.startswith(EVENT):
-                    self.events |= json.loads(line.removeprefix(EVENT))
+                    self.events |= (event := json.loads(line.removeprefix(EVENT)))
+                    self.disturbances += [event["files"]] if "files" in event else []
                 self._lines.append(f"[rank {rank}] {line[:400].rstrip()}")
 
     def __str__(self):

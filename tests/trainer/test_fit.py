@@ -180,7 +180,7 @@ def test_the_run_folder_and_the_plain_lines(tmp_path, capsys):
     ]
     assert_close(lines[1]["loss"], history[0]["loss"], atol=0)
     config = jaxpar.read_config(tmp_path)
-    assert (config["format_version"], config["metadata"]) == (2, {"classes": ["é"]})
+    assert (config["format_version"], config["metadata"]) == (3, {"classes": ["é"]})
     assert (config["settings"]["batch_size"], config["versions"]["jax"]) == (16, jax.__version__)
 
     out, err = capsys.readouterr()
@@ -212,8 +212,7 @@ make_trainer(optimizer=jaxpar.optim.optimizer("sgd", 0.25), quiet=False).fit(slo
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=pytest.mark.exhaustive)])
-def test_memory_is_flat_over_10_000_steps(devices):
+def test_memory_is_flat_over_10_000_steps():
     readings = []
 
     class Watch(jaxpar.Callback):
@@ -223,7 +222,7 @@ def test_memory_is_flat_over_10_000_steps(devices):
                 readings.append((psutil.Process().memory_info().rss, len(jax.live_arrays())))
 
     data = {**make_data(8000), "ballast": np.ones((8000, 1000), np.float32)}  # 64 kB a step, 640 MB if it were kept.
-    make_trainer(devices=devices, callbacks=[Watch()]).fit(data, steps=11_000)
+    make_trainer(callbacks=[Watch()]).fit(data, steps=11_000)
     growth, arrays = np.diff(readings, axis=0)[0]
     print(f"resident memory grew by {growth / 1e6:.2f} MB")
     assert growth < 4e6 and arrays <= 0

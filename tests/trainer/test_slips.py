@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import jaxpar
-from jaxpar.runs._direction import is_higher_better
+from jaxpar.runs import is_higher_better
 from tests import toy
 from tests.toy import Net, make_data, make_trainer
 

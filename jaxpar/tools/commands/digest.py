@@ -1,3 +1,5 @@
+"""`python -m jaxpar digest` tells whether two runs are the same to the bit, and where they first differ."""
+
 import contextlib
 from collections.abc import Iterator
 from typing import Any
@@ -23,7 +25,7 @@ def digest(run: str, other: str | None = None, /, checkpoint: str | None = None)
         checkpoint: For one run: latest, which is the default, best or a step.
     """
     if other is None:
-        _show(run, Snapshot.of(run, checkpoint or "latest"))
+        _show(run, Snapshot(run, checkpoint or "latest"))
         return 0
     if checkpoint is not None:
         raise InputError("Two runs are compared at every checkpoint that both have. Leave --checkpoint out.")
@@ -46,10 +48,10 @@ def digest(run: str, other: str | None = None, /, checkpoint: str | None = None)
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    """An experiment repeats some in its metadata."""
+    """All that `config.json` says, flat, without the settings that an experiment repeats in its metadata."""
     settings, metadata = flat(config["versions"] | config["settings"], ""), flat(config["metadata"], "metadata")
     own = {name: value for name, value in metadata.items() if name.rpartition(".")[2] not in settings}
-    return settings | own | flat(config.get("contents", {}), "")
+    return settings | own | flat(config["contents"], "")
 
 
 def _show(run: str, snapshot: Snapshot) -> None:
@@ -60,11 +62,11 @@ def _pairs(run: str, other: str) -> Iterator[tuple[Snapshot, Snapshot]]:
     first, second = (Catalog(Location.of(each)).scores().keys() for each in (run, other))
     for step in sorted(first & second):
         with contextlib.suppress(InputError):  # A damaged one has been warned of.
-            yield Snapshot.of(run, step), Snapshot.of(other, step)
+            yield Snapshot(run, step), Snapshot(other, step)
 
 
 def _compare_checkpoints(run: str, other: str) -> bool | None:
-    """Whether any differs; None if there is none to compare."""
+    """Returns whether any checkpoints differ, or None if the runs have none of the same step."""
     same: list[int] = []
     for ours, theirs in _pairs(run, other):
         if names := ours.differing(theirs):
@@ -89,7 +91,7 @@ def _listed(steps: list[int]) -> str:
 
 
 def _logged(run: str) -> dict[tuple[int, str, int], dict[str, Any]]:
-    """By step, kind, and the step after which a line's means begin. Lines that differ in that can't be compared."""
+    """A run's lines, keyed by step, kind and the step where their means begin. Only lines of one key compare."""
     lines, last_train = {}, 0
     for record in read_records(Location.of(run)):
         if record["kind"] == "train":
