@@ -1,7 +1,15 @@
 """ResNet, BERT, DistilBERT and GPT-2 as NNX modules, with PyTorch's weights in and out. None of it needs PyTorch."""
 
 from jaxpar.models._bert import Bert, BertConfig
-from jaxpar.models._blocks import Block, BlockConfig, UnknownId, fused_attention, has_fused_kernel, plain_attention
+from jaxpar.models._blocks import (
+    Block,
+    BlockConfig,
+    UnknownId,
+    check_fits,
+    fused_attention,
+    has_fused_kernel,
+    plain_attention,
+)
 from jaxpar.models._folders import load, save
 from jaxpar.models._gpt2 import Gpt2, Gpt2Config, Prefix
 from jaxpar.models._pickles import read_pickle

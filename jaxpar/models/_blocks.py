@@ -6,8 +6,9 @@ where a decoder joins them to its cache, or puts further slots in front of them.
 
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -54,14 +55,17 @@ class BlockConfig:
 def check_room(block: BlockConfig, layers: int, table_rows: int) -> None:
     """Refuses a model that the default device can't hold, unless it is only traced, as for shards or a plan."""
     count = block.width * (table_rows + layers * (4 * block.width + 2 * block.feed_forward))
-    if isinstance(probe := jnp.zeros(1), jax.core.Tracer):
-        return
-    memory = (probe.device.memory_stats() or {}).get("bytes_limit")
-    memory = memory or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if 4 * count > memory:
+    if not isinstance(probe := jnp.zeros(1), jax.core.Tracer):
+        check_fits(4 * count, [probe.device])
+
+
+def check_fits(needed: int, devices: Sequence[Any]) -> None:
+    """Refuses weights that take `needed` bytes on each of a host's devices, if those have less."""
+    shared = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // len(devices)  # By emulated devices.
+    if needed > (memory := (devices[0].memory_stats() or {}).get("bytes_limit", shared)):
         raise InputError(
-            f"The model's {count:,} weights take {4 * count / 1e9:,.0f} GB, but the device has {memory / 1e9:,.0f} GB. "
-            'Choose a smaller one, or build it into shards with Trainer(lambda: ..., strategy="fsdp").'
+            f"The model's weights take {needed / 1e9:,.0f} GB on a device that has {memory / 1e9:,.0f} GB. Choose a "
+            'smaller one, or build it into shards on enough devices, with Trainer(lambda: ..., strategy="fsdp").'
         )
 
 

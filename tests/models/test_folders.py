@@ -150,7 +150,7 @@ def test_a_decoder_of_150_billion_weights_is_refused_unless_it_is_only_traced(tm
     config = models.Gpt2Config(50257, 0, 2048, 2, 80_000, 100, 320_000)
     folder = gpt2(tmp_path, n_embd=80_000, n_inner=320_000, n_layer=2)
     for build in (lambda: models.Gpt2(config, nnx.Rngs(0)), lambda: models.load(folder)):
-        with pytest.raises(jaxpar.InputError, match=r"15\d,\d+,\d+,\d+ weights take 6\d\d GB"):
+        with pytest.raises(jaxpar.InputError, match=r"weights take 6\d\d GB"):
             build()
     assert nnx.eval_shape(lambda: models.Gpt2(config, nnx.Rngs(0))).words.embedding.shape == (50257, 80_000)
 
