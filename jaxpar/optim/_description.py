@@ -44,9 +44,11 @@ def settings_of(optimizer: optax.GradientTransformation) -> dict[str, Any]:
     values = {key: list(dict.fromkeys(x for other, x in pairs if other == key)) for key, _ in pairs}
     if len(rates := values.get("learning_rate", [])) > 1 and 1 in rates:  # A `scale(-1)` only turns the sign.
         rates.remove(1)
-    names = list(dict.fromkeys(name.removeprefix("scale_by_") for name in values.pop("name", [])))
-    names += ["sgd"] * (not groups and all(name.startswith(("clip", "add_")) for name in names))
-    return {"name": " + ".join(names) or "groups"} | {key: x[0] if len(x) == 1 else x for key, x in values.items()}
+    names = dict.fromkeys(name.removeprefix("scale_by_") for name in values.pop("name", []))
+    name = " + ".join(names).replace("adam + add_decayed_weights", "adamw")
+    name = " + ".join(x for x in name.split(" + ") if not x.startswith(("clip", "add_")))  # Their numbers show those.
+    settings = {key: each[0] if len(each) == 1 else each for key, each in values.items()}
+    return {"name": name or ("groups" if groups else "sgd"), **settings}
 
 
 def learning_rates(optimizer: optax.GradientTransformation, state: PyTree) -> dict[str, Any]:

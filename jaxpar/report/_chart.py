@@ -78,12 +78,12 @@ def _ticks(low: float, high: float, least: float = 1e-30) -> np.ndarray:
 def confusion(title: str, classes: Sequence[str], counts: np.ndarray) -> str:
     """Shades each cell by its share of the true class. With many classes, only some are named, and no cell is."""
     size, every = len(classes), math.ceil(len(classes) / _MOST_NAMED)
-    cell = 40 if size <= 6 else 32 if size <= _MOST_COUNTED else 13 / every
+    cell = 40 if size <= 6 else 28 if size <= _MOST_COUNTED else 13 / every
     labels = [name if len(name) <= 22 else f"{name[:21]}…" for name in classes]
     margin, side = 28 + 7 * max(map(len, labels)), round(size * cell)
     shares = (counts / np.maximum(counts.sum(1, keepdims=True), 1e-30)).clip(0, 1)
     shades = Image.new("RGB", (size, size), "#2f7ed8")
-    shades.putalpha(Image.fromarray(np.ceil(15 * shares).astype(np.uint8) * 17))
+    shades.putalpha(Image.fromarray(np.ceil(15 * shares).astype(np.uint8) * 12))
     shapes = [
         f'<image width="{side}" height="{side}" href="{_address(png_of(shades), "png")}"/>',
         f'<rect class="grid" width="{side}" height="{side}" fill="none"/>',
@@ -95,17 +95,17 @@ def confusion(title: str, classes: Sequence[str], counts: np.ndarray) -> str:
         shapes.append(f'<text class="ink" x="-6" y="{y}" text-anchor="end">{label}</text>')
         shapes.append(f'<text class="ink" transform="rotate(-90)" x="6" y="{y}">{label}</text>')
     for (row, column), count in np.ndenumerate(counts if size <= _MOST_COUNTED else ()):
-        text = f"{count:.4g}" if count < 1e4 else f"{count / 1e3:.0f}k" if count < 1e6 else f"{count / 1e6:.0f}M"
+        text = f"{count:.3g}" if count < 1e3 else f"{count / 1e3:.0f}k" if count < 1e6 else f"{count / 1e6:.0f}M"
         place = f'x="{(column + 0.5) * cell}" y="{(row + 0.5) * cell + 4}" text-anchor="middle"'
-        shapes.append(f'<text class="ink" {place}>{text}</text>' * bool(count))
+        shapes.append(f'<text class="ink" {place}>{text}<title>{count:,.0f} in all</title></text>' * bool(count))
     errors = counts * (1 - np.eye(size))
     worst = zip(*np.unravel_index(np.argsort(-errors, None, "stable")[:3], errors.shape), strict=True)
-    pairs = "; ".join(f"{classes[a]} for {classes[b]} ({errors[a, b]:,.0f})" for a, b in worst if errors[a, b])
+    pairs = "; ".join(f"{classes[a]} taken for {classes[b]} ({errors[a, b]:,.0f})" for a, b in worst if errors[a, b])
     whole = margin + side + 1
     return (
         f'<figure style="width: {max(whole, 260)}px"><figcaption>{escape(title)}</figcaption><div class="scroll">'
         f'<svg width="{whole}" viewBox="{-margin} {-margin} {whole} {whole}" role="img" aria-label="{escape(title)}">'
-        f"{''.join(shapes)}</svg></div>{pairs and f'<p>Most often taken: {escape(pairs)}.</p>'}</figure>"
+        f"{''.join(shapes)}</svg></div>{pairs and f'<p>Commonest mistakes: {escape(pairs)}.</p>'}</figure>"
     )
 
 

@@ -61,10 +61,10 @@ class _WandBRun(TrackerRun):
             if not all(Path(folder).exists() for folder in folders):
                 rows, newest, folders = 0, {}, []
             folders = [*folders, str(Path(run.dir).parent.absolute())]
-        else:
-            if (arrived := run.step if run.resumed else 0) < rows:
+        else:  # The summary of a resumed run has the last value that the server got under each name.
+            if (arrived := run.summary.get("_step", -1) + 1) < rows:
                 newest = {name: min(step, run.summary.get(_marker(name), -1)) for name, step in newest.items()}
-            rows = arrived
+            rows = max(rows, arrived)
         place = {key: value for key in ("id", "project", "entity") if (value := getattr(run, key))}
         self._known = known | {"run": place, "rows": rows, "newest": newest, "folders": folders}
         note.write(self._known)
@@ -94,7 +94,7 @@ class _WandBRun(TrackerRun):
 
 
 def _marker(name: str) -> str:
-    """Curves that come in the same lines, such as all under "train/", share one."""
+    """The name under which W&B is told a curve's newest step. Curves that come in the same lines share one."""
     first = name.partition("/")[0]
     return _NEWEST + (first if first in ("train", "epoch", "val", "end") else name)
 

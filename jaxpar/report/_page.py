@@ -121,7 +121,7 @@ def _results(runs: Runs) -> str:
         if run.best_steps and len(runs) <= _FEW_RUNS:
             columns[f"{prefix}best"] = numbers(run.best)
         columns[f"{prefix}last"] = numbers(run.last) | {key: series["last"][1] for key, series in run.logged.items()}
-    return _section("Results", _columns(columns))
+    return _section("Results", _columns(_turned(columns) if len(runs) > _FEW_RUNS else columns))
 
 
 def _checkpoints(runs: Runs) -> str:
@@ -136,7 +136,7 @@ def _checkpoints(runs: Runs) -> str:
 
 def _time(runs: Runs) -> str:
     columns = {name: {phase: f"{s:,.1f} s" for phase, s in run.seconds.items()} for name, run in runs.items()}
-    return _section("Time of the latest fit", _columns(columns))
+    return _section("Time of the latest fit", _columns(_turned(columns) if len(runs) > _FEW_RUNS else columns))
 
 
 def _by_class(runs: Runs) -> tuple[str, str]:
@@ -180,6 +180,11 @@ def _settings(runs: Runs) -> str:
 
 def _section(title: str, body: str, style: str = "") -> str:
     return body and f'<section><h2>{title}</h2><div class="{style}">{body}</div></section>'
+
+
+def _turned(columns: Mapping[str, Record]) -> dict[str, Record]:
+    names = dict.fromkeys(name for column in columns.values() for name in column)
+    return {name: {title: column.get(name, "") for title, column in columns.items()} for name in names}
 
 
 def _columns(columns: Mapping[str, Record], *, mark_differences: bool = False) -> str:

@@ -101,9 +101,15 @@ def test_each_groups_rate_is_logged_and_shown(tmp_path, capsys):
     [
         (optax.sgd(1.0), {"name": "sgd", "learning_rate": 1}),
         (optax.sgd(0.1, 0.9), {"name": "sgd", "learning_rate": 0.1, "momentum": 0.9}),
-        (optax.adamw(3e-4, b2=0.95, weight_decay=0.1), {"learning_rate": 3e-4, "b2": 0.95, "weight_decay": 0.1}),
+        (
+            optax.adamw(3e-4, b2=0.95, weight_decay=0.1),
+            {"name": "adamw", "learning_rate": 3e-4, "b2": 0.95, "weight_decay": 0.1},
+        ),
         (optax.adafactor(0.01), {"learning_rate": 0.01}),
-        (optax.chain(optax.clip_by_global_norm(2.0), optax.adam(0.1)), {"max_norm": 2, "learning_rate": 0.1}),
+        (
+            optax.chain(optax.clip_by_global_norm(2.0), optax.adam(0.1)),
+            {"name": "adam", "max_norm": 2, "learning_rate": 0.1},
+        ),
         (optax.MultiSteps(optax.adam(0.1), 2).gradient_transformation(), {"learning_rate": 0.1}),
         (optax.inject_hyperparams(optax.adam)(0.1, b1=0.8), {"name": "adam", "learning_rate": 0.1, "b1": 0.8}),
         (optim.optimizer("adam", 0.1, momentum=0.8), {"name": "adam", "learning_rate": 0.1, "b1": 0.8}),

@@ -18,6 +18,7 @@ from tests.experiments.shared.commands import python
 
 
 @pytest.mark.external
+@pytest.mark.filterwarnings("ignore:html5lib")
 def test_the_real_tensorboard_reads_a_run_that_went_back_and_shows_each_step_once(tmp_path):
     from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
     from tensorboard.plugin_util import markdown_to_safe_html
@@ -36,7 +37,7 @@ def test_the_real_tensorboard_reads_a_run_that_went_back_and_shows_each_step_onc
     [picture], [text] = (events.Tensors(tag) for tag in ("picture", "text"))
     assert np.asarray(Image.open(io.BytesIO(picture.tensor_proto.string_val[2]))).tolist() == [[255, 0], [0, 255]]
     shown = markdown_to_safe_html(text.tensor_proto.string_val[0])
-    assert shown == "<pre><code># *mine*\n&lt;b&gt;\n</code></pre>" and events.ActivePlugins().count("text")
+    assert shown == "<pre><code># *mine*\n&lt;b&gt;\n</code></pre>" and "text" in events.ActivePlugins()
     assert [event.step for event in events.Tensors("train/loss")] == [5, 10, 15, 20, 25]
     for tag, key in (("val/accuracy", "val/accuracy"), ("epoch/loss", "loss")):
         shown = {event.step: make_ndarray(event.tensor_proto).item() for event in events.Tensors(tag)}

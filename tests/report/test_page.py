@@ -96,7 +96,7 @@ def test_a_matrix_of_many_classes_stays_small_and_names_its_worst_pair():
     counts = np.random.default_rng(0).poisson(0.05, (1000, 1000)) + 40 * np.eye(1000)
     counts[7, 901] = 30
     svg = confusion("pairs", [f"class {number}" for number in range(1000)], counts)
-    assert len(svg) < 300_000 and "class 7 for class 901 (30)" in svg
+    assert len(svg) < 300_000 and "class 7 taken for class 901 (30)" in svg
 
 
 @pytest.mark.parametrize(
