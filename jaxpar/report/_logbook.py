@@ -91,7 +91,7 @@ class Logbook:
             images = {name: x for name, x in record.items() if isinstance(x, bytes)} if kind == "log" else {}
             with doing("storing an image", patient=True) if images else contextlib.nullcontext():
                 line = {**record, **{name: store_image(self._folder, png) for name, png in images.items()}}
-            _append(self._metrics, f"{as_line(kind, line)}\n".encode())
+            self._metrics.append(f"{as_line(kind, line)}\n".encode())
             values = [_event_value(name, value) for name, value in curve_values(kind, record).items()]
             self._write_event(step=int(record["step"]), summary={"value": values})
         if kind == "log":
@@ -120,7 +120,7 @@ class Logbook:
             self._write_event(file_version="brain.Event:2")
         event = Event(wall_time=time.time(), **fields).SerializeToString()
         parts = struct.pack("<Q", len(event)), event
-        _append(self._events, b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))
+        self._events.append(b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts))
 
     def deliver(self, call: Callable[[str, Record], None]) -> None:
         """Hands the new records to `on_log`. What that logs doesn't come back to it, or this would never end."""
@@ -222,23 +222,15 @@ class Logbook:
             with doing("writing the report", patient=True):
                 self.flush()
                 if seconds is not None:
-                    (self._folder / TIME_FILE).write(json.dumps(seconds))
+                    (self._folder / TIME_FILE).write(json.dumps(seconds), self.confirm)
                 run = RunSummary(self._folder, keep_overview=seconds is not None)
                 content = page(Sweep(name, {name: run}, {})).encode()
                 if seconds is None and file.exists() and file.read() == content:
                     return False
-                file.write(content)
+                file.write(content, self.confirm)
         except (OSError, InputError) as error:  # The page can be made again, so it is no reason to end a run.
             _log.warning("report.html couldn't be written: %s", getattr(error, "strerror", None) or error)
         return True
-
-
-def _append(file: Log, content: bytes) -> None:
-    try:
-        file.append(content)
-    except FileNotFoundError:  # Its folder was removed. A closed file makes that again.
-        file.close()
-        file.append(content)
 
 
 def _event_value(name: str, value: float | str | bytes) -> dict[str, Any]:

@@ -127,12 +127,14 @@ def read_runs(folders: Sequence[PathLike | Location]) -> Sweep:
 
 
 def _runs_in(folder: Location, path: str, depth: int) -> Iterator[tuple[str, Location]]:
+    """Yields each folder that looks like a run, with its path. A `config.json` alone may also be a sweep's own."""
     try:
         names = folder.names()
     except PermissionError:
         return
-    if {"config.json", METRICS, "checkpoints"} & set(names):
+    has_results = METRICS in names or "checkpoints" in names
+    inside = [name for name in names if depth and not has_results and not name.startswith(".")]
+    if runs := [run for name in inside for run in _runs_in(folder / name, f"{path}{name}/", depth - 1)]:
+        yield from runs
+    elif has_results or "config.json" in names:
         yield path, folder
-    elif depth:
-        for name in (name for name in names if not name.startswith(".")):
-            yield from _runs_in(folder / name, f"{path}{name}/", depth - 1)

@@ -24,14 +24,9 @@ class Samples(jaxpar.Callback):
         trainer.log({"bleu": trainer.step / 100, f"said {HOSTILE}": HOSTILE, HOSTILE: np.eye(4)})
 
 
-def train(out, **options):
-    options["callbacks"] = [Samples()]
-    trainer = toy.make_trainer(loss=loss, out=out, ema=jaxpar.Ema(0.5), metadata={HOSTILE: HOSTILE}, **options)
-    return trainer, trainer.fit(toy.make_data(), epochs=3, val=toy.make_data(20, seed=1), log_every=2)
-
-
 @pytest.fixture(scope="session")
 def run(tmp_path_factory):
     """A finished run's folder, its trainer and its history. Tests leave it as it is."""
-    folder = tmp_path_factory.mktemp("runs") / "<b>first"
-    return folder, *train(folder)
+    folder, options = tmp_path_factory.mktemp("runs") / "<b>first", {"ema": jaxpar.Ema(0.5), "callbacks": [Samples()]}
+    trainer = toy.make_trainer(loss=loss, out=folder, metadata={HOSTILE: HOSTILE}, **options)
+    return folder, trainer, trainer.fit(toy.make_data(), epochs=3, val=toy.make_data(20, seed=1), log_every=2)

@@ -15,7 +15,7 @@ from jaxpar.report import own_record
 from jaxpar.storage import Location
 from tests.report.test_page import Page, pictures
 from tests.runs.test_reruns import ONES, line
-from tests.storage.conftest import gcs, gcs_server  # noqa: F401
+from tests.storage.conftest import gcs, stand_in  # noqa: F401
 
 RGB = np.random.default_rng(0).integers(0, 256, (5, 6, 3), np.uint8)
 
@@ -72,7 +72,7 @@ def test_what_is_no_clear_image_is_refused(value, message):
         own_record({"x": value}, 0)
 
 
-@pytest.mark.parametrize("place", ["disk", pytest.param("gcs", marks=pytest.mark.external)])
+@pytest.mark.parametrize("place", ["disk", pytest.param("gcs", marks=pytest.mark.slow)])
 def test_images_and_text_follow_a_resume_and_a_rollback(place, request, tmp_path, capsys):
     class Samples(jaxpar.Callback):
         def on_epoch(self, trainer, logs):

@@ -2,6 +2,7 @@ import base64
 import io
 import json
 import re
+import shutil
 from html.parser import HTMLParser
 
 import numpy as np
@@ -16,7 +17,7 @@ from jaxpar.report._chart import Curve, chart, confusion
 from jaxpar.report._records import split_metrics
 from jaxpar.report._summary import Overview
 from tests import toy
-from tests.report.conftest import HOSTILE, NAMES, train
+from tests.report.conftest import HOSTILE, NAMES
 from tests.runs.test_reruns import ONES, line
 
 
@@ -62,7 +63,8 @@ def test_fit_writes_a_self_contained_page_in_which_text_stays_text(run):
 
 def test_report_compares_runs_and_marks_the_settings_that_differ(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    train(tmp_path / "second", workers=1)
+    config = shutil.copytree(run[0], tmp_path / "second") / "config.json"
+    config.write_text(config.read_text().replace('"workers": null', '"workers": 1'))
     with (tmp_path / "second/metrics.jsonl").open("a") as file:
         file.write(json.dumps({"kind": "epoch", "step": 22, "epoch": 4, "loss": None}) + '\n[]\n{"kind": "tra')
 

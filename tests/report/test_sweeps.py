@@ -39,7 +39,7 @@ def sweep(tmp_path_factory):
         (folder / name / "config.json").write_text(config)
     (folder / "lost/checkpoints").mkdir(parents=True)
     (folder / "best").symlink_to("b")
-    (folder / "notes.txt").write_text("mine")
+    (folder / "config.json").write_text("the sweep's own")
     return folder
 
 
