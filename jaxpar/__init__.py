@@ -11,8 +11,8 @@ from jaxpar._errors import InputError, NonFiniteError, import_extra
 if TYPE_CHECKING:
     from jaxpar import cluster, data, metrics, models, nn, optim, parallel
     from jaxpar.cluster import init
+    from jaxpar.exact import Exact
     from jaxpar.metrics import Mean
-    from jaxpar.parallel import Exact
     from jaxpar.report import Callback, EarlyStopping, MLflow, WandB
     from jaxpar.runs import Checkpoints, load_predictions, load_weights, read_config
     from jaxpar.steps import Context, Ema, Penalty
@@ -62,7 +62,7 @@ _HOMES = {
     "runs": ("Checkpoints", "load_predictions", "load_weights", "read_config"),
     "cluster": ("init",),
     "metrics": ("Mean",),
-    "parallel": ("Exact",),
+    "exact": ("Exact",),
     "report": ("Callback", "EarlyStopping", "MLflow", "WandB"),
     "steps": ("Context", "Ema", "Penalty"),
     "trainer": ("Tolerance", "Trainer"),

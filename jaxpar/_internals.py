@@ -6,9 +6,11 @@ Each function turns such a change into an error that says what to do. Importing 
 import asyncio
 import contextlib
 import importlib.metadata
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from jaxpar._errors import InputError
@@ -107,4 +109,24 @@ def write_with_orbax(folder: Path, arrays: Mapping[str, Any], *, chunk_bytes: in
         )
         chunks = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=chunk_bytes))
         arguments = ocp.args.PyTreeSave(dict(arrays), save_args=chunks, ocdbt_target_data_file_size=file_bytes)
+    logging.getLogger("absl").addFilter(_is_not_raised_too)  # Orbax's import has made that logger.
     handler.save(epath.Path(folder), args=arguments)
+
+
+def _is_not_raised_too(record: logging.LogRecord) -> bool:
+    """Orbax logs the traceback of a failed write, and then raises the error, which says enough."""
+    return "_SignalingThread.run() raised an exception" not in str(record.msg)
+
+
+def high_level_operation(equation: Any) -> Any:
+    """The object that defines an equation in JAX's newer style, as `jax.checkpoint` does under JAX_REMAT3, or None."""
+    if equation.primitive.name != "call_hi_primitive":
+        return None
+    with private_names_of("jax"):
+        return SimpleNamespace(**equation.params)._prim
+
+
+def with_high_level_params(equation: Any, params: Mapping[str, Any]) -> Any:
+    """Such an equation, with an object of the same class that is made from these parameters."""
+    with private_names_of("jax"):
+        return equation.replace(params={"_prim": type(high_level_operation(equation))(**params)})

@@ -16,11 +16,13 @@ _ARRAY = re.compile(r"\b(pred|[a-z]+(\d+)\w*)\[([\d,]*)\]")
 
 @dataclass(frozen=True)
 class Collective:
-    """Attributes:
-    arrays: The type and the shape of each array in its result, such as `("bf16", (512, 2048))`.
-    size: The bytes of the whole arrays: after a gather, and before a scatter.
-    group: How many devices take part in it together.
-    times: How often it runs in a step.
+    """One exchange between devices in a compiled step.
+
+    Attributes:
+        arrays: The type and the shape of each array in its result, such as `("bf16", (512, 2048))`.
+        size: The bytes of the whole arrays: after a gather, and before a scatter.
+        group: How many devices take part in it together.
+        times: How often it runs in a step.
     """
 
     kind: str
@@ -70,7 +72,7 @@ def collectives_in(text: str, devices: int) -> list[Collective]:
 
 
 def cycles_in(text: str) -> int:
-    """The estimates for computation. The compiler makes none for collectives."""
+    """Adds up a TPU compiler's estimates for computation. It makes none for collectives."""
     estimates = ((re.search(r'"estimated_cycles":"(\d+)"', line), times) for _, line, times in _instructions(text))
     return sum(int(cycles[1]) * times for cycles, times in estimates if cycles)
 
@@ -106,7 +108,7 @@ def _instructions(text: str) -> Iterator[tuple[str, str, int]]:
 
 
 def _turns(line: str, computations: dict[str, list[str]]) -> int:
-    """Of a loop. One whose length depends on the data counts once."""
+    """How many turns a loop takes. Any other instruction, or a loop whose length depends on the data, counts once."""
     if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', line):
         return int(known[1])
     if not (loop := re.search(r"condition=%([\w.-]+), body=%([\w.-]+)", line)):

@@ -9,14 +9,11 @@ import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-
-if TYPE_CHECKING:
-    from jaxpar.parallel import Shares
 
 _CHUNK_ELEMENTS = 1 << 16  # With its shifted copies, a chunk stays in a core's cache.
 _NARROW = 16  # Up to this many output channels, XLA picks a convolution that is slow on few input channels.
@@ -26,14 +23,14 @@ CHANNELS_LAST = jax.lax.conv_dimension_numbers((1,) * 4, (1,) * 4, ("NHWC", "HWI
 class _Geometry(NamedTuple):
     strides: tuple[int, ...]
     padding: tuple[tuple[int, int], ...]
-    shares: "Shares"
+    devices: int
 
 
 @dataclass(frozen=True)
 class CpuConvolution:
     """Stands in for `jax.lax.conv_general_dilated` in a Flax layer, and leaves to it all but plain images."""
 
-    shares: "Shares"
+    devices: int  # Those that share the rows which the traced code sees.
 
     def __call__(self, x: jax.Array, kernel: jax.Array, strides: Sequence[int], padding: Any, **options: Any) -> Any:
         dilations = [*(options.get("lhs_dilation") or ()), *(options.get("rhs_dilation") or ())]
@@ -41,7 +38,7 @@ class CpuConvolution:
             options.get("dimension_numbers") == CHANNELS_LAST
             and x.dtype == kernel.dtype
             and jnp.issubdtype(x.dtype, jnp.floating)
-            and self.shares.divide(len(x))
+            and len(x) % self.devices == 0
             and all(factor == 1 for factor in (*dilations, options.get("feature_group_count", 1)))
             and all(options.get(name) is None for name in ("preferred_element_type", "out_sharding"))
         )
@@ -49,7 +46,7 @@ class CpuConvolution:
             return jax.lax.conv_general_dilated(x, kernel, strides, padding, **options)
         if isinstance(padding, str):
             padding = jax.lax.padtype_to_pads(x.shape[1:3], kernel.shape[:2], strides, padding)
-        geometry = _Geometry(tuple(strides), tuple((a, b) for a, b in padding), self.shares)
+        geometry = _Geometry(tuple(strides), tuple((a, b) for a, b in padding), self.devices)
         y = jax.eval_shape(lambda: _stock(x, kernel, geometry, "HWIO"))
         # XLA swaps a kernel with an image that is smaller, and then runs twenty times slower.
         is_small = 0 < min(math.prod(x.shape[1:3]), math.prod(y.shape[1:3])) < math.prod(kernel.shape[:2])
@@ -78,7 +75,7 @@ def _derivative(geometry: _Geometry, primals: Any, tangents: Any) -> tuple[jax.A
         # Swapped, so that the transpose has the one kernel layout that is fast inside a loop too.
         parts.append(_stock(x_change, kernel.swapaxes(2, 3), geometry, "HWOI"))
     if not isinstance(kernel_change, SymbolicZero):
-        chunks = max(x.size, y.size) // geometry.shares.count // max(_CHUNK_ELEMENTS, kernel.size)
+        chunks = max(x.size, y.size) // geometry.devices // max(_CHUNK_ELEMENTS, kernel.size)
         parts.append(_in_chunks(x, kernel_change, geometry, chunks) if x.size and y.size else jnp.zeros_like(y))
     return y, sum(parts[1:], parts[0])
 
@@ -86,8 +83,8 @@ def _derivative(geometry: _Geometry, primals: Any, tangents: Any) -> tuple[jax.A
 @functools.partial(jax.jit, static_argnums=(2, 3))
 def _in_chunks(x: jax.Array, kernel: jax.Array, geometry: _Geometry, most_chunks: int) -> jax.Array:
     """Each device loops over its own rows with its own copy of the kernel, so the gradients meet only at the end."""
-    by_device = geometry.shares.split(x)
-    devices, rows = by_device.shape[:2]
+    devices, rows = geometry.devices, len(x) // geometry.devices
+    by_device = x.reshape(devices, rows, *x.shape[1:])
     chunks = max(count for count in range(1, min(most_chunks, rows) + 1) if rows % count == 0) if most_chunks else 1
     copies = jnp.broadcast_to(kernel, (devices, *kernel.shape))
 
@@ -99,7 +96,7 @@ def _in_chunks(x: jax.Array, kernel: jax.Array, geometry: _Geometry, most_chunks
         return jax.vmap(lambda own, copy: _as_product(own, copy, geometry))(chunk, copies)
 
     y = jax.lax.map(product, jnp.arange(chunks)) if chunks > 1 else product(0)[None]
-    return geometry.shares.join(y.swapaxes(0, 1).reshape(devices, rows, *y.shape[3:]))
+    return jax.lax.collapse(y.swapaxes(0, 1).reshape(devices, rows, *y.shape[3:]), 0, 2)
 
 
 def _as_product(x: jax.Array, kernel: jax.Array, geometry: _Geometry) -> jax.Array:

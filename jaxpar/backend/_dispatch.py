@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend import core
 
+from jaxpar._jaxpr import Program, operations_of
 from jaxpar._trees import PyTree
 from jaxpar.backend._convolution import CHANNELS_LAST
 
@@ -24,8 +24,9 @@ _FEW_ARRAYS = 512  # XLA takes quadratic time to compile a loop over many more.
 
 
 class Dispatcher:
+    """Runs `step`, a jitted `(state, batch) -> (state, metrics)`. `compile_` is the function that jitted it."""
+
     def __init__(self, step: Any, compile_: Callable[[Any], Any], placement: "Placement", *, stretches: bool) -> None:
-        """`compile_` made `step`, a jitted `(state, batch) -> (state, metrics)`."""
         self._step, self._placement, self._stretches = step, placement, stretches
 
         def train_steps(state: PyTree, stretch: "Batch", count: jax.Array) -> tuple[PyTree, PyTree]:
@@ -54,29 +55,10 @@ def _bytes_of(tree: PyTree) -> int:
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
-def is_short(step: core.Jaxpr) -> bool:
-    """Judged from the program, not by a clock, so that every host and every rerun decides alike."""
-    return _operations(step) <= _SHORT_OPERATIONS
-
-
-def _operations(jaxpr: core.Jaxpr) -> float:
-    return sum(_operations_of(equation) for equation in jaxpr.eqns)
-
-
-def _operations_of(equation: core.JaxprEqn) -> float:
-    name, params = equation.primitive.name, equation.params
+def is_short(step: Program) -> bool:
+    """Judges from the program and not by a clock, so that every host and every rerun decides alike."""
     # Inside a loop, XLA's CPU convolutions in any other layout run ten times slower.
-    if name == "while" or (name == "conv_general_dilated" and params["dimension_numbers"] != CHANNELS_LAST):
-        return math.inf
-    if inner := list(core.jaxprs_in_params(params)):
-        return params.get("length", 1) * sum(map(_operations, inner))
-    results = sum(math.prod(getattr(result.aval, "shape", ())) for result in equation.outvars)
-    if name == "dot_general":
-        left = getattr(equation.invars[0].aval, "shape", ())
-        return 2 * results * math.prod(left[axis] for axis in params["dimension_numbers"][0][0])
-    if name == "conv_general_dilated":
-        return 2 * results * math.prod(getattr(equation.invars[1].aval, "shape", ())[:-1])
-    return results
+    return operations_of(step, CHANNELS_LAST) <= _SHORT_OPERATIONS
 
 
 def _take_steps(step: Any, state: PyTree, stretch: "Batch", count: jax.Array) -> tuple[PyTree, PyTree]:

@@ -1,7 +1,11 @@
 """What jaxpar knows of GPUs and TPUs, from their makers' data sheets."""
 
 import os
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+from jaxpar._jaxpr import Program, flops_of
 
 _GIB = 2**30
 
@@ -28,7 +32,7 @@ class Chip:
 
 @dataclass(frozen=True)
 class Gpu(Chip):
-    """The further attributes are what XLA's compiler would ask the driver."""
+    """A GPU, with the facts that XLA's compiler would otherwise ask the driver for."""
 
     capability: int
     cores: int
@@ -44,7 +48,7 @@ class Gpu(Chip):
 
 @dataclass(frozen=True)
 class Tpu(Chip):
-    """`slices` are the shapes that can be rented, by their number of chips."""
+    """A TPU. `slices` are the shapes that can be rented, by their number of chips."""
 
     slices: dict[int, str]
 
@@ -65,9 +69,23 @@ CHIPS: dict[str, Chip] = {
 }
 
 
-def peak_of(device_kind: str) -> float | None:
-    """The bfloat16 FLOP/s of a device, if it is known."""
-    return next((chip.peak for chip in CHIPS.values() if chip.kind == device_kind), None)
+class FlopMeter:
+    """Counts a run's FLOPs, on hardware whose peak is known."""
+
+    def __init__(self, devices: Sequence[Any]) -> None:
+        peak = next((chip.peak for chip in CHIPS.values() if chip.kind == devices[0].device_kind), 0)
+        self.done, self._peak = 0.0, peak * len(devices)
+        self._per_step: dict[Hashable, float] = {}
+
+    def add(self, form: Hashable, steps: int, program: Callable[[], Program]) -> None:
+        """Counts so many more steps. `program` is called only once for each `form` of batch."""
+        if self._peak:
+            if form not in self._per_step:
+                self._per_step[form] = flops_of(program())
+            self.done += steps * self._per_step[form]
+
+    def describe(self, per_second: float) -> str:
+        return f"{per_second / 1e12:,.1f} TFLOP/s ({per_second / self._peak:.0%} of the bfloat16 peak)"
 
 
 def float32_products(platform: str, matmul_precision: str | None) -> str | None:

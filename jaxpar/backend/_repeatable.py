@@ -16,13 +16,14 @@ import jax
 import jax.numpy as jnp
 import jaxlib
 
+from jaxpar._jaxpr import Equation, as_product
 from jaxpar.backend._convolution import CHANNELS_LAST
 
 _FEWEST_CHANNELS = 17  # YNNPACK leaves narrower convolutions to Eigen.
 
 
 def repeatable_options(kind: str) -> dict[str, Any]:
-    """For XLA's compiler."""
+    """The options that XLA's compiler needs for this kind of device."""
     # The first merges equal operations early, but only for several devices, and later rewrites then differ. The second
     # gives a loop that it takes for small, such as one over lanes, to another of the CPU's code generators.
     options: dict[str, Any] = {"xla_disable_hlo_passes": "spmd-cleanup,small-while-loop-hoisting"}
@@ -34,23 +35,18 @@ def repeatable_options(kind: str) -> dict[str, Any]:
     return options
 
 
-def repeatable_form(kind: str, equation: Any) -> Callable[..., jax.Array] | None:
-    """A function to call in place of this equation, if it needs one."""
-    forms: dict[str, Any] = {"dot_general": _product, "conv_general_dilated": _convolution}
-    form = forms.get(equation.primitive.name)
-    if kind != "cpu" or form is None:
+def repeatable_form(kind: str, equation: Equation) -> Callable[..., jax.Array] | None:
+    """A function to call in place of this equation on this kind of device, if it needs one."""
+    if kind != "cpu" or (fn := as_product(equation, _product, _convolution)) is None:
         return None
-    result = equation.outvars[0].aval
-    if not jnp.issubdtype(result.dtype, jnp.inexact) or not all(
-        x.aval.size for x in (*equation.invars, *equation.outvars)
-    ):
+    result, is_empty = equation.outvars[0].aval, not all(x.aval.size for x in (*equation.invars, *equation.outvars))
+    if is_empty or not jnp.issubdtype(result.dtype, jnp.inexact):
         return None
-    fn = functools.partial(form, **equation.params)
     return functools.partial(_in_real_parts, fn, result.dtype) if result.dtype.kind == "c" else fn
 
 
 def source_of_bits(device: Any) -> dict[str, str]:
-    """What must stay the same about the machine."""
+    """Names the things about this machine that an exact run's bits depend on."""
     return {"chip": _chip_of(device), "jaxlib": jaxlib.__version__}
 
 
@@ -72,7 +68,7 @@ def _in_real_parts(fn: Callable[..., jax.Array], dtype: Any, x: jax.Array, y: ja
 
 
 def _product(x: jax.Array, y: jax.Array, *, dimension_numbers: Any, **options: Any) -> jax.Array:
-    """With the summed axes last on the left. The barrier keeps XLA from folding the transposition back in."""
+    """Multiplies with the left side's summed axes last. The barrier keeps XLA from undoing the transposition."""
     (summed, of_y), (batch, batch_of_y) = dimension_numbers
     free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
     if (order := [*batch, *free, *summed]) != sorted(order):
@@ -84,7 +80,7 @@ def _product(x: jax.Array, y: jax.Array, *, dimension_numbers: Any, **options: A
 
 
 def _convolution(x: jax.Array, kernel: jax.Array, *, dimension_numbers: Any, **options: Any) -> jax.Array:
-    """With the channels last, which is also the one layout that is fast inside a branch or a loop."""
+    """Convolves with the channels last, which is also the one layout that is fast inside a branch or a loop."""
     (rows, channels, *places), (outputs, inputs, *taps), of_result = dimension_numbers
     x, kernel = x.transpose(rows, *places, channels), kernel.transpose(*taps, inputs, outputs)
     groups = options["feature_group_count"]
@@ -100,7 +96,7 @@ def _padded(x: jax.Array, padding: Any, dilation: Any) -> jax.Array:
 
 
 def _for_ynnpack(x: jax.Array, kernel: jax.Array, *, padding: Any, lhs_dilation: Any, **options: Any) -> jax.Array:
-    """It takes no gaps between inputs, and no kernel or result that is larger than the input."""
+    """YNNPACK takes no gaps between inputs, and no kernel or result that is larger than the input."""
     (down, across), (_, width, _, outputs) = options["window_strides"], kernel.shape
     is_narrow = max(x.shape[-1], outputs) < _FEWEST_CHANNELS
     columns = ((x.shape[2] - 1) * lhs_dilation[1] + 1 + sum(padding[1]) - width) // across + 1
@@ -120,7 +116,7 @@ def _for_ynnpack(x: jax.Array, kernel: jax.Array, *, padding: Any, lhs_dilation:
 
 
 def _by_patches(x: jax.Array, kernel: jax.Array, *, padding: Any, lhs_dilation: Any, **options: Any) -> jax.Array:
-    """Any convolution, as one product with a copy of each patch."""
+    """Computes any convolution as one product with a copy of each patch."""
     x, (*taps, inputs, outputs) = _padded(x, padding, lhs_dilation), kernel.shape
     for axis in reversed(range(len(taps))):
         stride, gap = options["window_strides"][axis], options["rhs_dilation"][axis]

@@ -28,7 +28,8 @@ def _by_select(condition: jax.Array, if_true: Callable[[], PyTree], if_false: Ca
 
 @dataclass(frozen=True)
 class Tuning:
-    """
+    """The choices for one kind of device. The defaults leave JAX and XLA as they come.
+
     Attributes:
         convolution: Stands in for XLA's convolution in Flax's layers; None leaves that.
         choose: Like `lax.cond`. A branch saves a CPU its copies, but makes a GPU wait for the host.
@@ -36,7 +37,7 @@ class Tuning:
         gathers_in_turn: Whether a split weight is gathered only once it is needed. Others' compilers overlap that
             with computation, within the memory they have; a CPU's would gather all weights first.
         kernels_first: Whether a convolution's kernel gradient must come before its input gradient.
-        compiler_options: For XLA, for every step.
+        compiler_options: The options that XLA compiles every step with.
     """
 
     convolution: Callable[..., Any] | None = None
@@ -60,7 +61,7 @@ def tuning_for(placement: "Placement") -> Tuning:
         placement.gathers_by_layer and jax.__version_info__ < (0, 11) and not _has_flag("disable_hlo_passes")
     )
     return Tuning(
-        CpuConvolution(placement.shares),
+        CpuConvolution(1 if placement.axis.name else len(placement.devices)),
         jax.lax.cond,
         stretches=jax.process_count() == 1,  # Between processes, the latency of collectives dwarfs a stretch's gain.
         gathers_in_turn=True,

@@ -8,7 +8,7 @@ from jaxpar.nn._batch_norm import BatchNorm
 from jaxpar.nn._dropout import Dropout
 from jaxpar.nn._equinox import adopt_equinox, is_module, is_state, without_state
 from jaxpar.nn._linen import adopt_linen, bind_for_step
-from jaxpar.nn._remat import marking, parts_named, recompute_marked
+from jaxpar.nn._remat import marking, parts_named
 from jaxpar.nn._taps import watching
 from jaxpar.parallel import batch_rows, mask_rows
 

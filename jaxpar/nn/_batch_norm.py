@@ -11,8 +11,10 @@ from flax import errors, nnx
 
 from jaxpar._errors import InputError
 from jaxpar._internals import overwrite_variable
-from jaxpar.nn._moments import MOST_ROWS, moments_of_rows, with_gradient_of
-from jaxpar.parallel import Axis, Holds, RowAxis, Rows, current_rows, ratio, spread, sum_type
+from jaxpar.parallel import Axis, Holds, Padding, RowAxis, Rows, current_rows, ratio, spread, sum_type
+
+_PIECE_BITS = 8
+_MOST_ROWS = 2**15  # The sum of so many pieces of about one size still fits float32's 24 bits.
 
 
 class BatchNorm(nnx.BatchNorm):
@@ -50,7 +52,7 @@ class Variance(enum.Enum):
     """How a batch's variance is computed."""
 
     CENTRED = enum.auto()  # Around the mean, which takes a second all-reduce.
-    PIECEWISE = enum.auto()  # By `moments_of_rows`, where whole rows count. Otherwise it is centred.
+    PIECEWISE = enum.auto()  # By `_moments_of_rows`, where whole rows count. Otherwise it is centred.
     PLAIN = enum.auto()  # As mean(x²) - mean(x)². In float32, that loses less than bfloat16 has rounded away.
 
 
@@ -93,7 +95,7 @@ def normalise(
     if variance is not Variance.CENTRED:
         # One product and one sum spare the gradient a pass over `x`. They lose about what rounding `x` has lost.
         spared = x * factor + (shift - mean * factor)
-        y = spared if variance is Variance.PLAIN else with_gradient_of(spared, y)
+        y = spared if variance is Variance.PLAIN else _with_gradient_of(spared, y)
     return jnp.asarray(y, out_type), weights
 
 
@@ -119,7 +121,7 @@ def batch_statistics(
         return own_total(values if mask is None else jnp.where(jnp.asarray(mask, bool), values, 0))
 
     def means(*arrays: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """And their count. They are stacked, so that they share one all-reduce in each direction."""
+        """Returns the arrays' means and the count. Stacked, they share one all-reduce in each direction."""
         if rows is None or not is_whole_rows:
             sums = across(jnp.stack([total(each) for each in (*arrays, jnp.ones_like(x))]))
             return ratio(sums[:-1], sums[-1]), sums[-1]
@@ -132,11 +134,11 @@ def batch_statistics(
         return mean, jnp.maximum(squares - mean * mean, 0), count
     if variance is Variance.PIECEWISE and is_whole_rows:
         assert rows is not None and where is not None
-        if len(rows.valid) * rows.axis.programs <= MOST_ROWS:
+        if len(rows.valid) * rows.axis.programs <= _MOST_ROWS:
             (mean, squares), count = means(x, x * x)
             precise_mean, precise_var = _moments_by_row(x, reduced, rows, where)
-            mean = with_gradient_of(mean, precise_mean)
-            return mean, with_gradient_of(squares - mean * mean, precise_var), count
+            mean = _with_gradient_of(mean, precise_mean)
+            return mean, _with_gradient_of(squares - mean * mean, precise_var), count
     (mean,), count = means(x)
     offset, squares = means(x - mean, jnp.square(x - mean))[0]  # The offset is what the first sum has rounded away.
     return mean + offset, jnp.maximum(squares - offset * offset, 0), count
@@ -148,7 +150,7 @@ def _moments_by_row(x: jax.Array, reduced: tuple[int, ...], rows: Rows, where: R
         return rows.axis.sum(jnp.where(real, values, 0).sum(where.axis + 2))
 
     unfolded, count = where.unfolded(x, len(rows.valid)), rows.count.astype(x.dtype)
-    return [each.squeeze(where.axis) for each in moments_of_rows(unfolded, _within(reduced, where), add_rows, count)]
+    return [each.squeeze(where.axis) for each in _moments_of_rows(unfolded, _within(reduced, where), add_rows, count)]
 
 
 def _within(reduced: tuple[int, ...], where: RowAxis) -> tuple[int, ...]:
@@ -163,7 +165,9 @@ def _summing(
     """How to add up the real elements of an array like `x` here, and then across maps and devices."""
     if rows is None or where is None:
         return lambda values: values.sum(reduced, keepdims=True), Axis(axis_name).sum
-    if (where.holds is Holds.LOST and not rows.are_whole) or (where.holds is Holds.MAPPED and axis_name is None):
+    if (where.holds is Holds.LOST and rows.padding is not Padding.NONE) or (
+        where.holds is Holds.MAPPED and axis_name is None
+    ):
         raise InputError(
             f"BatchNorm's {x.shape} input has no axis of rows, so it can't see the batch. Under a vmap over the "
             "examples, give the vmap and the layer the same axis_name."
@@ -187,3 +191,50 @@ def _tracked(running: jax.Array, value: jax.Array, count: jax.Array, momentum: j
     old = running.reshape(value.shape)
     new = jnp.where(count > 0, momentum * old + (1 - momentum) * value, old)
     return jax.lax.stop_gradient(new).reshape(running.shape).astype(running.dtype)
+
+
+def _moments_of_rows(
+    x: jax.Array, within: tuple[int, ...], add_rows: Callable[[jax.Array], jax.Array], rows: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The mean and the biased variance of `x`, with no gradient, from one sum across devices.
+
+    mean(x²) - mean(x)² is mostly rounding once the mean is a few thousand deviations from 0, and subtracting the mean
+    first would take a second all-reduce. So each row measures its own mean and variance, and the rows' means and their
+    squares are added up in *pieces* of so few bits that those sums are exact.
+
+    Args:
+        within: The axes that hold one row's elements.
+        add_rows: For arrays of one value for each row, stacked on a new leading axis: their sums over the real rows.
+        rows: How many those are.
+    """
+    x = jax.lax.stop_gradient(x)
+    own = x.mean(within, keepdims=True)
+    *leading, last = _pieces(own)
+    sums = add_rows(jnp.stack([*leading, last + jnp.square(x - own).mean(within, keepdims=True)]))
+
+    centre = ratio(sums[0] + sums[1] + sums[2], rows)
+    # Piece by piece and from the largest down, so that all which cancels does so before anything is rounded.
+    excess = sums - rows * jnp.stack(_pieces(centre))
+    offset, squares = (ratio(excess[at] + excess[at + 1] + excess[at + 2], rows) for at in (0, 3))
+    return centre + offset, jnp.maximum(squares - (2 * centre + offset) * offset, 0)
+
+
+def _pieces(x: jax.Array) -> list[jax.Array]:
+    """Three arrays that add up to `x`, then three that add up to 40 bits of its square. Only each third is long."""
+    head, near, square_head, square_near = (
+        jax.lax.reduce_precision(value, jnp.finfo(x.dtype).nexp, bits - 1)
+        for value in (x, x * x)
+        for bits in (_PIECE_BITS, 2 * _PIECE_BITS)
+    )
+    tail = x - head
+    square_rest = (head * head - square_near) + 2 * head * tail + tail * tail  # Only the last product is rounded.
+    return [head, near - head, x - near, square_head, square_near - square_head, square_rest]
+
+
+@jax.custom_jvp
+def _with_gradient_of(formula: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, which is a more precise result of `formula`. The compiler drops the formula's own computation."""
+    return value
+
+
+_with_gradient_of.defjvp(lambda primals, tangents: (_with_gradient_of(*primals), tangents[0]))

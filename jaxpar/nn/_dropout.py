@@ -1,5 +1,6 @@
 """Dropout whose mask for a row depends on that row's key alone, not on where the row sits."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,22 +9,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import errors, nnx
-from jax.extend import core
 
 from jaxpar._errors import InputError, users_line
+from jaxpar._jaxpr import run_edited, with_masks
 from jaxpar.backend import drawn_once
-from jaxpar.parallel import (
-    Holds,
-    Program,
-    Role,
-    RowAxis,
-    Rows,
-    bare,
-    current_rows,
-    equation_of,
-    run_edited,
-    with_equations,
-)
+from jaxpar.parallel import Holds, Role, RowAxis, Rows, current_rows
 
 
 class Dropout(nnx.Dropout):
@@ -76,7 +66,7 @@ def drop_by_row(layer: Any, inputs: jax.Array, rows: Rows, key: jax.Array | None
 
 
 def _depending_on(salt: jax.Array | int, x: jax.Array) -> jax.Array:
-    """`x`, such that the survey sees the key with it. XLA drops this."""
+    """Returns `x` in a way that makes an abstract trace see it depend on the key too. XLA drops this."""
     return jnp.where(salt == 0, x, x)
 
 
@@ -142,16 +132,5 @@ class AttentionByRow:
             return self.attend(*inputs, dropout_rng=jax.random.fold_in(row_key, salt), **row, **options)
 
         by_row = rows.keys, {name: where.by_row(x, count) for name, x in arrays.items()}
-        return where.from_rows(run_edited(lambda inputs: jax.vmap(one_row)(*inputs), by_row, [_with_masks_drawn_once]))
-
-
-def _with_masks_drawn_once(program: Program) -> Program:
-    equations = []
-    for equation in bare(program).eqns:
-        if equation.params.get("name") == "_bernoulli":
-            drawn = core.Var(equation.outvars[0].aval)
-            held = equation_of(jax.jit(drawn_once), [drawn], equation).replace(outvars=equation.outvars)
-            equations += [equation.replace(outvars=[drawn]), held]
-        else:
-            equations.append(equation)
-    return with_equations(program, equations)
+        edit = functools.partial(with_masks, drawn_once)
+        return where.from_rows(run_edited(lambda inputs: jax.vmap(one_row)(*inputs), by_row, [edit]))

@@ -12,16 +12,12 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import jax
 from flax import linen, nnx
-from jax.extend import core
-from jax.extend.core import primitives
 
 from jaxpar._errors import InputError
+from jaxpar._jaxpr import recomputing
 from jaxpar._trees import matching
-from jaxpar.parallel import CALLS, Program, bare, checkpointed, variables, with_body, with_equations
 
-_MARK = "jaxpar_remat"
 _calls = itertools.count()
 
 
@@ -71,36 +67,7 @@ def _with_mark(fn: Callable[..., Any], name: str, method: str) -> Callable[..., 
     def marked(*args: Any, **kwargs: Any) -> Any:
         # Methods that run one after another make one stretch, but each whole call makes its own.
         number = next(_calls) if method == "__call__" else ""
-        with jax.named_scope(f"{_MARK}:{name.replace('/', '.')}:{number}"):
+        with recomputing(f"{name.replace('/', '.')}:{number}"):
             return fn(*args, **kwargs)
 
     return marked
-
-
-def recompute_marked(program: Program, *, in_scan: bool = False) -> Program:
-    """Of marks within marks, the outermost counts."""
-    equations = bare(program).eqns
-    last_use = {variable: at for at, equation in enumerate(equations) for variable in variables(equation.invars)}
-    last_use |= dict.fromkeys(variables(bare(program).outvars), len(equations))
-    edited: list[core.JaxprEqn] = []
-    end = 0
-    for mark, group in itertools.groupby(equations, _mark_of):
-        stretch = list(group)
-        end += len(stretch)
-        if mark is None:
-            edited += map(_within, stretch)
-        else:
-            outputs = [variable for each in stretch for variable in each.outvars if last_use.get(variable, -1) >= end]
-            edited.append(checkpointed(program, stretch, outputs, prevent_cse=not in_scan))
-    return with_equations(program, edited)
-
-
-def _within(equation: core.JaxprEqn) -> core.JaxprEqn:
-    if equation.primitive not in CALLS:
-        return equation
-    in_scan = equation.primitive is primitives.scan_p
-    return with_body(equation, recompute_marked(equation.params["jaxpr"], in_scan=in_scan))
-
-
-def _mark_of(equation: core.JaxprEqn) -> str | None:
-    return next((scope.name for scope in equation.source_info.name_stack.stack if scope.name.startswith(_MARK)), None)

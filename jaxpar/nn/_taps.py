@@ -8,8 +8,8 @@ from typing import Any
 
 import jax
 from flax import linen, nnx
-from jax.extend import core
 
+from jaxpar._jaxpr import trace_state
 from jaxpar._trees import PyTree
 
 Note = Callable[[str, Any], Any]
@@ -21,7 +21,7 @@ _active: ContextVar["_Taps"] = ContextVar("jaxpar_taps")
 
 @contextlib.contextmanager
 def watching(model: Any, note: Note) -> Iterator[None]:
-    """`model` must be the step's private copy, since its layers change class."""
+    """Passes each layer's arrays through `note`. `model` must be the step's own copy, since its layers change class."""
     taps = _Taps(note)
     for path, layer in list(nnx.iter_modules(model)) if isinstance(model, nnx.Module) else ():
         if callable(layer):
@@ -38,7 +38,7 @@ def watching(model: Any, note: Note) -> Iterator[None]:
 class _Taps:
     def __init__(self, note: Note) -> None:
         self.paths: dict[int, tuple[Any, ...]] = {}
-        self._note, self._trace = note, core.get_opaque_trace_state()
+        self._note, self._trace = note, trace_state()
         self._callers = ["the loss function"]
 
     def intercept(self, call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
@@ -47,7 +47,7 @@ class _Taps:
 
     def around(self, layer: Any, path: tuple[Any, ...] | None, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         # Values inside a scan, a vmap or a remat can't leave it, so the layer around it answers for them.
-        if path is None or core.get_opaque_trace_state() != self._trace:
+        if path is None or trace_state() != self._trace:
             return call(*args, **kwargs)
         name = f"the layer {'/'.join(map(str, path))!r}" if path else "the model"
         name += f" ({type(layer).__name__})"

@@ -1,4 +1,4 @@
-"""The mesh, which rows and which slices of weights are where, and the three ways to run one function on them."""
+"""Chooses the devices, puts rows and weights on them, and runs one function on them under each strategy."""
 
 import copy
 import dataclasses
@@ -15,15 +15,12 @@ from jax.typing import DTypeLike
 
 from jaxpar._errors import InputError, check_count
 from jaxpar._trees import PyTree
-from jaxpar.backend import repeatable_form
-from jaxpar.parallel._batch import Batch, Selection
-from jaxpar.parallel._collectives import LANE_AXIS, Axis
-from jaxpar.parallel._devices import choose_devices
-from jaxpar.parallel._exact._lanes import over_lanes
-from jaxpar.parallel._exact._setting import Exact
-from jaxpar.parallel._exact._whole import on_any_slices
-from jaxpar.parallel._layout import Layout, Shares
+from jaxpar.backend import tuning_for
+from jaxpar.parallel._collectives import Axis
+from jaxpar.parallel._layout import Batch, Layout, Selection
 from jaxpar.parallel._slicing import LARGE, Slicing
+
+Devices = int | Sequence[Any] | None
 
 STRATEGIES = ("sharded", "pmap", "fsdp")
 _AXIS, _GROUPS = "jaxpar_devices", "jaxpar_groups"
@@ -31,52 +28,55 @@ _ALIGNMENT = 64  # A CPU device takes over a buffer that is aligned so, and copi
 
 
 class Placement:
-    """Places arrays on the devices and runs functions over the split batch."""
+    """Places arrays on the devices and runs functions over the split batch.
+
+    Attributes:
+        axis: The batch axis as the traced code sees it: mapped under "pmap", and that of global arrays otherwise.
+        weight_parts: Into how many slices a weight is split.
+        gathers_by_layer: Whether split weights are gathered one at a time, where they are used.
+        host_devices: The places of this process's own among the `devices`.
+    """
 
     def __init__(
-        self,
-        strategy: str,
-        devices: int | Sequence[Any] | None,
-        batch_size: int,
-        microbatches: int,
-        fsdp_group: int | None = None,
-        exact: Exact | None = None,
+        self, strategy: str, devices: Devices, batch_size: int, microbatches: int, fsdp_group: int | None = None
     ) -> None:
         if microbatches > batch_size:
             raise InputError(
                 f"accumulate={microbatches} can't cut a batch of {batch_size}. batch_size is the whole step's."
             )
         self.strategy = strategy
-        self.devices = choose_devices(devices)
+        self.devices = _chosen(devices)
         self.platform: str = self.devices[0].platform
-        self.lanes = lanes_of(exact, len(self.devices))
-        self.layout = Layout(int(batch_size), int(microbatches), len(self.devices), self.lanes)
+        self.layout = Layout(int(batch_size), int(microbatches), len(self.devices))
         self.mesh = _mesh(self.devices, strategy, fsdp_group)
         self.weight_parts: int = self.mesh.shape[_AXIS] if strategy == "fsdp" else 1
-        # Lanes get whole weights, since a gather between two layers would change how XLA fuses them.
-        self.gathers_by_layer = self.weight_parts > 1 and exact is None
+        self.gathers_by_layer = self.weight_parts > 1
         self.replicated = NamedSharding(self.mesh, PartitionSpec())
         self.by_rows = NamedSharding(self.mesh, PartitionSpec(self.mesh.axis_names))
-        mapped = LANE_AXIS if exact else _AXIS if strategy == "pmap" else None
-        self.axis = Axis(name=mapped) if mapped else Axis(split=self.by_rows)
-        self.shares = Shares(1 if mapped else len(self.devices))
-        self._stand_in = functools.partial(repeatable_form, self.platform)
+        self.axis = Axis(name=_AXIS) if strategy == "pmap" else Axis(split=self.by_rows)
         own = [place for place, device in enumerate(self.devices) if device.process_index == jax.process_index()]
         self.host_devices = range(own[0], own[-1] + 1) if own else range(0)
-        self._layouts = {batch_size: self.layout}
+        self._layouts: dict[int, Layout] = {}
         self._replicate = jax.jit(lambda array: array, out_shardings=self.replicated)
 
+    @property
+    def compiler_options(self) -> dict[str, Any]:
+        return tuning_for(self).compiler_options
+
+    def check_devices(self) -> None:
+        """Refuses devices that can't keep this placement's promises. Only an exact one has anything to check."""
+
     def undivided(self) -> "Placement":
-        """On the same devices, for one program that sees all rows: what "sharded" is to "pmap"."""
+        """A placement on the same devices whose traced code sees all rows, as under "sharded"."""
         whole = copy.copy(self)
-        whole.axis, whole.shares = Axis(split=self.by_rows), Shares(len(self.devices))
+        whole.axis = Axis(split=self.by_rows)
         return whole
 
     def describe(self, padded_rows: int | None = None) -> str:
         layout = self._layout_for(padded_rows or self.layout.batch_size)
         padding = f", {layout.slots - layout.batch_size} of padding in all" if layout.slots > layout.batch_size else ""
         rows = f"{layout.microbatches} x {layout.by_lane.device_share} rows"
-        where = f"in each of {self.lanes} exact lanes" if self.lanes else "per device"
+        where = f"in each of {layout.lanes} exact lanes" if layout.lanes else "per device"
         return f"batches of {layout.batch_size} ({rows} {where}{padding})"
 
     def host_slots(self, rows: int, padded_rows: int) -> tuple[Layout, np.ndarray, np.ndarray]:
@@ -102,10 +102,8 @@ class Placement:
         """Where the arrays of a model with these weights lie. `axes` are those that the user wants split, by name."""
         return Slicing.of(weights, axes, self.mesh) if self.weight_parts > 1 else Slicing(self.mesh, math.inf)
 
-    def over_batch(self, fn: Callable[[PyTree, PyTree], PyTree], *, per_row: bool = False) -> Callable[..., PyTree]:
+    def over_batch(self, fn: Callable[[PyTree, Batch], PyTree], *, per_row: bool = False) -> Callable[..., PyTree]:
         """Runs `fn(shared, batch)`, whose result is the same on all devices or, if `per_row`, split like the batch."""
-        if self.lanes:
-            return functools.partial(over_lanes, fn, self.mesh, self._stand_in, per_row)
         if self.axis.name is None:
             return fn
         # Without check_vma, gradients stay per-device until we sum them, and users' loops need no `pcast`.
@@ -118,8 +116,8 @@ class Placement:
         )
 
     def over_state(self, fn: Callable[..., PyTree], step: jax.Array, *inputs: PyTree) -> PyTree:
-        """In traced code, `fn(*inputs)` for a function that computes on weights. `step` is the state's, as a tracer."""
-        return on_any_slices(fn, self.mesh, self._stand_in, step, *inputs) if self.lanes else fn(*inputs)
+        """In traced code, runs `fn(*inputs)`, which computes on weights. `step` is the state's traced step number."""
+        return fn(*inputs)
 
     def place_rows(self, batch: PyTree) -> PyTree:
         """Makes global arrays from this host's slots."""
@@ -160,7 +158,7 @@ class Placement:
         return place(np.asarray(value), self.replicated)
 
     def to_host(self, array: jax.Array) -> np.ndarray:
-        """A NumPy copy. For an array split over hosts this is a collective, which every host must call."""
+        """Returns a NumPy copy. For an array split over hosts this is a collective, which every host must call."""
         if not (array.is_fully_addressable or array.is_fully_replicated):
             array = self._replicate(array)
         return np.array(array if array.is_fully_addressable else array.addressable_data(0))
@@ -176,7 +174,7 @@ class Placement:
         return jax.tree.map(lambda array: self.to_host(array)[slots], per_slot)
 
     def own_rows_to_host(self, per_slot: PyTree, layout: Layout, rows: int) -> tuple[np.ndarray, PyTree]:
-        """Which of those rows this host holds, and copies of them alone. Nothing passes between hosts."""
+        """Returns which of a step's real rows this host holds, and copies of them. Nothing passes between hosts."""
         held, slots = layout.in_order(rows, layout.of_devices(self.host_devices))
 
         def own(array: jax.Array) -> np.ndarray:
@@ -191,15 +189,40 @@ def _slots_of(layout: Layout, rows: int, devices: range) -> tuple[Layout, np.nda
     return layout, *layout.fill(rows, layout.of_devices(devices))
 
 
-def lanes_of(exact: Exact | None, devices: int) -> int | None:
-    if exact is None:
-        return None
-    if devices > exact.lanes:
+def _chosen(wanted: Devices) -> list[Any]:
+    """The devices to use, grouped by process so that each host's slots are contiguous."""
+    if not jax.sharding.get_abstract_mesh().empty:
         raise InputError(
-            f"An exact run of {exact.lanes} lanes can use at most {exact.lanes} devices, but it has {devices}. Ask for "
-            f"fewer devices, or start a new run with {devices} lanes or more."
+            "jax.set_mesh is in effect, but jaxpar makes its own mesh. Pass a function that builds the model, which "
+            "needs no mesh. Or build the model inside `with jax.set_mesh(mesh):`, and train after that block."
         )
-    return exact.lanes
+    processes = jax.process_count()
+    if isinstance(wanted, Sequence | np.ndarray):
+        devices = list(wanted)
+        if not devices or not all(isinstance(d, jax.Device) for d in devices) or len(set(devices)) < len(devices):
+            raise InputError(f"devices must be a count or a list of distinct JAX devices, not {wanted!r}.")
+    else:
+        check_count("devices", wanted, optional=True)
+        devices = jax.devices() if wanted is None else _first_devices(wanted, processes)
+    if len({device.process_index for device in devices}) < processes:
+        raise InputError(f"All {processes} processes need a device, but devices is {wanted!r}. Leave it out.")
+    return sorted(devices, key=lambda device: device.process_index)
+
+
+def _first_devices(count: int, processes: int) -> list[Any]:
+    present = jax.devices()
+    if count > len(present):
+        raise InputError(
+            f"{count} devices were asked for, but JAX has only {len(present)} ({present[0].platform}). Ask for fewer, "
+            f"or emulate CPU devices with jaxpar.init(cpu_devices={-(-count // processes)}) before making any array."
+        )
+    if count == len(present):
+        return present
+    by_process = [[device for device in present if device.process_index == p] for p in range(processes)]
+    chosen = [device for own in by_process for device in own[: count // processes]]
+    if len(chosen) != count:
+        raise InputError(f"{count} devices can't be shared equally by {processes} processes. Leave devices out.")
+    return chosen
 
 
 def _mesh(devices: list[Any], strategy: str, group: int | None) -> Mesh:
@@ -229,7 +252,7 @@ def place(value: Any, sharding: jax.sharding.Sharding, dtype: DTypeLike | None =
 
 
 def spread_over(value: np.ndarray, devices: Sequence[Any]) -> jax.Array:
-    """Split over these devices of one host if it is large. Otherwise an ordinary array, which mixes with any other."""
+    """Splits a large value over these devices of one host. A small one becomes an ordinary array."""
     slicing = Slicing(Mesh(np.array(devices), (_AXIS,)), LARGE)
     return jnp.asarray(value) if slicing.axis(value.shape) is None else place(value, slicing.sharding(value.shape))
 

@@ -10,12 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-VOUCHED = "jaxpar_row_by_row"
-"""In an abstract trace, the scope of code whose results depend on their own row alone, by the user's word."""
-
 
 class Role(enum.Enum):
-    """What an array is whose rows must be found."""
+    """Why jaxpar needs to find an array's rows."""
 
     INPUT = enum.auto()  # Of a batch norm, or of a function of `ctx`.
     KEYED = enum.auto()  # The input of a dropout, which stands for its key too.
@@ -23,6 +20,8 @@ class Role(enum.Enum):
 
 
 class Holds(enum.Enum):
+    """Which rows an array holds."""
+
     LOCAL = enum.auto()  # This device's rows, on one of its axes.
     MAPPED = enum.auto()  # One of them, under a `vmap` over the rows.
     GATHERED = enum.auto()  # The rows of `ctx.gather`, the same on every device.
@@ -33,7 +32,8 @@ class Holds(enum.Enum):
 
 @dataclass(frozen=True)
 class RowAxis:
-    """
+    """Where the rows are in one array.
+
     Attributes:
         axis: The array's axis; for MAPPED, which of the `vmap`s, from the outermost.
         repeats: How often that axis runs through the rows: twice for two views joined end to end. Each time, a row
@@ -60,7 +60,7 @@ class RowAxis:
         return x.reshape(*x.shape[: self.axis], self.repeats, count, entries, *x.shape[self.axis + 1 :])
 
     def by_row(self, x: jax.Array, count: int) -> jax.Array:
-        """`[count, all entries of a row, the other axes...]`."""
+        """Rearranges `x` to `[count, all entries of a row, the other axes...]`."""
         moved = jnp.moveaxis(self.unfolded(x, count), (self.axis + 1, self.axis, self.axis + 2), (0, 1, 2))
         return moved.reshape(count, x.shape[self.axis] // count, *moved.shape[3:])
 
@@ -110,7 +110,7 @@ def through_vmaps(x: jax.Array, fn: Callable[[tuple[int, ...]], jax.Array | None
 
 
 class Sites:
-    """Tells how arrays hold the rows. This one can only assume; a trainer's knows from an abstract trace."""
+    """Tells how arrays hold the rows. This class assumes that they are in front; a trainer's subclass finds out."""
 
     is_survey = False
 
@@ -119,7 +119,9 @@ class Sites:
         return RowAxis(Holds.LOCAL) if x.ndim and len(x) and len(x) % count == 0 else None
 
     def statistics(self, mean: jax.Array, var: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """In an abstract trace, stands for a batch norm's update of its running statistics."""
         return mean, var
 
     def vouching(self) -> contextlib.AbstractContextManager[Any]:
+        """In an abstract trace, marks code that keeps the rows apart by the user's word."""
         return contextlib.nullcontext()

@@ -2,45 +2,66 @@
 
 import contextlib
 import dataclasses
+import enum
 import itertools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager
 from contextvars import ContextVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jax.typing import ArrayLike
 
 from jaxpar._errors import InputError, users_line
+from jaxpar._trees import PyTree
 from jaxpar.parallel._collectives import Axis
 from jaxpar.parallel._row_axis import Holds, Role, RowAxis, Sites
 
 
+class Padding(enum.Enum):
+    """What may lie among the rows besides real ones."""
+
+    PRESENT = enum.auto()
+    NONE = enum.auto()  # The rows are exactly the batch's real ones, so no entry needs a mask.
+    MASKED = enum.auto()  # By `mask_rows`, whose user says that the mask is in the order of the layers' rows.
+
+
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """The local rows: all of them under `jax.jit`, one device's under `shard_map`."""
+    """The *local* rows, which traced code sees: all of them under `jax.jit`, and one device's under `shard_map`.
+
+    Attributes:
+        valid: `[local rows]` booleans, False on padding.
+        count: The number of real rows on all devices together.
+        keys: A key for each row, from which dropout draws. `key` is one that all rows share.
+        momentum: It overrules that of each batch norm, unless it is negative.
+        draws: Numbers the dropouts that have no key of their own.
+        overflows: For each integer `ctx.sum` so far, whether it has passed 32 bits.
+    """
 
     valid: jax.Array
-    count: jax.Array  # Of valid rows, on all devices together.
+    count: jax.Array
     axis: Axis
     keys: jax.Array | None = None
     key: jax.Array | None = None
-    momentum: jax.Array | None = None  # A negative one leaves each batch norm its own.
+    momentum: jax.Array | None = None
     sites: Sites = dataclasses.field(default_factory=Sites)
-    are_whole: bool = False  # Whether they are exactly the batch's real rows, so that no entry needs a mask.
-    are_masked: bool = False  # By `mask_rows`, whose user says that the mask is in the order of the layers' rows.
+    padding: Padding = Padding.PRESENT
     draws: Iterator[int] = dataclasses.field(default_factory=itertools.count)
-    overflows: list[jax.Array] = dataclasses.field(default_factory=list)  # Whether each `ctx.sum` has wrapped.
+    overflows: list[jax.Array] = dataclasses.field(default_factory=list)
 
     def find(self, x: jax.Array, what: str, role: Role, count: int | None = None) -> RowAxis | None:
-        """How `x` holds these rows, if that can be told. `what` tells it from other sites."""
+        """Tells how `x` holds these rows, or None if that isn't known. `what` names the array, also in errors."""
         count = count or len(self.valid)
         where = self.sites.find(x, what, count, role)
-        if where is None and (self.are_whole or self.are_masked or count == 1):  # Only here can a guess do no harm.
-            return Sites().find(x, what, count) or (RowAxis(Holds.NONE) if self.are_whole else None)
+        if where is None and (self.padding is not Padding.PRESENT or count == 1):  # Only here can a guess do no harm.
+            return Sites().find(x, what, count) or (RowAxis(Holds.NONE) if self.padding is Padding.NONE else None)
         return where
 
     def locate(self, x: jax.Array, what: str, role: Role = Role.INPUT, count: int | None = None) -> RowAxis:
+        """Like `find`, but refuses an array whose rows aren't known."""
         if (where := self.find(x, what, role, count)) is None:
             raise InputError(
                 f"{what} has shape {x.shape} at {users_line()}, but its leading axis must be the batch's "
@@ -138,4 +159,42 @@ def mask_rows(present: ArrayLike) -> AbstractContextManager[None]:
         return batch_rows(present)
     valid = present & rows.real_in_front(present, "The mask given to mask_rows")
     count = rows.axis.sum(valid.sum())
-    return using(dataclasses.replace(rows, valid=valid, count=count, are_whole=False, are_masked=True))
+    return using(dataclasses.replace(rows, valid=valid, count=count, padding=Padding.MASKED))
+
+
+def per_device(fn: Callable[..., Any], *shared: Any) -> Callable[..., Any]:
+    """A function of arrays of rows that runs `fn(*shared, *rows)` on each device's own rows. Use it inside a loss.
+
+    Left to itself, XLA would gather the batch for sorts and scatters, and make all devices take every turn of every
+    data-dependent loop. A row's result must not depend on which other rows come with it.
+
+    Args:
+        fn: Its arguments and results have the rows on their leading axis.
+        shared: What all devices need whole, such as a part of the model. Changes to its variables aren't kept.
+    """
+
+    def mapped(*arrays: Any) -> Any:
+        rows = current_rows()
+        if rows is None:
+            return fn(*shared, *arrays)
+        # Under "pmap", the rows are split already. Without their padding, they may not divide.
+        if (split := rows.axis.split) is None or split.mesh.size == 1 or len(rows.valid) % split.mesh.size:
+            with rows.sites.vouching():
+                return fn(*shared, *arrays)
+
+        def on_one_device(whole: PyTree, own: PyTree) -> Any:
+            (shared, count, key, momentum), (arrays, valid, keys) = whole, own
+            scope = {"valid": valid, "count": count, "keys": keys, "key": key, "momentum": momentum}
+            padding = Padding.PRESENT if rows.padding is Padding.NONE else rows.padding
+            with using(dataclasses.replace(rows, axis=Axis(split.spec[0]), overflows=[], padding=padding, **scope)):
+                return fn(*shared, *arrays)
+
+        return jax.shard_map(
+            on_one_device,
+            mesh=split.mesh,
+            in_specs=(PartitionSpec(), split.spec),
+            out_specs=split.spec,
+            check_vma=False,
+        )((shared, rows.count, rows.key, rows.momentum), (arrays, rows.valid, rows.keys))
+
+    return mapped

@@ -1,13 +1,12 @@
 """Pure train, eval and predict steps. `Trainer` builds them and exposes them as `train_step` and `eval_step`."""
 
 from jaxpar.steps._build import built, called, is_builder, shapes_of
-from jaxpar.steps._compiled import Steps
+from jaxpar.steps._compiled import Outputs, Steps
 from jaxpar.steps._context import Context
-from jaxpar.steps._description import Phase, StepDescription
+from jaxpar.steps._description import Call, Phase, StepDescription
 from jaxpar.steps._diagnosis import Diagnosis, Finding
-from jaxpar.steps._forward import Call, Forward
-from jaxpar.steps._gradients import Gradients
-from jaxpar.steps._infer import Outputs
+from jaxpar.steps._forward import Forward
+from jaxpar.steps._gradients import gradients_of
 from jaxpar.steps._model import Architecture, Weights, architecture_of
 from jaxpar.steps._objective import OVERFLOW, Penalty, terms_and_metrics
 from jaxpar.steps._options import Ema, StepOptions, takes_step_options

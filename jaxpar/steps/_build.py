@@ -13,8 +13,9 @@ from flax import linen, nnx
 
 from jaxpar._errors import InputError
 from jaxpar._host import release_freed_memory
+from jaxpar._jaxpr import evaluate, opened
 from jaxpar._trees import PyTree, fingerprint
-from jaxpar.parallel import Placement, bare, place
+from jaxpar.parallel import Placement, place
 from jaxpar.steps._annotations import chosen_axes
 from jaxpar.steps._model import architecture_of
 
@@ -22,13 +23,13 @@ _log = logging.getLogger("jaxpar")
 
 
 def is_builder(model: Any) -> bool:
-    """A model can be called too, but it holds arrays."""
+    """Whether this is a function that builds a model. A model can be called too, but it holds arrays."""
     is_module = isinstance(model, nnx.Module | linen.Module | type)
     return callable(model) and not is_module and not any(hasattr(leaf, "shape") for leaf in jax.tree.leaves(model))
 
 
 def shapes_of(model: Any) -> Any:
-    """For a function, its model, with shapes in place of the weights if it can be traced. For a model, that."""
+    """Returns a model as it is. Of a function, returns its model, with shapes for weights if it can be traced."""
     if not is_builder(model):
         return model
     try:
@@ -38,7 +39,7 @@ def shapes_of(model: Any) -> Any:
 
 
 def built(build: Callable[[], Any], placement: Placement, fsdp_axes: Any) -> tuple[Any, str | None]:
-    """The model. If it was built into slices, which no host can compare, also a digest of what it was built from."""
+    """Returns the model and, if it was built in slices that no host can compare, a digest of what it came from."""
     if not placement.gathers_by_layer:
         return called(build), None
     try:
@@ -76,6 +77,8 @@ def _opened(model: Any) -> tuple[PyTree, Callable[[PyTree], Any]]:
 
 
 class _Blueprint:
+    """The traced program of a function that builds a model."""
+
     def __init__(self, build: Callable[[], Any]) -> None:
         def computed() -> list[jax.Array]:
             arrays, self._close = _opened(called(build))
@@ -90,7 +93,7 @@ class _Blueprint:
 
     def built(self, placement: Placement, fsdp_axes: Any) -> tuple[Any, str]:
         """What the function read from files goes to the devices slice by slice, and is no part of the program."""
-        model, program = self.shapes(), self._program
+        model, (program, read) = self.shapes(), opened(self._program)
         weights = architecture_of(model).weights_of(model)
         slicing = placement.slicing(weights, chosen_axes(model, weights, fsdp_axes))
         names = {id(weight): name for name, weight in weights.items()}
@@ -102,17 +105,14 @@ class _Blueprint:
                 )
             return place(constant, slicing.sharding(constant.shape))
 
-        def run(constants: list[jax.Array]) -> list[jax.Array]:
-            return jax.core.eval_jaxpr(bare(program), constants)
-
-        constants = [placed(constant) for constant in program.consts]
+        constants = [placed(constant) for constant in read]
         shardings = [slicing.sharding(shape.shape, names.get(id(shape), "")) for shape in self._shapes]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-            lowered = jax.jit(run, donate_argnums=0, out_shardings=shardings).lower(constants)
-        digest = fingerprint(
-            [lowered.as_text(), *map(_bits, program.consts), self._given] if jax.process_count() > 1 else []
-        )
+            lowered = jax.jit(lambda x: evaluate(program, x), donate_argnums=0, out_shardings=shardings).lower(
+                constants
+            )
+        digest = fingerprint([lowered.as_text(), *map(_bits, read), self._given] if jax.process_count() > 1 else [])
         arrays = jax.block_until_ready(lowered.compile()(constants))
         release_freed_memory()
         return self._model([_on_this_host(array) if array.is_fully_replicated else array for array in arrays]), digest

@@ -1,66 +1,76 @@
-"""The steps under `jax.jit`, with the state donated and every sharding fixed."""
+"""The train, eval and predict steps under `jax.jit`, with the state donated and every sharding fixed."""
 
 import functools
 from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from jaxpar._errors import InputError
-from jaxpar._trees import named_leaves
+from jaxpar._trees import PyTree, name_of, named_leaves
 from jaxpar.backend import Dispatcher
-from jaxpar.metrics import Totals
+from jaxpar.metrics import Totals, of_phases
 from jaxpar.optim import evaluation_inputs, evaluation_weights
-from jaxpar.parallel import Batch, Placement
+from jaxpar.parallel import Axis, Batch, Placement, Role, Rows, layout_of
 from jaxpar.steps._context import with_context
-from jaxpar.steps._description import StepDescription
-from jaxpar.steps._forward import Call, Forward
-from jaxpar.steps._infer import EvalStep, PredictStep, predict_call
+from jaxpar.steps._description import Call, StepDescription
+from jaxpar.steps._forward import Forward, each_microbatch
 from jaxpar.steps._objective import read_for_evaluation
 from jaxpar.steps._state import TrainState
-from jaxpar.steps._update import Update
+from jaxpar.steps._update import updated
 
 _has_options = ContextVar("jaxpar_has_options", default=False)  # Whether one of these steps is being traced.
+
+
+class Outputs(NamedTuple):
+    """A predict function's `arrays`, and for each of their rows whether a `ctx.sum` has wrapped, if any could."""
+
+    arrays: PyTree
+    overflowed: jax.Array | None = None
 
 
 class Steps:
     """The compiled train, eval and predict steps of one description on one placement, for states like `state`.
 
     Attributes:
+        train: The step `(state, batch) -> (state, totals)`. `calls` are the user's functions in it.
+        score: The step `(state, batch) -> totals`. `eval_calls` are the user's functions in it.
         dispatcher: Runs `train` on batches that are still on the host.
     """
 
     def __init__(
         self, description: StepDescription, placement: Placement, state: TrainState, eval_loss: Any = None
     ) -> None:
-        self._forward = Forward(description, placement)
-        self.update = update = Update(self._forward)
+        self.forward = forward = Forward(description, placement)
+        self.calls = [phase.call for phase in description.phases]
+        self.update, self.phases = self, description.phases  # OLD NAMES
         losses = {
             name: Call(loss, read_for_evaluation, training=False, phase=number)
             for number, (name, loss) in enumerate(description.eval_losses(eval_loss).items())
         }
-        score, self.eval_calls = EvalStep(self._forward, losses), list(losses.values())
+        self.eval_calls = list(losses.values())
         shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
 
         def donating(fn: Callable[..., Any]) -> Any:
-            return _Step(fn, self._forward, donate_argnums=0, out_shardings=(shardings, placement.replicated))
+            return _Step(fn, forward, donate_argnums=0, out_shardings=(shardings, placement.replicated))
 
         def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Totals]:
-            return placement.over_state(update, state.step, state, batch)
+            return placement.over_state(functools.partial(updated, forward), state.step, state, batch)
 
         def eval_step(state: TrainState, batch: Batch) -> Totals:
-            return score(state, batch)
+            return forward.over_batch(self.eval_calls, functools.partial(_scored, losses), state, batch)
 
         self.train = donating(train_step)
-        self.score = _Step(eval_step, self._forward, out_shardings=placement.replicated)
-        self.dispatcher = Dispatcher(self.train, donating, placement, stretches=self._forward.tuning.stretches)
+        self.score = _Step(eval_step, forward, out_shardings=placement.replicated)
+        self.dispatcher = Dispatcher(self.train, donating, placement, stretches=forward.tuning.stretches)
         self._free = free = evaluation_inputs(state.params, named_leaves(state.opt_state))
 
         def judged(state: TrainState) -> Any:
             return evaluation_weights(state.params, named_leaves(state.opt_state), free)
 
-        self._evaluation_weights = _Step(lambda state: placement.over_state(judged, state.step, state), self._forward)
+        self._evaluation_weights = _Step(lambda state: placement.over_state(judged, state.step, state), forward)
         self._remembered = functools.lru_cache(maxsize=8)(self._compile_predict)
 
     def for_evaluation(self, state: TrainState) -> TrainState:
@@ -68,7 +78,7 @@ class Steps:
         return state.with_weights(self._evaluation_weights(state)) if self._free else state
 
     def predict(self, fn: Callable[..., Any]) -> tuple[Any, Call]:
-        """The step `(state, batch, seed)` for `fn`; compiled once, however often `fn` is used."""
+        """The step `(state, batch, seed) -> (outputs, valid)` for `fn`, which is compiled once for all its uses."""
         try:
             hash(fn)
         except TypeError:
@@ -76,12 +86,42 @@ class Steps:
         return self._remembered(fn)
 
     def _compile_predict(self, fn: Callable[..., Any]) -> tuple[Any, Call]:
-        call = predict_call(with_context(fn, "predict function"))
+        call = Call(with_context(fn, "predict function"), _read_outputs, training=False, with_overflows=_with_overflows)
 
-        def predict_step(state: TrainState, batch: Batch, seed: jax.Array) -> Any:
-            return PredictStep(self._forward, call)(state, batch, seed)
+        def outputs(forward: Forward, state: TrainState, batch: Batch, seed: jax.Array) -> Outputs:
+            each = each_microbatch(lambda rows: forward(call, state, rows, seed)[0], batch)
+            return jax.tree.map(layout_of(batch).join, each)
 
-        return _Step(predict_step, self._forward, out_shardings=self._forward.placement.by_rows), call
+        def predict_step(state: TrainState, batch: Batch, seed: jax.Array) -> tuple[Outputs, jax.Array]:
+            return self.forward.over_batch([call], outputs, state, batch, seed, per_row=True), batch.valid
+
+        return _Step(predict_step, self.forward, out_shardings=self.forward.placement.by_rows), call
+
+
+def _scored(losses: dict[str | None, Call], forward: Forward, state: TrainState, batch: Batch) -> Totals:
+    def score(microbatch: Batch) -> Totals:
+        return of_phases({phase: forward(call, state, microbatch)[0] for phase, call in losses.items()})
+
+    each = each_microbatch(score, batch)
+    return forward.placement.axis.sum(jax.tree.map(lambda sums: sums.sum(0, dtype=sums.dtype), each))
+
+
+def _read_outputs(outputs: PyTree, rows: Rows) -> Outputs:
+    if not jax.tree.leaves(outputs):
+        raise InputError("The predict function returned no array. Return what should be kept for each example.")
+
+    def per_row(path: jax.tree_util.KeyPath, output: jax.Array) -> jax.Array:
+        output = jnp.asarray(output)
+        what = f"The predict function's output {name_of(path)!r}"
+        rows.require_leading(output, what, "Return one row per example, and unfold frames or regions.", Role.RESULT)
+        # NumPy's files can't hold bfloat16.
+        return output.astype(jnp.float32) if output.dtype == jnp.bfloat16 else output
+
+    return Outputs(jax.tree.map_with_path(per_row, outputs))
+
+
+def _with_overflows(outputs: Outputs, count: jax.Array, _: Axis) -> Outputs:
+    return outputs._replace(overflowed=jnp.full(len(jax.tree.leaves(outputs)[0]), count > 0))
 
 
 class _Step:
@@ -97,11 +137,12 @@ class _Step:
             finally:
                 _has_options.reset(token)
 
-        self._is_exact = forward.placement.lanes is not None
+        self._is_exact = forward.options.exact is not None
         self._scope = forward.precision.scope
-        self._alone = jax.jit(traced, compiler_options=forward.compiler_options or None, **options)
+        compiler_options = forward.placement.compiler_options
+        self._alone = jax.jit(traced, compiler_options=compiler_options or None, **options)
         # JAX refuses compiler options inside another function that it traces.
-        self._nested = jax.jit(traced, **options) if forward.compiler_options else self._alone
+        self._nested = jax.jit(traced, **options) if compiler_options else self._alone
 
     def __call__(self, state: TrainState, *args: Any) -> Any:
         is_nested = isinstance(state.step, jax.core.Tracer)

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
-from jax.extend import core
 
 from jaxpar._errors import InputError
+from jaxpar._jaxpr import trace_state
 from jaxpar._trees import PyTree
 from jaxpar.parallel import Rows, ratio, sum_type
 
@@ -56,7 +56,7 @@ class Context(StepContext):
 
     def __init__(self, step: StepContext, rows: Rows, keys: jax.Array, gathered_rows: int) -> None:
         vars(self).update(vars(step))
-        self.valid, self.keys, self._rows, self._trace = rows.valid, keys, rows, core.get_opaque_trace_state()
+        self.valid, self.keys, self._rows, self._trace = rows.valid, keys, rows, trace_state()
         # XLA drops all of this unless `gather` or `index` is used.
         all_valid = rows.axis.gather(rows.valid)
         self._real_first = jnp.argsort(~all_valid, stable=True)[:gathered_rows]
@@ -77,7 +77,7 @@ class Context(StepContext):
         sums, estimates = self._rows.axis.sum(
             jax.tree.map(lambda leaf: self._own_sum(leaf, "sum")[0], (leaves, counts))
         )
-        is_inside = core.get_opaque_trace_state() != self._trace
+        is_inside = trace_state() != self._trace
         for n in (n for n in counts if sums[n].dtype.itemsize == 4):
             has_wrapped = (jnp.abs(estimates[n] - sums[n]) > 2.0**30).any()
             (self._check_inside if is_inside else self._rows.overflows.append)(has_wrapped)

@@ -11,10 +11,29 @@ import optax
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree
 from jaxpar.nn import parts_named
+from jaxpar.parallel import Axis, Rows
 from jaxpar.steps._annotations import chosen_axes
 from jaxpar.steps._context import StepContext, UserFunction, with_context
 from jaxpar.steps._model import Architecture, Learners, Weights, architecture_of
+from jaxpar.steps._objective import read_for_training, with_overflows
 from jaxpar.steps._options import StepOptions
+
+
+@dataclass(frozen=True)
+class Call:
+    """One of the user's functions, and how a step calls it.
+
+    Attributes:
+        read: Turns what `fn` returns into arrays, given the rows.
+        phase: Its place in the step, which keys its draws.
+        with_overflows: Adds to those arrays how many integer sums of `ctx.sum` have wrapped.
+    """
+
+    fn: UserFunction
+    read: Callable[[Any, Rows], PyTree]
+    training: bool
+    phase: int = 0
+    with_overflows: Callable[[PyTree, jax.Array, Axis], PyTree] = with_overflows
 
 
 @dataclass(frozen=True)
@@ -31,6 +50,10 @@ class Phase:
     loss: UserFunction
     optimizer: optax.GradientTransformationExtraArgs
     learners: Learners
+
+    @property
+    def call(self) -> Call:
+        return Call(self.loss, read_for_training, training=True, phase=self.number)
 
     def own_state(self, opt_state: PyTree) -> PyTree:
         return opt_state if self.name is None else opt_state[self.name]

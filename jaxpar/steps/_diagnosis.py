@@ -1,4 +1,4 @@
-"""Why a step was skipped: the step again, with every layer watched. It is compiled only once a step has failed."""
+"""Finds why a step was skipped, by running it again with every layer watched. That is compiled only when needed."""
 
 import dataclasses
 import functools
@@ -14,9 +14,8 @@ from jaxpar.metrics import Mean
 from jaxpar.nn import watching, without_state
 from jaxpar.parallel import Batch, Holds, Role, Rows, current_rows, layout_of
 from jaxpar.steps._context import Context
-from jaxpar.steps._description import Phase
-from jaxpar.steps._forward import Call, Forward, each_microbatch
-from jaxpar.steps._gradients import Gradients
+from jaxpar.steps._description import Call, Phase
+from jaxpar.steps._forward import Forward, each_microbatch
 from jaxpar.steps._objective import Penalty, read_for_training, terms_and_metrics
 from jaxpar.steps._state import TrainState
 
@@ -26,7 +25,8 @@ _TERM = "the loss term"
 
 @dataclass(frozen=True)
 class Finding:
-    """
+    """What made one phase of a step non-finite.
+
     Attributes:
         place: Where a NaN or an infinity first appears; None if no array with rows shows it.
         rows: The batch's rows that have it there.
@@ -42,15 +42,14 @@ class Finding:
 
 
 class Diagnosis:
-    """It runs without float16's loss scale, so it finds nothing in a step that only the scale has made overflow."""
+    """Examines one phase. It has no loss scale, so it finds nothing in a step that only the scale made overflow."""
 
     def __init__(self, forward: Forward, phase: Phase) -> None:
         self._placement, self._phase, self._watch = forward.placement, phase, _Watch(phase)
-        calls = [Gradients(forward, phase).call]
-        self._step = jax.jit(functools.partial(forward.over_batch, calls, self._watch.flags, per_row=True))
+        self._step = jax.jit(functools.partial(forward.over_batch, [phase.call], self._watch.flags, per_row=True))
 
     def __call__(self, state: TrainState, batch: Batch, rows: int) -> Finding:
-        """On all hosts together. `rows` counts the batch's real rows."""
+        """All hosts must call this together. `rows` is the number of real rows in the batch."""
         flags = self._placement.rows_to_host((*self._step(state, batch), batch.valid), layout_of(batch), rows)
         forwards, backwards, gradients = (each & flags[-1][:, None] for each in flags[:-1])
         names, phase = self._phase.learners.names, self._phase.name

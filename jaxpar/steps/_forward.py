@@ -11,53 +11,35 @@ import jax
 import jax.numpy as jnp
 from jax.experimental import checkify
 
+from jaxpar import _jaxpr
+from jaxpar._jaxpr import NARROW, Program, run_edited
 from jaxpar._trees import PyTree, named_leaves
-from jaxpar.backend import Tuning, repeatable_options, tuning_for
-from jaxpar.nn import Mode, adopt_linen, marking, recompute_marked
+from jaxpar.backend import Tuning, tuning_for
+from jaxpar.nn import Mode, adopt_linen, marking
 from jaxpar.parallel import (
     Axis,
     Batch,
-    Gathering,
+    Padding,
     Placement,
-    Program,
     Rows,
     Sites,
     count_of,
-    kernel_gradients_first,
     layout_of,
     positions_of,
     real_slots,
-    run_edited,
     using,
-    with_int32_scatters,
 )
 from jaxpar.steps._annotations import refusing_constraints
-from jaxpar.steps._context import Context, StepContext, UserFunction
-from jaxpar.steps._description import StepDescription
-from jaxpar.steps._model import Architecture, Weights
-from jaxpar.steps._objective import with_overflows
+from jaxpar.steps._context import Context, StepContext
+from jaxpar.steps._description import Call, StepDescription
+from jaxpar.steps._model import Weights
 from jaxpar.steps._options import StepOptions
 from jaxpar.steps._precision import Precision
 from jaxpar.steps._review import Reviewer
-from jaxpar.steps._rounding import NARROW, rounded_late, with_wide_lookups
 from jaxpar.steps._state import TrainState, shown_scalars
+from jaxpar.steps._survey import SurveyContext
 
-
-@dataclass(frozen=True)
-class Call:
-    """One of the user's functions, and how a step calls it.
-
-    Attributes:
-        read: Turns what `fn` returns into arrays, given the rows.
-        phase: Its place in the step, which keys its draws.
-        with_overflows: Adds to those arrays how many integer sums of `ctx.sum` have wrapped.
-    """
-
-    fn: UserFunction
-    read: Callable[[Any, Rows], PyTree]
-    training: bool
-    phase: int = 0
-    with_overflows: Callable[[PyTree, jax.Array, Axis], PyTree] = with_overflows
+Edit = Callable[[Program], Program]
 
 
 @dataclass(frozen=True, eq=False)
@@ -65,7 +47,8 @@ class Forward:
     """Calls the user's functions for the train, eval and predict steps of one description on one placement.
 
     Attributes:
-        _divided: Set on the copy that gets all real rows of a batch at once and no padding: the original.
+        _divided: A function that crosses rows is run by a copy of this object, which gives it all real rows at once
+            and no padding. On that copy, this is the original.
     """
 
     description: StepDescription
@@ -76,10 +59,6 @@ class Forward:
     def options(self) -> StepOptions:
         return self.description.options
 
-    @property
-    def architecture(self) -> Architecture:
-        return self.description.architecture
-
     @cached_property
     def precision(self) -> Precision:
         return self.options.numbers
@@ -88,19 +67,13 @@ class Forward:
     def tuning(self) -> Tuning:
         return tuning_for(self.placement)
 
-    @property
-    def compiler_options(self) -> dict[str, Any]:
-        needed = repeatable_options(self.placement.platform) if self.placement.lanes else {}
-        return self.tuning.compiler_options | needed
-
     @cached_property
     def reviewer(self) -> Reviewer:
-        def traced(call: Call, state: TrainState, batch: Batch, *, sites: Sites, context: Any) -> Weights:
-            scope = _Scope(Axis(), frozenset(), sites, context)
-            after = self._run(call, self._mode(state, call.training), scope, state, batch, 0)[1]
+        def traced(call: Call, state: TrainState, batch: Batch, sites: Sites) -> Weights:
+            after = self._run(call, state, batch, 0, sites)[1]
             return after if call.training else state.weights
 
-        return self._divided.reviewer if self._divided else Reviewer(traced, self.architecture.stats)
+        return self._divided.reviewer if self._divided else Reviewer(traced, self.placement.layout)
 
     def over_batch(
         self,
@@ -125,7 +98,7 @@ class Forward:
 
         run, inputs = forward.placement.over_batch(of_rows, per_row=per_row), ((state, *more), batch)
         if len(batch.valid) % len(self.placement.devices) and jax.__version_info__ < (0, 12):
-            results = run_edited(lambda inputs: run(*inputs), inputs, [with_int32_scatters])
+            results = run_edited(lambda inputs: run(*inputs), inputs, [_jaxpr.with_int32_scatters])
         else:
             results = run(*inputs)
         if slots is None or not per_row:
@@ -133,17 +106,12 @@ class Forward:
         return jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype).at[slots].set(x), results)
 
     def __call__(self, call: Call, state: TrainState, batch: Batch, seed: Any = None) -> tuple[PyTree, Weights]:
-        """Inside `over_batch`: the function's result as `call` reads it, and the statistics as it left them."""
-        mode, count = self._mode(state, call.training, self.tuning.convolution), count_of(batch)
-        survey, is_whole = self.reviewer.survey(call, state, batch), self._divided is not None
-        gathered_rows = len(batch.valid) if is_whole else layout_of(batch).microbatch_size
-        remat = self.description.remat if call.training else frozenset()
-        scope = _Scope(self.placement.axis, remat, survey.known_sites(gathered_rows), Context, is_whole)
+        """Inside `over_batch`, returns the function's result as `call` reads it, and the statistics that it left."""
+        survey, count, is_whole = self.reviewer.survey(call, state, batch), count_of(batch), self._divided is not None
+        sites = survey.known_sites(len(batch.valid) if is_whole else layout_of(batch).microbatch_size)
 
         def run(state: TrainState) -> tuple[PyTree, Weights, list[jax.Array]]:
-            result, after, overflows = self._run(
-                call, mode, scope, state, batch, self.options.seed if seed is None else seed
-            )
+            result, after, overflows = self._run(call, state, batch, seed, sites)
             stats = {name: jnp.asarray(after.get(name, old), old.dtype) for name, old in state.stats.items()}
             return result, stats, overflows
 
@@ -151,21 +119,29 @@ class Forward:
             error, (result, stats, overflows) = checkify.checkify(run)(state)
             return result, stats, [*overflows, *(x for x in jax.tree.leaves(error) if x.dtype == bool)]
 
-        edits: list[Callable[[Program], Program]] = [rounded_late] if mode.dtype in NARROW else []
-        if call.training and survey.has_narrow_lookups:
-            edits.append(functools.partial(with_wide_lookups, self.placement.axis, batch.data))
-        if scope.remat:
-            edits.append(recompute_marked)
-        if self.tuning.kernels_first and call.training:
-            edits.append(functools.partial(kernel_gradients_first, self.placement.axis.split))
-        if self.placement.gathers_by_layer:
-            slicing = self.placement.slicing(state.weights, self.description.fsdp_axes)
-            edits.append(Gathering(slicing, list(named_leaves(_splittable(state))), self.tuning.gathers_in_turn))
-        fn = checked if survey.has_inner_counts else run
+        fn, edits = (
+            checked if survey.has_inner_counts else run,
+            self._edits(call, state, batch, survey.has_narrow_lookups),
+        )
         result, stats, overflows = _run_edited(fn, state, edits) if edits else fn(state)
         if overflows:
             result = call.with_overflows(result, jnp.stack(overflows).sum(), self.placement.axis)
         return result, state.stats if is_whole and count and not count.real else stats
+
+    def _edits(self, call: Call, state: TrainState, batch: Batch, has_narrow_lookups: bool) -> list[Edit]:
+        """What is done to the function's traced program before it is differentiated, in this order."""
+        edits: list[Edit] = [_jaxpr.rounded_late] if self._mode(state, call.training).dtype in NARROW else []
+        if call.training and has_narrow_lookups:
+            edits.append(functools.partial(_jaxpr.with_wide_lookups, self.placement.axis.split, batch.data))
+        if call.training and self.description.remat:
+            edits.append(_jaxpr.recompute_marked)
+        if call.training and self.tuning.kernels_first:
+            edits.append(functools.partial(_jaxpr.kernel_gradients_first, self.placement.axis.split))
+        if self.placement.gathers_by_layer:
+            slicing = self.placement.slicing(state.weights, self.description.fsdp_axes)
+            axes = [slicing.axis(x.shape, name) for name, x in named_leaves(_splittable(state)).items()]
+            edits.append(_jaxpr.Gathering(axes, slicing.parts, slicing.along, self.tuning.gathers_in_turn))
+        return edits
 
     def _mode(self, state: TrainState, training: bool, convolution: Callable[..., Any] | None = None) -> Mode:
         dtype = self.precision.compute_type
@@ -174,38 +150,44 @@ class Forward:
         return Mode(training, dtype, convolution)
 
     def _run(
-        self, call: Call, mode: Mode, scope: "_Scope", state: TrainState, batch: Batch, seed: Any
+        self, call: Call, state: TrainState, batch: Batch, seed: Any, sites: Sites
     ) -> tuple[PyTree, Weights, list[jax.Array]]:
+        """A survey's abstract trace comes through here too. It is the same on any devices, and has no remat."""
+        axis, context = (Axis(), SurveyContext) if sites.is_survey else (self.placement.axis, Context)
+        mode = self._mode(state, call.training, None if sites.is_survey else self.tuning.convolution)
+        remat = self.description.remat if call.training and not sites.is_survey else frozenset()
+        seed = self.options.seed if seed is None else seed
         _, user_key, layer_key, stream_key = _keys(seed, state, call.training, call.phase)
         per_row = jax.vmap(jax.random.fold_in, in_axes=(None, 0))
-        axis, valid, positions = scope.axis, batch.valid, positions_of(batch)
+        valid, positions = batch.valid, positions_of(batch)
 
-        model = self.architecture.for_step(state.weights, mode, stream_key)
-        momentum = state.scalars["batch_norm_momentum"]
+        model = self.description.architecture.for_step(state.weights, mode, stream_key)
+        momentum, padding = state.scalars["batch_norm_momentum"], Padding.NONE if self._divided else Padding.PRESENT
         keys = per_row(layer_key, positions)
-        rows = Rows(valid, axis.sum(valid.sum()), axis, keys, layer_key, momentum, scope.sites, scope.is_whole)
-        step = self._step_context(state, mode, seed)
-        ctx = scope.context(step, rows, per_row(user_key, positions), layout_of(batch).microbatch_size)
+        rows = Rows(valid, axis.sum(valid.sum()), axis, keys, layer_key, momentum, sites, padding)
+        step = self.step_context(state, mode, seed)
+        ctx = context(step, rows, per_row(user_key, positions), layout_of(batch).microbatch_size)
         with (
             using(rows),
             adopt_linen(mode, model),
-            marking(model, scope.remat),
+            marking(model, remat),
             self.precision.explaining(),
             refusing_constraints(),
         ):
             result = call.fn(model, batch.data, ctx)
-        result, after = self.architecture.weights_left(model, result)
+        result, after = self.description.architecture.weights_left(model, result)
         return call.read(result, rows), after, rows.overflows
 
-    def step_context(self, state: TrainState) -> StepContext:
-        return self._step_context(state, self._mode(state, True), self.options.seed)
-
-    def _step_context(self, state: TrainState, mode: Mode, seed: Any) -> StepContext:
-        shared_key, *_, stream_key = _keys(seed, state, mode.training, 0)
+    def step_context(self, state: TrainState, mode: Mode | None = None, seed: Any = None) -> StepContext:
+        """The part of `ctx` that has no rows. By default it is that of a train step."""
+        mode = mode or self._mode(state, True)
+        shared_key, *_, stream_key = _keys(self.options.seed if seed is None else seed, state, mode.training, 0)
 
         def averaged() -> Any:
             weights = jax.lax.stop_gradient(state.averaged().weights)
-            return self.architecture.for_step(weights, dataclasses.replace(mode, training=False), stream_key)
+            return self.description.architecture.for_step(
+                weights, dataclasses.replace(mode, training=False), stream_key
+            )
 
         return StepContext(shared_key, state.step, mode.training, shown_scalars(state.scalars), averaged)
 
@@ -217,19 +199,8 @@ def each_microbatch(fn: Callable[[Batch], PyTree], batch: Batch) -> PyTree:
     return jax.lax.map(fn, jax.tree.map(layout_of(batch).split, batch))
 
 
-@dataclass(frozen=True)
-class _Scope:
-    """All that differs between the real trace and the survey's."""
-
-    axis: Axis
-    remat: frozenset[str]
-    sites: Sites
-    context: type[Context]
-    is_whole: bool = False
-
-
-def _run_edited(fn: Callable[[TrainState], PyTree], state: TrainState, edits: list[Callable[..., Program]]) -> PyTree:
-    """`fn(state)`, as a program whose arguments are the weights and averages that may be split."""
+def _run_edited(fn: Callable[[TrainState], PyTree], state: TrainState, edits: list[Edit]) -> PyTree:
+    """Runs `fn(state)` as an edited program, whose arguments are the weights and averages that may be split."""
 
     def of_weights(arguments: list[Weights]) -> PyTree:
         weights, averages = arguments
@@ -244,7 +215,7 @@ def _splittable(state: TrainState) -> list[Weights]:
 
 
 def _keys(seed: Any, state: TrainState, training: bool, phase: int) -> jax.Array:
-    """For the whole step, the user's rows, the layers' rows and the model's streams. Stored runs depend on them."""
+    """Four keys: the step's, and those for the user's rows, the layers and the streams. Stored runs depend on them."""
     # Evaluation has a key of its own that ignores the step, so the same weights always get the same score.
     # Under a vmap, JAX's other generators draw for all rows from the first one's key.
     key = jax.random.fold_in(jax.random.key(seed, impl="threefry2x32"), state.step + 1 if training else 0)

@@ -12,10 +12,10 @@ import numpy as np
 from flax import linen, nnx
 
 from jaxpar._errors import InputError
+from jaxpar._jaxpr import in_compute_type
 from jaxpar._trees import PyTree, matching, named_leaves
 from jaxpar.nn import Mode, adopt, adopt_equinox, bind_for_step, is_module, is_state, pin_eval, without_state
 from jaxpar.steps._annotations import without_constraints
-from jaxpar.steps._rounding import in_compute_type
 
 Weights = dict[str, Any]
 

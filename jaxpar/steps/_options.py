@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxpar._errors import InputError, check_choice, check_count, check_kind, check_seed
-from jaxpar.parallel import STRATEGIES, Exact, Placement
+from jaxpar.exact import Exact, ExactPlacement
+from jaxpar.parallel import STRATEGIES, Devices, Placement
 from jaxpar.steps._precision import Precision
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -112,8 +113,9 @@ class StepOptions:
         """The types that the step computes in."""
         return Precision(self.precision, self.matmul_precision)
 
-    def placement(self, devices: int | Sequence[Any] | None) -> Placement:
-        return Placement(self.strategy, devices, self.batch_size, self.accumulate, self.fsdp_group, self.exact)
+    def placement(self, devices: Devices) -> Placement:
+        arguments = self.strategy, devices, self.batch_size, self.accumulate, self.fsdp_group
+        return Placement(*arguments) if self.exact is None else ExactPlacement(self.exact, *arguments)
 
     def settings(self) -> dict[str, Any]:
         """The options as `config.json` records them."""

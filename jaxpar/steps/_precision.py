@@ -21,7 +21,7 @@ _LARGEST_SCALE = 2.0**24
 
 
 class LossScale(NamedTuple):
-    """Halves after a skipped step and doubles after 2,000 good ones in a row."""
+    """The factor on a float16 loss. It halves after a skipped step and doubles after 2,000 good ones in a row."""
 
     factor: Any
     good_steps: Any
@@ -35,8 +35,10 @@ class LossScale(NamedTuple):
 
 @dataclass(frozen=True)
 class Precision:
-    """
+    """The types that a step computes in.
+
     Attributes:
+        name: The option `precision`.
         matmul: JAX's precision for products and convolutions of float32. None leaves JAX's own setting.
     """
 
@@ -55,7 +57,7 @@ class Precision:
         return self.name if inputs is None else f"float32 with products in {inputs}"
 
     def products(self) -> AbstractContextManager[Any]:
-        """Steps are traced inside it."""
+        """Sets the precision of products. Steps are traced inside it."""
         return contextlib.nullcontext() if self.matmul is None else jax.default_matmul_precision(self.matmul)
 
     @property

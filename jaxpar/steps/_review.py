@@ -3,19 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
 from jaxpar._errors import InputError, shorten, users_line
-from jaxpar._tracing import Crossing, Kind, definition_of
+from jaxpar._jaxpr import Crossing, Frames, Kind
+from jaxpar._trees import PyTree
 from jaxpar.parallel import Batch, Layout, count_of, layout_of, with_count
+from jaxpar.steps._description import Call
+from jaxpar.steps._draws import definition_of
 from jaxpar.steps._model import Weights
 from jaxpar.steps._state import TrainState
 from jaxpar.steps._survey import Survey, shapes_for_survey, survey
-
-if TYPE_CHECKING:
-    from jaxpar.steps._forward import Call
 
 _VOUCH = "If each row's result does depend on that row alone, put the code into jaxpar.parallel.per_device."
 _FIXES = {
@@ -35,36 +35,42 @@ _FIXES = {
 class Reviewer:
     """Surveys each function once for each shape of an example, and tells from that how a step must run it."""
 
-    def __init__(self, traced: Callable[..., Weights], stats: Collection[str]) -> None:
-        """`traced` takes a call, and then what a survey passes."""
+    def __init__(self, traced: Callable[..., Weights], layout: Layout) -> None:
+        """`traced` takes a call and then the arguments of a survey's `Traced`. `layout` is that of a full batch."""
 
         @functools.lru_cache(maxsize=64)
-        def surveyed(call: "Call", structure: Any, leaves: tuple[Any, ...], real_rows: int | None) -> Survey:
+        def surveyed(call: Call, structure: Any, leaves: tuple[Any, ...], real_rows: int | None) -> Survey:
             state, batch = jax.tree.unflatten(structure, leaves)
             return survey(call.fn, functools.partial(traced, call), state, batch, real_rows)
 
-        self._surveyed, self._stats = surveyed, stats
+        self._surveyed, self._layout = surveyed, layout
 
-    def survey(self, call: "Call", state: TrainState, batch: Batch) -> Survey:
-        """That of a function which fails with other numbers of rows is made with the batch's own, if that is known."""
+    def survey(self, call: Call, state: TrainState, batch: Batch) -> Survey:
+        """A function that fails with other numbers of rows is surveyed with the batch's own, if that is known."""
         found, count = self._survey(call, state, batch), count_of(batch)
         if found.error is None or count is None:
             return found
         return dataclasses.replace(self._survey(call, state, batch, max(count.real, 1)), crossing=found.crossing)
 
-    def _survey(self, call: "Call", state: TrainState, batch: Batch, real_rows: int | None = None) -> Survey:
+    def _survey(self, call: Call, state: TrainState, batch: Batch, real_rows: int | None = None) -> Survey:
         leaves, structure = jax.tree.flatten(shapes_for_survey(state, batch))
         return self._surveyed(call, structure, tuple(leaves), real_rows)
 
-    def needs_count(self, calls: Sequence["Call"], state: TrainState, batch: Batch) -> bool:
+    def fingerprint(self, call: Call, state: TrainState, example: PyTree) -> dict[str, str]:
+        """Digests how each term, metric and statistic is computed. It is empty if the function can't be traced."""
+        batch = Batch(example, jax.ShapeDtypeStruct((0,), "int32"), self._layout)
+        return self.survey(call, state, with_count(batch, self._layout.batch_size)).digests()
+
+    def needs_count(self, calls: Sequence[Call], state: TrainState, batch: Batch) -> bool:
         """Whether a step must be told how many rows of such a batch are real."""
         surveys = (self._survey(call, state, batch) for call in calls)
         return any(x.crossing or x.unmasked or (x.combined and layout_of(batch).microbatches > 1) for x in surveys)
 
-    def counted(self, calls: Sequence["Call"], state: TrainState, batch: Batch, rows: int) -> Batch:
+    def counted(self, calls: Sequence[Call], state: TrainState, batch: Batch, rows: int) -> Batch:
+        """The batch, with its number of real `rows` attached if any of these functions needs that."""
         return with_count(batch, rows) if self.needs_count(calls, state, batch) else batch
 
-    def needs_whole_batch(self, call: "Call", state: TrainState, batch: Batch) -> bool:
+    def needs_whole_batch(self, call: Call, state: TrainState, batch: Batch) -> bool:
         """Whether the function must get all real rows at once and no padding. If it can't, it is refused."""
         layout, count, found = layout_of(batch), count_of(batch), self.survey(call, state, batch)
         if count is None and self.needs_count([call], state, batch):
@@ -73,7 +79,7 @@ class Reviewer:
                 "Take batches from the trainer whose step you call."
             )
         if call.training:
-            _refuse_lost_writes(found, self._stats, definition_of(call.fn))
+            _refuse_lost_writes(found, state.stats, definition_of(call.fn))
         rows = layout.batch_size if count is None else count.real
         need = _need(found, layout, is_short=rows < layout.batch_size)
         if need is None:
@@ -115,7 +121,7 @@ def _refusal(need: Crossing, layout: Layout) -> str:
     )
 
 
-def _refuse_lost_writes(found: Survey, stats: Collection[str], definition: list[tuple[str, int]]) -> None:
+def _refuse_lost_writes(found: Survey, stats: Collection[str], definition: Frames) -> None:
     # NNX's SpectralNorm and WeightNorm overwrite the weights of their `layer_instance` for one call, as they should.
     if parameters := [name for name in found.written if name not in stats and "layer_instance/" not in name]:
         line = users_line([*found.written_at[parameters[0]], *definition])

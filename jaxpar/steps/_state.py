@@ -66,7 +66,7 @@ class TrainState:
 
     @property
     def small_stats(self) -> set[str]:
-        """They are never split, since each step writes them whole and each host may read them alone."""
+        """The statistics that are never split, since each step writes them whole and a host may read them alone."""
         return {name for name, stat in self.stats.items() if stat.size < LARGE}
 
     def averaged(self) -> "TrainState":
@@ -121,13 +121,14 @@ def state_shapes(description: StepDescription, placement: Placement, weights: We
 def initial_state(
     description: StepDescription, placement: Placement, weights: Weights, *, owned: bool = False
 ) -> TrainState:
-    """`owned` says that nobody else has the arrays in `weights`, so those that lie right needn't be copied."""
+    """Puts the weights on the devices. If nobody else has them (`owned`), those that lie right aren't copied."""
     if any(isinstance(weight, jax.ShapeDtypeStruct) for weight in weights.values()):
         raise InputError(
             "The model's weights have shapes but no values. Build it outside nnx.eval_shape, or pass its function."
         )
     for name, weight in weights.items():
         _require_narrow_integers(name, weight)
+    placement.check_devices()
     given = {**_BUILT_IN_SCALARS, **(description.options.scalars or {})}
     scalars = {name: stored_scalar(name, float(value)) for name, value in given.items()}
     shapes = state_shapes(description, placement, weights)

@@ -5,6 +5,7 @@ A survey tells the real trace which axis is the batch, and whether a row's resul
 
 import dataclasses
 import functools
+import re
 import traceback
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -12,59 +13,41 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
+from jaxpar import _jaxpr
 from jaxpar._errors import users_line
-from jaxpar._tracing import (
-    AVERAGED,
-    GATHERED,
-    INDEX,
-    STATISTIC,
-    SUMMED,
-    VALID,
-    Crossing,
-    Fact,
-    Flow,
-    Kind,
-    KnownSites,
-    Recorder,
-    Site,
-    Trait,
-    changes,
-    definition_of,
-    frames_of,
-    frozen_draw,
-    merged,
-    without_draws,
-)
+from jaxpar._jaxpr import NARROW, Crossing, Fact, Flow, Frames, Kind, Marker, Trait, changes, frames_of, marked, merged
 from jaxpar._trees import named_leaves
-from jaxpar.parallel import Batch, Layout, Role, Rows, layout_of
+from jaxpar.parallel import Batch, Layout, Role, Rows, Sites, layout_of
 from jaxpar.steps._context import Context, StepContext
+from jaxpar.steps._draws import definition_of, frozen_draw, without_draws
 from jaxpar.steps._model import Weights
-from jaxpar.steps._rounding import NARROW
+from jaxpar.steps._sites import KnownSites, Recorder, Site
 from jaxpar.steps._state import TrainState
 
 _PRIMES = (613, 617, 619, 631, 641, 643, 647, 653)
 
-Traced = Callable[..., Weights]
-"""Of the state, the batch, `sites` and the class of `context`. It gives the weights that a step would keep."""
+Traced = Callable[[TrainState, Batch, Sites], Weights]
+"""Calls the user's function, and returns the weights that a step would keep."""
 
 
 @dataclass(frozen=True)
 class Survey:
-    """
+    """What the traces show about one function.
+
     Attributes:
         error: Why the function can't be traced with this number of rows. Apart from `crossing`, nothing is known then.
         crossing: Where a result or a variable comes to depend on other rows. None proves that none does.
         unmasked: Where a result uses the rows of `ctx.gather` as if all were real.
         combined: Where a result comes to depend on the batch through `ctx`.
-        rows, gathered_rows: Those that it was traced with.
-        fields: Those of the batch that anything kept depends on.
+        rows, gathered_rows: The numbers of local and of gathered rows that it was traced with.
+        fields: The batch's fields that a result or a kept weight depends on.
         written: Each weight that the function changes, apart from the statistics of stock batch norms.
         written_at: For each, the frames of the code that gave its new value.
         dropped: The statistics whose updates don't reach the model.
         has_inner_counts: Whether `ctx.sum` adds integers inside a scan, a `vmap` or the like.
         has_narrow_lookups: Whether it may index into an array of 16 bits.
+        digests: Gives a digest of how each result and each kept weight is computed, by a label.
     """
 
     error: Exception | None = None
@@ -76,10 +59,11 @@ class Survey:
     gathered_rows: int = 1
     fields: frozenset[str] = frozenset()
     written: dict[str, Fact] = field(default_factory=dict)
-    written_at: dict[str, Any] = field(default_factory=dict)
-    dropped: dict[str, Any] = field(default_factory=dict)
+    written_at: dict[str, Frames] = field(default_factory=dict)
+    dropped: dict[str, Frames] = field(default_factory=dict)
     has_inner_counts: bool = False
     has_narrow_lookups: bool = True
+    digests: Callable[[], dict[str, str]] = dict
 
     def known_sites(self, gathered_rows: int) -> KnownSites:
         return KnownSites(self.sites, self.rows, (self.gathered_rows, gathered_rows))
@@ -88,16 +72,16 @@ class Survey:
         return self.error is not None or name in self.fields
 
 
-class _SurveyContext(Context):
-    """Marks what crosses devices, in place of computing it."""
+class SurveyContext(Context):
+    """The `ctx` of an abstract trace. It marks what would cross devices, in place of computing it."""
 
     def __init__(self, step: StepContext, rows: Rows, keys: jax.Array, gathered_rows: int) -> None:
         super().__init__(step, rows, keys, gathered_rows)
-        self.valid, self._gathered_rows = checkpoint_name(rows.valid, VALID), gathered_rows
+        self.valid, self._gathered_rows = marked(rows.valid, Marker.VALID), gathered_rows
 
     @property
     def index(self) -> jax.Array:
-        return checkpoint_name(self._rows.valid.astype(jnp.int32), INDEX)
+        return marked(self._rows.valid.astype(jnp.int32), Marker.INDEX)
 
     def _own_sum(self, x: jax.Array, what: str) -> tuple[jax.Array, jax.Array]:
         like = jax.eval_shape(lambda x: self._sum_rows(x, True), x)
@@ -111,10 +95,10 @@ class _SurveyContext(Context):
         return jnp.broadcast_to(self._combined(x, "gather"), (self._gathered_rows, *x.shape[1:]))
 
     def _combined(self, x: jax.Array, what: str) -> jax.Array:
-        marked = self._rows.locate(x, f"The input of ctx.{what}").marked
+        x = self._rows.locate(x, f"The input of ctx.{what}").marked
         with self._rows.sites.vouching():
-            one = marked[0]
-        return checkpoint_name(one, {"sum": SUMMED, "mean": AVERAGED, "gather": GATHERED}[what])
+            one = x[0]
+        return marked(one, Marker(what))
 
 
 def shapes_for_survey(state: TrainState, batch: Batch) -> tuple[TrainState, Batch]:
@@ -129,7 +113,7 @@ def shapes_for_survey(state: TrainState, batch: Batch) -> tuple[TrainState, Batc
 
 
 def survey(fn: Callable[..., Any], traced: Traced, state: TrainState, batch: Batch, real_rows: int | None) -> Survey:
-    """`traced` calls the user's `fn`. With `real_rows`, it proves nothing about other numbers of rows."""
+    """Surveys the user's `fn`, which `traced` calls. With `real_rows`, it proves nothing about other row counts."""
     layout, sizes = layout_of(batch), {size for x in jax.tree.leaves((state.weights, batch)) for size in x.shape}
     prime, other_prime, *_ = sorted(_PRIMES, key=lambda prime: any(size and size % prime == 0 for size in sizes))
     trace, rows = functools.partial(_Trace.of, traced, state, batch), real_rows or prime
@@ -143,14 +127,14 @@ def survey(fn: Callable[..., Any], traced: Traced, state: TrainState, batch: Bat
 
     # Python's own use of `len(x)` shows as a difference: `% 2`, `< batch_size` and `== batch_size` in one of these.
     others = [] if real_rows else [trace(count, gathered_rows) for count in {2, max(layout.batch_size, 2)}]
-    found = [changes(first.program, each.program, prime) for each in others if isinstance(each, _Trace)]
+    found = [changes(first.outline, each.outline, prime) for each in others if isinstance(each, _Trace)]
     same = trace(rows, gathered_rows) if real_rows or any(each.frames is not None for each in found) else None
-    if isinstance(same, _Trace) and (frames := changes(first.program, same.program, prime).frames) is not None:
+    if isinstance(same, _Trace) and (frames := changes(first.outline, same.outline, prime).frames) is not None:
         raise frozen_draw(users_line([*frames, *definition_of(fn)]))
 
     def gathered_flow() -> Flow:
         fewer = trace(rows, 2) if gathered_rows == other_prime else None
-        counts = changes(first.program, fewer.program, prime).constants if isinstance(fewer, _Trace) else ()
+        counts = changes(first.outline, fewer.outline, prime).constants if isinstance(fewer, _Trace) else ()
         return Flow(gathered_rows, counts, are_gathered=True)
 
     result = first.read(Flow(prime, {atom for each in found for atom in each.constants}), gathered_flow)
@@ -166,7 +150,9 @@ def _failure(error: Exception) -> Crossing:
 
 @dataclass(frozen=True)
 class _Trace:
-    program: Any
+    """One abstract trace. Its program returns the weights named in `kept`, and then the function's own results."""
+
+    program: _jaxpr.Program
     recorder: Recorder
     kept: list[str]
     state: TrainState
@@ -179,7 +165,7 @@ class _Trace:
         batch = dataclasses.replace(batch, _layout=Layout(gathered_rows, 1, 1))
 
         def outputs(state: TrainState, batch: Batch) -> list[Any]:
-            after = traced(state, batch, sites=recorder, context=_SurveyContext)
+            after = traced(state, batch, recorder)
             kept.extend(name for name in after if name in state.weights)
             return [*(after[name] for name in kept), *recorder.results]
 
@@ -188,6 +174,18 @@ class _Trace:
                 return cls(jax.make_jaxpr(outputs)(state, batch), recorder, kept, state, batch)
         except Exception as error:  # If the number of rows isn't at fault, the real trace raises it with real shapes.
             return error
+
+    @functools.cached_property
+    def outline(self) -> _jaxpr.Outline:
+        return _jaxpr.outline(self.program)
+
+    def digests(self) -> dict[str, str]:
+        inputs = [re.sub(r"^0/(params|frozen|stats)/", "", name) for name in named_leaves((self.state, self.batch))]
+        results = [site.what for site in self.recorder.sites if site.role is Role.RESULT]
+        labels, digests = [*(f"The statistic {name!r}" for name in self.kept), *results], dict[str, str]()
+        for label, digest in zip(labels, _jaxpr.output_digests(self.program, inputs), strict=True):
+            digests[label] = digests.get(label, "") + digest
+        return digests
 
     def read(self, flow: Flow, new_gathered_flow: Callable[[], Flow]) -> Survey:
         inputs, recorder, gathered_outputs = self._first_facts(), self.recorder, list[Fact]()
@@ -200,17 +198,16 @@ class _Trace:
 
         after = dict(zip(self.kept, flow.through(self.program, inputs), strict=False))
         recorder.resolve(flow, gathered_flow)
-        normed = {weight: marker for marker, weight in flow.copied.items() if marker.startswith(STATISTIC)}
+        normed = {weight: marker for marker, weight in flow.copied.items() if marker.startswith(Marker.STATISTIC)}
         changed = {name: fact for name, fact in after.items() if fact.copy_of != name}
         written = {name: fact for name, fact in changed.items() if name not in normed}
-        makers = {output: equation for equation in self.program.eqns for output in map(id, equation.outvars)}
-        outputs = dict(zip(self.kept, map(id, self.program.jaxpr.outvars), strict=False))
-        written_at = {name: frames_of([makers[outputs[name]]] if outputs[name] in makers else []) for name in written}
+        makers = dict(zip(self.kept, _jaxpr.makers_of_results(self.program), strict=False))
+        written_at = {name: makers[name] for name in written}
         # With no operation to blame, such a variable holds the local rows themselves.
         local = (Crossing(Kind.PLACE, written_at[name]) for name in written if Trait.LOCAL in written[name].traits)
         everything = merged([*(site.fact for site in recorder.sites), *changed.values()])
         results = [site for site in recorder.sites if site.role is Role.RESULT]
-        use = Crossing(Kind.UNMASKED, frames_of(flow.paths[GATHERED])) if GATHERED in flow.paths else None
+        use = Crossing(Kind.UNMASKED, frames_of(flow.paths[Marker.GATHERED])) if Marker.GATHERED in flow.paths else None
         if use and recorder.gathered_rows in _PRIMES:
             use = merged([*(fact for fact, _ in gathered_flow().marked.values()), *gathered_outputs]).crossing
         elif Trait.MASKED in everything.traits:  # Its size is fixed in the code, so its rows can't be followed.
@@ -232,10 +229,11 @@ class _Trace:
             },
             has_inner_counts=recorder.has_inner_counts,
             has_narrow_lookups=any(dtype in NARROW for dtype in flow.table_types),
+            digests=self.digests,
         )
 
     def _first_facts(self) -> list[Fact]:
-        """In the order of the program's inputs."""
+        """The facts of the program's arguments, in their order."""
         weights = {name: Fact(copy_of=name) for name in self.state.weights}
         state = jax.tree.map(lambda _: Fact(), self.state).with_weights(weights)
         fields = [Fact(Trait.LOCAL, frozenset([name]), runs=(1,)) for name in named_leaves(self.batch.data)]

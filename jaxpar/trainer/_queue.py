@@ -1,4 +1,4 @@
-"""Steps on their way: given to the devices without waiting, and read a little later."""
+"""Gives steps to the devices without waiting for them, and reads their results a little later."""
 
 import time
 from collections import deque
@@ -66,26 +66,23 @@ class TrainQueue:
         self._held_since = 0.0
         self._form: Any = None
         self._room: dict[Any, int] = {}
-        self._surveyed: set[Any] = set()
         self._compiled: set[Any] = set()
         self.latest: Totals | None = None
         self.flops = FlopMeter(engine.placement.devices)
         reach_step(engine.step)
 
     def rehearse(self, loaded: Loaded, row_counts: set[int]) -> None:
-        """Traces the losses for such batches, so that this time counts as compiling."""
-        self._watch.charge(WAITING)
-        self._engine.rehearse(self._engine.steps.update.calls, loaded, row_counts)
-        self._surveyed.add(_form_of(loaded))
+        """Traces the losses for such batches unless that was done before, and counts the time as compiling."""
+        self._charge_loading()
+        self._engine.rehearse(self._engine.steps.calls, loaded, row_counts)
         self._watch.charge(COMPILING)
 
     def add(self, loaded: Loaded) -> None:
         if loaded.changes:
-            self._engine.check_values(self._engine.steps.update.calls, loaded)
+            self._engine.check_values(self._engine.steps.calls, loaded)
         if (form := _form_of(loaded)) != self._form:  # A form with a count never matches, so each such batch gets one.
-            if form not in self._surveyed:
-                self.rehearse(loaded, set())
-            form = _form_of(loaded := self._engine.counted(self._engine.steps.update.calls, loaded))
+            self.rehearse(loaded, set())
+            form = _form_of(loaded := self._engine.counted(self._engine.steps.calls, loaded))
         if form != self._form:
             self.flush()
             if form not in self._room:
@@ -107,8 +104,7 @@ class TrainQueue:
         if not held:
             return
         state: TrainState = self._engine.state
-        # Loading costs nothing while the devices are still busy.
-        self._watch.charge(WAITING if self._running.is_idle else STEPPING)
+        self._charge_loading()
         with waiting_for("a train step"), self._engine.precision.scope():
             state, self.latest = self._dispatcher.run(state, [each.batch for each in held], self._room[self._form])
         self._engine.advance(state, len(held))
@@ -119,6 +115,10 @@ class TrainQueue:
             self._watch.charge(COMPILING)
         self._running.add(held, self.latest)
         self._watch.charge(STEPPING)
+
+    def _charge_loading(self) -> None:
+        """Loading costs nothing while the devices are still busy."""
+        self._watch.charge(WAITING if self._running.is_idle else STEPPING)
 
     def finish(self) -> None:
         """Waits for all steps, and reads their results."""

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpar.backend._repeatable import repeatable_form, repeatable_options
-from jaxpar.parallel._exact._flat import flat_program
+from jaxpar.backend._repeatable import repeatable_options
+from jaxpar.exact._sealing import flat_program
 
 
 def repeatable(fn, *inputs):
-    jaxpr, constants, _ = flat_program(fn, inputs, lambda equation: repeatable_form("cpu", equation), 1)
+    jaxpr, constants, _ = flat_program(fn, inputs, "cpu", 1)
     run = jax.jit(lambda *inputs: jax.core.eval_jaxpr(jaxpr, (), *inputs), compiler_options=repeatable_options("cpu"))
     return run(*constants, *inputs)
 

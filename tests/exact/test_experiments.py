@@ -8,9 +8,9 @@ import sys
 import jax
 import optax
 import pytest
+from jaxpar.runs._snapshot import Snapshot
 
 import jaxpar
-from jaxpar.runs._snapshot import Snapshot
 from tests import toy
 from tests.cluster import jobs
 from tests.data.files import write_jsonl

@@ -41,7 +41,7 @@ def if_positive(model, batch, ctx):
 
 @pytest.mark.parametrize(("loss", "named"), [(until_small, "a while_loop"), (if_positive, "depends on the rows")])
 def test_a_sum_that_the_lanes_may_not_reach_together(loss, named):
-    with pytest.raises(jaxpar.InputError, match=rf"{named} \(.*test_refusals\.py:\d+.*{loss.__name__}"):
+    with pytest.raises(jaxpar.InputError, match=rf"{named} at .*test_refusals\.py:\d+ \(`x = jax"):
         trainer_on(2, loss=loss).fit(DATA, steps=1)
 
 

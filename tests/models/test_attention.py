@@ -11,7 +11,7 @@ from flax import nnx
 from scipy.special import softmax
 
 import jaxpar
-from jaxpar.backend._flops import flops_of
+from jaxpar.backend import flops_of
 from jaxpar.models import _blocks as blocks
 from tests.models import cudnn
 from tests.parallel.models import assert_same_weights, trainer_for, weights_of

@@ -10,7 +10,7 @@ import pytest
 from flax import linen, nnx
 
 import jaxpar
-from jaxpar.backend._flops import flops_of
+from jaxpar.backend import flops_of
 from jaxpar.backend._hardware import CHIPS, Chip
 from jaxpar.steps._precision import Precision
 from tests.parallel import models

@@ -1,4 +1,3 @@
-"""`jaxpar.plan`: a train step, compiled for hardware that isn't here."""
+"""`jaxpar.plan` compiles a train step for hardware that isn't here."""
 
-from jaxpar.tools.plan._plan import plan
-from jaxpar.tools.plan._report import Plan
+from jaxpar.tools.plan._plan import Plan, plan

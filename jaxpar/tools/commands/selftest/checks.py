@@ -18,8 +18,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxpar
+from jaxpar import models
 from jaxpar.backend import CHIPS, memory_of
-from jaxpar.models import _blocks
 from jaxpar.tools.commands.selftest import FAILED, MEASURED, NOT_MEASURED, PASSED, Result, workloads
 from jaxpar.tools.commands.selftest.workloads import ConvNet, Transformer, Workload
 
@@ -94,9 +94,9 @@ def attention() -> Checks:
         return jax.device_get(with_gradients(*jax.device_put([*arrays, mask], by_rows)))
 
     def compared(mask: Any, causal: bool = False, is_mapped: bool = False) -> Result:
-        if not _blocks._has_fused_kernel():
+        if not models.has_fused_kernel():
             return _not_measured("fused attention needs an NVIDIA GPU from the A100 on, and jaxpar's tuning")
-        fused, plain = (partial(way, causal=causal) for way in (_blocks._fused_attention, _blocks._plain_attention))
+        fused, plain = (partial(way, causal=causal) for way in (models.fused_attention, models.plain_attention))
         way = jax.vmap(lambda *row: fused(*(x[None] for x in row))[0]) if is_mapped else fused
         with jax.default_matmul_precision("highest"):
             expected = outcome(plain, np.float32, mask)

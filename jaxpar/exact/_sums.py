@@ -13,35 +13,35 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxpar.parallel._collectives import sum_type
-from jaxpar.parallel._exact._sealing import pinned
+from jaxpar.exact._sealing import pinned
+from jaxpar.parallel import sum_type
 
 _UNROLLED = 16
 
 
 @dataclass(frozen=True)
-class Crossing:
-    """For one device's program, inside a `shard_map` over the mesh axes named `axes`."""
+class Lanes:
+    """The lanes as one device's program sees them, inside a `shard_map` over the mesh axes named `axes`."""
 
-    lanes: int
+    count: int
     devices: int
     axes: tuple[str, ...]
     zero: jax.Array
 
     @property
     def turns(self) -> int:
-        return -(-self.lanes // self.devices)
+        return -(-self.count // self.devices)
 
     def lane_numbers(self) -> jax.Array:
         return jnp.arange(self.turns, dtype=jnp.int32) * self.devices + jax.lax.axis_index(self.axes)
 
     def of_all_lanes(self, own: jax.Array) -> jax.Array:
-        """From `[turns, ...]` to `[lanes, ...]`."""
+        """Gathers this device's `[turns, ...]` into `[lanes, ...]`."""
         by_turn = jax.lax.all_gather(own, self.axes, axis=1) if self.devices > 1 else own
-        return by_turn.reshape(self.turns * self.devices, *own.shape[1:])[: self.lanes]
+        return by_turn.reshape(self.turns * self.devices, *own.shape[1:])[: self.count]
 
     def small_sums(self, owns: Sequence[jax.Array]) -> list[jax.Array]:
-        """Of arrays `[turns, ...]` of one type. One collective gives each device all parts, which it adds in a tree."""
+        """Adds up arrays `[turns, ...]` of one type. Each device gathers all parts at once, and adds them in a tree."""
         parts = self.of_all_lanes(jnp.concatenate([own.reshape(self.turns, -1) for own in owns], 1))
         parts = parts.astype(_wide(parts.dtype))
         while (half := len(parts) // 2) > 0:
@@ -59,21 +59,21 @@ class Fold:
     Each device adds up one slice of everything. With one turn, that moves the bytes of a ring all-reduce.
     """
 
-    crossing: Crossing
+    lanes: Lanes
     shapes: Sequence[tuple[int, ...]]
     dtype: Any
 
     def start(self) -> list[jax.Array]:
-        size = -(-sum(int(np.prod(shape)) for shape in self.shapes) // self.crossing.devices)
-        return [self._nothing(shape) for shape in (self.shapes if self.crossing.devices == 1 else [(size,)])]
+        size = -(-sum(int(np.prod(shape)) for shape in self.shapes) // self.lanes.devices)
+        return [self._nothing(shape) for shape in (self.shapes if self.lanes.devices == 1 else [(size,)])]
 
     def add(self, totals: list[jax.Array], parts: Sequence[jax.Array], turn: jax.Array) -> list[jax.Array]:
-        lanes, devices = self.crossing.lanes, self.crossing.devices
+        lanes, devices = self.lanes.count, self.lanes.devices
         if devices == 1:
             return [total + part.astype(total.dtype) for total, part in zip(totals, parts, strict=True)]
         spare = jnp.zeros(totals[0].size * devices - sum(part.size for part in parts), self.dtype)
         joined = jnp.concatenate([*(part.ravel() for part in parts), spare]).reshape(devices, -1)
-        slices = jax.lax.all_to_all(joined, self.crossing.axes, 0, 0, tiled=True)
+        slices = jax.lax.all_to_all(joined, self.lanes.axes, 0, 0, tiled=True)
 
         def add_one(device: jax.Array | int, total: jax.Array) -> jax.Array:
             part = jax.lax.dynamic_index_in_dim(slices, device, keepdims=False).astype(total.dtype)
@@ -86,10 +86,10 @@ class Fold:
         return [jax.lax.fori_loop(0, devices, add_one, totals[0], unroll=_UNROLLED)]
 
     def finish(self, totals: list[jax.Array]) -> list[jax.Array]:
-        totals = [self.crossing.rounded(total, self.dtype) for total in totals]
-        if self.crossing.devices == 1:
+        totals = [self.lanes.rounded(total, self.dtype) for total in totals]
+        if self.lanes.devices == 1:
             return totals
-        return _taken_apart(jax.lax.all_gather(totals[0], self.crossing.axes, tiled=True), self.shapes)
+        return _taken_apart(jax.lax.all_gather(totals[0], self.lanes.axes, tiled=True), self.shapes)
 
     def _nothing(self, shape: tuple[int, ...]) -> jax.Array:
         """Minus zero: plus zero would turn a minus zero into itself, unless XLA saw it and left it out."""

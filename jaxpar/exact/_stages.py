@@ -1,22 +1,21 @@
 """Cuts one lane's program wherever the lanes meet, as in a batch norm. The cuts never depend on the topology."""
 
+import itertools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax.numpy as jnp
-from jax.extend import core
 
-from jaxpar.parallel._exact._flat import names_lanes
-from jaxpar.parallel._programs import bare, variables
+from jaxpar import _jaxpr
+from jaxpar._jaxpr import Across, Equation, Nest, Program, Variable, variables
+from jaxpar.exact._sealing import across_lanes
 
-Equations = list[Any]
+Equations = list[Equation]
 
 _MOST_GATHERED_BYTES = 2**20
-# Not `eq`: the gradient of a maximum finds it by equality, so its input must never be rounded anew.
-_CHEAP = {"add", "add_any", "sub", "mul", "neg", "max", "min", "gt", "ge", "lt", "le", "select_n", "iota", "copy"}
-_CHEAP |= {"broadcast_in_dim", "reshape", "squeeze", "transpose", "pad", "convert_element_type", "stop_gradient"}
 
 
 @dataclass
@@ -24,7 +23,8 @@ class Stage:
     """What each lane computes alone, and the meetings that follow.
 
     Attributes:
-        piece: A jaxpr whose arguments and results are variables of the whole program.
+        own: The equations that need no other lane.
+        piece: Those equations as a program, whose arguments and results are variables of the whole program.
         folded: Large sums, to which each lane adds its part at once, so that the parts aren't all kept.
         meetings: The other collectives, and the loops and branches that hold some.
         kept: The results of `piece` that are needed after the last lane has run it.
@@ -33,13 +33,13 @@ class Stage:
     own: Equations = field(default_factory=list)
     meetings: Equations = field(default_factory=list)
     folded: Equations = field(default_factory=list)
-    kept: dict[core.Var, None] = field(default_factory=dict)
-    piece: Any = None
+    kept: dict[Variable, None] = field(default_factory=dict)
+    piece: Program = None
 
 
-def stages_of(jaxpr: Any, differing: set[core.Var], lanes: int) -> list[Stage]:
-    """`differing` has the variables whose values depend on the lane."""
-    equations = [each for each in jaxpr.eqns if not is_lane_number(each)]
+def stages_of(jaxpr: Program, differing: set[Variable], lanes: int) -> list[Stage]:
+    """Cuts a flat program into stages. `differing` has the variables whose values depend on the lane."""
+    equations = [each for each in jaxpr.eqns if across_lanes(each) is not Across.INDEX]
     early = _needing_no_weights(jaxpr, equations, differing)
     stages = [*_cut([x for x in equations if id(x) in early]), *_cut([x for x in equations if id(x) not in early])]
     home = {variable: stage for stage in stages for equation in stage.own for variable in equation.outvars}
@@ -62,61 +62,36 @@ def stages_of(jaxpr: Any, differing: set[core.Var], lanes: int) -> list[Stage]:
     return stages
 
 
-def is_lane_number(equation: core.JaxprEqn) -> bool:
-    return equation.primitive.name == "axis_index" and names_lanes(equation)
-
-
-def differing_in(jaxpr: Any, arguments: Sequence[bool]) -> set[core.Var]:
+def differing_in(program: Program, arguments: Sequence[bool]) -> set[Variable]:
     """The variables that may differ from lane to lane, given which arguments do."""
-    found = {variable for variable, differs in zip(jaxpr.invars, arguments, strict=True) if differs}
-    for equation in jaxpr.eqns:
-        given = [isinstance(atom, core.Var) and atom in found for atom in equation.invars]
+    found = set(itertools.compress(program.invars, arguments))
+
+    def rule(equation: Equation, given: list[bool]) -> list[bool]:
         results = differing_results(equation, given)
-        found.update(variable for variable, differs in zip(equation.outvars, results, strict=True) if differs)
+        found.update(itertools.compress(equation.outvars, results))
+        return results
+
+    _jaxpr.evaluate(program, arguments, rule, lambda *_: False)
     return found
 
 
-def differing_results(equation: Any, given: list[bool]) -> list[bool]:
-    def of_body(body: Any, arguments: list[bool]) -> list[bool]:
-        found = differing_in(bare(body), arguments)
-        return [isinstance(atom, core.Var) and atom in found for atom in bare(body).outvars]
+def differing_results(equation: Equation, given: list[bool]) -> list[bool]:
+    """Which of the equation's results may differ from lane to lane, given which of its arguments do."""
 
-    name = equation.primitive.name
-    if not names_lanes(equation):
+    def of_block(block: Program, arguments: list[bool]) -> list[bool]:
+        return _jaxpr.evaluate(block, arguments, differing_results, lambda *_: False)
+
+    if (meeting := across_lanes(equation)) is None:
         return [any(given)] * len(equation.outvars)
-    if name == "cond":
-        return [any(each) for each in zip(*(of_body(x, given[1:]) for x in equation.params["branches"]), strict=True)]
-    if name != "scan":
-        return [name == "axis_index"] * len(equation.outvars)
-    shared, carried = parts_of_scan(equation)
-    while True:
-        results = of_body(equation.params["jaxpr"], given)
-        carry = [was or now for was, now in zip(given[shared : shared + carried], results, strict=False)]
-        if carry == given[shared : shared + carried]:
-            return carry + results[carried:]
-        given = given[:shared] + carry + given[shared + carried :]
+    nest, blocks = _jaxpr.nest_of(equation), _jaxpr.blocks_of(equation)
+    if nest is Nest.COND:
+        return list(map(any, zip(*(of_block(block, given[1:]) for block in blocks), strict=True)))
+    if nest is Nest.SCAN:
+        return _jaxpr.settled(lambda x: of_block(blocks[0], x), given, _jaxpr.parts_of_scan(equation), operator.or_)
+    return [meeting is Across.INDEX] * len(equation.outvars)
 
 
-def parts_of_scan(scan: Any) -> tuple[int, int]:
-    """How many of its arguments all turns share, and how many they carry. JAX's versions store that differently."""
-
-    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
-        return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
-
-    body = bare(scan.params["jaxpr"])
-    carried = unstacked(scan.outvars, body.outvars)
-    return unstacked(scan.invars, body.invars) - carried, carried
-
-
-def part_of(jaxpr: Any, equations: Equations, results: Sequence[core.Var]) -> Any:
-    """A jaxpr of these equations, whose arguments are whatever they read from the others."""
-    made = {variable for equation in equations for variable in equation.outvars}
-    inputs = [x for x in variables(atom for equation in equations for atom in equation.invars) if x not in made]
-    effects = {effect for equation in equations for effect in equation.effects}
-    return core.Jaxpr([], inputs, list(results), equations, effects, jaxpr.debug_info.with_unknown_names())
-
-
-def _needing_no_weights(jaxpr: Any, equations: Equations, differing: set[core.Var]) -> set[int]:
+def _needing_no_weights(jaxpr: Program, equations: Equations, differing: set[Variable]) -> set[int]:
     """Meetings such as the count of real rows, and what leads to them.
 
     They go first. A model with no batch norm then runs forwards and backwards in one piece, and a device holds the
@@ -126,11 +101,11 @@ def _needing_no_weights(jaxpr: Any, equations: Equations, differing: set[core.Va
     for equation in equations:
         if not weighted.isdisjoint(variables(equation.invars)):
             weighted.update(equation.outvars)
-    needed: set[core.Var] = set()
+    needed: set[Variable] = set()
     early = set()
     for equation in reversed(equations):
         if not needed.isdisjoint(equation.outvars) or (
-            names_lanes(equation) and weighted.isdisjoint(variables(equation.invars))
+            across_lanes(equation) and weighted.isdisjoint(variables(equation.invars))
         ):
             early.add(id(equation))
             needed.update(variables(equation.invars))
@@ -140,12 +115,12 @@ def _needing_no_weights(jaxpr: Any, equations: Equations, differing: set[core.Va
 def _cut(equations: Equations) -> list[Stage]:
     """A stage goes on until something needs the result of one of its meetings."""
     stages = [Stage()]
-    awaited: set[core.Var] = set()
+    awaited: set[Variable] = set()
     for equation in equations:
         if not awaited.isdisjoint(variables(equation.invars)):
             stages.append(Stage())
             awaited = set()
-        if names_lanes(equation):
+        if across_lanes(equation):
             stages[-1].meetings.append(equation)
             awaited.update(equation.outvars)
         else:
@@ -155,19 +130,19 @@ def _cut(equations: Equations) -> list[Stage]:
 
 def _large_sums_apart(meetings: Equations, lanes: int) -> tuple[Equations, Equations]:
     sizes: dict[Any, int] = {}
-    sums = {id(each): each.outvars[0].aval for each in meetings if each.primitive.name == "psum"}
+    sums = {id(each): each.outvars[0].aval for each in meetings if across_lanes(each) is Across.SUM}
     for aval in sums.values():
         sizes[aval.dtype] = sizes.get(aval.dtype, 0) + aval.size * aval.dtype.itemsize * lanes
     large = {key for key, aval in sums.items() if sizes[aval.dtype] > _MOST_GATHERED_BYTES}
     return [each for each in meetings if id(each) in large], [each for each in meetings if id(each) not in large]
 
 
-def _cheap_to_redo(equations: Equations) -> dict[core.Var, core.JaxprEqn]:
+def _cheap_to_redo(equations: Equations) -> dict[Variable, Equation]:
     """What a later piece computes again, since it would read no less if that were kept for it."""
-    redone: dict[core.Var, core.JaxprEqn] = {}
-    sources: dict[core.Var, dict[Any, None]] = {}
+    redone: dict[Variable, Equation] = {}
+    sources: dict[Variable, dict[Any, None]] = {}
     for equation in equations:
-        if equation.primitive.name in _CHEAP:
+        if _jaxpr.is_cheap(equation):
             (result,) = equation.outvars
             read: dict[Any, None] = {
                 source: None for x in variables(equation.invars) for source in sources.get(x, (x,))
@@ -177,11 +152,11 @@ def _cheap_to_redo(equations: Equations) -> dict[core.Var, core.JaxprEqn]:
     return redone
 
 
-def _piece(jaxpr: Any, own: Equations, results: list[core.Var], redone: dict[core.Var, core.JaxprEqn]) -> Any:
+def _piece(jaxpr: Program, own: Equations, results: list[Variable], redone: dict[Variable, Equation]) -> Program:
     needed, used = set(results), []
     own_ids = set(map(id, own))
     for equation in reversed([*(each for each in redone.values() if id(each) not in own_ids), *own]):
         if equation.effects or not needed.isdisjoint(equation.outvars):
             used.append(equation)
             needed.update(variables(equation.invars))
-    return part_of(jaxpr, used[::-1], results)
+    return _jaxpr.part_of(jaxpr, used[::-1], results)

@@ -11,13 +11,23 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-from jax.extend import core
-from jax.extend.core import primitives
+from jax.sharding import NamedSharding
 
-from jaxpar.parallel._programs import CALLS, Program, bare, checkpointed, equation_of, with_body, with_equations
-from jaxpar.parallel._slicing import Slicing, SplitAxis
+from jaxpar._jaxpr._nesting import (
+    Equation,
+    Nest,
+    Program,
+    bare,
+    blocks_of,
+    nest_of,
+    parts_of_scan,
+    primitive_of,
+    with_blocks,
+)
+from jaxpar._jaxpr._programs import checkpointed, equation_of, evaluate, with_equations
 
-Equations = list[core.JaxprEqn]
+SplitAxis = int | None
+Equations = list[Equation]
 
 _ELEMENTWISE = {"convert_element_type", "copy", "stop_gradient", "name", "neg", "abs", "square", "integer_pow"}
 _ELEMENTWISE |= {"add", "sub", "mul", "div"}
@@ -29,79 +39,78 @@ class Gathering:
     """The edit for a program whose arguments are weights.
 
     Attributes:
-        names: Those of the arguments, in order.
+        axes: For each argument, the axis along which it is split, or None if it is whole.
+        parts: Into how many slices a weight is split.
+        along: Gives the sharding of an array that is split along an axis, or that is whole.
         in_turn: Holds a gather back until the operation's other inputs are there, so none overlaps with computation.
     """
 
-    slicing: Slicing
-    names: Sequence[str]
+    axes: Sequence[SplitAxis]
+    parts: int
+    along: Callable[[SplitAxis], NamedSharding]
     in_turn: bool
 
     def __call__(self, program: Program) -> Program:
-        axes = [self.slicing.axis(x.aval.shape, name) for x, name in zip(bare(program).invars, self.names, strict=True)]
-        return self._follow(program, axes, recomputed=False, is_whole=True)[0]
+        return self._follow(program, self.axes, recomputed=False, is_whole=True)[0]
 
     def _follow(
         self, program: Program, axes: Sequence[SplitAxis], recomputed: bool, is_whole: bool = False
     ) -> tuple[Program, list[SplitAxis]]:
         """From the split axis of each argument, the edited program and the split axis of each result."""
-        split = dict(zip(bare(program).invars, axes, strict=True))
-
-        def axes_of(atoms: Sequence[Any]) -> list[SplitAxis]:
-            return [split.get(atom) if isinstance(atom, core.Var) else None for atom in atoms]
-
         equations: Equations = []
         latest: tuple[int, Equations] | None = None
-        for equation in bare(program).eqns:
-            given = axes_of(equation.invars)
+
+        def rule(equation: Equation, given: list[SplitAxis]) -> list[SplitAxis]:
+            nonlocal latest
             if all(axis is None for axis in given) or equation.primitive.name in _NEED_NO_GATHER:
                 equations.append(equation)
-            elif equation.primitive in CALLS:
+            elif nest_of(equation) in (Nest.CALL, Nest.REMAT, Nest.SCAN):
                 edited, left = self._enter(equation, given, recomputed)
-                equations += edited
+                equations.extend(edited)
                 latest = None
-                split.update(zip(equation.outvars, left, strict=True))
+                return left
             elif (axis := self._axis_after(equation, given)) is not None:
                 equations.append(equation)
-                split[equation.outvars[0]] = axis
+                return [axis]
             elif recomputed or equation.effects:
-                equations += self._gathered(equation, given)
+                equations.extend(self._gathered(equation, given))
             else:  # The backward pass gathers again, since keeping each layer's weights would keep the whole model.
-                gathered = self._gathered(equation, given)
-                latest = len(equations), gathered
-                equations.append(checkpointed(program, gathered, equation.outvars, policy=_is_no_gather))
+                latest = len(equations), self._gathered(equation, given)
+                equations.append(checkpointed(program, latest[1], equation.outvars, policy=_is_no_gather))
+            return [None] * len(equation.outvars)
+
+        left = evaluate(program, axes, rule, lambda *_: None)
         if is_whole and latest:  # The backward pass starts with the last layer, so its weight may as well stay.
             equations[latest[0] : latest[0] + 1] = latest[1]
-        return with_equations(program, equations), axes_of(bare(program).outvars)
+        return with_equations(program, equations), left
 
-    def _enter(self, call: Any, given: list[SplitAxis], recomputed: bool) -> tuple[Equations, list[SplitAxis]]:
-        body = call.params["jaxpr"]
-        if call.primitive is not primitives.scan_p:
-            body, left = self._follow(body, given, recomputed or call.primitive is primitives.remat_p)
-            return [with_body(call, body)], left
+    def _enter(self, call: Equation, given: list[SplitAxis], recomputed: bool) -> tuple[Equations, list[SplitAxis]]:
+        (body,) = blocks_of(call)
+        if nest_of(call) is not Nest.SCAN:
+            body, left = self._follow(body, given, recomputed or nest_of(call) is Nest.REMAT)
+            return [with_blocks(call, [body])], left
+        shared, carried = parts_of_scan(call)
 
-        def is_stacked(outer: Any, inner: Any) -> bool:
-            return outer.aval.ndim > inner.aval.ndim
-
-        def inside(outer: Any, inner: core.Var, axis: SplitAxis) -> SplitAxis:
-            if is_stacked(outer, inner):
+        def inside(place: int, axis: SplitAxis) -> SplitAxis:
+            if place >= shared + carried:
                 return axis - 1 if axis else None
             # A weight that every turn uses whole, as in an RNN, is gathered once, before the loop.
-            uses = {each.primitive for each in bare(body).eqns if any(atom is inner for atom in each.invars)}
-            return axis if uses <= {primitives.dynamic_slice_p, primitives.scan_p} else None
+            uses = {
+                each.primitive.name for each in body.eqns if any(x is bare(body).invars[place] for x in each.invars)
+            }
+            return axis if uses <= {"dynamic_slice", "scan"} else None
 
-        entering = list(map(inside, call.invars, bare(body).invars, given))
+        entering = [inside(place, axis) for place, axis in enumerate(given)]
         before = [axis if inner is None else None for axis, inner in zip(given, entering, strict=True)]
         edited, left = self._follow(body, entering, recomputed=False)
-        stacked = map(is_stacked, call.outvars, bare(body).outvars)
-        left = [None if axis is None else axis + shift for axis, shift in zip(left, stacked, strict=True)]
-        return self._gathered(with_body(call, edited), before), left
+        left = [None if axis is None else axis + (place >= carried) for place, axis in enumerate(left)]
+        return self._gathered(with_blocks(call, [edited]), before), left
 
-    def _axis_after(self, equation: Any, given: list[SplitAxis]) -> SplitAxis:
+    def _axis_after(self, equation: Equation, given: list[SplitAxis]) -> SplitAxis:
         """The split axis of the result, if each device can make its slice of that from its own."""
-        if equation.primitive.multiple_results:
+        if len(equation.outvars) != 1:
             return None
-        name, params = equation.primitive.name, equation.params
+        name, params = primitive_of(equation), equation.params
         weight, axis = next((v, axis) for v, axis in zip(equation.invars, given, strict=True) if axis is not None)
         old, new = weight.aval.shape, equation.outvars[0].aval.shape
         if name in _ELEMENTWISE:
@@ -112,33 +121,34 @@ class Gathering:
             return axis if new[axis] == old[axis] else None
         if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
             same_start = (at for at in range(len(new)) if math.prod(new[:at]) == math.prod(old[:axis]))
-            return next((at for at in same_start if new[at] % self.slicing.parts == 0), None)
+            return next((at for at in same_start if new[at] % self.parts == 0), None)
         return None
 
-    def _gathered(self, equation: core.JaxprEqn, given: list[SplitAxis]) -> Equations:
+    def _gathered(self, equation: Equation, given: list[SplitAxis]) -> Equations:
         """`equation`, after a gather of each of its split inputs."""
         before, inputs = [], list(equation.invars)
         if self.in_turn and not equation.effects and any(axis is not None for axis in given):
-            before.append(equation_of(lambda *arrays: jax.lax.optimization_barrier(arrays), inputs, equation))
-            inputs = list(before[-1].outvars)
+            first = int(nest_of(equation) is Nest.COND)  # jax 0.10 can't differentiate an index that passed a barrier.
+            before.append(equation_of(lambda *arrays: jax.lax.optimization_barrier(arrays), inputs[first:], equation))
+            inputs[first:] = before[-1].outvars
         for place, axis in enumerate(given):
             if axis is not None:
                 before.append(equation_of(self._gather(axis, equation), [inputs[place]], equation))
                 inputs[place] = before[-1].outvars[0]
         return [*before, equation.replace(invars=inputs)]
 
-    def _gather(self, axis: int, user: Any) -> Callable[[jax.Array], jax.Array]:
+    def _gather(self, axis: int, user: Equation) -> Callable[[jax.Array], jax.Array]:
         """A constraint's own gradient is the same constraint, which would all-reduce whole gradients."""
 
         def in_slices(array: jax.Array) -> jax.Array:
-            return jax.lax.with_sharding_constraint(array, self.slicing.along(axis))
+            return jax.lax.with_sharding_constraint(array, self.along(axis))
 
         def whole(weight: jax.Array) -> jax.Array:
-            return jax.lax.with_sharding_constraint(in_slices(weight), self.slicing.along(None))
+            return jax.lax.with_sharding_constraint(in_slices(weight), self.along(None))
 
         def backward(_: None, gradient: jax.Array) -> tuple[jax.Array]:
-            if _has_groups_and_odd_rows(user, self.slicing.parts):
-                gradient = jax.lax.with_sharding_constraint(gradient, self.slicing.along(None))
+            if _has_groups_and_odd_rows(user, self.parts):
+                gradient = jax.lax.with_sharding_constraint(gradient, self.along(None))
             return (in_slices(gradient),)
 
         gather = jax.custom_vjp(whole)
@@ -146,13 +156,13 @@ class Gathering:
         return gather
 
 
-def _has_groups_and_odd_rows(equation: Any, parts: int) -> bool:
+def _has_groups_and_odd_rows(equation: Equation, parts: int) -> bool:
     """XLA would split such a convolution's kernel gradient within its groups, and abort the process."""
-    if equation.primitive is not primitives.conv_general_dilated_p or equation.params["feature_group_count"] == 1:
+    if equation.primitive.name != "conv_general_dilated" or equation.params["feature_group_count"] == 1:
         return False
     return equation.invars[0].aval.shape[equation.params["dimension_numbers"].lhs_spec[0]] % parts != 0
 
 
-def _is_no_gather(primitive: core.Primitive, *_: Any, **__: Any) -> bool:
+def _is_no_gather(primitive: Any, *_: Any, **__: Any) -> bool:
     """The gather of a frozen weight isn't differentiated, so it stays one call."""
-    return primitive.name not in ("sharding_constraint", "optimization_barrier", "custom_vjp_call")
+    return primitive.name not in ("sharding_constraint", "optimization_barrier", "custom_vjp_call", "call_hi_primitive")

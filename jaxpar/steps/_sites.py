@@ -12,19 +12,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 
-from jaxpar._tracing._facts import Crossing, Fact, Kind, Trait, frames_of, merged
-from jaxpar._tracing._flow import DIFFERENTIATED, PREFIX, STATISTIC, Flow
-from jaxpar.parallel import VOUCHED, Holds, Role, RowAxis, Sites, through_vmaps
+from jaxpar._jaxpr import Crossing, Fact, Flow, Kind, Marker, Trait, frames_of, marked, merged, vouching
+from jaxpar.parallel import Holds, Role, RowAxis, Sites, through_vmaps
 
 
 @dataclass
 class Site:
-    """
+    """What is known of one site.
+
     Attributes:
         parts: How many entries `mask_rows` had in scope for each row.
-        where: None if the trace doesn't tell.
+        where: How its array holds the rows, or None if the trace doesn't tell.
         maps: The sizes of the `vmap`s that its array goes through, from the outermost.
     """
 
@@ -39,10 +38,11 @@ class Site:
 
 
 class Recorder(Sites):
-    """
+    """Notes the sites of an abstract trace with these numbers of local and gathered rows.
+
     Attributes:
         results: The arrays that the user's function returned.
-        has_inner_counts: As in `Survey`.
+        has_inner_counts: Whether `ctx.sum` adds integers inside a scan, a `vmap` or the like.
     """
 
     is_survey = True
@@ -55,29 +55,28 @@ class Recorder(Sites):
         self._norms = itertools.count()
 
     def find(self, x: jax.Array, what: str, count: int, role: Role = Role.INPUT) -> RowAxis:
-        site = Site(what, x.shape, role, count // self.rows or 1, f"{PREFIX}{len(self.sites)}")
+        site = Site(what, x.shape, role, count // self.rows or 1, f"site {len(self.sites)}")
         self.sites.append(site)
 
         def note(maps: tuple[int, ...]) -> None:
             site.maps = max(site.maps, maps, key=len)
 
-        marked = checkpoint_name(x, site.marker)
+        noted = marked(x, site.marker)
         if role is Role.INPUT and what and jnp.issubdtype(x.dtype, jnp.floating):
-            marked = _shared_by_rows(marked)
-        self.results += [marked] if role is Role.RESULT else []
+            noted = _shared_by_rows(noted)
+        self.results += [noted] if role is Role.RESULT else []
         through_vmaps(x, note)
-        return RowAxis(Holds.UNKNOWN, marked=marked)
+        return RowAxis(Holds.UNKNOWN, marked=noted)
 
     def statistics(self, mean: jax.Array, var: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Stands for a batch norm's update of its running statistics."""
-        name = f"{STATISTIC} {next(self._norms)}"
-        return checkpoint_name(mean, f"{name} mean"), checkpoint_name(var, f"{name} var")
+        name = f"{Marker.STATISTIC} {next(self._norms)}"
+        return marked(mean, f"{name} mean"), marked(var, f"{name} var")
 
     def vouching(self) -> AbstractContextManager[Any]:
-        return jax.named_scope(VOUCHED)
+        return vouching()
 
     def resolve(self, flow: Flow, gathered_flow: Callable[[], Flow]) -> None:
-        """The flows follow the local rows and the gathered ones."""
+        """Fills in each site's fact and rows, from a flow of the local rows and one of the gathered rows."""
         for site in self.sites:
             site.fact = merged([flow.marked.get(site.marker, (Fact(),))[0]])
             where = self._where(site, flow, gathered_flow) if flow.axis_in([self.rows]) == 0 else self._by_size(site)
@@ -117,11 +116,11 @@ class Recorder(Sites):
 
 @jax.custom_jvp
 def _shared_by_rows(x: jax.Array) -> jax.Array:
-    """For what jaxpar adds up over the rows. A gradient that the user takes through that brings in the padding's."""
+    """Marks an array that jaxpar adds up over the rows. A gradient that the user takes through it crosses rows."""
     return x
 
 
-_shared_by_rows.defjvps(lambda change, x, _: change * checkpoint_name(jnp.ones((), x.dtype), DIFFERENTIATED))
+_shared_by_rows.defjvps(lambda change, x, _: change * marked(jnp.ones((), x.dtype), Marker.DIFFERENTIATED))
 
 
 def _runs_of(flow: Flow, marker: str, size: int) -> tuple[int, ...]:
@@ -131,7 +130,7 @@ def _runs_of(flow: Flow, marker: str, size: int) -> tuple[int, ...]:
 
 
 class KnownSites(Sites):
-    """For one real trace. Sites are matched by name and shape, and those alike in both by their order."""
+    """Answers for one real trace. It matches sites by name and shape, and those alike in both by their order."""
 
     def __init__(self, sites: list[Site], rows: int, gathered_rows: tuple[int, int]) -> None:
         """`rows` is the survey's count. `gathered_rows` has the survey's and the real one."""

@@ -1,14 +1,59 @@
-"""What is known of one value in an abstract trace."""
+"""What `Flow` knows about one value of a program, and the markers by which traced code tells it more."""
 
 import enum
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
+from jax.extend import core
+from jax.interpreters import ad, batching
+
 from jaxpar._errors import users_line
+from jaxpar._jaxpr._nesting import Equation
+from jaxpar._jaxpr._programs import Frames, scope_of
+
+_VOUCHED = "jaxpar_row_by_row"
+
+
+class Marker(enum.StrEnum):
+    """The names of markers that mean something to `Flow`. Of any other marker, it only notes what it knows there."""
+
+    GATHERED = "gather"  # This and the next four stand for the results of the members of `ctx` of the same names.
+    SUMMED = "sum"
+    AVERAGED = "mean"
+    VALID = "valid"
+    INDEX = "index"
+    STATISTIC = "statistic"  # The start of a name, for a batch norm's new running mean or variance.
+    DIFFERENTIATED = "differentiated"  # A factor in a gradient that passes from one row to the others.
+
+
+# A primitive of jaxpar's own, so that no change in JAX can drop or rename it. A program that has it is never compiled.
+MARKER = core.Primitive("jaxpar_marker")
+MARKER.def_impl(lambda x, *, name: x)
+MARKER.def_abstract_eval(lambda x, *, name: x)
+ad.primitive_jvps[MARKER] = lambda primals, tangents, *, name: (marked(primals[0], name), tangents[0])
+batching.primitive_batchers[MARKER] = lambda arrays, axes, *, name: (marked(arrays[0], name), axes[0])
+
+
+def marked(x: jax.Array, name: str) -> jax.Array:
+    """Returns `x`, and leaves a marker of this name in the program that is being traced."""
+    return MARKER.bind(x, name=name)
+
+
+def vouching() -> AbstractContextManager[Any]:
+    """What is traced inside counts as keeping the rows apart, by the user's word."""
+    return jax.named_scope(_VOUCHED)
+
+
+def is_vouched_for(equation: Equation) -> bool:
+    return scope_of(equation, _VOUCHED) is not None
 
 
 class Trait(enum.Flag):
+    """Something that a value depends on."""
+
     LOCAL = enum.auto()  # It depends on the rows that this device holds.
     NOISE = enum.auto()  # It depends on a draw that has an axis of rows but no key for each.
     VALID = enum.auto()  # It depends on `ctx.valid`.
@@ -40,25 +85,16 @@ class Crossing:
     """
 
     kind: Kind
-    frames: Sequence[tuple[str, int | None]]
+    frames: Frames
     detail: str = ""
 
-    @property
-    def line(self) -> str:
-        return users_line(self.frames)
-
     def __str__(self) -> str:
-        return f"The code at {self.line} {self.kind.value}{self.detail}"
-
-
-def frames_of(equations: Sequence[Any]) -> list[tuple[str, int | None]]:
-    """For an equation and the blocks around it, listed from the outermost."""
-    tracebacks = (equation.source_info.traceback for equation in reversed(equations))
-    return [(frame.file_name, frame.line_num) for each in tracebacks if each for frame in each.frames]
+        return f"The code at {users_line(self.frames)} {self.kind.value}{self.detail}"
 
 
 class Fact(NamedTuple):
-    """
+    """What one value of a program depends on, and how it holds the batch's rows.
+
     Attributes:
         fields: The batch's fields that it depends on.
         crossing: The first place where it came to depend on other rows. None proves that it doesn't.
@@ -92,7 +128,7 @@ class Fact(NamedTuple):
 
 
 def merged(facts: Sequence[Fact]) -> Fact:
-    """For a value that is computed from these."""
+    """The fact of a value that is computed from values with these facts."""
     traits, fields, crossing, combined = Trait(0), frozenset[str](), None, None
     for fact in facts:
         if not fact.is_shared:

@@ -11,8 +11,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxpar._tracing._facts import Crossing, Fact, Kind, Trait, merged
-from jaxpar._tracing._spans import COPIES, indexed_axes, shape_of, spanned
+from jaxpar._jaxpr._facts import Crossing, Fact, Kind, Trait, merged
+from jaxpar._jaxpr._nesting import Equation, primitive_of, shape_of
+from jaxpar._jaxpr._primitives import COPIES, indexed_axes, spanned
 
 Runs = tuple[int, ...]
 Here = Callable[[Kind], Crossing | None]
@@ -25,6 +26,8 @@ class _CrossesError(Exception):
 
 
 class Operations:
+    """The rules for a trace with this number of `rows`, which are those of `ctx.gather` if `are_gathered`."""
+
     def __init__(self, rows: int, here: Here, *, are_gathered: bool) -> None:
         self._rows, self._here, self._are_gathered = rows, here, are_gathered
 
@@ -43,8 +46,8 @@ class Operations:
         is_even = (by_view == by_view[..., :1]).all()
         return Fact(runs=(1,) * by_view.shape[-2]) if is_even else Fact(crossing=self._here(Kind.PLACE))
 
-    def results(self, equation: Any, inputs: list[Fact]) -> list[Fact]:
-        name = equation.primitive.name
+    def results(self, equation: Equation, inputs: list[Fact]) -> list[Fact]:
+        name = primitive_of(equation)
         if name == "optimization_barrier":
             return inputs
         if all(0 in shape_of(output) for output in equation.outvars):
@@ -68,9 +71,9 @@ class Operations:
             fact = fact._replace(traits=traits, crossing=fact.crossing or self._here(error.kind))
             return [fact] * len(equation.outvars)
 
-    def _place(self, equation: Any, inputs: list[Fact]) -> Fact | None:
+    def _place(self, equation: Equation, inputs: list[Fact]) -> Fact | None:
         """Follows `arange(len(x))` on its way into `x[arange(len(x)), labels]`."""
-        name, params, shape = equation.primitive.name, equation.params, shape_of(equation.outvars[0])
+        name, params, shape = primitive_of(equation), equation.params, shape_of(equation.outvars[0])
         if name == "iota" and not self._are_gathered:  # Real rows keep their places among the gathered ones.
             return Fact(place=self._here(Kind.PLACE)) if self.axis_in([shape[params["dimension"]]]) == 0 else None
         if not any(fact.place for fact in inputs):
@@ -91,7 +94,7 @@ class Operations:
                 return merged(others)._replace(place=inputs[columns[0]].place, columns=columns, runs=runs)
         return None
 
-    def _picks_own_row(self, equation: Any, indices: Fact) -> bool:
+    def _picks_own_row(self, equation: Equation, indices: Fact) -> bool:
         operand, own = shape_of(equation.invars[0]), shape_of(equation.invars[1])
         if (axis := self.axis_in(operand)) is None or axis not in (axes := indexed_axes(equation)):
             return False
@@ -105,9 +108,9 @@ class Operations:
         axis = self.axis_in(shape)
         return None if axis is None else shape[axis]
 
-    def _runs(self, equation: Any, inputs: list[Fact], picks_own_row: bool) -> list[Runs | None]:
+    def _runs(self, equation: Equation, inputs: list[Fact], picks_own_row: bool) -> list[Runs | None]:
         """The layout of each output. It raises unless each of their entries depends on one row alone."""
-        name, params, shapes = equation.primitive.name, equation.params, list(map(shape_of, equation.outvars))
+        name, params, shapes = primitive_of(equation), equation.params, list(map(shape_of, equation.outvars))
         is_draw = name.startswith("random_") and name != "random_fold_in"
         if is_draw and self._size_in(shapes[0]) != self._size_in(shape_of(equation.invars[0])):
             raise _CrossesError(Kind.DRAWS)

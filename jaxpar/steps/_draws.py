@@ -12,6 +12,7 @@ from unittest import mock
 import numpy as np
 
 from jaxpar._errors import InputError, users_line
+from jaxpar._jaxpr import Frames
 
 Result = TypeVar("Result")
 
@@ -24,14 +25,14 @@ def frozen_draw(line: str) -> InputError:
     )
 
 
-def definition_of(fn: Callable[..., Any]) -> list[tuple[str, int]]:
+def definition_of(fn: Callable[..., Any]) -> Frames:
     """The frame to name if no operation inside the user's function is to blame."""
     code = getattr(inspect.unwrap(fn), "__code__", None)
     return [(code.co_filename, code.co_firstlineno)] if code else []
 
 
 def without_draws(run: Callable[[], Result], fn: Callable[..., Any]) -> Result:
-    """`run()`, which traces the user's `fn`, unless that draws from a global generator or from one that it names."""
+    """Calls `run`, which traces the user's `fn`. Refuses draws from a global generator, or one that `fn` names."""
     own = _generators_of(inspect.unwrap(fn))
     before, result = (_states(own), _states([random, np.random])), run()
     if _states(own) != before[0]:

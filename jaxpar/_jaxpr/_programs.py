@@ -1,0 +1,236 @@
+"""The three ways through a program: `walk` reads it, `rewrite` edits it, and `evaluate` runs it by a rule.
+
+An *atom* is what an equation reads: a variable, or a literal number.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, TypeVar
+
+import jax
+from jax.extend import core, source_info_util
+from jax.interpreters import partial_eval
+
+from jaxpar._errors import InputError, users_line
+from jaxpar._jaxpr._nesting import (
+    DIFFERENTIATED,
+    Equation,
+    Nest,
+    Program,
+    Variable,
+    bare,
+    blocks_of,
+    nest_of,
+    params_of,
+    parts_of_scan,
+    primitive_of,
+    with_blocks,
+)
+from jaxpar._trees import PyTree
+
+Value = TypeVar("Value")
+Frames = list[tuple[str, int | None]]
+Path = tuple[Equation, ...]
+"""An equation, after those whose blocks it is in."""
+Rule = Callable[[Equation, list[Any]], Sequence[Any]]
+"""Gives the values of an equation's results from those of its arguments."""
+
+
+def walk(equations: Iterable[Equation], keeps: Callable[[Equation], Any] = lambda _: True) -> Iterator[Path]:
+    """Each of these equations and all inside them, in order. One that `keeps` rejects is left out with its blocks."""
+    for equation in filter(keeps, equations):
+        yield (equation,)
+        for block in blocks_of(equation):
+            yield from ((equation, *path) for path in walk(block.eqns, keeps))
+
+
+def rewrite(
+    program: Program, rule: Callable[[Equation], Sequence[Equation]], into: Collection[Nest] = DIFFERENTIATED
+) -> Program:
+    """Replaces each equation by those that `rule` gives for it, here and in the blocks of the nests in `into`."""
+    equations: list[Equation] = []
+    for equation in program.eqns:
+        if nest_of(equation) in into:
+            equation = with_blocks(equation, [rewrite(block, rule, into) for block in blocks_of(equation)])
+        equations += rule(equation)
+    return with_equations(program, equations)
+
+
+def bound(equation: Equation, inputs: Sequence[Any]) -> list[Any]:
+    """The rule that applies the equation's own primitive."""
+    primitive = equation.primitive
+    with equation.ctx.manager:
+        results = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
+    return results if primitive.multiple_results else [results]
+
+
+def _itself(atom: Any, value: Any) -> Any:
+    return value
+
+
+def evaluate(
+    program: Program, inputs: Sequence[Any], rule: Rule = bound, constant: Callable[[Any, Any], Any] = _itself
+) -> list[Any]:
+    """Runs the program on arrays, or on whatever `rule` takes in their place. Blocks are left to `rule`.
+
+    `constant` makes such a value for a literal or a constant, from its atom and its array.
+    """
+    values = Values({atom: constant(atom, value) for atom, value in constants_of(program).items()})
+    values.set(bare(program).invars, inputs)
+    for equation in program.eqns:
+        with as_part_of(equation):
+            values.set(equation.outvars, rule(equation, values.of(equation.invars, constant)))
+    return values.of(bare(program).outvars, constant)
+
+
+class Values(dict[Variable, Any]):
+    """The values of a program's variables, as far as it has run."""
+
+    def of(self, atoms: Sequence[Any], constant: Callable[[Any, Any], Any] = _itself) -> list[Any]:
+        return [constant(atom, atom.val) if isinstance(atom, core.Literal) else self[atom] for atom in atoms]
+
+    def set(self, variables: Sequence[Variable], values: Sequence[Any]) -> None:
+        self.update(zip(variables, values, strict=True))
+
+
+def call_again(equation: Equation, inputs: list[Any], run: Callable[..., list[Any]], **options: Any) -> list[Any]:
+    """Applies a remat, a cond or a scan to inputs that may be pytrees, with `run(block, inputs)` for each block.
+
+    `options` overrule the scan's own.
+    """
+    nest, params = nest_of(equation), params_of(equation)
+    blocks = [functools.partial(lambda block, *inputs: run(block, list(inputs)), each) for each in blocks_of(equation)]
+    if nest is Nest.REMAT:
+        return jax.checkpoint(blocks[0], policy=params["policy"], prevent_cse=bool(params["prevent_cse"]))(*inputs)
+    if nest is Nest.COND:
+        return jax.lax.switch(inputs[0], blocks, *inputs[1:])
+    shared, carried = parts_of_scan(equation)
+
+    def turn(carry: list[Any], own: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = blocks[0](*inputs[:shared], *carry, *own)
+        return results[:carried], results[carried:]
+
+    options = {name: params[name] for name in ("length", "reverse", "unroll")} | options
+    last, stacked = jax.lax.scan(turn, inputs[shared : shared + carried], inputs[shared + carried :], **options)
+    return [*last, *stacked]
+
+
+def settled(
+    turn: Callable[[list[Value]], list[Value]],
+    inputs: list[Value],
+    parts: tuple[int, int],
+    either: Callable[[Value, Value], Value],
+) -> list[Value]:
+    """For an analysis of a loop: its results, once another `turn` teaches nothing new about what it carries.
+
+    `parts` is as in `parts_of_scan`, and `either` describes a value that may be one or the other of two.
+    """
+    shared, carried = parts
+    while True:
+        outputs, before = turn(inputs), inputs[shared : shared + carried]
+        if (carries := list(map(either, before, outputs))) == before:
+            return [*carries, *outputs[carried:]]
+        inputs = [*inputs[:shared], *carries, *inputs[shared + carried :]]
+
+
+def run_edited(fn: Callable[[PyTree], PyTree], inputs: PyTree, edits: Sequence[Callable[[Program], Program]]) -> PyTree:
+    """`fn(inputs)`, by way of its edited program, whose arguments are the leaves of `inputs`."""
+    program, shapes = jax.make_jaxpr(fn, return_shape=True)(inputs)
+    for edit in edits:
+        program = edit(program)
+    return jax.tree.unflatten(jax.tree.structure(shapes), evaluate(program, jax.tree.leaves(inputs)))
+
+
+def retraced(program: Program, run: Callable[[Sequence[Any]], list[Any]]) -> Program:
+    """The program of `run`, a function of this one's arguments, in a form that can take this one's place."""
+    new = jax.make_jaxpr(lambda *inputs: run(inputs))(*(x.aval for x in bare(program).invars))
+    return new if bare(program) is not program or new.consts else bare(new)
+
+
+def refuse_hidden(equation: Equation, is_needed: Callable[[Equation], Any], purpose: str) -> None:
+    """Raises if an unknown primitive holds an equation that `purpose` would have to change."""
+    if nest_of(equation) is Nest.UNKNOWN and any(is_needed(path[-1]) for path in walk([equation])):
+        raise InputError(
+            f"The code at {users_line(frames_of([equation]))} runs inside JAX's {primitive_of(equation)}, where jaxpar "
+            f"can't {purpose}. Move that operation out of it."
+        )
+
+
+def constants_of(program: Program) -> dict[Variable, Any]:
+    return dict(zip(bare(program).constvars, getattr(program, "consts", ()), strict=False))
+
+
+def variables(atoms: Iterable[Any]) -> list[Variable]:
+    """The variables among these atoms, each once and in order."""
+    return list(dict.fromkeys(atom for atom in atoms if isinstance(atom, core.Var)))
+
+
+def pruned(program: Program) -> Program:
+    """Its bare jaxpr without what nothing reads, such as the weights that NNX's transforms hand back."""
+    return partial_eval.dce_jaxpr(bare(program), [True] * len(bare(program).outvars), instantiate=True)[0]
+
+
+def opened(program: Program) -> tuple[Program, list[Any]]:
+    """The pruned program with its constants as its first arguments, and their values."""
+    jaxpr = bare(program)
+    return pruned(part_of(jaxpr, jaxpr.eqns, jaxpr.outvars, [*jaxpr.constvars, *jaxpr.invars])), list(program.consts)
+
+
+def with_equations(program: Program, equations: Sequence[Equation]) -> Program:
+    edited = bare(program).replace(eqns=list(equations), is_high=bare(program).is_high or _has_high_level(equations))
+    return edited if bare(program) is program else program.replace(jaxpr=edited)
+
+
+def part_of(program: Program, equations: Sequence[Equation], results: Sequence[Any], inputs: Any = None) -> Program:
+    """A program of these of its equations. By default, its arguments are whatever they read from the others."""
+    if inputs is None:
+        made = {variable for equation in equations for variable in equation.outvars}
+        inputs = [x for x in variables(atom for equation in equations for atom in equation.invars) if x not in made]
+    effects = {effect for equation in equations for effect in equation.effects}
+    names = bare(program).debug_info.with_unknown_names()
+    return core.Jaxpr([], inputs, list(results), list(equations), effects, names, _has_high_level(equations))
+
+
+def _has_high_level(equations: Sequence[Equation]) -> bool:
+    """JAX expands such equations only in a program which says that it has some."""
+    return any(each.primitive.is_high(*(atom.aval for atom in each.invars), **each.params) for each in equations)
+
+
+def equation_of(fn: Callable[..., Any], inputs: Sequence[Any], beside: Equation, outputs: Any = None) -> Equation:
+    """An equation that applies `fn`, which is one primitive, to these atoms. A profile shows it as part of `beside`."""
+    with beside.ctx.manager:
+        (equation,) = jax.make_jaxpr(fn)(*(atom.aval for atom in inputs)).eqns
+    return equation.replace(invars=list(inputs), outvars=outputs, source_info=beside.source_info)
+
+
+def checkpointed(program: Program, equations: Sequence[Equation], outputs: Sequence[Any], **options: Any) -> Equation:
+    """One equation that runs these of the program's equations under `jax.checkpoint`, with its `options`."""
+    (remat,) = jax.make_jaxpr(jax.checkpoint(jax.lax.neg, **options))(1.0).eqns
+    if nest_of(remat) is not Nest.REMAT:
+        raise InputError(f"jaxpar doesn't know jax {jax.__version__}'s jax.checkpoint. Install jaxpar again.")
+    block = part_of(program, equations, outputs)
+    return with_blocks(remat, [block]).replace(invars=block.invars, outvars=list(outputs), effects=block.effects)
+
+
+def as_part_of(equation: Equation) -> AbstractContextManager[Any]:
+    """What is traced inside has the equation's name in a profile, and its line in an error."""
+    names = source_info_util.current_name_stack() + equation.source_info.name_stack
+    return source_info_util.user_context(equation.source_info.traceback, name_stack=names)
+
+
+def scope_of(equation: Equation, prefix: str | tuple[str, ...]) -> str | None:
+    """The outermost `jax.named_scope` around the equation whose name starts like this."""
+    return next((scope.name for scope in equation.source_info.name_stack.stack if scope.name.startswith(prefix)), None)
+
+
+def frames_of(path: Sequence[Equation]) -> Frames:
+    """The files and lines of the calls that made the last of these equations, from the innermost."""
+    tracebacks = (equation.source_info.traceback for equation in reversed(path))
+    return [(frame.file_name, frame.line_num) for each in tracebacks if each for frame in each.frames]
+
+
+def makers_of_results(program: Program) -> list[Frames]:
+    """For each of the program's results, the calls that made it. One that it only passes on has none."""
+    makers = {id(result): equation for equation in program.eqns for result in equation.outvars}
+    return [frames_of([makers[id(x)]] if id(x) in makers else []) for x in bare(program).outvars]

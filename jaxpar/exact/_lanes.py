@@ -1,0 +1,167 @@
+"""Runs a function that was written for one lane on all of them, each device its own in turn.
+
+A loop and not a `vmap`, since XLA picks its kernels by shape.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AxisType, Mesh, PartitionSpec
+
+from jaxpar import _jaxpr
+from jaxpar._errors import InputError, users_line
+from jaxpar._jaxpr import Across, Equation, Nest, Program, Values, Variable, variables
+from jaxpar._trees import PyTree
+from jaxpar.exact._sealing import across_lanes, flat_program, hidden, hidden_zero, sealed, zeros_for
+from jaxpar.exact._stages import Equations, Stage, differing_in, differing_results, stages_of
+from jaxpar.exact._sums import Fold, Lanes
+from jaxpar.parallel import Batch, layout_of
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Each:
+    """A value that differs from lane to lane: `[turns, ...]`, for this device's lanes. Any other is a plain array."""
+
+    by_turn: jax.Array
+
+
+def over_lanes(
+    fn: Callable[[PyTree, Batch], PyTree], mesh: Mesh, platform: str, per_row: bool, shared: PyTree, batch: Batch
+) -> PyTree:
+    """`fn(shared, one lane's batch)`, whose result is the same in all lanes or, if `per_row`, split like the batch."""
+    layout = layout_of(batch).by_lane
+    rows = jax.tree.leaves(batch)
+    one_lane = jax.tree.map(lambda x: _like(x, (layout.device_slots, *x.shape[1:])), batch)
+    inputs = jax.tree.map(lambda x: _like(x, x.shape), shared), dataclasses.replace(one_lane, _layout=layout)
+    inside = mesh.abstract_mesh.update_axis_types(dict.fromkeys(mesh.axis_names, AxisType.Manual))
+    with jax.sharding.use_abstract_mesh(inside):  # As in the `shard_map` below.
+        jaxpr, constants, structure = flat_program(fn, inputs, platform, layout.devices)
+    whole = jax.tree.leaves(shared)
+
+    def on_one_device(whole: list[jax.Array], rows: list[jax.Array], marks: jax.Array) -> list[jax.Array]:
+        lanes = Lanes(layout.devices, mesh.size, mesh.axis_names, hidden_zero(marks[0]))
+        each = [_Each(x.reshape(lanes.turns, layout.device_slots, *x.shape[1:])) for x in rows]
+        results = _run(jaxpr, [*hidden(constants, lanes.zero), *whole, *each], lanes)
+        if per_row:
+            return [jax.lax.collapse(_by_turn(x, lanes), 0, 2) for x in results]
+        # A result that was computed in each lane is the same in all, so the first lane's serves.
+        return [lanes.of_all_lanes(x.by_turn)[0] if isinstance(x, _Each) else jnp.asarray(x) for x in results]
+
+    # A weight is cast to 16 bits once for all lanes, and before "fsdp" gathers it.
+    jaxpr, whole = _jaxpr.cast_early(jaxpr, whole, len(constants))
+    split = PartitionSpec(mesh.axis_names)
+    results = jax.shard_map(
+        on_one_device,
+        mesh=mesh,
+        in_specs=(PartitionSpec(), split, split),
+        out_specs=split if per_row else PartitionSpec(),
+        check_vma=False,
+    )(whole, rows, batch._marks)
+    return jax.tree.unflatten(structure, results)
+
+
+def _like(x: Any, shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, x.dtype, weak_type=jax.typeof(x).weak_type)
+
+
+def _run(jaxpr: Program, arguments: Sequence[Any], lanes: Lanes) -> list[Any]:
+    values = Values(zip(jaxpr.invars, arguments, strict=True))
+    numbers = [each.outvars[0] for each in jaxpr.eqns if across_lanes(each) is Across.INDEX]
+    values.update({number: _Each(lanes.lane_numbers()) for number in numbers})
+    differing = differing_in(jaxpr, _which_differ(arguments))
+    for stage in stages_of(jaxpr, differing, lanes.count):
+        _in_turn(stage, values, differing, lanes)
+        for sums in _by_type([each for each in stage.meetings if across_lanes(each) is Across.SUM]):
+            parts = [_by_turn(part, lanes) for part in values.of([each.invars[0] for each in sums])]
+            values.set([each.outvars[0] for each in sums], lanes.small_sums(parts))
+        for meeting in stage.meetings:
+            if across_lanes(meeting) is not Across.SUM:
+                values.set(meeting.outvars, _met(meeting, values.of(meeting.invars), lanes))
+    return values.of(jaxpr.outvars)
+
+
+def _in_turn(stage: Stage, values: Values, differing: set[Variable], lanes: Lanes) -> None:
+    """Runs the stage's piece for each of this device's lanes, and its large sums."""
+    piece, groups = stage.piece, _by_type(stage.folded)
+    folds = [Fold(lanes, [x.outvars[0].aval.shape for x in sums], sums[0].outvars[0].aval.dtype) for sums in groups]
+    read = variables([*piece.invars, *(each.invars[0] for each in stage.folded)])
+    stacked = [variable for variable in read if isinstance(values.get(variable), _Each)]
+    common, own = ([x for x in stage.kept if (x in differing) == differs] for differs in (False, True))
+
+    def one_lane(carry: Any, turn_and_inputs: Any) -> tuple[Any, list[jax.Array]]:
+        turn, inputs = turn_and_inputs
+        lane = Values(values)
+        lane.set(stacked, inputs)
+        if piece.eqns:
+            lane.set(piece.outvars, sealed(piece, lane.of(piece.invars), lanes.zero))
+        totals = [
+            fold.add(total, lane.of([each.invars[0] for each in sums]), turn)
+            for fold, total, sums in zip(folds, carry[0], groups, strict=True)
+        ]
+        return (totals, lane.of(common)), lane.of(own)
+
+    first = [fold.start() for fold in folds], list(map(zeros_for, common))
+    if stacked or folds:
+        inputs = jnp.arange(lanes.turns), [values[variable].by_turn for variable in stacked]
+        (totals, results), by_turn = jax.lax.scan(one_lane, first, inputs)
+    else:
+        (totals, results), by_turn = one_lane(first, (0, []))
+    values.set(common, results)
+    values.set(own, list(map(_Each, by_turn)))
+    for fold, total, sums in zip(folds, totals, groups, strict=True):
+        values.set([each.outvars[0] for each in sums], fold.finish(total))
+
+
+def _met(meeting: Equation, inputs: list[Any], lanes: Lanes) -> list[Any]:
+    """The results of a meeting that isn't a sum. All lanes take a branch, or each turn of a scan, together."""
+    nest, differ = _jaxpr.nest_of(meeting), differing_results(meeting, _which_differ(inputs))
+
+    def run(block: Program, inputs: list[Any]) -> list[Any]:
+        return _as_wanted(_run(_jaxpr.bare(block), inputs, lanes), differ, lanes)
+
+    def swapped(values: Sequence[Any]) -> list[Any]:
+        return [_Each(x.by_turn.swapaxes(0, 1)) if isinstance(x, _Each) else x for x in values]
+
+    if nest is Nest.SCAN:
+        shared, carried = _jaxpr.parts_of_scan(meeting)
+        first = _as_wanted(inputs[shared : shared + carried], differ, lanes)
+        inputs = [*inputs[:shared], *first, *swapped(inputs[shared + carried :])]
+        results = _jaxpr.call_again(meeting, inputs, run, unroll=1)
+        return [*results[:carried], *swapped(results[carried:])]
+    if nest is Nest.COND and not isinstance(inputs[0], _Each):
+        return _jaxpr.call_again(meeting, inputs, run)
+    if across_lanes(meeting) is Across.MAX:
+        return [lanes.of_all_lanes(_by_turn(inputs[0], lanes)).max(0)]
+    if across_lanes(meeting) is Across.GATHER:
+        gathered = lanes.of_all_lanes(_by_turn(inputs[0], lanes))
+        return [jnp.moveaxis(gathered, 0, _jaxpr.dimension_of(meeting)).reshape(meeting.outvars[0].aval.shape)]
+    what: dict[Any, str] = {Nest.WHILE: "a while_loop", Nest.COND: "a cond whose condition depends on the rows"}
+    raise InputError(
+        f"exact= can't run a batch norm, ctx.sum, ctx.mean or ctx.gather inside {what.get(nest, 'the operation')} at "
+        f"{users_line(_jaxpr.frames_of([meeting]))}, since all lanes must reach it together. Move it out, or use a "
+        "scan of fixed length or jnp.where."
+    )
+
+
+def _which_differ(values: Sequence[Any]) -> list[bool]:
+    return [isinstance(value, _Each) for value in values]
+
+
+def _by_turn(value: Any, lanes: Lanes) -> jax.Array:
+    return value.by_turn if isinstance(value, _Each) else jax.lax.broadcast(value, (lanes.turns,))
+
+
+def _as_wanted(values: Sequence[Any], differ: Sequence[bool], lanes: Lanes) -> list[Any]:
+    return [_Each(_by_turn(x, lanes)) if differs else x for x, differs in zip(values, differ, strict=False)]
+
+
+def _by_type(sums: Equations) -> list[Equations]:
+    groups: dict[Any, Equations] = {}
+    for each in sums:
+        groups.setdefault(each.outvars[0].aval.dtype, []).append(each)
+    return list(groups.values())
