@@ -83,7 +83,8 @@ class ExactPlacement(Placement):
 def _fault_of(devices: tuple[Any, ...], options: tuple[Any, ...]) -> str | None:
     """Runs a small step with all lanes on these devices, and then each lane alone, as a device of its own would.
 
-    NumPy adds up the single lanes in the order that `_sums` promises, and every bit must agree. Names a sum that doesn't.
+    NumPy adds up the single lanes in the order that `_sums` promises, and every bit must agree.
+    The result names a sum that doesn't, if there is one.
     """
     rng = np.random.default_rng(0)
     # The weight's gradient is large enough to be added lane after lane, and the other sum is added in a tree.

@@ -46,13 +46,11 @@ class Architecture(abc.ABC):
         learners: For each of the `trainable` filters, the parameters that it picks.
         frozen: The names of the parameters that none picks.
         stats: Everything that the forward pass may change, such as batch statistics.
-        retired: Leaves that don't learn now, but did in runs stored by released versions.
     """
 
     learners: list[Learners]
     frozen: list[str]
     stats: list[str]
-    retired: Sequence[str] = ()
 
     @property
     def params(self) -> list[str]:
@@ -175,7 +173,6 @@ class _EquinoxTree(_PlainTree):
             raise InputError("The model holds several Equinox States. Make one for all of it, by make_with_state.")
         floats, stats = names_within(is_module, lambda leaf: type(leaf) is float), names_within(is_state, _is_weight)
         super().__init__(model, filters, floats, stats)
-        self.retired = [*floats, *stats]
 
     def for_step(self, weights: Weights, mode: Mode, key: jax.Array) -> PyTree:
         return adopt_equinox(super().for_step(weights, mode, key), training=mode.training)

@@ -9,7 +9,6 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from jaxpar.backend import _convolution
-from jaxpar.parallel._layout import Shares
 from tests.toy import assert_close, make_trainer
 
 LAYOUT = jax.lax.conv_dimension_numbers((1,) * 4, (1,) * 4, ("NHWC", "HWIO", "NHWC"))
@@ -40,13 +39,13 @@ def test_values_and_both_modes_of_derivative(size, strides, padding, channels):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_convolution, "_CHUNK_ELEMENTS", 1)
-        assert_close(results(_convolution.CpuConvolution(Shares(2))), results(jax.lax.conv_general_dilated))
+        assert_close(results(_convolution.CpuConvolution(2)), results(jax.lax.conv_general_dilated))
 
 
 @pytest.mark.parametrize("image", [(2, 8), (8, 2), (2, 2)])
 def test_a_kernel_that_fits_nowhere_gives_an_empty_result(image):
     arguments = jnp.ones((2, *image, 1)), jnp.ones((5, 5, 1, 8)), (1, 1), "VALID"
-    found = _convolution.CpuConvolution(Shares(1))(*arguments, dimension_numbers=LAYOUT)
+    found = _convolution.CpuConvolution(1)(*arguments, dimension_numbers=LAYOUT)
 
     assert found.shape == jax.lax.conv_general_dilated(*arguments, dimension_numbers=LAYOUT).shape
 

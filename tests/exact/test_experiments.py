@@ -8,9 +8,9 @@ import sys
 import jax
 import optax
 import pytest
-from jaxpar.runs._snapshot import Snapshot
 
 import jaxpar
+from jaxpar.runs import Snapshot
 from tests import toy
 from tests.cluster import jobs
 from tests.data.files import write_jsonl
@@ -46,7 +46,7 @@ def launched(data, folder, topology, runs):
 
 
 def results_of(run):
-    return Snapshot.of(run, "latest").digest, run.with_suffix(".json").read_text()
+    return Snapshot(run, "latest").digest, run.with_suffix(".json").read_text()
 
 
 def trained(data, folder, topology, names=tuple(program.SETTINGS), steps=100, lanes=(8, None)):

@@ -1,10 +1,13 @@
 """What can't be exact is refused by name."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import pytest
 
 import jaxpar
+from jaxpar.exact import _placement, _sums
 from tests import toy
 from tests.exact.bits import trainer_on
 
@@ -49,3 +52,27 @@ def test_a_step_inside_the_users_own_jit():
     trainer = trainer_on(1)
     with pytest.raises(jaxpar.InputError, match=r"your own jax\.jit"):
         jax.jit(trainer.train_step)(trainer.state, next(trainer.batches(DATA)))
+
+
+def by_device_first(lanes, owns):
+    """What a plain all-reduce does: each device adds up its own lanes, and those sums are added."""
+    return [jax.lax.psum(functools.reduce(jnp.add, own), lanes.axes) for own in owns]
+
+
+def rounded_with_several_turns(fold, totals, parts, turn, add=_sums.Fold.add):
+    """As if the compiler treated a loop over lanes differently from a single lane."""
+    return add(fold, totals, [part * (1 + 2**-20 * (fold.lanes.turns > 1)) for part in parts], turn)
+
+
+@pytest.mark.parametrize(
+    ("devices", "place", "fault", "named"),
+    [
+        (2, "Lanes.small_sums", by_device_first, "a batch statistic"),
+        (1, "Fold.add", rounded_with_several_turns, "a gradient"),
+    ],
+)
+def test_a_machine_whose_sums_depend_on_the_split(devices, place, fault, named, monkeypatch):
+    monkeypatch.setattr(_placement, "_fault_of", _placement._fault_of.__wrapped__)  # Without what it remembers.
+    monkeypatch.setattr(f"jaxpar.exact._sums.{place}", fault)
+    with pytest.raises(jaxpar.InputError, match=f"can't keep its promise .* {named} depended on how"):
+        trainer_on(devices)

@@ -110,17 +110,3 @@ def test_another_stateful_layer_under_pmap(said):
 
 def test_check_takes_it():
     assert jaxpar.check(eqx.nn.make_with_state(Cnn)(0.3), loss, DATA, batch_size=6, devices=2).ok
-
-
-def test_a_run_in_which_the_python_floats_learned_still_opens(tmp_path, monkeypatch):
-    model = eqx.nn.Sequential([eqx.nn.Linear(2, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.0, inference=True)])
-
-    def trainer():
-        return make_trainer(model, optax.adam(0.1), lambda model, x: jax.vmap(model)(x), out=tmp_path)
-
-    with monkeypatch.context() as released:
-        released.setattr("jaxpar.steps._model.is_module", lambda node: False)
-        (old := trainer()).fit(np.ones((4, 2)), steps=1)
-    assert "layers/1/p" in old.state.params
-    assert_close(jaxpar.load_weights(model, tmp_path).layers[0].weight, old.model.layers[0].weight)
-    assert trainer().fit(np.ones((4, 2)), steps=2)[-1]["step"] == 2

@@ -12,7 +12,7 @@ from safetensors.flax import load_file
 
 import jaxpar
 from jaxpar.__main__ import main
-from jaxpar.runs._reading import Reader
+from jaxpar.runs._arrays import Reader
 from tests import toy
 from tests.parallel import models
 from tests.parallel.models import assert_same_weights, rows, trainer_for, weights_of
