@@ -30,7 +30,7 @@ def run(rounds: int) -> list[Figures]:
     state = jax.tree.map(lambda x: jax.device_put(drawn(x), x.sharding), state)
     stalls, wholes = [], []
     with tempfile.TemporaryDirectory() as folder:
-        store = Store(Location.of(folder), jaxpar.Checkpoints(), {})
+        store = Store(Location.of(folder), {})
         for step in range(1 + rounds):
             state = jax.block_until_ready(dataclasses.replace(state, step=0 * state.step + step))
             start = time.perf_counter()
