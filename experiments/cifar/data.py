@@ -8,7 +8,7 @@ import numpy as np
 import jaxpar
 from experiments.cifar.readers import Split
 from experiments.cifar.readers.split import numbered_classes
-from experiments.shared.class_folders import class_numbers
+from experiments.shared.folders import class_numbers
 
 
 class Examples:

@@ -24,8 +24,8 @@ from experiments.cifar.trees import Tree, tree_nodes
 from experiments.shared.classification import write_class_predictions
 from experiments.shared.config import holds_results
 from experiments.shared.experiment import Experiment, RunLength
-from experiments.shared.holdout import fingerprint, hold_out
 from experiments.shared.layers import normalise
+from experiments.shared.splits import fingerprint, hold_out
 
 log = logging.getLogger("jaxpar.experiments")
 
@@ -46,7 +46,10 @@ class Cifar(Experiment[CifarSettings]):
 
     @cached_property
     def train_and_val_rows(self) -> tuple[list[int], list[int]]:
-        return hold_out(len(self.train_split.names), 0 if "val" in self.splits else self.settings.val_fraction)
+        train, val = hold_out(len(self.train_split.names), 0 if "val" in self.splits else self.settings.val_fraction)
+        if val:
+            log.info("val: %d images of the training split, which are held out", len(val))
+        return train, val
 
     def find_facts(self) -> dict[str, Any]:
         split = self.train_split

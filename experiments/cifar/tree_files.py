@@ -9,8 +9,8 @@ from typing import Any
 import jaxpar
 from experiments.cifar.settings import BUILT_IN_TREES
 from experiments.cifar.trees import Branch, Node
-from experiments.shared.class_folders import canonical
 from experiments.shared.config import suggestion
+from experiments.shared.folders import canonical
 from experiments.shared.text_files import read_text
 
 _EXAMPLE = '{"vehicles": ["ship", "truck"], "animals": {"pets": ["cat", "dog"], "wild": ["deer", "frog"]}}'

@@ -13,7 +13,7 @@ from experiments.imagenet import files, pretrained, records, views
 from experiments.imagenet.settings import ImagenetSettings
 from experiments.shared.classification import write_class_predictions
 from experiments.shared.export import Export
-from experiments.shared.layers import normal, normalise
+from experiments.shared.layers import IMAGENET_MEAN, IMAGENET_STD, normal, normalise
 from experiments.shared.resnet_weights import ResNetWeights
 from experiments.shared.splits import Splits
 from experiments.shared.vision import VisionExperiment, classification_loss
@@ -27,15 +27,18 @@ CROP_FRACTION = 0.875
 class Classifier(nnx.Module):
     """Maps uint8 images, `[batch, height, width, 3]`, to logits."""
 
-    def __init__(self, backbone: jaxpar.models.ResNet, classes: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, backbone: jaxpar.models.ResNet, classes: int, rngs: nnx.Rngs, view: dict[str, Any]) -> None:
         self.backbone = backbone
+        self.moments = tuple(view.get("mean", IMAGENET_MEAN)), tuple(view.get("std", IMAGENET_STD))
         self.head = nnx.Linear(backbone.channels[-1], classes, kernel_init=normal(0.01), rngs=rngs)
 
     def __call__(self, images: jax.Array) -> jax.Array:
-        return self.head(self.backbone.pooled(normalise(images)))
+        return self.head(self.backbone.pooled(normalise(images, *self.moments)))
 
 
 class Imagenet(VisionExperiment[ImagenetSettings]):
+    APPLIES_VIEW = True
+
     @classmethod
     def settings_in(cls, weights: Weights, *, training: bool) -> dict[str, Any]:
         if training or weights.has_our_names:
@@ -123,14 +126,19 @@ class Imagenet(VisionExperiment[ImagenetSettings]):
         return self._for_evaluation(self._examples("test"))
 
     def _for_evaluation(self, examples: Any) -> Any:
-        return views.for_evaluation(examples, self.settings.image_size, self._crop_fraction)
+        return views.for_evaluation(examples, self.settings.image_size, self._crop_fraction, self._view)
+
+    @property
+    def _view(self) -> dict[str, Any]:
+        """Where the pretrained weights' mean, deviation, filter or squashing differ from ImageNet's usual ones."""
+        return self.facts.get("view", {})
 
     @property
     def _crop_fraction(self) -> float:
         return self.settings.crop_fraction or self.facts.get("crop_fraction") or CROP_FRACTION
 
     def model(self, rngs: nnx.Rngs) -> Classifier:
-        return Classifier(self.backbone(rngs), len(self.facts["classes"]), rngs)
+        return Classifier(self.backbone(rngs), len(self.facts["classes"]), rngs, self._view)
 
     def pretrained_head(self, model: Classifier) -> nnx.Linear | None:
         return model.head if self.pretrained.classes == len(self.facts["classes"]) else None
@@ -140,12 +148,10 @@ class Imagenet(VisionExperiment[ImagenetSettings]):
         whole.head = model.head
         if to.is_file:
             return to.write(jaxpar.models.to_torch(whole), "torchvision")
-        whole.preprocessing = whole.preprocessing._replace(
-            size=self.settings.image_size, crop_fraction=self._crop_fraction
-        )
+        whole.preprocessing = whole.preprocessing._replace(crop_fraction=self._crop_fraction, **self._view)
         came_from_transformers = self.facts["layout"] == "transformers"
         layout = self.settings.layout or ("transformers" if came_from_transformers else None)
-        jaxpar.models.save(whole, to.folder, layout=layout)
+        jaxpar.models.save(whole, to.folder, layout=layout, image_size=self.settings.image_size, overwrite=True)
 
     def loss(self, model: Classifier, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
         return classification_loss(model(batch["image"]), batch["label"])

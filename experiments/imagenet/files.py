@@ -10,15 +10,14 @@ from typing import Any
 import numpy as np
 
 import jaxpar
-from experiments.shared.class_folders import (
+from experiments.shared.folders import (
     below_top_folders,
     class_numbers,
-    class_splits,
     image_names,
     images_by_class,
-    split_folders,
     subfolders,
 )
+from experiments.shared.splits import class_splits, report_splits, split_folders
 
 
 class ImageFiles:
@@ -83,6 +82,7 @@ def labelled_folders(root: Path) -> dict[str, Path]:
     folders = _splits_below(root)
     if "test" in folders and len(folders) > 1 and not subfolders(folders["test"]):
         del folders["test"]
+    report_splits(root, folders)
     return folders
 
 
@@ -96,6 +96,7 @@ def unlabelled(root: Path) -> ImageFiles:
         return ImageFiles(root.parent, [("", [root.name])])
     folders = _splits_below(root)
     folder = folders.get("test") or folders.get("val") or root
+    report_splits(root, {"predict": folder})
     if not (names := image_names(folder)):
         raise jaxpar.InputError(f"{folder} holds no images.")
     return ImageFiles(folder, [("", names)])

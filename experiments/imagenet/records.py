@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxpar
 from experiments.shared.images import SUFFIXES
-from experiments.shared.sharded import shard_splits
+from experiments.shared.splits import report_splits, shard_splits
 
 _SHARDS = (".tar", ".parquet", ".tfrecord", ".array_record")
 _IMAGES = ("image", "img", "image/encoded", *sorted(suffix[1:] for suffix in SUFFIXES))
@@ -24,7 +24,9 @@ def find(location: str, val: str | None) -> dict[str, Any]:
     names = (name for _, _, names in os.walk(root) for name in names)
     if is_archive or any(Path(name).suffix.lower() in SUFFIXES for name in names):
         return {}
-    return shard_splits(location, _SHARDS, val)
+    if splits := shard_splits(location, _SHARDS, val):
+        report_splits(root, splits)
+    return splits
 
 
 class Records:

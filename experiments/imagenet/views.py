@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 import jaxpar
 from experiments.shared.images import center_crop, random_box, read_image
@@ -18,11 +19,14 @@ def for_training(examples: Any, size: int, smallest_crop: float) -> Any:
     return jaxpar.data.map(examples, view)
 
 
-def for_evaluation(examples: Any, size: int, crop_fraction: float) -> Any:
-    """Pillow's bicubic filter, since published weights were scored with it."""
+def for_evaluation(examples: Any, size: int, crop_fraction: float, how: dict[str, Any]) -> Any:
+    """Scales with Pillow, as published weights were scored. `how` may name another filter, or ask for squashing."""
+    resample = Image.Resampling[how.get("interpolation", "bicubic").upper()]
 
     def view(example: dict[str, Any], _: np.random.Generator) -> dict[str, Any]:
-        image = center_crop(read_image(example.pop("path")), size, share=crop_fraction)
-        return example | {"image": np.asarray(image)}
+        image = read_image(example.pop("path"))
+        if how.get("squash"):
+            image = image.resize((int(size / crop_fraction),) * 2, resample)
+        return example | {"image": np.asarray(center_crop(image, size, share=crop_fraction, resample=resample))}
 
     return jaxpar.data.map(examples, view)

@@ -1,7 +1,7 @@
 """From files to rows of inputs and targets."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 import jaxpar
-from experiments.shared.holdout import fingerprint
-from experiments.shared.sharded import report_unread, shard_splits
+from experiments.shared.splits import SPLIT_NAMES, fingerprint, report_splits, shard_splits
 from experiments.shared.tables import read_table
 from experiments.shared.text_files import decoded, read_text
 
@@ -25,11 +24,21 @@ Encode = Callable[[str], Sequence[int]]
 class Corpus:
     """The documents of each split, as dicts with one field: a text or its tokens."""
 
-    def __init__(self, location: str, column: str | None, val: str | None = None, encoding: str | None = None) -> None:
+    def __init__(
+        self,
+        location: str,
+        column: str | None,
+        val: str | None = None,
+        encoding: str | None = None,
+        splits: Collection[str] = SPLIT_NAMES,
+    ) -> None:
+        """Only the `splits` are used."""
         self._location, self._column, self._encoding = location, column, encoding
-        self._files = shard_splits(location, _SHARDS + _WHOLE, val)
-        if not self._files:
+        found = shard_splits(location, _SHARDS + _WHOLE, val)
+        self._files = {split: _without_notes(found[split]) for split in splits if split in found}
+        if not found:
             raise jaxpar.InputError(f"{location} is not, and holds no, file ending in {', '.join(_SHARDS + _WHOLE)}.")
+        report_splits(Path(location).expanduser(), self._files)
 
     @cached_property
     def all_training(self) -> Any:
@@ -68,11 +77,6 @@ class Corpus:
 
     def _open(self, files: Any) -> Any:
         names = files if isinstance(files, list) else [files]
-        # Beside other files, one in JSON is rather their description.
-        notes = [name for name in names if str(name).lower().endswith(".json")]
-        if 0 < len(notes) < len(names):
-            report_unread(notes, self._location)
-            files = names = [name for name in names if name not in notes]
         whole = [name for name in names if str(name).lower().endswith(_WHOLE)]
         if 0 < len(whole) < len(names):
             shard = next(name for name in names if name not in whole)
@@ -81,7 +85,8 @@ class Corpus:
             found: Any = [{"text": text} for name in names for text in self._texts(jaxpar.cluster.fetch(name))]
         else:
             found = jaxpar.data.shards(files)
-            found = jaxpar.data.shards(files, columns=[self._choose(list(found[0]), names[0])]) if len(found) else []
+            if len(found):
+                found = jaxpar.data.shards(files, columns=[self._choose(list(found[0]), found.describe(0))])
         if not len(found):
             raise jaxpar.InputError(f"{names[0]} holds no documents.")
         return found
@@ -95,14 +100,21 @@ class Corpus:
         column = table.header.index(self._choose(table.header, file)) if table.header else 0
         return [row.cells[column] for row in table.rows()]
 
-    def _choose(self, columns: list[str], file: object) -> str:
+    def _choose(self, columns: list[str], origin: object) -> str:
+        """Returns `--text-column`, or else the first of the usual names that is among `columns`."""
         by_name = {name.strip().lower(): name for name in columns}
-        for name in [self._column.lower()] if self._column else _COLUMNS:
-            if name in by_name:
-                return by_name[name]
-        if len(named := list(filter(None, columns))) == 1 and not self._column:
-            return named[0]
-        raise jaxpar.InputError(f"{file} has the columns {', '.join(columns)}. Name the text's as --text-column.")
+        wanted = [self._column.lower()] if self._column else _COLUMNS
+        if found := [by_name[name] for name in wanted if name in by_name]:
+            return found[0]
+        raise jaxpar.InputError(
+            f"{origin} has the columns {', '.join(columns)}, and none named {' or '.join(wanted)}. Name the text's as "
+            "--text-column or, if that record is no document, remove it."
+        )
+
+
+def _without_notes(files: Any) -> Any:
+    """Beside files of other formats, one in JSON describes them."""
+    return ([file for file in files if file.suffix.lower() != ".json"] or files) if isinstance(files, list) else files
 
 
 def shifted(documents: Any, encode: Encode, end: int, vocabulary: int) -> Any:

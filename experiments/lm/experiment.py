@@ -13,6 +13,7 @@ from flax import nnx
 
 import jaxpar
 from experiments.lm import data
+from experiments.lm.memory import require_room
 from experiments.lm.settings import LmSettings
 from experiments.lm.tokenizers import BYTES, write_tokenizer
 from experiments.shared.experiment import Experiment, RunLength
@@ -25,6 +26,8 @@ USUAL_LENGTH = 256
 
 
 class Lm(Experiment[LmSettings]):
+    SCHEDULE_NEEDS_EPOCHS = False
+
     @cached_property
     def tokenizer(self) -> Any:
         name = self.settings.tokenizer or self.origin
@@ -47,7 +50,10 @@ class Lm(Experiment[LmSettings]):
         return {"decoder": dataclasses.asdict(Gpt2Config.read(str(weights)) if is_pretrained else self._new_config())}
 
     def find_facts(self) -> dict[str, Any]:
-        return self.pretrained_facts() | {"documents": self.corpus.digest} | self.origin_facts()
+        facts = self.pretrained_facts()
+        if not self.settings.hardware:  # A plan makes no weight.
+            require_room(Gpt2Config(**facts["decoder"]), self.settings)
+        return facts | {"documents": self.corpus.digest} | self.origin_facts()
 
     def _new_config(self) -> Gpt2Config:
         layers, width, heads = self.settings.decoder
@@ -78,7 +84,7 @@ class Lm(Experiment[LmSettings]):
     def train_data(self) -> Any:
         settings = self.settings
         further = [
-            data.Corpus(location, settings.text_column, None, settings.encoding).all_training
+            data.Corpus(location, settings.text_column, None, settings.encoding, ["train"]).all_training
             for location in settings.mix
         ]
         sources = [self._rows(self._shifted(documents)) for documents in (self.corpus.train(), *further)]
@@ -110,10 +116,10 @@ class Lm(Experiment[LmSettings]):
 
     def export(self, model: Gpt2, to: Export) -> None:
         if self.origin and not self.settings.tokenizer:
-            return jaxpar.models.save(model, to.folder, tokenizer=self.origin)
+            return jaxpar.models.save(model, to.folder, tokenizer=self.origin, overwrite=True)
         with tempfile.TemporaryDirectory() as folder:
             write_tokenizer(self.tokenizer, self.config, Path(folder))
-            jaxpar.models.save(model, to.folder, tokenizer=folder)
+            jaxpar.models.save(model, to.folder, tokenizer=folder, overwrite=True)
 
     def trainer_options(self) -> dict[str, Any]:
         return {"trainable": ["*/lora_a", "*/lora_b"]} if self.settings.lora else {}

@@ -26,7 +26,7 @@ class LmSettings(Settings):
     shares: tuple[float, ...] = ()
     """The weights of --data and of each of --mix, as shares of the rows. By default they are equal."""
     text_column: Annotated[str | None, tyro.conf.arg(metavar="NAME")] = None
-    """The column of the text or of its tokens. None finds it."""
+    """The column of the text or of its tokens. None takes one with a usual name, such as text or tokens."""
     length: int | None = None
     """The tokens in a row. None is 256, or the model's limit if that is lower."""
     pack: bool = True

@@ -10,6 +10,7 @@ import numpy as np
 import jaxpar
 from experiments.partseg.layout import ShapeFile
 from experiments.partseg.point_files import normalised
+from experiments.partseg.settings import PartsegSettings
 from experiments.shared.caches import cached
 
 log = logging.getLogger("jaxpar.experiments")
@@ -25,13 +26,14 @@ class Shape:
     distinct_labels: list[int]
 
 
-def load_shapes(files: Sequence[ShapeFile], *, normals: bool, skip_unreadable: int = 0) -> list[Shape]:
-    """The shapes of `files`, less up to `skip_unreadable` faulty ones, which are logged."""
+def load_shapes(files: Sequence[ShapeFile], settings: PartsegSettings) -> list[Shape]:
+    """The shapes of `files`, less up to `--skip-unreadable` faulty ones, which are logged."""
     if not files:
         return []
-    inputs = normals, skip_unreadable, [(file.points, file.labels, file.encoding) for file in files]
-    folder, index = cached("partseg", inputs, lambda target: _parse(files, target, normals, skip_unreadable))
-    points = np.asarray(np.memmap(folder / "points.float32", np.float32, "r")).reshape(-1, 6 if normals else 3)
+    choices = settings.normals, settings.most_parts, settings.skip_unreadable
+    inputs = choices, [(file.points, file.labels, file.encoding) for file in files]
+    folder, index = cached("partseg", inputs, lambda target: _parse(files, target, *choices))
+    points = np.asarray(np.memmap(folder / "points.float32", np.float32, "r")).reshape(-1, 6 if settings.normals else 3)
     labels = np.asarray(np.memmap(folder / "labels.int32", np.int32, "r"))
     shapes = []
     for file, entry in zip(files, index, strict=True):
@@ -43,7 +45,7 @@ def load_shapes(files: Sequence[ShapeFile], *, normals: bool, skip_unreadable: i
     return shapes
 
 
-def _parse(files: Sequence[ShapeFile], folder: Path, normals: bool, skip_unreadable: int) -> object:
+def _parse(files: Sequence[ShapeFile], folder: Path, normals: bool, most_parts: int, skip_unreadable: int) -> object:
     log.info(f"Reading {len(files):,} shapes into the cache.")
     index: list[dict[str, object]] = []
     rows = skipped = 0
@@ -51,7 +53,8 @@ def _parse(files: Sequence[ShapeFile], folder: Path, normals: bool, skip_unreada
         for file in files:
             try:
                 point_table, label_table = file.read()
-                points, labels = point_table.points(normals), label_table.labels(alone=label_table is not point_table)
+                points = point_table.points(normals)
+                labels = label_table.labels(most_parts, alone=label_table is not point_table)
             except jaxpar.InputError as error:
                 skipped += 1
                 if skipped > skip_unreadable or skipped == len(files):

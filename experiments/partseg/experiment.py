@@ -82,13 +82,11 @@ class Partseg(Experiment[PartsegSettings]):
         return self._load("test")
 
     def _load(self, split: str) -> list[Shape]:
-        settings = self.settings
-        return load_shapes(
-            self.layout.shapes(split), normals=settings.normals, skip_unreadable=settings.skip_unreadable
-        )
+        return load_shapes(self.layout.shapes(split), self.settings)
 
     def find_facts(self) -> dict[str, Any]:
         every_shape = self.train_shapes + self.val_shapes + self.test_shapes
+        self.layout.report_unused(shape.file for shape in every_shape)
         # Most shapes lack some part, so in a small data set a real part can be missing from all training shapes.
         trained = Parts(find_categories(self.layout.folders, self.train_shapes))
         if unseen := next(filter(None, map(trained.unknown_in, every_shape)), None):

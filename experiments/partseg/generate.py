@@ -7,7 +7,7 @@ import numpy as np
 import tyro
 
 from experiments.partseg.layout import CATEGORY_TABLE
-from experiments.shared.new_folders import make_empty_folder
+from experiments.shared.folders import make_empty_folder
 
 SPLITS = {"train": 24, "val": 4, "test": 4}
 

@@ -3,12 +3,14 @@
 import json
 import logging
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import jaxpar
 from experiments.partseg.point_files import Points
-from experiments.shared.class_folders import below_top_folders
+from experiments.shared.folders import below_top_folders, report_unused
+from experiments.shared.splits import SPLIT_NAMES, report_splits
 from experiments.shared.text_files import read_text
 
 log = logging.getLogger("jaxpar.experiments")
@@ -63,6 +65,8 @@ class Layout:
             )
         self.root, self._encoding = root, encoding
         self.folders = _read_categories(root, encoding)
+        lists = {split: self.list_path(split) for split in SPLIT_NAMES}
+        report_splits(root, {split: path for split, path in lists.items() if path.exists()}, are_lists=True)
 
     def list_path(self, split: str) -> Path:
         return self.root / "train_test_split" / f"shuffled_{split}_file_list.json"
@@ -87,6 +91,11 @@ class Layout:
                 f'{path} lists no shape of a known category. Add some, as "shape_data/FOLDER/NAME".'
             )
         return list(dict.fromkeys(shapes))
+
+    def report_unused(self, shapes: Iterable[ShapeFile]) -> None:
+        """Names the files that are of none of `shapes`."""
+        files = [file for shape in shapes for file in (shape.points, shape.labels)]
+        report_unused(self.root, [self.root / CATEGORY_TABLE, *map(self.list_path, SPLIT_NAMES), *files])
 
     def _find(self, folder: str, token: str, place: str) -> ShapeFile:
         """Looks in the listed folder or, if the entry names none of the table's, in them all."""

@@ -22,7 +22,7 @@ _SPELLINGS = {  # Of a header's names. CloudCompare's may hold spaces.
 }
 # A comment needs its space, or a row that starts with a spreadsheet's #N/A would vanish.
 _NOTHING = re.compile(r"\s*#(\s|$)|[\s,;|]*$")
-_FEW_PARTS, _MOST_PARTS = 8, 50  # Of one shape.
+_SHAPENET_PARTS = 50
 
 
 class Points:
@@ -60,8 +60,11 @@ class Points:
         xyz = values[:, [names.index(name) for name in XYZ] if names else slice(3)]
         return np.hstack([xyz, self._normals()]) if normals else xyz
 
-    def labels(self, *, alone: bool = False) -> np.ndarray:
-        """Whole numbers. `alone` is for a file of labels without points."""
+    def labels(self, most_parts: int = 8, *, alone: bool = False) -> np.ndarray:
+        """Returns each point's label. `alone` is for a file of labels without points.
+
+        A column that isn't named as the label may be an intensity, so it must have at most `most_parts` values.
+        """
         if alone and self.values.shape[1] != 1:
             raise jaxpar.InputError(f"{self.place(0)}: {self.values.shape[1]} columns, but a label is one number.")
         place = 0 if alone else self._label_column()
@@ -71,7 +74,12 @@ class Points:
                 f"{self.place(row)}: a part label must be a whole number below 2**31, not {column[row]:g}."
             )
         is_named = alone or any(map(_LABEL.fullmatch, self._names))
-        if not is_named and not _are_parts(column, self.points(normals=False)):
+        if not is_named and (count := len(np.unique(column))) > most_parts:
+            raise self._unclear(
+                f"and column {place + 1} has {count} values, so it may be an intensity or a colour. If those are "
+                f"parts, give --most-parts {count} or more"
+            )
+        if not is_named and 2 * count > len(column) and np.abs(column).max() >= _SHAPENET_PARTS:  # Too few to tell.
             raise self._unclear(f"and column {place + 1} varies like an intensity or a colour, not like a label")
         return column.astype(np.int32)
 
@@ -177,16 +185,6 @@ def _fractions(columns: np.ndarray) -> int:
 
 def _are_bytes(values: np.ndarray) -> bool:
     return bool((values == values.clip(0, 255).round()).all())
-
-
-def _are_parts(labels: np.ndarray, xyz: np.ndarray) -> bool:
-    """A shape has few parts. If it has more than a few, most points must be in the same part as their neighbour."""
-    count = len(np.unique(labels))
-    if count <= _FEW_PARTS and (2 * count <= len(labels) or np.abs(labels).max() < _MOST_PARTS):
-        return True
-    some = np.linspace(0, len(labels) - 1, 50).astype(int)
-    neighbours = [np.linalg.norm(xyz - xyz[row], axis=1).argsort()[:2][-1] for row in some]
-    return count <= _MOST_PARTS and bool(np.mean(labels[neighbours] == labels[some]) > 0.5)
 
 
 def normalised(points: np.ndarray) -> np.ndarray:

@@ -19,7 +19,7 @@ from experiments.partseg.layout import CATEGORY_TABLE, Layout, find_root
 from experiments.partseg.parts import Parts
 from experiments.partseg.point_files import Points, normalised
 from experiments.partseg.settings import PartsegSettings
-from experiments.shared.class_folders import report_left_out
+from experiments.shared.folders import report_left_out
 
 log = logging.getLogger("jaxpar.experiments")
 
@@ -81,7 +81,7 @@ def _point_files(folder: Path) -> list[Path]:
             others.append(path.name)
         elif (twin := by_stem.setdefault(path.with_suffix(""), path)) != path:
             raise jaxpar.InputError(f"{twin} and {path} would be written to the same files. Rename one.")
-    report_left_out(folder, others, "text files of points")
+    report_left_out(folder, others)
     if not by_stem:
         raise jaxpar.InputError(f"{folder} holds no point files ({', '.join(SUFFIXES)}).")
     return list(by_stem.values())

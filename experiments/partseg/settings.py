@@ -23,6 +23,8 @@ class PartsegSettings(Settings):
     """Points drawn from each shape, with replacement."""
     normals: bool = False
     """Give the model each point's normal too."""
+    most_parts: int = 8
+    """A column that no header names as the label is taken for it only if a shape has at most this many values there."""
     optimizer: Literal["adam", "sgd"] = "adam"
     """SGD has momentum 0.9."""
     learning_rate: float = 1e-3
@@ -59,7 +61,7 @@ class PartsegSettings(Settings):
     def check(self) -> None:
         super().check()
         self.require_positive("points", "learning_rate", "learning_rate_decay", "decay_every_epochs", "votes")
-        self.require_positive("bn_momentum", "bn_momentum_decay")
+        self.require_positive("bn_momentum", "bn_momentum_decay", "most_parts")
         self.require_between(0, 1, "learning_rate_decay", "bn_momentum", "bn_momentum_decay", "min_bn_momentum")
         self.require_between(0, math.inf, "min_learning_rate", "weight_decay", "transform_penalty", "shift")
         if not 0 < self.scale[0] <= self.scale[1] < math.inf:

@@ -42,6 +42,7 @@ from experiments.regions.weights.whole import (
 )
 from experiments.shared.experiment import Experiment, RunLength
 from experiments.shared.export import Export
+from experiments.shared.folders import report_unused
 from experiments.shared.layers import resnet
 from experiments.shared.resnet_weights import ResNetWeights
 from experiments.shared.settings import flag
@@ -98,6 +99,7 @@ class Regions(Experiment[RegionsSettings]):
         train = self._split(self.splits.train())
         names = region_names(self.splits["train"])
         require_labels(train, names)
+        report_unused(self.root, (file for split in self.splits.names for file in self.splits[split].files()))
         if whole and settings.backbone_weights:
             raise jaxpar.InputError(
                 f"--weights {self.weights} has a backbone of its own. Leave --backbone-weights out."
@@ -203,7 +205,8 @@ class Regions(Experiment[RegionsSettings]):
         with self._results(trainer, split, Path(folder).expanduser() if folder else None) as results:
             metrics = results.metrics(text_metrics, original)
             if settings.predictions and jaxpar.cluster.rank() == 0:
-                results.write_for_chexbert(Path(settings.predictions).expanduser() / "chexbert")
+                with jaxpar.cluster.writing(settings.predictions, replace=True) as local:
+                    results.write_for_chexbert(local / "chexbert")
         if settings.skip_unreadable:
             metrics["unreadable"] = float(len(results.skipped))
         return metrics | {"synthetic": float(results.synthetic)}
@@ -245,6 +248,7 @@ class Regions(Experiment[RegionsSettings]):
         synthetic = self.facts["synthetic"] or split.synthetic
         if synthetic:
             log.info("The data is synthetic, so these results say nothing about real reports.")
+        folder = None if settings.predicts_to_bucket else folder  # There, finished images wait in memory.
         with described(trainer, images, describe, folder, tuple(recipe)) as (arrays, skipped):
             size, unreadable = settings.image_size, frozenset(skipped)
             yield Results(split, arrays, unreadable, names, size, vocabulary, similarity, synthetic, picked, drawn)

@@ -14,7 +14,7 @@ import tyro
 
 import jaxpar
 from experiments.regions.data.splits import NAMES_FILE
-from experiments.shared.new_folders import make_empty_folder
+from experiments.shared.folders import make_empty_folder
 from experiments.shared.text_files import read_text
 
 DESCRIBED_FROM = 0.02

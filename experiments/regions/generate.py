@@ -14,7 +14,7 @@ import tyro
 from PIL import Image, ImageDraw
 
 from experiments.regions.data.splits import NAMES_FILE
-from experiments.shared.new_folders import make_empty_folder
+from experiments.shared.folders import make_empty_folder
 
 SIDE, ROWS, COLUMNS = 96, 3, 4
 NAMES = [f"{row}{column}" for row in "ABC" for column in range(1, COLUMNS + 1)]

@@ -80,7 +80,7 @@ def _progress_folder(folder: Path, model: Any, images: Images, recipe: object) -
         digest.update(np.ascontiguousarray(weight).data)
     for index, name in enumerate(images.split.names):
         path = images.split.path(index)
-        digest.update(ascii((name, path.is_file() and path.stat().st_size)).encode())
+        digest.update(ascii((name, path.is_file() and (path.stat().st_size, path.stat().st_mtime_ns))).encode())
     progress = folder / f"unfinished-{digest.hexdigest()[:16]}"
     if progress.is_dir():
         log.info("Continuing from the images already described in %s.", progress)

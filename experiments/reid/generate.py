@@ -13,7 +13,7 @@ import tyro
 from PIL import Image, ImageDraw, ImageFilter
 
 from experiments.reid.market import FOLDERS
-from experiments.shared.new_folders import make_empty_folder
+from experiments.shared.folders import make_empty_folder
 
 CAMERAS, CAMERAS_PER_PERSON, SHOTS = 6, 4, 3
 WIDTH, HEIGHT = 64, 128

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import jaxpar
-from experiments.shared.class_folders import below_top_folders, list_images, subfolders
+from experiments.shared.folders import below_top_folders, list_images, subfolders
+from experiments.shared.splits import report_splits
 
 FOLDERS = {"train": "bounding_box_train", "query": "query", "gallery": "bounding_box_test"}
 JUNK = -1
@@ -58,4 +59,6 @@ def _folder(root: Path, split: str) -> Path:
         raise jaxpar.InputError(
             f"{root} has no folder {FOLDERS[split]}. Give a folder or archive with {', '.join(FOLDERS.values())}."
         )
+    present = {entry.name.lower(): entry for entry in subfolders(found[0].parent)}
+    report_splits(root, {role: present[name] for role, name in FOLDERS.items() if name in present})
     return found[0]

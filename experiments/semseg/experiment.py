@@ -39,6 +39,7 @@ class Semseg(VisionExperiment[SemsegSettings]):
         if network["arch"] == "unet" and (settings.freeze or (self.weights and not self.weights.has_our_names)):
             raise jaxpar.InputError("--freeze and pretrained --weights are for the ResNets, not for the UNet.")
         classes = masks.find_classes(self.splits["train"].masks, self.layout.class_list(), settings)
+        self.layout.report_unused(self.splits)
         if not settings.skip_unreadable:  # Better now than after hours of training.
             numbering = masks.Numbering(list(classes), settings)
             for split in self.layout.scored:
@@ -82,4 +83,6 @@ class Semseg(VisionExperiment[SemsegSettings]):
 
     def predict(self, trainer: jaxpar.Trainer, folder: Path) -> dict[str, Any]:
         classes = dict(zip(self.facts["labels"], self.facts["classes"], strict=True))
-        return write_masks(trainer, *self.layout.to_predict(folder), self.settings.image_size, classes, folder)
+        shared = jaxpar.cluster.world_size() == 1 or not self.settings.predicts_to_bucket
+        images, names = self.layout.to_predict(folder)
+        return write_masks(trainer, images, names, self.settings.image_size, classes, folder, shared=shared)

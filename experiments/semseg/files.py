@@ -7,8 +7,8 @@ from pathlib import Path
 
 import jaxpar
 from experiments.semseg.settings import SemsegSettings
-from experiments.shared.class_folders import list_images
 from experiments.shared.class_lists import find_class_list
+from experiments.shared.folders import list_images, report_unused
 from experiments.shared.images import SUFFIXES
 from experiments.shared.lists import choose_base, find_lists, locate, read_list, relative_names, require_present
 from experiments.shared.splits import Splits
@@ -52,6 +52,13 @@ class Layout:
 
     def splits(self) -> Splits[Pairs]:
         return Splits(self._data, {split: partial(self._pairs, split) for split in self.scored}, lambda pairs: pairs)
+
+    def report_unused(self, splits: Splits[Pairs]) -> None:
+        """Names the files that no list has."""
+        used = [*self._lists.values(), *filter(None, [self.class_list()])]
+        for split, file in self._lists.items():
+            used += self._located(self._lines(file), 0) + (splits[split].masks if split in self.scored else [])
+        report_unused(self._data, used)
 
     @cached_property
     def scored(self) -> list[str]:

@@ -9,7 +9,7 @@ import numpy as np
 import tyro
 from PIL import Image, ImageDraw
 
-from experiments.shared.new_folders import make_empty_folder
+from experiments.shared.folders import make_empty_folder
 
 CLASSES = ("background", "disc", "square", "triangle")
 SPLITS = {"train": 200, "val": 20, "test": 20}

@@ -75,7 +75,8 @@ def find_classes(masks: Sequence[Path], class_list: Path | None, settings: Semse
     replacements, values = settings.replacements(), values_in(masks)
     present = {replacements.get(value, value): path for value, path in values.items()}
     has_ignored = present.pop(settings.ignore_label, None) is not None
-    names = read_class_list(class_list, set(map(str, present)), settings.encoding) if class_list else {}
+    known = [settings.ignore_label, *range(settings.classes or 0)]
+    names = read_class_list(class_list, set(map(str, present)), settings.encoding, known) if class_list else {}
     if settings.classes:
         labels: Sequence[int] = range(settings.classes)
     elif names:

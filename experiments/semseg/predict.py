@@ -36,18 +36,25 @@ def write_masks(
     size: Size,
     classes: Mapping[int, str],
     folder: Path,
+    *,
+    shared: bool = True,
 ) -> dict[str, int]:
-    """Writes `predicted/NAME.png`, `overlays/NAME.jpg` and `legend.csv`. `classes` has a label for each output."""
+    """Writes `predicted/NAME.png`, `overlays/NAME.jpg` and `legend.csv`. `classes` has a label for each output.
+
+    `shared` says whether all processes see `folder`.
+    """
     writes = jaxpar.cluster.rank() == 0
     with ExitStack() as stack:
         # The network's answers wait on disk, so that memory doesn't grow with the number of images.
-        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=folder)) if writes else None
+        waits = writes and shared
+        scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix=".", dir=folder)) if waits else None
         found = trainer.predict(for_prediction(images, size), _likeliest, out=jaxpar.cluster.broadcast(scratch))
         jaxpar.cluster.barrier()  # Every process has opened them.
-        labels, stems, skipped = np.array(list(classes), np.uint8), _stems(names), set(found.skipped)
+        answers, skipped = (found.arrays, set(found.skipped)) if shared else (found, set(trainer.unreadable))
+        labels, stems = np.array(list(classes), np.uint8), _stems(names)
 
         def write(row: int) -> None:
-            _write_pictures(read_image(images[row]), labels[found.arrays[row]], folder, stems[row])
+            _write_pictures(read_image(images[row]), labels[answers[row]], folder, stems[row])
 
         if writes:
             rows = {stem: row for row, stem in enumerate(stems) if row not in skipped}  # A list may repeat an image.

@@ -3,8 +3,11 @@
 import hashlib
 import json
 import logging
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +15,13 @@ import jaxpar
 
 log = logging.getLogger("jaxpar.experiments")
 
-_VERSION = 3  # Raise it when a reader gives another result for the same file.
-
 
 def cached(kind: str, inputs: object, build: Callable[[Path], Any]) -> tuple[Path, Any]:
-    """The folder that `build` has filled, and the JSON value that it returned.
+    """Returns the folder that `build` has filled, and the JSON value that it returned.
 
-    Args:
-        inputs: JSON values and paths. A path stands for its file's size and time.
+    `inputs` holds, as JSON values and paths, all that decides the result besides the code.
     """
-    key = hashlib.sha256(json.dumps([_VERSION, inputs], sort_keys=True, default=_stamp).encode()).hexdigest()[:24]
+    key = hashlib.sha256(json.dumps([_code(), inputs], sort_keys=True, default=_stamp).encode()).hexdigest()[:24]
     folder = jaxpar.cluster.build_once(f"{kind}-{key}", lambda new: (new / "index").write_text(json.dumps(build(new))))
     try:
         return folder, json.loads((folder / "index").read_text())
@@ -30,7 +30,7 @@ def cached(kind: str, inputs: object, build: Callable[[Path], Any]) -> tuple[Pat
 
 
 def scan(what: str, files: Sequence[Path], look: Callable[[Path], Any]) -> list[Any]:
-    """`look(file)`, a JSON value, for each file. An unreadable one gives None, and is reported when it is loaded."""
+    """Returns the JSON value `look(file)` for each file, or None for one that loading will report as unreadable."""
 
     def attempt(file: Path) -> Any:
         try:
@@ -46,8 +46,15 @@ def scan(what: str, files: Sequence[Path], look: Callable[[Path], Any]) -> list[
     return list(cached(f"scans/{what}", files, build)[1])
 
 
+@cache
+def _code() -> list[str]:
+    """Stands for the readers: the experiments' source, and the versions of the libraries that they read with."""
+    source = b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
+    libraries = (each.version for name in ("numpy", "pillow", "tokenizers") for each in distributions(name=name))
+    return [hashlib.sha256(source).hexdigest(), jaxpar.__version__, *libraries]
+
+
 def _stamp(file: Path) -> object:
-    try:
-        return str(file.absolute()), (stat := file.stat()).st_size, stat.st_mtime_ns
-    except OSError:
-        return str(file)
+    """A copy or an archive can set a file's time of modification, but not that of its last change."""
+    stat = file.stat() if os.path.exists(file) else None  # noqa: PTH110 - Path.exists raises without permission
+    return str(file.absolute()), stat and (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)

@@ -2,28 +2,20 @@
 
 import importlib
 import inspect
-import pkgutil
 from pathlib import Path
 from typing import TypeVar
 
-import experiments
 from experiments.shared.settings import Settings
 
 T = TypeVar("T")
 
 
 def names() -> list[str]:
-    """The experiments' names, in alphabetical order."""
-    return sorted(
-        package.name
-        for folder in experiments.__path__
-        for package in pkgutil.iter_modules([folder])
-        if package.name != "shared" and Path(folder, package.name, "settings.py").is_file()
-    )
+    return sorted({file.parent.name for file in Path(__file__).parents[1].glob("*/settings.py")} - {"shared"})
 
 
 def summary(name: str) -> str:
-    """The first line of the package's docstring."""
+    """Returns the first line of the experiment's docstring."""
     return (importlib.import_module(f"experiments.{name}").__doc__ or "").strip().partition("\n")[0]
 
 
@@ -32,7 +24,7 @@ def settings_type(name: str) -> type[Settings]:
 
 
 def subclass_in(module_name: str, base: type[T]) -> type[T]:
-    """The one subclass of `base` that a module defines."""
+    """Returns the one subclass of `base` that a module defines."""
     members = inspect.getmembers(importlib.import_module(module_name), inspect.isclass)
     found = [member for _, member in members if issubclass(member, base) and member.__module__ == module_name]
     if len(found) != 1:

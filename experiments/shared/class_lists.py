@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence, Set
 from pathlib import Path
 
 import jaxpar
-from experiments.shared.class_folders import canonical, visible_entries
+from experiments.shared.folders import canonical, visible_entries
 from experiments.shared.text_files import read_lines, unquoted
 
 _LABEL = r'"?(?P<label>\d+)(?:\.0*)?"?'
@@ -14,36 +14,33 @@ _WITH_MARK = (
     re.compile(rf"(?P<name>.+?)\s*[\t,;|:]\s*{_LABEL}"),
 )
 _WITH_SPACE = re.compile(rf"{_LABEL}\s+(?P<name>.+)"), re.compile(rf"(?P<name>.+?)\s+{_LABEL}")
-_HEADING = re.compile(r"(class|label|category)[ _]?names?|names|classes|labels|categories|.*:", re.IGNORECASE)
+_HEADING = re.compile(r"(class|label|category)[ _]?names?|names|classes|labels|categories|__ignore__|.*:", re.I)
 # R heads unnamed columns with x or V1, and pandas with 0 and 1.
 _HEADING_OR_CLASS = re.compile(r'((label|class|category|name|id)\b[\s,;|"]*)+|x|V1|0([\s,;|"]+1)?', re.IGNORECASE)
 _ROW_NUMBERS = re.compile(r'(?:"")?([\t,;| ])(?:(?!\1).)+\1.+\n"?\d+"?\1')  # Before two columns, with no heading.
 
 
 def find_class_list(folders: Iterable[Path], names: Sequence[str]) -> Path | None:
-    for folder in dict.fromkeys(folders):
-        present = {entry.name.lower(): entry for entry in visible_entries(folder)}
-        for name in names:
-            if name in present and present[name].is_file():
-                return present[name]
-    return None
+    """Returns the first file with one of `names`, in any letter case, in the first of `folders` that has one."""
+    held = ({entry.name.lower(): entry for entry in visible_entries(folder)} for folder in dict.fromkeys(folders))
+    return next((files[name] for files in held for name in names if name in files and files[name].is_file()), None)
 
 
-def read_class_list(file: Path, used: Set[str] = frozenset(), encoding: str | None = None) -> dict[int, str]:
-    """Each class's name by its label, in the file's order.
+def read_class_list(
+    file: Path, used: Set[str] = frozenset(), encoding: str | None = None, known: Iterable[int] = ()
+) -> dict[int, str]:
+    """Returns each class's name by its label, in the file's order.
 
     The lines are all `1 Archery` or `Archery,1`, perhaps under a header; all names, numbered from 0; or all labels.
-
-    Args:
-        used: The labels or names that the data has. They tell `road 7` from `Boeing 737`.
+    The labels or names that are `used` in the data tell `road 7` from `Boeing 737`, and a heading from a class. So do
+    the further labels that are `known` to exist.
     """
-    # labelme starts its list with the ignored label, -1.
-    texts = {n: text for n, text in enumerate(read_lines(file, encoding), 1) if text.strip() not in ("", "__ignore__")}
+    texts = {number: text for number, text in enumerate(read_lines(file, encoding), 1) if text.strip()}
     if not texts:
         raise jaxpar.InputError(f"{file} names no class. Put one on each line, or remove the file.")
     classes: dict[int, str] = {}
     seen = set()
-    for number, (label, name) in _entries(texts, file, used).items():
+    for number, (label, name) in _entries(texts, file, used, {*used, *map(str, known)}).items():
         if label in classes or canonical(name) in seen:
             raise jaxpar.InputError(f"The class in line {number} of {file} repeats an earlier label or name.")
         classes[label] = name
@@ -52,24 +49,24 @@ def read_class_list(file: Path, used: Set[str] = frozenset(), encoding: str | No
 
 
 def plain_label(cell: str) -> str:
-    """One spelling for `1`, `01` and `1.0`, and for an accent."""
+    """Spells `1`, `01` and `1.0` alike, and likewise the two ways to write an accent."""
     whole = re.fullmatch(r"\+?(\d+)([.,]0*)?([eE]\+00)?", cell)
     return str(int(whole[1])) if whole else canonical(cell)
 
 
-def _entries(texts: dict[int, str], file: Path, used: Set[str]) -> dict[int, tuple[int, str]]:
-    """The label and the name, by line number."""
+def _entries(texts: dict[int, str], file: Path, used: Set[str], known: Set[str]) -> dict[int, tuple[int, str]]:
+    """Returns the label and the name of each class by the number of its line."""
 
     def refusal(number: int, fault: str) -> jaxpar.InputError:
         return jaxpar.InputError(
             f"{texts[number]!r} in line {number} of {file} {fault}. Remove any title or header, and write each class "
-            "as its label, a comma and its name, like `0,Archery`."
+            "as its label, a comma and its name, like `0,Archery`. Or give bare names the heading `names`."
         )
 
     if counted := _ROW_NUMBERS.match("\n".join(texts.values())):
         texts = {number: text.partition(counted[1])[2] for number, text in texts.items()}
     texts = {number: text.strip().rstrip(" \t,;") for number, text in texts.items()}
-    if len(texts) > 1 and (counted or _HEADING.fullmatch(unquoted(texts[min(texts)]))):
+    if has_heading := len(texts) > 1 and bool(counted or _HEADING.fullmatch(unquoted(texts[min(texts)]))):
         del texts[min(texts)]
     names = {number: unquoted(text) for number, text in texts.items()}
     first, used_whole = names[min(names)], used & set(map(plain_label, names.values()))
@@ -94,9 +91,13 @@ def _entries(texts: dict[int, str], file: Path, used: Set[str]) -> dict[int, tup
         if min(texts) not in found or not _HEADING_OR_CLASS.fullmatch(first):
             return found
     # Data that is labelled by number has a 0 whatever the first line is, so it must use a second line too.
-    if _HEADING_OR_CLASS.fullmatch(first) and not (first in used_whole and len(used_whole) > 1):
+    is_class = plain_label(first) in used_whole and (len(used_whole) > 1 or not first.isdecimal())
+    are_labels = all(plain_label(name).isdecimal() for name in names.values())
+    # A heading of any wording would shift every number, and leave the last one unused.
+    are_confirmed = are_labels or not used or {"0", str(len(names) - 1)} <= known
+    if not (has_heading or is_class or (are_confirmed and not _HEADING_OR_CLASS.fullmatch(first))):
         raise refusal(min(names), "may be a header or a class")
-    if all(plain_label(name).isdecimal() for name in names.values()):
+    if are_labels:
         return {number: (int(plain_label(name)), plain_label(name)) for number, name in names.items()}
     return {number: (place, name) for place, (number, name) in enumerate(names.items())}
 

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 import jaxpar
 from experiments.shared.text_files import write_csv
@@ -28,10 +27,13 @@ def write_class_predictions(
         names: What to call the examples; by default their positions. A skipped one keeps its row, with empty cells.
         truths: Each example's true class, or "", for a `label` column. A lone example's row then joins the summary.
     """
-    found = trainer.predict(data, lambda model, batch: _likeliest_class(logits(model, batch)))
-    skipped = trainer.unreadable
-    rows = []
-    for row, (label, probability) in enumerate(zip(found["label"], found["probability"], strict=True)):
+
+    def likeliest(model: Any, batch: Any) -> tuple[jax.Array, jax.Array]:
+        probabilities = jax.nn.softmax(logits(model, batch).astype("float32"))
+        return probabilities.argmax(-1), probabilities.max(-1)
+
+    found, skipped, rows = trainer.predict(data, likeliest), trainer.unreadable, []
+    for row, (label, probability) in enumerate(zip(*found, strict=True)):
         answer = ("", "") if row in skipped else (classes[label], round(float(probability), 6))
         rows.append((names[row] if names else row, *answer, *([truths[row]] if truths else [])))
     header = ("example", "class", "probability", *(["label"] if truths else []))
@@ -39,8 +41,3 @@ def write_class_predictions(
         write_csv(folder / "predictions.csv", header, rows)
     lone = dict(zip(header[1:], rows[0][1:], strict=True)) if truths and len(rows) == 1 else {}
     return {"examples": len(rows) - len(skipped), "skipped": len(skipped)} | lone
-
-
-def _likeliest_class(logits: jax.Array) -> dict[str, jax.Array]:
-    probabilities = jax.nn.softmax(logits.astype(jnp.float32))
-    return {"label": probabilities.argmax(-1), "probability": probabilities.max(-1)}

@@ -21,7 +21,7 @@ from experiments.shared.config import read_config_file, suggestion
 from experiments.shared.settings import Settings, flag
 
 PROGRAM = "python -m experiments"
-DEFAULT_EXPERIMENT = "digits"
+DEFAULT = "digits"
 COMMANDS = {
     "train": "train, or resume the run in --out, then evaluate on the test data (the default)",
     "eval": "evaluate the run in --out, with its saved settings, or else --weights",
@@ -84,9 +84,9 @@ def _parse_together(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]
 def parse(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]:
     """Returns the experiment, the command, and the settings that the flags and the config file give."""
     flags = list(arguments)
-    name = flags.pop(0) if flags and not flags[0].startswith("-") else DEFAULT_EXPERIMENT
+    name = flags.pop(0) if flags and not flags[0].startswith("-") else DEFAULT
     if name in COMMANDS:
-        raise jaxpar.InputError(f"Name the experiment first, as in `{PROGRAM} {DEFAULT_EXPERIMENT} {name}`.")
+        raise jaxpar.InputError(f"Name the experiment first, as in `{PROGRAM} {DEFAULT} {name}`.")
     _require_known("experiment", name, catalog.names())
     command = flags.pop(0) if flags and not flags[0].startswith("-") else "train"
     _require_known("command", command, list(COMMANDS))
@@ -160,13 +160,7 @@ def _as_table(metrics: Mapping[str, Any]) -> str:
 
 
 def _overview() -> str:
-    return "\n".join(
-        [
-            f"usage: {PROGRAM} [NAME [{'|'.join(COMMANDS)}]] [FLAGS]",
-            f"\nexperiments ({DEFAULT_EXPERIMENT} is the default):",
-            *(f"  {name:<10}{catalog.summary(name)}" for name in catalog.names()),
-            "\ncommands:",
-            *(f"  {command:<10}{meaning}" for command, meaning in COMMANDS.items()),
-            f"\n`{PROGRAM} NAME --help` lists an experiment's flags.",
-        ]
-    )
+    lines = [f"usage: {PROGRAM} [NAME [{'|'.join(COMMANDS)}]] [FLAGS]", f"\nexperiments ({DEFAULT} is the default):"]
+    lines += [f"  {name:<10}{catalog.summary(name)}" for name in catalog.names()]
+    lines += ["\ncommands:", *(f"  {command:<10}{meaning}" for command, meaning in COMMANDS.items())]
+    return "\n".join([*lines, f"\n`{PROGRAM} NAME --help` lists an experiment's flags."])

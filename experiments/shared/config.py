@@ -1,5 +1,6 @@
 """Settings as plain values: read from a `--config` file, or saved with a run and read back."""
 
+import contextlib
 import dataclasses
 import difflib
 import json
@@ -8,7 +9,8 @@ import reprlib
 import tomllib
 import types
 import typing
-from collections.abc import Callable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -33,23 +35,21 @@ _Yaml.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?(\d+\.?
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the nearest of `known`; empty if none is near."""
+    """Returns a sentence, with a leading space, that offers the nearest of `known`, or "" if none is near."""
     nearest = difflib.get_close_matches(word.lower(), list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def read_config_file(path: Path, settings_type: type[Settings]) -> dict[str, Any]:
-    """The settings in a TOML, YAML or JSON file, checked against the fields of `settings_type`."""
+    """Reads the settings in a TOML, YAML or JSON file, checked against the fields of `settings_type`."""
     text = read_text(path)
     is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
     kind = "YAML" if path.suffix.lower() in (".yaml", ".yml") else "JSON" if is_json else "TOML"
-    parsers: dict[str, Callable[[str], Any]] = {
-        "YAML": lambda text: yaml.load(text, _Yaml) or {},
-        "JSON": lambda text: json.loads(text, object_pairs_hook=_without_repeats),
-        "TOML": tomllib.loads,
-    }
     try:
-        values = parsers[kind](text)
+        if kind == "YAML":
+            values = yaml.load(text, _Yaml) or {}
+        else:
+            values = json.loads(text, object_pairs_hook=_without_repeats) if is_json else tomllib.loads(text)
     except (ValueError, RecursionError, yaml.YAMLError) as error:
         raise jaxpar.InputError(f"{path} is not valid {kind}: {' '.join(str(error).split())}.") from None
     if not isinstance(values, dict):
@@ -60,7 +60,7 @@ def read_config_file(path: Path, settings_type: type[Settings]) -> dict[str, Any
 
 
 def typed_values(values: Mapping[str, Any], settings_type: type[Settings], *, origin: str) -> dict[str, Any]:
-    """`values` by field name and in the fields' types. Keys may be spelled like flags, with hyphens."""
+    """Converts `values` to the types of their fields. Keys may be spelled like flags, with hyphens."""
     hints = typing.get_type_hints(settings_type)
     fields = [field.name for field in dataclasses.fields(settings_type)]
     typed = {}
@@ -80,7 +80,7 @@ def typed_values(values: Mapping[str, Any], settings_type: type[Settings], *, or
 
 
 def holds_results(out: str) -> bool:
-    """On a disk, a first attempt that failed before it logged or saved a step binds the next to nothing."""
+    """Whether `out` is a run to go on with. On a disk, an attempt that never logged or saved a step doesn't count."""
     try:
         jaxpar.read_config(out)
     except jaxpar.InputError:  # If the folder is at fault, the trainer says why.
@@ -93,45 +93,32 @@ def holds_results(out: str) -> bool:
 
 
 def saved_values(settings: Settings) -> dict[str, Any]:
-    """What a run keeps of its settings, with local paths made absolute."""
+    """Returns what a run keeps of its settings, with local paths made absolute."""
     values = {name: value for name, value in dataclasses.asdict(settings).items() if name not in settings.NOT_SAVED}
     for name in settings.PATHS:
-        if values[name] is not None and not _has_scheme(values[name]):
-            values[name] = str(Path(values[name]).expanduser().absolute())
+        # `https://...` and `tfds:mnist` stay. A Windows drive, or a local name with a colon, is no scheme.
+        if (path := values[name]) is not None and (not re.match(r"[a-z]{2,}:", path) or Path(path).exists()):
+            values[name] = str(Path(path).expanduser().absolute())
     return values
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    values = {}
-    for key, value in pairs:
-        if key in values:
-            raise ValueError(f"it sets {key} twice")
-        values[key] = value
-    return values
-
-
-def _has_scheme(location: str) -> bool:
-    """True for `https://...` or `tfds:mnist`; false for a Windows drive, or a local name that has a colon."""
-    return bool(re.match(r"[a-z]{2,}:", location)) and not Path(location).exists()
+    if repeated := [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]:
+        raise ValueError(f"it sets {repeated[0]} twice")
+    return dict(pairs)
 
 
 def _convert(value: Any, hint: Any) -> Any:
     kind, members = typing.get_origin(hint), typing.get_args(hint)
     if kind in (typing.Union, types.UnionType):
         for member in members:
-            try:
+            with contextlib.suppress(TypeError):
                 return _convert(value, member)
-            except TypeError:
-                continue
-    elif kind is Literal:
-        if value in members:
-            return value
-    elif kind is tuple:
-        if isinstance(value, list | tuple):
-            item_hints = members[:1] * len(value) if members[-1] is ... else members
-            if len(item_hints) == len(value):
-                return tuple(map(_convert, value, item_hints))
-    elif type(value) is hint:
+    elif kind is tuple and isinstance(value, list | tuple):
+        item_hints = members[:1] * len(value) if members[-1] is ... else members
+        if len(item_hints) == len(value):
+            return tuple(map(_convert, value, item_hints))
+    elif type(value) is hint or (kind is Literal and value in members):
         return value
     elif (hint is float and type(value) is int) or (hint is int and type(value) is float and value.is_integer()):
         return hint(value)

@@ -23,7 +23,7 @@ log = logging.getLogger("jaxpar.experiments")
 
 S = TypeVar("S", bound=Settings)
 # These facts describe the model. All others describe the data.
-MODEL_FACTS = ("arch", "width", "encoder", "decoder", "pretrained", "layout", "stem_relu", "shift_every")
+MODEL_FACTS = ("arch", "width", "encoder", "decoder", "pretrained", "layout", "view", "stem_relu", "shift_every")
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ class Experiment(ABC, Generic[S]):
             what `pretrained_facts` returns.
         weights: What `--weights` names, if anything.
     """
+
+    SCHEDULE_NEEDS_EPOCHS = True  # If not, a run of `--steps` never asks for the data's length.
 
     def __init__(self, settings: S, facts: dict[str, Any] | None = None, weights: Weights | None = None) -> None:
         self.settings = settings

@@ -21,6 +21,7 @@ _OTHER_SUFFIXES = (".avif", ".bmp", ".gif", ".pbm", ".pgm", ".png", ".ppm", ".ti
 SUFFIXES = frozenset({*_DICOM_SUFFIXES, *_JPEG_SUFFIXES, *_OTHER_SUFFIXES, ".heic"})
 # A file's content decides its format, not its name. The list keeps out plug-ins that run other programs (EPS).
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "PPM", "TIFF", "WEBP", "AVIF")
+_BICUBIC = Image.Resampling.BICUBIC
 
 Box = tuple[int, int, int, int]  # Left, top, width and height.
 
@@ -159,10 +160,10 @@ def random_resized_crop(
 ) -> Image.Image:
     """Cuts out a `random_box` and scales it to a square."""
     left, top, width, height = random_box(*image.size, rng, area=area)
-    return image.crop((left, top, left + width, top + height)).resize((size, size), Image.Resampling.BICUBIC)
+    return image.crop((left, top, left + width, top + height)).resize((size, size), _BICUBIC)
 
 
-def center_crop(image: Image.Image, size: int, *, share: float = 1.0) -> Image.Image:
+def center_crop(image: Image.Image, size: int, *, share: float = 1.0, resample: int = _BICUBIC) -> Image.Image:
     """Scales the short side to `size / share`, rounded down, and keeps the central square of `size`."""
     scale = math.floor(size / share) / min(image.size)
     width, height = (int(side * scale + 1e-6) for side in image.size)
@@ -170,4 +171,4 @@ def center_crop(image: Image.Image, size: int, *, share: float = 1.0) -> Image.I
     # Only the part that is kept gets scaled, so a very long image costs no more than a square one.
     xs = [x * image.width / width for x in (left, left + size)]
     ys = [y * image.height / height for y in (top, top + size)]
-    return image.resize((size, size), Image.Resampling.BICUBIC, box=(xs[0], ys[0], xs[1], ys[1]))
+    return image.resize((size, size), resample, box=(xs[0], ys[0], xs[1], ys[1]))

@@ -37,7 +37,6 @@ def at_least_float32(x: jax.Array) -> jax.Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def normalise(images: jax.Array) -> jax.Array:
-    """Turns uint8 RGB, channels last, into float32 in units of ImageNet's deviation from its mean."""
-    mean, std = (jnp.asarray(values, jnp.float32) for values in (IMAGENET_MEAN, IMAGENET_STD))
-    return (images.astype(jnp.float32) / 255 - mean) / std
+def normalise(images: jax.Array, mean: Sequence[float] = IMAGENET_MEAN, std: Sequence[float] = IMAGENET_STD) -> Any:
+    """Turns uint8 RGB, channels last, into float32 in units of the deviation from the mean."""
+    return (images.astype(jnp.float32) / 255 - jnp.asarray(mean, jnp.float32)) / jnp.asarray(std, jnp.float32)

@@ -1,6 +1,5 @@
 """List files, which name one example on each line by its path: finding them, reading them and following the paths."""
 
-import logging
 import os
 import re
 import unicodedata
@@ -8,38 +7,26 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 
 import jaxpar
-from experiments.shared.class_folders import SPLIT_NAMES, below_top_folders, subfolders
+from experiments.shared.folders import below_top_folders, subfolders
 from experiments.shared.settings import ListSettings
+from experiments.shared.splits import SPLIT_NAMES, by_name, only_one, report_splits
 from experiments.shared.tables import MARKS, SPACE, Row, cut, find_header, find_separator, fitted
 from experiments.shared.text_files import read_lines, unquoted
 
-log = logging.getLogger("jaxpar.experiments")
-
-LIST_SUFFIXES = (".txt", ".list", ".lst", ".csv", ".tsv")
+_LIST_SUFFIXES = (".txt", ".list", ".lst", ".csv", ".tsv")
 _ROW_NUMBERS = ("", "id", "idx", "index")
 _MOST_FOLDERS_TO_SEARCH = 50  # Beyond that, they are the examples themselves.
 _LINES_TO_TRY = 20
-
-
-def is_list(path: Path) -> bool:
-    return path.suffix.lower() in LIST_SUFFIXES and path.is_file()
-
-
-def split_named_by(name: str) -> str | None:
-    """The split of a name like `train`, `val_list.txt`, `train_10.list` or `testlist01.txt`."""
-    for split, spellings in SPLIT_NAMES.items():
-        if re.match(rf"({'|'.join(spellings)})(list|[^a-z]|$)", name.lower()):
-            return split
-    return None
+exists = os.path.exists  # `Path.exists` raises for a name that is too long.
 
 
 def find_lists(data: Path, settings: ListSettings) -> tuple[Path, dict[str, Path]]:
-    """The data's root folder, and each split's list: the one that a flag names, else one in the root or just below.
+    """Returns the data's root and each split's list: the one that a flag names, else one in the root or just below.
 
     If `data` is itself a list, it counts as the training split.
     """
     if data.is_file():
-        root, found = data.absolute().parent, {"train": [data]} if is_list(data) else {}
+        root, found = data.absolute().parent, {"train": [data]} if data.suffix.lower() in _LIST_SUFFIXES else {}
     else:
         root = below_top_folders(data, lambda folder: _lists_in(folder) or len(subfolders(folder)) > 1)
         found = _lists_in(root) or next(filter(None, map(_lists_in, nearby_folders(root))), {})
@@ -49,23 +36,18 @@ def find_lists(data: Path, settings: ListSettings) -> tuple[Path, dict[str, Path
             places = [folder / Path(given).expanduser() for folder in (root, Path(), *nearby_folders(root))]
             chosen[split] = next(filter(Path.is_file, places), places[0])
         elif split in found:
-            chosen[split] = min(found[split], key=lambda path: len(path.stem))
-            if len(found[split]) > 1:
-                log.info("Of the %s lists, %s is used; --%s-list picks another.", split, chosen[split].name, split)
+            chosen[split] = only_one(found[split], split, f"Name one as --{split}-list")
+    report_splits(root, chosen, are_lists=True)
     return root, chosen
 
 
 def nearby_folders(root: Path) -> list[Path]:
-    folders = subfolders(root)
-    return folders if len(folders) <= _MOST_FOLDERS_TO_SEARCH else []
+    return folders if len(folders := subfolders(root)) <= _MOST_FOLDERS_TO_SEARCH else []
 
 
 def _lists_in(folder: Path) -> dict[str, list[Path]]:
-    found: dict[str, list[Path]] = {}
-    for name in sorted(os.listdir(folder)):  # noqa: PTH208 - a folder may hold a million names
-        if name.lower().endswith(LIST_SUFFIXES) and (split := split_named_by(name)):
-            found.setdefault(split, []).append(folder / name)
-    return found
+    names = sorted(os.listdir(folder))  # noqa: PTH208 - a folder may hold a million names
+    return by_name(folder / name for name in names if name.lower().endswith(_LIST_SUFFIXES) and name[0] != ".")
 
 
 def read_list(
@@ -153,10 +135,6 @@ def locate(listed: str, base: Path, *, or_by_name: bool = False) -> Path:
             if exists(base / spelling):
                 return base / spelling
     return base / listed
-
-
-def exists(path: Path) -> bool:
-    return os.path.exists(path)  # noqa: PTH110 - Path.exists raises for a name that is too long
 
 
 def require_present(paths: Iterable[tuple[Path, Row]], limit: int) -> None:

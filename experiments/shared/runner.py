@@ -6,6 +6,7 @@ import math
 import os
 import reprlib
 import tempfile
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -23,12 +24,12 @@ from experiments.shared.weights import Weights
 
 log = logging.getLogger("jaxpar.experiments")
 
-MOST_EMULATED_DEVICES = 64  # Each costs threads, so a mistyped count would stall the machine.
+_MOST_EMULATED = 64  # Each device costs threads, so a mistyped count would stall the machine.
 _DEVICES_TO_CHECK = 4
 # The settings that `Trainer`, `check` and `plan` all take, under the same names.
 _STEP = ("batch_size", "accumulate", "strategy", "fsdp_group", "seed", "precision", "matmul_precision", "remat")
 # Runs that were stored before one of these facts was recorded have the model that its value here describes.
-_FORMER_FACTS = {"imagenet": {"layout": None}, "reid": {"stem_relu": True}, "video": {"shift_every": 1}}
+_FORMER_FACTS = {"imagenet": {"layout": None, "view": {}}, "reid": {"stem_relu": True}, "video": {"shift_every": 1}}
 _TRACKERS = {"wandb": jaxpar.WandB, "mlflow": jaxpar.MLflow}
 _XLA_COUNT_FLAG = "xla_force_host_platform_device_count"
 
@@ -43,7 +44,12 @@ def run(name: str, command: str, given: dict[str, Any]) -> Any:
         _start_jax(settings, settings.devices or (_DEVICES_TO_CHECK if command == "check" else None))
     if command in ("check", "plan"):
         return _examine(command, _for_training(name, given | {"out": None}))
-    _require_devices(settings.devices)
+    if (settings.devices or 1) > jax.device_count():
+        raise jaxpar.InputError(
+            f"--devices asks for {settings.devices} devices, but there are {jax.device_count()} "
+            f"({jax.default_backend()}). Ask for fewer. A process emulates at most {_MOST_EMULATED} CPU devices, or "
+            "the count that --cpu-devices, JAX_NUM_CPU_DEVICES or XLA_FLAGS has set."
+        )
     if command == "train":
         return _train(name, _for_training(name, given))
 
@@ -55,14 +61,15 @@ def run(name: str, command: str, given: dict[str, Any]) -> Any:
     trainer = _trainer(experiment, model, optax.identity(), accumulate=min(settings.accumulate, settings.batch_size))
     if command == "eval":
         return experiment.evaluate(trainer, experiment.test_data())
-    folder = _predictions_folder(settings)
-    return experiment.predict(trainer, folder) | {"predictions": str(folder)}
+    target = settings.predictions if settings.predicts_to_bucket else _predictions_folder(settings)
+    with _staged(str(target), replace=True) as folder:
+        return experiment.predict(trainer, folder) | {"predictions": str(target)}
 
 
 def _examine(command: str, experiment: Experiment[Any]) -> jaxpar.CheckReport | jaxpar.Plan:
     """Runs `check` or `plan` on the step that training would take."""
     settings, train, fit_options = experiment.settings, experiment.train_data(), experiment.fit_options()
-    length = _run_length(settings, train, fit_options)
+    length = _run_length(experiment, train, fit_options)
     options = {"optimizer": experiment.optimizer(length), "loss": experiment.loss, "data": train}
     options |= {k: x for k, x in (_options(experiment) | fit_options).items() if k not in ("callbacks", "drop_last")}
     if command == "plan":
@@ -94,26 +101,10 @@ def _experiment_type(name: str) -> type[Experiment[Any]]:
 
 
 def _start_jax(settings: Settings, devices: int | None) -> None:
-    """Joins the job, emulating this process's share of `devices`. Accelerators, if present, are used instead."""
-    already_set = jax.config.values["jax_num_cpu_devices"] > 0 or _XLA_COUNT_FLAG in os.environ.get("XLA_FLAGS", "")
-    share = None if already_set or devices is None else math.ceil(devices / jaxpar.cluster.world_size())
-    jaxpar.init(
-        cpu_devices=share and min(share, MOST_EMULATED_DEVICES),
-        cloud_tpu=settings.cloud_tpu,
-        compilation_cache=settings.compilation_cache,
-    )
-
-
-def _require_devices(devices: int | None) -> None:
-    if devices is not None and devices > jax.device_count():
-        if jax.default_backend() != "cpu":
-            cause = "Ask for fewer"
-        elif jax.local_device_count() != MOST_EMULATED_DEVICES:
-            cause = "That count was set by --cpu-devices, JAX_NUM_CPU_DEVICES or XLA_FLAGS"
-        else:
-            cause = f"A process emulates at most {MOST_EMULATED_DEVICES}"
-        present = f"{jax.device_count()} ({jax.default_backend()})"
-        raise jaxpar.InputError(f"--devices asks for {devices} devices, but there are {present}. {cause}.")
+    """Joins the job. With no accelerator, it emulates this process's share of `devices`, unless a count is set."""
+    is_set = jax.config.values["jax_num_cpu_devices"] > 0 or _XLA_COUNT_FLAG in os.environ.get("XLA_FLAGS", "")
+    share = None if is_set or not devices else min(math.ceil(devices / jaxpar.cluster.world_size()), _MOST_EMULATED)
+    jaxpar.init(cpu_devices=share, cloud_tpu=settings.cloud_tpu, compilation_cache=settings.compilation_cache)
 
 
 def _train(name: str, experiment: Experiment[Any]) -> dict[str, float]:
@@ -131,7 +122,7 @@ def _train(name: str, experiment: Experiment[Any]) -> dict[str, float]:
     trainer = _trainer(
         experiment,
         lambda: experiment.initial_model(nnx.Rngs(settings.seed)),
-        experiment.optimizer(_run_length(settings, train, fit_options)),
+        experiment.optimizer(_run_length(experiment, train, fit_options)),
         out=out,
         start_from=settings.start_from,
         checkpoints=jaxpar.Checkpoints(
@@ -162,11 +153,12 @@ def _for_training(name: str, given: dict[str, Any]) -> Experiment[Any]:
     weights = Weights(given["weights"]) if given.get("weights") else None
     implied = _implied_settings(name, weights, training=True) if weights else {}
     experiment = _experiment_type(name)(catalog.settings_type(name)(**implied | given), weights=weights)
-    experiment.facts = json.loads(json.dumps(experiment.facts))
+    experiment.facts = json.loads(json.dumps(experiment.facts))  # As they will come back from the run.
     return experiment
 
 
 def _implied_settings(name: str, weights: Weights, *, training: bool) -> dict[str, Any]:
+    """Returns the settings that decide which model `weights` are for."""
     if weights.experiment != name:
         return _experiment_type(name).settings_in(weights, training=training)
     settings_type = catalog.settings_type(name)
@@ -192,15 +184,12 @@ def _from_weights(name: str, given: dict[str, Any]) -> tuple[Experiment[Any], nn
 
 
 def _from_run(name: str, given: dict[str, Any], out: str) -> tuple[Experiment[Any], nnx.Module]:
-    if given.get("weights"):
-        if not Weights(out).is_run:
-            raise jaxpar.InputError(
-                f"{out} holds no run. To use --weights alone, leave out --out; predict writes to --predictions."
-            )
-        log.info("Using the weights of the run in %s. To use --weights as they are, leave out --out.", out)
+    if given.get("weights") and not Weights(out).is_run:
+        raise jaxpar.InputError(f"{out} holds no run. To use --weights alone, leave out --out, and see --predictions.")
     saved = _open_run(name, out)
-    if given.get("weights"):  # It says where the tokenizer is now.
-        saved["facts"].pop("pretrained", None)
+    if given.get("weights"):
+        log.info("Using the weights of the run in %s. To use --weights as they are, leave out --out.", out)
+        saved["facts"].pop("pretrained", None)  # The flag says where the tokenizer is now.
     experiment = _restored(name, saved, given, f"the run in {out}")
     settings = experiment.settings
     return experiment, jaxpar.load_weights(experiment.model(nnx.Rngs(settings.seed)), out, settings.checkpoint)
@@ -225,22 +214,24 @@ def _export(name: str, experiment: Experiment[Any], model: nnx.Module) -> dict[s
     facts = experiment.facts if settings.out else experiment.facts | experiment.origin_facts()
     description = {"experiment": name, "settings": kept, "facts": facts}
     if jaxpar.cluster.rank() == 0:
-        experiment.export(model, Export(str(settings.to), settings.overwrite, description))
+        to = str(settings.to)
+        folder, _, file = to.rpartition("/") if "://" in to and Path(to).suffix == ".safetensors" else (to, "", "")
+        with _staged(folder, replace=settings.overwrite) as local:
+            experiment.export(model, Export(str(local / file), settings.overwrite, description))
     return {"export": settings.to}
 
 
-def _run_length(settings: Settings, train: Any, fit_options: dict[str, Any]) -> RunLength:
+def _run_length(experiment: Experiment[Any], train: Any, fit_options: dict[str, Any]) -> RunLength:
+    settings = experiment.settings
     if fit_options.get("sampler") is not None:
         steps_per_epoch = len(fit_options["sampler"](settings.seed, 0))
-    elif not hasattr(train, "__len__"):  # A mixture has no epochs.
-        steps_per_epoch = settings.steps or 1
+    elif settings.epochs is None and not experiment.SCHEDULE_NEEDS_EPOCHS:
+        steps_per_epoch = settings.steps
     else:
         examples = len(jax.tree.leaves(train)[0]) if isinstance(train, dict) else len(train)
         steps_per_epoch = (math.floor if fit_options.get("drop_last") else math.ceil)(examples / settings.batch_size)
     steps_per_epoch = max(steps_per_epoch, 1)  # An epoch with no step is `fit`'s to refuse.
-    steps = settings.steps if settings.epochs is None else settings.epochs * steps_per_epoch
-    assert steps is not None
-    return RunLength(steps, steps_per_epoch)
+    return RunLength(settings.epochs * steps_per_epoch if settings.epochs else settings.steps, steps_per_epoch)
 
 
 def _open_run(name: str, out: str) -> dict[str, Any]:
@@ -265,14 +256,17 @@ def _resumed_facts(name: str, experiment: Experiment[Any], out: str) -> dict[str
     experiment.facts |= saved["former"]
     for key, value in experiment.facts.items():
         if saved["facts"].get(key) != value:
-            kind, flags = ("has another model", "--weights and model flags")
-            if key not in MODEL_FACTS:
-                kind, flags = "was trained on other data", "--data"
             raise jaxpar.InputError(
-                f"The run in {out} {kind}: it has the {key} {reprlib.repr(saved['facts'].get(key))}, not "
-                f"{reprlib.repr(value)}. Give the same {flags}, or another --out."
+                f"The run in {out} has {'another model' if key in MODEL_FACTS else 'seen other data'}: it has the "
+                f"{key} {reprlib.repr(saved['facts'].get(key))}, not {reprlib.repr(value)}. Give the same --data, "
+                "--weights and model flags, or another --out."
             )
     return {key: value for key, value in experiment.facts.items() if key not in saved["former"]}
+
+
+def _staged(folder: str, *, replace: bool) -> AbstractContextManager[Path]:
+    """Gives a folder on a disk as it is, and for one in a bucket a local folder, which is uploaded afterwards."""
+    return jaxpar.cluster.writing(folder, replace=replace) if "://" in folder else nullcontext(Path(folder))
 
 
 def _predictions_folder(settings: Settings) -> Path:

@@ -105,9 +105,9 @@ class Settings:
     checkpoint: Annotated[str | None, tyro.conf.arg(metavar="{best,latest,STEP}")] = None
     """The checkpoint for eval, predict and export; None takes the best, else the latest."""
     predictions: Folder = None
-    """Where predict writes; None is OUT-predictions, beside a run on a disk, and else ./predictions."""
+    """Where predict writes, on a disk or in a bucket. None is OUT-predictions beside a local run, or ./predictions."""
     to: PathOrUrl = None
-    """Where export writes: a folder, or a .safetensors file."""
+    """Where export writes: a folder or a .safetensors file, on a disk or in a bucket."""
     overwrite: Switch = False
     """Let export replace what is there."""
     profile: Annotated[tuple[int, int] | None, tyro.conf.arg(metavar="FIRST LAST")] = None
@@ -125,6 +125,10 @@ class Settings:
     def local_out(self) -> Path | None:
         """The run folder as an absolute path, or None if there is none or it is in a bucket."""
         return None if self.out is None or "://" in self.out else Path(self.out).expanduser().resolve()
+
+    @property
+    def predicts_to_bucket(self) -> bool:
+        return "://" in (self.predictions or "")
 
     def check(self) -> None:
         """Raises `InputError` for a value that can't work. Subclasses extend this, calling `super().check()`."""
@@ -146,9 +150,6 @@ class Settings:
         for name in (*self.PATHS, "out", "start_from", "predictions"):
             if getattr(self, name) == "":
                 raise jaxpar.InputError(f"{flag(name)} is empty. Give a path, or leave the flag out.")
-        for name in ("predictions", "to"):
-            if "://" in (getattr(self, name) or ""):
-                raise jaxpar.InputError(f"{flag(name)} takes a path on a disk. Copy what it writes to the bucket.")
 
     def require_positive(self, *fields: str) -> None:
         """Refuses zero, negative and non-finite values; None passes."""

@@ -15,7 +15,7 @@ from statistics import multimode
 from typing import Any, NamedTuple
 
 import jaxpar
-from experiments.shared.class_folders import canonical
+from experiments.shared.folders import canonical
 from experiments.shared.text_files import read_text
 
 csv.field_size_limit(2**31 - 1)  # A cell may hold a whole document.
@@ -233,7 +233,7 @@ def _is_no_example(first: Row, rows: Callable[[], Iterator[Row]], *, has_header:
     for place, cell in enumerate(first.cells if len(first.cells) > 1 else ()):
         if column := [row.cells[place] for row in below if row.cells[place]]:
             are_alike = all(map(NUMBER.fullmatch, column)) or len(column) >= max(4, 2 * len(set(column)))
-            is_odd |= are_alike and not _NUMBER_OR_MISSING.fullmatch(cell)
+            is_odd |= are_alike and cell not in column and not _NUMBER_OR_MISSING.fullmatch(cell)
     return is_odd and not _recurs(first, rows())
 
 

@@ -22,7 +22,9 @@ MOST_WORKERS = 16
 
 
 class VisionExperiment(Experiment[V]):
-    """Its model keeps the ResNet as `backbone`, and its facts include `backbone_facts()`."""
+    """An experiment whose model has a ResNet named `backbone`, and whose facts include `backbone_facts()`."""
+
+    APPLIES_VIEW = False  # Whether it prepares images as the config of `--weights` says, which the fact "view" holds.
 
     @cached_property
     def root(self) -> Path:
@@ -35,19 +37,15 @@ class VisionExperiment(Experiment[V]):
         return ResNetWeights(self.weights)
 
     def backbone_facts(self) -> dict[str, Any]:
-        settings = self.settings
-        if self.weights and self.weights.has_our_names:
-            found = self.weights.facts
-        elif self.weights:
-            found = {"arch": self.pretrained.arch, "width": self.pretrained.width}
-        elif settings.freeze:
+        settings, found = self.settings, self.weights.facts if self.weights else {}
+        if self.weights and not self.weights.has_our_names:
+            found = {"arch": self.pretrained.arch, "width": self.pretrained.width, "view": self.pretrained.view}
+        if settings.freeze and not self.weights:
             raise jaxpar.InputError("--freeze would keep random weights. Give --weights too.")
-        else:
-            found = {}
-        return {
-            "arch": settings.arch or found.get("arch", "resnet50"),
-            "width": settings.width or found.get("width", 64),
-        }
+        if not self.APPLIES_VIEW and {"mean", "std"} & set(found.get("view", {})):
+            raise jaxpar.InputError(f"{self.weights} needs another normalisation than ImageNet's. Use other weights.")
+        arch, width = settings.arch or found.get("arch", "resnet50"), settings.width or found.get("width", 64)
+        return {"arch": arch, "width": width} | ({"view": found.get("view", {})} if self.APPLIES_VIEW else {})
 
     def backbone(self, rngs: nnx.Rngs, **options: Any) -> jaxpar.models.ResNet:
         backbone = resnet(self.facts["arch"], width=self.facts["width"], rngs=rngs, **options)
@@ -65,7 +63,7 @@ class VisionExperiment(Experiment[V]):
         return name.startswith("backbone/")
 
     def pretrained_head(self, model: Any) -> nnx.Linear | None:
-        """The layer that takes the pretrained classifier, if any does."""
+        """Returns the layer that the pretrained classifier is loaded into, if there is one."""
         return None
 
     def trainer_options(self) -> dict[str, Any]:
@@ -85,7 +83,7 @@ class VisionExperiment(Experiment[V]):
         return jaxpar.optim.optimizer(self.settings.optimizer, rate, momentum=0.9, weight_decay=weight_decay)
 
     def schedule(self, length: RunLength, *, scale: float = 1.0, warmup_from: float = 0.0) -> optax.Schedule:
-        """The learning rate, times `scale`, by step."""
+        """Returns the learning rate by step, multiplied by `scale`."""
         settings, recipe = self.settings, self.settings.RECIPE
         rate = scale * settings.peak_rate()
 

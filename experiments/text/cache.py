@@ -15,7 +15,7 @@ import numpy as np
 
 import jaxpar
 from experiments.shared.caches import cached
-from experiments.shared.tables import Row
+from experiments.shared.tables import JSON_SUFFIXES, Row
 from experiments.text import labels
 from experiments.text.columns import Columns
 from experiments.text.sharded import Shards, TableFile
@@ -34,6 +34,7 @@ class Tokenised:
         ids: The tokens of all examples, end to end.
         rows: For each example: its `start` in `ids`, its `length`, that of its first text, and its `label`.
         labels: Each label's spelling, in the order of the numbers in `rows`, with the line that first has it.
+        is_text: Whether the file is delimited text, whose first row may be a header or units.
         names: A digest of the texts and labels, the same however the file was saved.
     """
 
@@ -50,9 +51,11 @@ class Tokenised:
             self.rows = np.asarray(np.memmap(folder / "rows.records", _ROW, "r", shape=index["rows"]))
         except (OSError, ValueError) as error:
             raise jaxpar.InputError(f"The cache of {file} is damaged ({error}). Delete {folder}.") from None
+        self.is_text: bool = index["is_text"]
         self.labels: dict[str, int] = index["labels"]
         self.pairs: bool = index["pairs"]
         self.names: list[str] = [index["digest"]]
+        log.info("In %s, %s.", file, index["columns"])
         if index["cut"]:
             log.info("%d of the %d examples in %s are cut to --max-length.", index["cut"], len(self), file)
 
@@ -69,7 +72,7 @@ def _digest(file: Path) -> str:
 
 
 def _build(columns: Columns, tokenizer: Any, max_length: int, folder: Path) -> object:
-    log.info("Tokenising %s into the cache.", columns)
+    log.info("Tokenising %s into the cache.", columns.table.file)
     numbers: dict[str | None, int] = {}
     first_lines: dict[str, int] = {}
     counts: Counter[str] = Counter()
@@ -97,12 +100,11 @@ def _build(columns: Columns, tokenizer: Any, max_length: int, folder: Path) -> o
             rows += len(records)
     if not rows:
         raise jaxpar.InputError(f"{columns.table.file} has a header but no example.")
-    if columns.table.header is None:
-        _refuse_unknown_header(columns.table.file, first_lines, counts)
     if label is not None and labels.is_number(label) and counts[label] == 1 and len(counts) > 2:
         _refuse_totals(row, texts, label, counts)
     index = {"rows": rows, "tokens": tokens, "cut": cut, "labels": first_lines, "pairs": len(columns.texts) == 2}
-    return index | {"digest": digest.hexdigest()}
+    index["is_text"] = row.unit == "line" and columns.table.file.suffix.lower() not in JSON_SUFFIXES
+    return index | {"digest": digest.hexdigest(), "columns": str(columns)}
 
 
 def _refuse_totals(row: Row, texts: list[str], label: str, counts: Counter[str]) -> None:
@@ -112,16 +114,3 @@ def _refuse_totals(row: Row, texts: list[str], label: str, counts: Counter[str])
     is_sum = float(label) == total > 2 * max(numbers, default=0) + 1
     if is_sum or (all(map(_TOTALS.fullmatch, texts)) and (any(texts) or float(label) > max(numbers, default=0) + 1)):
         raise jaxpar.InputError(f"The label {label!r} in {row} seems to be a total, not a class. Remove that row.")
-
-
-def _refuse_unknown_header(file: Path, first_lines: dict[str, int], counts: Counter[str]) -> None:
-    """A header that no name gives away would otherwise become a class of its own."""
-    if len(counts) < 3:
-        return
-    first, *others = first_lines
-    unlike_the_rest = not labels.is_number(first) and all(map(labels.is_number, others))
-    if counts[first] == 1 and (unlike_the_rest or min(counts[label] for label in others) >= 3):
-        raise jaxpar.InputError(
-            f"Only line {first_lines[first]} of {file} has the label {first!r}. If that line is a header, give its "
-            "names as --text-column and --label-column; if it is an example, put a header above it."
-        )

@@ -1,9 +1,8 @@
 """Which columns of a table hold the texts, and which the label."""
 
 import json
-import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
@@ -12,8 +11,6 @@ import jaxpar
 from experiments.shared.tables import Row, Table, read_table
 from experiments.text import labels
 from experiments.text.sharded import Shards, TableFile
-
-log = logging.getLogger("jaxpar.experiments")
 
 PAIRS = (
     ("sentence1", "sentence2"),
@@ -29,6 +26,7 @@ PAIRS = (
 TEXTS = ("sentence", "text", "review", "content", "comment", "message", "tweet", "document")
 LABELS = ("gold_label", "label", "labels", "class", "target", "sentiment", "category", "is_duplicate", "quality")
 ROW_NUMBERS = ("", "id", "idx", "index")
+_SAMPLE_ROWS = 1000
 
 
 class Chosen(NamedTuple):
@@ -50,10 +48,13 @@ class Columns:
     texts: list[int]
     label: int | None
 
+    @property
+    def names(self) -> list[str]:
+        return self.table.header or [f"column {place + 1}" for place in range(self.table.width)]
+
     def __str__(self) -> str:
-        names = self.table.header or [f"column {place + 1}" for place in range(self.table.width)]
-        label = "" if self.label is None else f"; label: {names[self.label]}"
-        return f"{self.table.file} (text: {' and '.join(names[place] for place in self.texts)}{label})"
+        label = "" if self.label is None else f", and the label is {self.names[self.label]}"
+        return f"the text is {' and '.join(self.names[place] for place in self.texts)}{label}"
 
     def examples(self) -> Iterator[tuple[Row, list[str], str | None]]:
         """Each row with its one or two texts, and its label."""
@@ -82,71 +83,67 @@ def open_table(file: TableFile, chosen: Chosen, *, prose: bool = False) -> Table
 
 
 def lacks_labels(file: TableFile, chosen: Chosen, training_file: TableFile) -> bool:
-    """True for a file that is plainly for prediction only, like GLUE's test sets."""
+    """Whether a file is plainly for prediction only, like GLUE's test sets."""
     table = open_table(file, chosen)
-    if table.header is None:
-        return table.width == 1
-    if chosen.label and not chosen.label.isdecimal():
-        return table.find(chosen.label) is None
-    label = _by_name(table, chosen._replace(label=None), labelled=True)[1]
-    if label is None or table.find(*LABELS) is not None:
-        return label is None
-    # A leftover column is the label only if training takes its labels from a column of that name.
-    training = labelled_columns(training_file, chosen)
-    return training.table.find(table.header[label]) != training.label
+    if places := _unnamed(table):
+        return len(places) == 1
+    if chosen.label and chosen.label.isdecimal():  # Without the label, other columns move into its place.
+        training = labelled_columns(training_file, chosen)
+        return bool(training.table.header) and table.find(training.names[training.label or 0]) is None
+    return table.find(*([chosen.label] if chosen.label else LABELS)) is None
 
 
 def labelled_columns(file: TableFile, chosen: Chosen) -> Columns:
+    """A flag or a known name decides each column. With no header, the label is at one end, and the rest are texts."""
     table = open_table(file, chosen)
-    texts, label = _by_name(table, chosen, labelled=True)
-    if not texts and label is None and not any(chosen.columns.values()):
-        texts, label = _by_content(table)
-    if not texts or label is None or label in texts:
-        raise _unclear(table, "label" if texts else "text")
-    if table.header and not chosen.label and table.find(*LABELS) != label:
-        log.warning("Taking the column %r of %s as the label. --label-column names another.", table.header[label], file)
+    texts = _texts(table, chosen)
+    label = _column(table, chosen.label, "label") if chosen.label else _known(table, LABELS, texts)
+    if places := [place for place in _unnamed(table) if place not in (*texts, label)]:
+        if label is None:
+            label = _label_at_an_end(table, places) if not texts else places[0] if len(places) == 1 else None
+        if label is not None:
+            texts = texts or _as_texts(table, [place for place in places if place != label])
+    if label is None or label in texts or not texts:
+        raise _unclear(table, "label" if texts or (label is None and _unnamed(table)) else "text")
     return Columns(table, texts, label)
 
 
 def unlabelled_columns(file: TableFile, chosen: Chosen, *, pairs: bool) -> Columns:
-    """For prediction, where a label column may be present or not."""
+    """Finds the texts to predict for. A label column may be present or not."""
     table = open_table(file, chosen, prose=True)
-    if (
-        table.header is None
-        and table.width == 1 + pairs
-        and not any(name and name.isdecimal() for name in chosen.columns.values())
-    ):
-        return Columns(table, list(range(table.width)), None)
-    if table.width == 1:
-        return Columns(table, [0], None)
-    texts, label = _by_name(table, chosen._replace(label=None), labelled=False)
-    if not texts and (label is None or not table.header):
-        texts, label = _by_content(table)
-        if label is not None and any(len(cell.split()) > 3 for cell in _sample(table)[label]):
-            texts = []  # No label, but a second text, or the rest of one that holds a comma.
+    if places := _unnamed(table):  # The names that a run remembers mean nothing here.
+        chosen = Chosen(*(name if name and name.isdecimal() else None for name in chosen.columns.values()))
+    texts = [0] if table.width == 1 else _texts(table, chosen)
+    if not texts and len(places) == 1 + pairs:
+        texts = places
+    elif not texts and places:
+        label = _column(table, chosen.label, "label") if chosen.label else _label_at_an_end(table, places)
+        texts = [] if label is None else _as_texts(table, [place for place in places if place != label])
     if not texts:
         raise _unclear(table, "text")
     return Columns(table, texts, None)
 
 
-def _by_name(table: Table, chosen: Chosen, *, labelled: bool) -> tuple[list[int], int | None]:
-    text, pair, label = (None if name is None else _column(table, name, role) for role, name in chosen.columns.items())
-    if label is None and (label := table.find(*LABELS)) in (text, pair):
-        label = None
+def _unnamed(table: Table) -> list[int]:
+    """Returns the columns of a table that has no header, or one that pandas or R made up, without its row numbers."""
+    header = table.header or ["0"] * table.width
+    places = [place for place, name in enumerate(header) if name]
+    return places if all(re.fullmatch(r"V?\d+", header[place]) for place in places) else []
+
+
+def _texts(table: Table, chosen: Chosen) -> list[int]:
+    text, pair = (name and _column(table, name, role) for role, name in (("text", chosen.text), ("pair", chosen.pair)))
     if text is None and pair is None:
         found = ((table.find(first), table.find(second)) for first, second in PAIRS)
         text, pair = next((both for both in found if None not in both), (None, None))
-    if text is None:
-        text = table.find(*TEXTS)
+    text = _known(table, TEXTS, [pair]) if text is None else text
+    return [] if text is None else [int(place) for place in (text, pair) if place is not None]
 
-    # A column with an unknown name can have only one role if it is the only one left.
-    header = [name.lower() for name in table.header or ["unnamed"] * table.width]
-    rest = [place for place, name in enumerate(header) if name not in ROW_NUMBERS and place not in (text, pair, label)]
-    if len(rest) == 1 and text is None:
-        text = rest[0]
-    elif len(rest) == 1 and label is None and labelled:
-        label = rest[0]
-    return [] if text is None else [place for place in (text, pair) if place is not None], label
+
+def _known(table: Table, names: Sequence[str], taken: Sequence[object]) -> int | None:
+    """Returns the only column with one of `names`. The first two of them are plain enough to win over the others."""
+    plain, others = ({*map(table.find, some)} - {None, *taken} for some in (names[:2], names[2:]))
+    return next(iter(found)) if len(found := plain or others) == 1 else None
 
 
 def _column(table: Table, name: str, role: str) -> int:
@@ -158,32 +155,23 @@ def _column(table: Table, name: str, role: str) -> int:
     return place
 
 
-def _sample(table: Table) -> list[tuple[str, ...]]:
-    """The first cells of each column."""
-    return list(zip(*(map(str, row.cells) for row in islice(table.rows(), 1000)), strict=True)) or [()] * table.width
+def _cells(table: Table, place: int) -> list[str]:
+    return [str(row.cells[place]) for row in islice(table.rows(), _SAMPLE_ROWS)]
 
 
-def _by_content(table: Table) -> tuple[list[int], int | None]:
-    """With no known name: one or two texts, then the label, unless the first column is clearly more like a label."""
-    places = [
-        place for place in range(table.width) if not table.header or table.header[place].lower() not in ROW_NUMBERS
-    ]
-    # Under real names, a third column is more likely a title or a date than the second text of a pair.
-    is_named = table.header and not re.fullmatch(r"V?\d", table.header[-1])
-    if len(places) != 2 and (len(places) != 3 or is_named):
-        return places if len(places) == 1 else [], None
-    cells = _sample(table)
-    first, last = places[0], places[-1]
-    numbers = [all(map(labels.is_number, column)) for column in cells]
-    distinct = [len(set(column)) for column in cells]
-    if numbers[first] != numbers[last]:
-        label_first = numbers[first] and distinct[first] <= distinct[last]
-    else:
-        label_first = distinct[first] < distinct[last] and len("".join(cells[first])) < len("".join(cells[last]))
-    texts = places[1:] if label_first else places[:-1]
-    if any(numbers[column] for column in texts):
-        return [], None
-    return texts, first if label_first else last
+def _are_numbers(cells: list[str]) -> bool:
+    return all(labels.is_number(labels.spelling(cell)) for cell in cells)
+
+
+def _label_at_an_end(table: Table, places: list[int]) -> int | None:
+    """Of the first and the last column, returns the only one with numbers, or with each value twice on average."""
+    ends = {place: _cells(table, place) for place in (places[0], places[-1])}
+    found = [place for place, cells in ends.items() if _are_numbers(cells) or 2 * len(set(cells)) <= len(cells)]
+    return found[0] if len(found) == 1 < len(ends) else None
+
+
+def _as_texts(table: Table, places: list[int]) -> list[int]:
+    return places if len(places) <= 2 and not any(_are_numbers(_cells(table, place)) for place in places) else []
 
 
 def _unclear(table: Table, role: str) -> jaxpar.InputError:

@@ -1,6 +1,5 @@
 """The files of a data set, their examples, and batches of them."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,71 +8,71 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import jaxpar
-from experiments.shared.class_folders import subfolders, visible_entries
 from experiments.shared.config import holds_results
+from experiments.shared.folders import subfolders, visible_entries
 from experiments.shared.settings import flag
-from experiments.shared.sharded import SPLIT_WORDS, by_split, files_below, has_suffix, is_pattern, shard_splits
+from experiments.shared.splits import (
+    SPLIT_NAMES,
+    by_path,
+    files_below,
+    has_suffix,
+    is_pattern,
+    only_one,
+    report_splits,
+    shard_splits,
+)
 from experiments.shared.tables import TABLE_SUFFIXES
 from experiments.text import labels
 from experiments.text.cache import Tokenised
 from experiments.text.settings import TextSettings
 from experiments.text.sharded import SHARD_SUFFIXES, Shards, TableFile
 
-log = logging.getLogger("jaxpar.experiments")
-
 _ROW_MULTIPLE = 4  # Not the device count, on which a step's examples must not depend.
 
 
 def find_tables(location: str, val: str | None) -> Mapping[str, TableFile]:
-    """By split. A lone file counts as the training split."""
+    """Finds each split's table or shards. A lone file counts as the training split."""
     root = Path(location) if is_pattern(location) else jaxpar.cluster.fetch(location)
+    found: dict[str, Any]  # A path is a table, and a list or a text is for `shards`.
     if root.is_dir():
         found = find_files(root)
     else:
-        shards = shard_splits(location if is_pattern(location) else str(root), SHARD_SUFFIXES)
-        found = {"train": Shards(shards["train"]) if shards else root}
-    if val and not any(isinstance(each, Shards) for each in found.values()):
+        found = shard_splits(location if is_pattern(location) else str(root), SHARD_SUFFIXES) or {"train": root}
+    if val and all(isinstance(each, Path) for each in found.values()):
         raise jaxpar.InputError(f"--val-data is for shards, but {location} holds none. Put a dev file in its folder.")
-    found |= {"val": Shards(val)} if val else {}
-    return {split: found[split] for split in SPLIT_WORDS if split in found}
+    found |= {"val": val} if val else {}
+    found = {split: found[split] for split in SPLIT_NAMES if split in found}
+    report_splits(root, found)
+    return {split: files if isinstance(files, Path) else Shards(files) for split, files in found.items()}
 
 
-def find_files(root: Path) -> dict[str, TableFile]:
-    """By split: the folder's own tables, named like `train.tsv` or `dev_matched.tsv`, and the shards at any depth."""
+def find_files(root: Path) -> dict[str, Path | list[Path]]:
+    """Finds a table in the folder itself, such as `dev.tsv`, or a list of shards at any depth, for each split."""
     tables = [entry for entry in visible_entries(root) if entry.suffix.lower() in TABLE_SUFFIXES and entry.is_file()]
     lines = files_below(root, (".jsonl",))
     are_numbered = len(set(map(_unnumbered, lines))) < len(lines)
     files = sorted({*tables, *files_below(root, SHARD_SUFFIXES), *(lines if are_numbered else ())})
-    if not (splits := by_split(files, root)) and len(below := subfolders(root)) == 1:
+    if not (splits := by_path(files, root)) and len(below := subfolders(root)) == 1:
         return find_files(below[0])
     if not splits:
         raise jaxpar.InputError(
             f"{root} has no table named train, dev or test (ending in {', '.join(TABLE_SUFFIXES)}). "
             "Rename the files, or give one of them as --data."
         )
-    return {split: _table_of(split, splits[split], are_numbered) for split in SPLIT_WORDS if split in splits}
+    return {split: _table_of(split, splits[split], are_numbered) for split in SPLIT_NAMES if split in splits}
 
 
-def _table_of(split: str, files: list[Path], lines_are_shards: bool) -> TableFile:
+def _table_of(split: str, files: list[Path], lines_are_shards: bool) -> Path | list[Path]:
     tables = [file for file in files if not has_suffix(file.name, SHARD_SUFFIXES)]
     lines = [file for file in tables if file.suffix.lower() == ".jsonl"]
     if not tables or (lines_are_shards and lines == files and len(set(map(_unnumbered, lines))) == 1):
-        return Shards(files)
-    chosen = min(tables, key=lambda file: len(file.stem))
-    others = [file for file in files if file != chosen]
-    # Beside `train.tsv`, a file of another kind is its source or its copy. One of its own kind is more data.
-    if (
-        split == "train"
-        and others
-        and (chosen.stem.lower() != "train" or any(x.suffix == chosen.suffix for x in others))
-    ):
-        raise jaxpar.InputError(
-            f"{chosen} and {others[0].name} could both be the training table. Join them into one table named train, "
-            "or give one of them as --data."
-        )
-    if others:
-        log.warning("Only %s is read for %s, not %s.", chosen, split, ", ".join(file.name for file in others))
-    return chosen
+        return files
+    fix = "Join them into one table, or move one out of the folder"
+    chosen = only_one(files, split, fix)
+    # Beside `train.tsv`, a longer name with another ending is its source, as in GLUE. With its own, it is more data.
+    if split == "train" and (more := [file for file in files if file != chosen and file.suffix == chosen.suffix]):
+        raise jaxpar.InputError(f"{chosen} and {more[0]} both look like the train split. {fix}.")
+    return chosen if chosen in tables else [chosen]
 
 
 def _unnumbered(file: Path) -> str:

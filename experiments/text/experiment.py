@@ -114,7 +114,7 @@ class Text(Experiment[TextSettings]):
 
     def find_facts(self) -> dict[str, Any]:
         train = self.splits["train"]
-        labels.check_training_labels(train.labels, np.bincount(train.rows["label"]).tolist(), train.file)
+        labels.check_training_labels(train.labels, np.bincount(train.rows["label"]).tolist(), train.file, train.is_text)
         known = self.known_classes
         by_output = {labels.class_of(label, known, numbered=True): label for label in train.labels}
         keeps_head = len(train.labels) == len(known) and set(by_output) == set(range(len(known)))
@@ -164,7 +164,7 @@ class Text(Experiment[TextSettings]):
 
     def export(self, model: Bert, to: Export) -> None:
         self.tokenizer  # noqa: B018 (It must still be the one that the run was trained with.)
-        jaxpar.models.save(model, to.folder, tokenizer=self.origin)
+        jaxpar.models.save(model, to.folder, tokenizer=self.origin, overwrite=True)
 
     def loss(self, model: Bert, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
         logits, label = _logits(model, batch), batch["label"]

@@ -54,7 +54,7 @@ def listed(classes: Sequence[str]) -> str:
     return ", ".join(map(reprlib.repr, classes[:10])) + (f" and {len(classes) - 10} more" if len(classes) > 10 else "")
 
 
-def check_training_labels(first_lines: Mapping[str, int], counts: Sequence[int], file: object) -> None:
+def check_training_labels(first_lines: Mapping[str, int], counts: Sequence[int], file: object, is_text: bool) -> None:
     """Refuses labels that can't be classes, and warns of those that look like slips."""
     labels, examples = list(first_lines), sum(counts)
     if len(labels) < 2:
@@ -63,6 +63,12 @@ def check_training_labels(first_lines: Mapping[str, int], counts: Sequence[int],
         raise jaxpar.InputError(
             f"{file} has {len(labels)} different labels in {examples} examples ({listed(labels)}), which can't be "
             "classes. Give the right column as --label-column."
+        )
+    if is_text and counts[0] == 1 and len(labels) > 2 and not is_number(labels[0]):
+        raise jaxpar.InputError(
+            f"Only the first row, line {first_lines[labels[0]]} of {file}, has the label {labels[0]!r}. If it holds "
+            "units, remove it. If that line is a header, give its names as --text-column and --label-column. If it "
+            "is an example, put one of a larger class first."
         )
     spellings: dict[str, str] = {}
     for label in labels:

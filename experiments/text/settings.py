@@ -29,11 +29,11 @@ class TextSettings(Settings):
     weights: Annotated[str | None, tyro.conf.arg(metavar="NAME|DIR")] = None
     """A pretrained BERT or DistilBERT with its tokenizer: a hub name or a folder. Or a run, or an export of one."""
     text_column: Column = None
-    """The column of the text, by its name or its number from 1. None finds it."""
+    """The column of the text, by its name or its number from 1. None takes one with a usual name, such as text."""
     pair_column: Column = None
     """The column of a pair's second text."""
     label_column: Column = None
-    """The column of the label."""
+    """The column of the label. None takes one with a usual name, such as label."""
     max_length: int | None = None
     """Longer examples are cut to this many tokens. None is 128, or the model's limit if that is lower."""
 

@@ -50,6 +50,7 @@ class Video(VisionExperiment[VideoSettings]):
                 f"{self.settings.data} has only the class {next(iter(classes.values()))!r}, and training needs two. "
                 "Give each clip a label in a list, or put it in a folder named after its class."
             )
+        self.layout.report_unused(self.splits)
         found = {"labels": list(classes), "classes": list(classes.values())}
         return found | self.splits.facts() | self.backbone_facts()
 
@@ -59,7 +60,7 @@ class Video(VisionExperiment[VideoSettings]):
         count = original.outputs(self.weights) if original.is_original(self.weights) else 0
         if not count:
             return super().pretrained_facts()
-        classes = labels.find_classes(self.splits.last, self.layout.class_list(), self.settings.encoding)
+        classes = labels.find_classes(self.splits.last, self.layout.class_list(), self.settings.encoding, count)
         if len(classes) != count:
             classes = {str(number): str(number) for number in range(count)}
         return {"labels": list(classes), "classes": list(classes.values())} | self.backbone_facts()

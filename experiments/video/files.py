@@ -8,8 +8,8 @@ from pathlib import Path
 
 import jaxpar
 from experiments.shared import images
-from experiments.shared.class_folders import report_left_out, split_folders, visible_entries
 from experiments.shared.class_lists import find_class_list, plain_label
+from experiments.shared.folders import report_left_out, report_unused, visible_entries
 from experiments.shared.lists import (
     choose_base,
     exists,
@@ -19,8 +19,8 @@ from experiments.shared.lists import (
     read_list,
     relative_names,
     require_present,
-    split_named_by,
 )
+from experiments.shared.splits import Splits, report_splits, split_folders, splits_named
 from experiments.shared.tables import Row
 from experiments.video import decode
 from experiments.video.frames import PICKLE_SUFFIXES, Clip, is_pickle
@@ -73,7 +73,15 @@ class Layout:
         if self._data.is_file():
             return {"train": partial(self._unlisted, self._data.absolute())}
         folders = split_folders(self._root) or {"train": self._root}
+        class_list = {"classes": self.class_list()} if self.class_list() else {}
+        report_splits(self._data, folders | class_list)
         return {split: partial(self._unlisted, folder) for split, folder in folders.items()}
+
+    def report_unused(self, splits: Splits[Clips]) -> None:
+        """Names the files that no list has."""
+        if self._lists:
+            clips = [entry.clip.path for split in self._lists for entry in splits[split].entries]
+            report_unused(self._data, [*self._lists.values(), *filter(None, [self.class_list()]), *clips])
 
     def _unlisted(self, top: Path) -> Clips:
         entries = []
@@ -81,14 +89,15 @@ class Layout:
         for path in [top] if top.is_file() else _clips_below(top, others):
             parts = path.relative_to(top).parts
             entries.append(Entry(Clip(path), None, parts[0] if len(parts) > 1 else path.absolute().parent.name, path))
-        report_left_out(top, others, "clips")
+        class_list = self.class_list()
+        report_left_out(top, [name for name in others if top / name != class_list])
         if not entries:
             raise jaxpar.InputError(f"{top} holds no list, video file, folder of frames or Kinetics pickle.")
         return Clips(entries, self._root)
 
     def _listed(self, split: str) -> Clips:
         file = self._lists[split]
-        bases = self._bases(file, split_named_by(file.name) or split)
+        bases = self._bases(file, splits_named(file.name) or {split})
         suffixes = decode.SUFFIXES | PICKLE_SUFFIXES
         lines = read_list(file, _COLUMNS, suffixes, self._encoding, partial(_cut_after_path, bases=bases))
         base = choose_base(lines, bases)
@@ -104,13 +113,13 @@ class Layout:
                     raise jaxpar.InputError(f"The frame count or the label is missing in {entry.origin}. Give both.")
         return Clips(entries, self._root)
 
-    def _bases(self, file: Path, split: str) -> list[Path]:
+    def _bases(self, file: Path, splits: set[str]) -> list[Path]:
         """Where a list's paths may start. `val_10.list` belongs to `val_10/`, and never to `train_10/`."""
         beside = file.absolute().parent
         top = beside.parent if self._data.is_file() else self._root
         inner = [*nearby_folders(self._root), *nearby_folders(top)]
-        own = [folder for folder in inner if split_named_by(folder.name) == split]
-        neutral = [folder for folder in inner if split_named_by(folder.name) is None]
+        own = [folder for folder in inner if splits_named(folder.name) == splits]
+        neutral = [folder for folder in inner if len(splits_named(folder.name)) != 1]
         return list(dict.fromkeys([self._root, beside / file.stem, *own, beside, top, *neutral]))
 
 

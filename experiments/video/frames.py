@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import jaxpar
-from experiments.shared.class_folders import image_names
+from experiments.shared.folders import image_names
 from experiments.shared.pixels import read_pixels
 from experiments.video.decode import SUFFIXES, Choose, read_video
 from jaxpar.models import read_pickle

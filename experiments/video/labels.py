@@ -8,8 +8,8 @@ import numpy as np
 
 import jaxpar
 from experiments.shared.caches import scan
-from experiments.shared.class_folders import canonical
 from experiments.shared.class_lists import plain_label, read_class_list
+from experiments.shared.folders import canonical
 from experiments.video.files import Clips, Entry
 from experiments.video.frames import is_pickle, read_kinetics
 
@@ -29,12 +29,15 @@ def stated_labels(clips: Clips) -> list[str | None]:
     return labels
 
 
-def find_classes(train: Clips, class_list: Path | None, encoding: str | None = None) -> dict[str, str]:
-    """Each class's name by its label, in the order of the network's outputs."""
+def find_classes(
+    train: Clips, class_list: Path | None, encoding: str | None = None, outputs: int = 0
+) -> dict[str, str]:
+    """Each class's name by its label, in the order of the network's outputs, of which there may be a known number."""
     stated = stated_labels(train)
     if class_list:
         used = {label or canonical(entry.folder) for label, entry in zip(stated, train.entries, strict=True)}
-        return {str(label): name for label, name in read_class_list(class_list, used, encoding).items()}
+        names = read_class_list(class_list, used, encoding, range(outputs))
+        return {str(label): name for label, name in names.items()}
     if not any(label != "" for label in stated):
         read_kinetics(train.entries[0].clip.path)  # Says why.
     pairs = {

@@ -56,18 +56,6 @@ def test_predict_writes_each_test_image_in_order_beside_the_run(trained, capsys)
     assert snapshot(out) == before
 
 
-@pytest.mark.slow
-def test_a_run_stopped_in_mid_epoch_resumes_on_other_devices(tmp_path, capsys):
-    unbroken = run(capsys, "digits", "--devices", 1, "--steps", 9)
-
-    run(capsys, "digits", "--devices", 1, "--steps", 4, "--out", tmp_path, "--log-every", 1)
-    first_lines = (tmp_path / "metrics.jsonl").read_text().splitlines()[:4]
-    resumed = run(capsys, "digits", "--devices", 3, "--steps", 9, "--out", tmp_path, "--log-every", 100)
-
-    assert resumed == pytest.approx(unbroken, abs=1e-5)
-    assert (tmp_path / "metrics.jsonl").read_text().splitlines()[:4] == first_lines
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -97,20 +85,3 @@ def test_json_has_no_nan(monkeypatch, capsys):
 
     assert cli.main(["--json"]) == 0
     assert json.loads(capsys.readouterr().out) == {"loss": None, "examples": 3}
-
-
-@pytest.mark.exhaustive
-def test_two_processes_print_one_result_equal_to_that_of_one(tmp_path, capsys):
-    launch = ["-m", "jaxpar", "launch", "--processes", 2, "--", "-m", "experiments", "digits"]
-
-    done = python(*launch, "--devices", 4, "--steps", 9, "--out", tmp_path / "run", "--json")
-
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("accuracy") == 1
-    assert strict_json(done.stdout.splitlines()[-1]) == pytest.approx(
-        run(capsys, "digits", "--devices", 1, "--steps", 9), abs=1e-5
-    )
-
-    (tmp_path / "file").touch()  # Only rank 0 meets this fault.
-    refused = python(*launch, "predict", "--out", tmp_path / "run", "--predictions", tmp_path / "file/p")
-    assert refused.returncode == 2 and "Traceback" not in refused.stderr

@@ -6,8 +6,9 @@ from pathlib import Path
 import jaxpar
 from experiments.cifar.readers import batches, folders, idx
 from experiments.cifar.readers.split import Split, Splits
-from experiments.shared.class_folders import has_images, split_folders, subfolders, visible_entries
+from experiments.shared.folders import has_images, subfolders, visible_entries
 from experiments.shared.images import SUFFIXES
+from experiments.shared.splits import split_folders
 
 __all__ = ["Split", "Splits", "find_splits"]
 

@@ -9,6 +9,7 @@ import numpy as np
 
 import jaxpar
 from experiments.cifar.readers.split import Split, Splits, array_split, check_labels, numbered_classes
+from experiments.shared.splits import report_splits
 from experiments.shared.text_files import decoded, read_text
 from jaxpar.models import read_pickle
 
@@ -35,13 +36,15 @@ LAYOUTS = (
 
 def find(folder: Path) -> Splits:
     for layout in LAYOUTS:
-        splits: Splits = {
-            split: partial(_read_split, files, layout)
+        splits = {
+            split: files
             for split, pattern in (("train", layout.train), ("test", layout.test))
             if (files := sorted(path for path in folder.glob(pattern) if path.is_file()))
         }
         if splits:
-            return splits
+            names = folder / layout.names
+            report_splits(folder, splits | ({"classes": [names]} if names.exists() else {}))
+            return {split: partial(_read_split, files, layout) for split, files in splits.items()}
     return {}
 
 

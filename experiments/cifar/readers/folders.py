@@ -4,19 +4,22 @@ from functools import partial
 from pathlib import Path
 
 from experiments.cifar.readers.split import Split, Splits
-from experiments.shared.class_folders import class_splits, list_classes, list_images
+from experiments.shared.folders import images_by_class, list_images
 from experiments.shared.images import read_image
+from experiments.shared.splits import class_splits, report_splits
 
 
 def find(root: Path, *, labelled: bool = True) -> Splits:
     """With no split folders, all of `root` is training data. Unless `labelled`, images may lie anywhere."""
     read = _read_classes if labelled else _read_unlabelled
-    return {split: partial(read, folder, root) for split, folder in class_splits(root).items()}
+    folders = class_splits(root)
+    report_splits(root, folders)
+    return {split: partial(read, folder, root) for split, folder in folders.items()}
 
 
 def _read_classes(folder: Path, root: Path) -> Split:
-    classes = list_classes(folder)
-    examples = [(path, label) for label, paths in enumerate(classes.values()) for path in paths]
+    classes = dict(images_by_class(folder))
+    examples = [(folder / name / image, label) for label, name in enumerate(classes) for image in classes[name]]
     return file_split(folder, root, examples, list(classes))
 
 

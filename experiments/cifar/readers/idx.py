@@ -12,7 +12,8 @@ import numpy as np
 
 import jaxpar
 from experiments.cifar.readers.split import Split, Splits, array_split, numbered_classes
-from experiments.shared.class_folders import visible_entries
+from experiments.shared.folders import visible_entries
+from experiments.shared.splits import report_splits
 
 MAX_BYTES = 8 * 2**30
 _NAME = re.compile(r"(.*)(train|t10k|test)[-_.](images|labels)[-_.]idx\d[-_.]ubyte(\.gz)?", re.IGNORECASE)
@@ -28,6 +29,8 @@ def find(folder: Path) -> Splits:
             files.setdefault("train" if match[2] == "train" else "test", {}).setdefault(match[3], path)
     if len(prefixes) > 1:
         raise jaxpar.InputError(f"{folder} holds several IDX data sets: {sorted(prefixes)}. Give each its own folder.")
+    if files:
+        report_splits(folder, {split: list(pair.values()) for split, pair in files.items()})
     return {split: partial(_read_split, pair) for split, pair in files.items()}
 
 

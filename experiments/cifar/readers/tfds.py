@@ -14,8 +14,8 @@ from tensorflow_datasets.proto import tf_example_pb2
 
 import jaxpar
 from experiments.cifar.readers.split import Split, Splits
-from experiments.shared.class_folders import SPLIT_NAMES
 from experiments.shared.images import read_image
+from experiments.shared.splits import SPLIT_NAMES, report_splits
 
 
 def find(name: str) -> Splits:
@@ -24,15 +24,16 @@ def find(name: str) -> Splits:
     features = builder.info.features
     image_key = _feature_key(features, tfds.features.Image, "image", name)
     label_key = _feature_key(features, tfds.features.ClassLabel, "label", name)
-    splits: Splits = {
-        split: partial(_read_split, builder, own_name, image_key, label_key, f"tfds:{name} ({own_name})")
-        for split, names in SPLIT_NAMES.items()
-        for own_name in names
-        if own_name in builder.info.splits
-    }
-    if not splits:
+    own_names = {split: own for split, names in SPLIT_NAMES.items() for own in names if own in builder.info.splits}
+    if not own_names:
         raise jaxpar.InputError(f"tfds:{name} has no train, validation or test split: {list(builder.info.splits)}.")
-    return splits
+    origins = {split: f"tfds:{name} ({own})" for split, own in own_names.items()}
+    others = [own for own in builder.info.splits if own not in own_names.values()]
+    report_splits(Path(builder.data_dir), origins | ({"left out": others} if others else {}), are_lists=True)
+    return {
+        split: partial(_read_split, builder, own, image_key, label_key, origins[split])
+        for split, own in own_names.items()
+    }
 
 
 def _prepared_builder(name: str) -> Any:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import jaxpar
-from experiments.shared.class_folders import canonical
+from experiments.shared.folders import canonical
 from experiments.shared.tables import Row, read_table
 
 _SIDE = ("lung", "upper lung zone", "mid lung zone", "lower lung zone", "hilar structures", "apical zone")

@@ -10,8 +10,8 @@ import jaxpar
 from experiments.regions.data.examples import Frame, Images, true_regions
 from experiments.regions.data.records import Record, Region
 from experiments.regions.data.splits import Split
-from experiments.shared.class_folders import canonical
 from experiments.shared.config import suggestion
+from experiments.shared.folders import canonical
 
 MOST_BOXES = 256  # Every image gets as many places as the one with the most boxes.
 

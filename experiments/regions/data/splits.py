@@ -8,22 +8,25 @@ from pathlib import Path
 
 import jaxpar
 from experiments.regions.data.records import CHEST_REGIONS, Record, read_records
-from experiments.shared.class_folders import SPLIT_NAMES, below_top_folders, canonical, image_names, visible_entries
 from experiments.shared.class_lists import read_class_list
+from experiments.shared.folders import below_top_folders, canonical, image_names, visible_entries
 from experiments.shared.images import SUFFIXES
 from experiments.shared.lists import locate
+from experiments.shared.splits import by_name, only_one, report_splits
 from experiments.shared.tables import JSON_SUFFIXES
 
 NAMES_FILE = "regions.txt"
+_SUFFIXES = (".csv", ".tsv", ".parquet", *JSON_SUFFIXES)
 
 
 @dataclass(frozen=True)
 class Split:
-    """Records, and the folder that their image paths start from."""
+    """Records, the folder that their image paths start from, and the tables that they were read from."""
 
     records: list[Record]
     folder: Path
     encoding: str | None = None
+    tables: Sequence[Path] = ()
 
     def __len__(self) -> int:
         return len(self.records)
@@ -43,16 +46,18 @@ class Split:
         """The original's tables hold absolute paths of another machine. Those are found by their longest ending."""
         return locate(self.records[index].image, self.folder, or_by_name=True)
 
+    def files(self) -> list[Path]:
+        return [*self.tables, self.folder / NAMES_FILE, *map(self.path, range(len(self)))]
+
 
 def split_readers(root: Path, encoding: str | None = None, *, or_images: bool = False) -> dict[str, "partial[Split]"]:
-    """By "train", "val" and "test". A lone table, or with `or_images` a folder of images, is all "train"."""
+    """Finds "train", "val" and "test". A lone table, or with `or_images` a folder of images, is all "train"."""
     if root.is_file():
         if or_images and root.suffix.lower() in SUFFIXES:
             return {"train": partial(Split, [Record(root.name)], root.parent)}
         return {"train": partial(_read, [root], encoding)}
-    parquet = partial(_tables, suffixes=[".parquet"])  # Beside another table, it is a copy.
-    tables = _tables(below_top_folders(root, _tables)) or parquet(below_top_folders(root, parquet))
-    if tables:
+    if tables := _tables(below_top_folders(root, _tables)):
+        report_splits(root, tables, are_lists=True)
         return {split: partial(_read, files, encoding) for split, files in tables.items()}
     if or_images and (names := image_names(root)):
         return {"train": partial(Split, [Record(name) for name in names], root)}
@@ -75,21 +80,22 @@ def region_names(train: Split) -> list[str]:
     return [key if isinstance(key, str) else f"region {key + 1}" for key in keys]
 
 
-def _tables(folder: Path, suffixes: Sequence[str] = (".csv", ".tsv", *JSON_SUFFIXES)) -> dict[str, list[Path]]:
+def _tables(folder: Path) -> dict[str, list[Path]]:
     """A split may have numbered parts: the original scores `test.csv` and `test-2.csv` together."""
-    found: dict[str, dict[int, Path]] = {}
-    for file in visible_entries(folder):
-        named = re.fullmatch(r"([a-z]+)(?:[-_](\d+))?", file.stem.lower())
-        split = named and next((split for split, names in SPLIT_NAMES.items() if named[1] in names), None)
-        if named and split and file.suffix.lower() in suffixes:
-            other = found.setdefault(split, {}).setdefault(int(named[2] or -1), file)
-            if other != file:
-                raise jaxpar.InputError(f"{other} and {file} both look like the {split} split. Keep one.")
-    return {split: [parts[number] for number in sorted(parts)] for split, parts in found.items()}
+    tables = by_name(file for file in visible_entries(folder) if file.suffix.lower() in _SUFFIXES)
+    found = {}
+    for split, files in tables.items():
+        parts: dict[int, list[Path]] = {}
+        for file in files:
+            if numbered := re.fullmatch(r"[a-z]+(?:[-_](\d+))?", file.stem.lower()):
+                parts.setdefault(int(numbered[1] or -1), []).append(file)
+        if parts:
+            found[split] = [only_one(parts[number], split, "Keep one") for number in sorted(parts)]
+    return found
 
 
 def _read(files: Sequence[Path], encoding: str | None) -> Split:
     records = [record for file in files for record in read_records(file, encoding)]
     if not records:
         raise jaxpar.InputError(f"{files[0]} has a header but no rows.")
-    return Split(records, files[0].parent, encoding)
+    return Split(records, files[0].parent, encoding, files)

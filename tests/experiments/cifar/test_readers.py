@@ -11,7 +11,7 @@ from experiments.cifar.data import Examples
 from experiments.cifar.experiment import Cifar
 from experiments.cifar.readers import find_splits
 from experiments.cifar.settings import CifarSettings
-from experiments.shared.holdout import hold_out
+from experiments.shared.splits import hold_out
 from tests.experiments.cifar.files import random_images, write_batch, write_folders, write_idx
 
 NAMES = ["zebra", "ant", "bee"]
@@ -108,7 +108,7 @@ def test_bad_idx_files_are_named(tmp_path, damage, message):
         find_splits(str(tmp_path))["train"]()
 
 
-def test_class_folders_in_an_archive_with_clutter_and_a_class_missing_from_val(tmp_path):
+def test_folders_in_an_archive_with_clutter_and_a_class_missing_from_val(tmp_path):
     write_folders(tmp_path / "packed/top/train", COLOURS, 2)
     write_folders(tmp_path / "packed/top/val", {"red": COLOURS["red"]}, 1)
     write_folders(tmp_path / "packed/__MACOSX", {"top": 0}, 1)

@@ -1,5 +1,6 @@
 import json
 import shutil
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ from PIL import Image
 import jaxpar
 from experiments.imagenet import files
 from experiments.imagenet.experiment import Imagenet
+from experiments.imagenet.files import ImageFiles
 from experiments.imagenet.pretrained import read_index
 from experiments.imagenet.settings import ImagenetSettings
 from experiments.shared.experiment import RunLength
@@ -143,3 +145,13 @@ def test_the_rate_follows_the_recipe_the_batch_and_the_runs_length(settings, epo
     schedule = Imagenet(ImagenetSettings(**settings), {}).schedule(RunLength(10 * epochs, 10))
 
     assert {epoch: float(schedule(round(10 * epoch))) for epoch in rates} == pytest.approx(rates, abs=1e-7)
+
+
+def test_a_file_name_takes_hardly_more_memory_than_its_letters(tmp_path):
+    groups = ((f"n{label:08d}", [f"n{label:08d}_{n:04d}.JPEG" for n in range(1300)]) for label in range(100))
+    tracemalloc.start()
+    files = ImageFiles(tmp_path, groups)
+    kept = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+
+    assert files.name(129_999) == "n00000099/n00000099_1299.JPEG" and kept < 35 * len(files)

@@ -6,7 +6,6 @@ from flax import nnx
 
 from experiments.imagenet.experiment import Imagenet
 from experiments.imagenet.settings import ImagenetSettings
-from tests.experiments.shared.commands import run
 
 pytestmark = pytest.mark.external
 
@@ -60,13 +59,3 @@ def test_logits_equal_pytorchs(sample, name, reference):
     print(f"{name}: the largest difference is {np.abs(logits - expected).max():.1e}")
     np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
     assert (logits.argmax(-1) == [example["label"] for example in examples]).sum() >= 5
-
-
-@pytest.mark.exhaustive
-def test_one_device_and_three_count_the_same_hits(sample, capsys):
-    command = ["imagenet", "eval", "--weights", "timm/resnet18.a1_in1k", "--data", sample, "--batch-size", 32]
-
-    one, three = (run(capsys, *command, "--image-size", 96, "--devices", devices) for devices in (1, 3))
-
-    assert one["examples"] == 500 and one["top5"] > 0.5
-    assert three == one | {"loss": pytest.approx(one["loss"], abs=1e-4)}

@@ -4,11 +4,12 @@ import tarfile
 import numpy as np
 import pytest
 
+import jaxpar
 from experiments.imagenet.experiment import Imagenet
 from experiments.imagenet.settings import ImagenetSettings
 from tests.data.files import write_parquet
 from tests.experiments.cifar.files import write_folders
-from tests.experiments.shared.commands import refusal, run
+from tests.experiments.shared.commands import refusal
 from tests.experiments.shared.resnets import TINY
 
 pytestmark = pytest.mark.usefixtures("shallow")
@@ -44,17 +45,15 @@ def test_shards_give_the_examples_of_class_folders(data):
         np.testing.assert_equal(examples(kind), examples("folders"))
 
 
-@pytest.mark.slow
-def test_training_on_a_glob_with_processes_then_eval_and_predict(data, capsys):
-    out = ["--out", data / "run", "--devices", 1]
-    train = ["imagenet", "--data", data / "tar/train-*.tar", "--val-data", data / "tar/val-{0..1}.tar", *TINY]
-    train += ["--image-size", 16, "--batch-size", 8, "--epochs", 1]
-    trained = run(capsys, *train, *out, "--workers", 2, "--worker-processes")
-    assert trained["examples"] == 4
-    assert run(capsys, "imagenet", "eval", *out, "--data", data / "parquet") == pytest.approx(trained)
-    assert run(capsys, "imagenet", "predict", *out)["examples"] == 4
-    assert ".tar, byte" in refusal(capsys, *train, "--classes", 1)
-
-
 def test_scores_on_the_training_shards_do_not_pass_for_test_metrics(data, capsys):
     assert "Give --val-data" in refusal(capsys, "imagenet", "--data", data / "tar/train-*.tar", *TINY)
+
+
+def test_globs_give_the_splits_and_a_label_beyond_the_classes_is_refused(data):
+    globs = {"data": str(data / "tar/train-*.tar"), "val_data": str(data / "tar/val-{0..1}.tar")}
+    experiment = Imagenet(ImagenetSettings(**globs, image_size=8, classes=1))
+
+    assert (len(experiment.train_data()), len(experiment.test_data())) == (16, 4)
+    assert [list(example) for example in experiment.shards.unlabelled()] == [["path"]] * 4
+    with pytest.raises(jaxpar.InputError, match="Its label is 1, but the model has 1 classes"):
+        experiment.test_data()[3]

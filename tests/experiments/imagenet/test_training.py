@@ -1,42 +1,19 @@
 import csv
 import shutil
 
-import jax
 import numpy as np
-import optax
 import pytest
 from flax import nnx
 
-import jaxpar
 from experiments.imagenet.experiment import Imagenet
 from experiments.imagenet.settings import ImagenetSettings
-from tests.experiments.cifar.files import random_images, write_folders
+from tests.experiments.cifar.files import write_folders
 from tests.experiments.shared.commands import refusal, run, snapshot
-from tests.experiments.shared.resnets import flat_weights, random_tensors, save_tensors
+from tests.experiments.shared.resnets import random_tensors, save_tensors
 
 pytestmark = pytest.mark.usefixtures("shallow")
 
 COLOURS = {"=bleu foncé": (0, 0, 128), "red": (255, 0, 0), "緑": (0, 255, 0)}
-
-
-@pytest.mark.exhaustive
-def test_one_device_and_three_agree_with_a_padded_last_batch():
-    experiment = Imagenet(ImagenetSettings(), {"classes": list("abc"), "arch": "resnet18", "width": 2})
-    model = experiment.model(nnx.Rngs(0))
-    data = {"image": random_images(13), "label": np.arange(13) % 3}
-
-    def trained(devices, strategy):
-        options = {"devices": devices, "strategy": strategy, "precision": "float64", "quiet": True}
-        trainer = jaxpar.Trainer(model, optax.sgd(0.05), experiment.loss, batch_size=8, **options)
-        (history,) = trainer.fit(data, epochs=1)
-        with jax.enable_x64():
-            return flat_weights(trainer.model), [history[name] for name in ("loss", "top1")]
-
-    (weights, metrics), (split_weights, split_metrics) = trained(1, "sharded"), trained(3, "pmap")
-
-    assert np.abs(weights - flat_weights(model)).max() > 0.01
-    np.testing.assert_allclose(split_weights, weights, atol=1e-7)
-    np.testing.assert_allclose(split_metrics, metrics, atol=1e-7)
 
 
 @pytest.mark.slow

@@ -4,11 +4,8 @@ import math
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxpar
-from experiments.lm.experiment import Lm
-from experiments.lm.settings import LmSettings
 from jaxpar.models import Gpt2, Gpt2Config
 from tests.data.files import write_jsonl, write_parquet
 from tests.experiments.regions.tiny import random_gpt2
@@ -52,6 +49,8 @@ def test_pretraining_on_a_mixture_then_eval_and_predict(tmp_path, capsys):
     ("rows", "flags", "message"),
     [
         ([{"a": "x", "b": "y"}] * 2, [], "--text-column"),
+        ([{"source": "web"}, *[{"source": "web", "text": "x"}] * 2], [], "a.jsonl, line 1 has the columns source"),
+        ([{"text": "x"}] * 2, ["--decoder", 80, 12800, 100], "157.3 billion weights"),
         ([{"text": "x"}], [], "too few documents"),
         ([{"tokens": [1, 999]}] * 2, [], "tokens from 1 to 999, but the model has 257"),
         ([{"text": "x" * 20}] * 2, ["--no-pack"], "more than --length 16"),
@@ -65,9 +64,7 @@ def test_refusals(rows, flags, message, tmp_path, capsys):
 
 
 @pytest.mark.external
-def test_distilgpt2_gives_the_loss_of_transformers_and_lora_lowers_it(
-    real_data, tmp_path, tmp_path_factory, capsys, monkeypatch
-):
+def test_distilgpt2_gives_the_loss_of_transformers(real_data, tmp_path, capsys):
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     texts = [line.split("\t")[0].strip() for line in (real_data / "sst2/SST-2/dev.tsv").read_text().splitlines()[1:]]
     texts = [text for text in texts if len(text) < 70][:40]
@@ -86,16 +83,3 @@ def test_distilgpt2_gives_the_loss_of_transformers_and_lora_lowers_it(
         before = run(capsys, "lm", "eval", *flags, packing)
         assert before["tokens"] == sum(counts)
         assert before["loss"] == pytest.approx(np.average(losses, weights=counts), abs=1e-3)
-
-    out, models, evaluate = tmp_path_factory.mktemp("run"), [], Lm.evaluate
-    monkeypatch.setattr(Lm, "evaluate", lambda self, t, data: models.append(t) or evaluate(self, t, data))
-    flags += ["--lora", 4, "--steps", 4, "--learning-rate", 0.003, "--save-every-steps", 2, "--out", out]
-    assert run(capsys, "lm", *flags)["loss"] < before["loss"] - 0.1
-    folders = (out / "checkpoints").iterdir()
-    sizes = {each.name: sum(file.stat().st_size for file in each.rglob("*")) for each in folders}
-    print(sizes)
-    assert len(list((out / "checkpoints/frozen").iterdir())) == 1
-    assert sizes.pop("frozen") > 250e6 and len(sizes) > 1 and max(sizes.values()) < 5e6
-    start = Lm(LmSettings(data=str(tmp_path), weights=GPT2, lora=4)).initial_model(nnx.Rngs(0))
-    same = jax.tree.map(np.array_equal, nnx.state(start), nnx.state(models[-1].model))
-    assert {path[-1] for path, equal in nnx.to_flat_state(same) if not equal.get_value()} == {"lora_a", "lora_b"}

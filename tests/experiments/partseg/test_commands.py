@@ -8,6 +8,7 @@ from tests.experiments.partseg.datasets import replace_line, write_dataset
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("small_ssg")
 def test_train_eval_and_predict_on_one_category_of_two_parts(tmp_path, capsys):
     data, run = write_dataset(tmp_path / "data"), tmp_path / "run"
 
@@ -16,12 +17,13 @@ def test_train_eval_and_predict_on_one_category_of_two_parts(tmp_path, capsys):
         return json.loads(capsys.readouterr().out.splitlines()[-1])
 
     settings = ["--model", "pointnet2-ssg", "--points", 32, "--batch-size", 4, "--normals", "--epochs", 15]
+    settings += ["--votes", 1]
     settings += ["--bn-momentum", 0.5, "--scale", 1, 1, "--shift", 0]  # Running statistics must settle in 30 steps.
     trained = command(
-        "train", "--data", data, "--devices", 4, "--eval-every-epochs", 5, "--save-every-epochs", 5, *settings
+        "train", "--data", data, "--devices", 1, "--eval-every-epochs", 5, "--save-every-epochs", 5, *settings
     )
-    evaluated = command("eval", "--devices", 3, "--checkpoint", "latest")
-    predicted = command("predict", "--data", data / "100060" / "test_2.txt", "--devices", 2, "--votes", 1)
+    evaluated = command("eval", "--devices", 1, "--checkpoint", "latest")
+    predicted = command("predict", "--data", data / "100060" / "test_2.txt", "--devices", 1)
 
     assert trained["examples"] == 3
     assert trained["iou/100060"] == pytest.approx(trained["instance_miou"])

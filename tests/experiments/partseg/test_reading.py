@@ -120,19 +120,19 @@ def scan(path, last, header=""):
 
 @pytest.mark.parametrize(
     "intensity",
-    [np.random.default_rng(0).integers(256, size=200), np.random.default_rng(0).integers(20, size=200), np.arange(200)],
-    ids=["noisy", "noisy and dim", "smooth"],
+    [*(np.random.default_rng(0).integers(top, size=200) for top in (256, 20)), np.arange(200), np.arange(200) // 16],
+    ids=["noisy", "noisy and dim", "smooth", "smooth and dim"],
 )
 def test_an_intensity_is_not_taken_for_the_label(tmp_path, intensity):
-    with refusal("a.txt, line 1", "column 4 varies like an intensity", "name them in a header"):
+    with refusal("a.txt, line 1", "column 4 has", "may be an intensity", "--most-parts", "name them in a header"):
         read(scan(tmp_path / "a.txt", intensity))
     assert len(Points(tmp_path / "a.txt").points(normals=False)) == 200  # Prediction needs no label.
     assert Points(scan(tmp_path / "a.txt", intensity, "x y z label")).labels().tolist() == intensity.tolist()
 
 
-def test_a_shape_of_many_parts_needs_no_header(tmp_path):
+def test_a_shape_of_many_parts_needs_the_flag_or_a_header(tmp_path):
     parts = np.arange(200) // 10 + 100
-    assert Points(scan(tmp_path / "a.txt", parts)).labels().tolist() == parts.tolist()
+    assert Points(scan(tmp_path / "a.txt", parts)).labels(most_parts=20).tolist() == parts.tolist()
 
 
 def test_commas_between_whole_numbers_part_cells(tmp_path):

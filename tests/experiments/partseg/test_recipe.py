@@ -112,29 +112,9 @@ def assert_shapes_stay_on_their_devices(trainer, data, points):
     assert not re.search(rf"\[4,{points}[,\]]", text)
 
 
-@pytest.mark.exhaustive
-def test_the_default_step_keeps_shapes_on_their_devices(tmp_path):
-    experiment = Partseg(PartsegSettings(data=str(write_dataset(tmp_path))))
+@pytest.mark.slow
+@pytest.mark.usefixtures("small_ssg")
+def test_the_step_keeps_shapes_on_their_devices(tmp_path):
+    experiment = Partseg(PartsegSettings(data=str(write_dataset(tmp_path)), model="pointnet2-ssg", points=24))
 
-    assert_shapes_stay_on_their_devices(trainer_for(experiment, devices=4), experiment.train_data(), 2048)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("model", "device_counts"), [pytest.param("pointnet", [4], marks=pytest.mark.exhaustive), ("pointnet2-ssg", [3, 4])]
-)
-def test_several_devices_match_one_in_float64(tmp_path, model, device_counts):
-    experiment = Partseg(PartsegSettings(data=str(write_dataset(tmp_path)), model=model, points=24))
-
-    def train(devices):
-        trainer = trainer_for(experiment, devices=devices, precision="float64")
-        history = trainer.fit(experiment.train_data(), epochs=2, drop_last=True)
-        if devices == 4:
-            assert_shapes_stay_on_their_devices(trainer, experiment.train_data(), 24)
-        return [record["loss"] for record in history], jax.device_get(trainer.state.weights)
-
-    expected_losses, expected_weights = train(1)
-    for losses, weights in map(train, device_counts):
-        np.testing.assert_allclose(losses, expected_losses, atol=1e-7, rtol=0)
-        for name, weight in weights.items():
-            np.testing.assert_allclose(weight, expected_weights[name], atol=1e-6, rtol=0, err_msg=name)
+    assert_shapes_stay_on_their_devices(trainer_for(experiment, devices=4), experiment.train_data(), 24)

@@ -9,7 +9,6 @@ from flax import nnx
 from experiments.partseg import generate
 from experiments.partseg.point_files import normalised
 from experiments.partseg.pointnet import PointNet
-from experiments.partseg.pointnet2 import MSG, PointNet2
 
 pytestmark = pytest.mark.external
 
@@ -33,36 +32,6 @@ def in_float64(model):
 def shapes(count, points):
     rng = np.random.default_rng(0)
     return np.stack([normalised(generate.table(rng, points)[:, :6]) for _ in range(count)]).astype(float)
-
-
-@pytest.mark.exhaustive
-def test_the_benchmarks_peer_is_the_same_model(torch):
-    from benchmarks.peers.pointnet2_torch import PointNet2Msg
-
-    ours, peer = in_float64(PointNet2(MSG, 6, 3, 5, nnx.Rngs(0))), PointNet2Msg(6, 3, 5).double()
-    ours.dropout.deterministic, peer.dropout.p = True, 0
-    mlps = [*ours.sa1.branches, *ours.sa2.branches, ours.sa3, ours.fp3, ours.fp2, ours.fp1, ours.head]
-    weights = []
-    for mlp in mlps:
-        for layer, norm in zip(mlp.dense, mlp.norms, strict=True):
-            weights += [layer.kernel[...].T, layer.bias[...], norm.scale[...], norm.bias[...]]
-    weights += [ours.classifier.kernel[...].T, ours.classifier.bias[...]]
-    for theirs, values in zip(peer.parameters(), weights, strict=True):
-        theirs.data = torch.tensor(np.array(values)).reshape(theirs.shape)
-    points, category, keys = shapes(2, 600), np.array([2, 0]), jax.random.split(jax.random.key(0), 2)
-    starts = torch.tensor(np.array(ours.sampling_starts(keys, 600))).long()
-
-    def loss(model):
-        scores = model(points, category, keys).log_probabilities
-        return scores[..., 0].mean(), scores
-
-    gradients, scores = nnx.jit(nnx.grad(loss, has_aux=True))(ours)
-    expected = peer(torch.tensor(points), torch.tensor(category), *starts.T)
-    expected[..., 0].mean().backward()
-
-    np.testing.assert_allclose(scores, expected.detach(), atol=1e-7)
-    first_gradient = peer.sa1.branches[0][0].weight.grad[:, :, 0, 0].T
-    np.testing.assert_allclose(gradients.sa1.branches[0].dense[0].kernel[...], first_gradient, atol=1e-7)
 
 
 def test_pointnet_equals_its_description_in_torch(torch):

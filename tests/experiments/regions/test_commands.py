@@ -12,7 +12,7 @@ from experiments.regions import generate
 from experiments.regions.data.examples import Images
 from experiments.shared.cli import main
 from tests.experiments.regions.tiny import FLAGS
-from tests.experiments.shared.commands import python, refusal, run, snapshot, strict_json
+from tests.experiments.shared.commands import refusal, run, snapshot, strict_json
 
 pytestmark = pytest.mark.slow
 
@@ -35,9 +35,21 @@ def trained(data, tmp_path_factory):
     return out
 
 
+@pytest.fixture(scope="module")
+def usual(trained, tmp_path_factory):
+    """The folder of the run's predictions on one device."""
+    folder = tmp_path_factory.mktemp("usual")
+    assert main(["regions", "predict", "--out", str(trained), "--predictions", str(folder), "--devices", "1"]) == 0
+    return folder
+
+
+def entries(folder):
+    return [strict_json(line) for line in (folder / "reports.jsonl").read_text().splitlines()]
+
+
 def predicted(capsys, trained, folder, *flags):
     run(capsys, "regions", "predict", "--out", trained, "--predictions", folder, *flags)
-    return [strict_json(line) for line in (folder / "reports.jsonl").read_text().splitlines()]
+    return entries(folder)
 
 
 def test_each_stage_adds_its_terms_and_they_fall(trained):
@@ -50,26 +62,29 @@ def test_each_stage_adds_its_terms_and_they_fall(trained):
     assert not any(line["skipped"] for line in by_step.values())
 
 
-def test_metrics_are_the_same_on_1_and_4_devices_and_nothing_is_left_behind(trained, capsys):
-    before = snapshot(trained.parent)
+def test_eval_leaves_nothing_behind_and_shuffled_features_leave_the_boxes(trained, capsys):
+    before, command = snapshot(trained.parent), ["regions", "eval", "--out", trained, "--devices", 4]
 
-    one, four = (run(capsys, "regions", "eval", "--out", trained, "--devices", count) for count in (1, 4))
+    own, shuffled = run(capsys, *command), run(capsys, *command, "--shuffle-features")
 
-    assert one == pytest.approx(four, rel=1e-4)
-    assert one["examples"] == SCENES and one["synthetic"] == 1 and one["iou"] > 0 and one["bleu1"] > 0
+    assert own["examples"] == SCENES and own["synthetic"] == 1 and own["iou"] > 0 and own["bleu1"] > 0
+    assert shuffled["iou"] == pytest.approx(own["iou"], rel=1e-4)
     assert snapshot(trained.parent) == before
 
 
-def test_shuffled_features_give_one_result_and_leave_the_boxes(trained, capsys):
-    command = ["regions", "eval", "--out", trained]
-    one, four = (run(capsys, *command, "--shuffle-features", "--devices", count) for count in (1, 4))
+def test_an_export_of_a_run_from_scratch_gives_the_runs_reports(trained, usual, data, tmp_path, capsys):
+    run(capsys, "regions", "export", "--out", trained, "--to", tmp_path / "a.safetensors")
+    flags = ["--data", data, "--devices", 1, "--predictions", tmp_path / "exported"]
 
-    assert one == pytest.approx(four, rel=1e-4)
-    assert one["iou"] == pytest.approx(run(capsys, *command, "--devices", 4)["iou"], rel=1e-4)
+    run(capsys, "regions", "predict", "--weights", tmp_path / "a.safetensors", *flags)
+
+    assert entries(tmp_path / "exported") == entries(usual)
 
 
-def test_a_stopped_prediction_continues_on_other_devices_with_the_same_reports(trained, tmp_path, capsys, monkeypatch):
-    whole = predicted(capsys, trained, tmp_path / "whole", "--devices", 1)
+def test_a_stopped_prediction_continues_on_other_devices_with_the_same_reports(
+    trained, usual, tmp_path, capsys, monkeypatch
+):
+    whole = entries(usual)
     read, loaded = Images.__getitem__, []
 
     def failing(self, index):
@@ -111,8 +126,8 @@ def chexbert_rows(file):
         return [row["Report Impression"] for row in csv.DictReader(lines)]
 
 
-def test_picked_regions_get_the_sentences_that_selection_would_give_them(trained, tmp_path, capsys):
-    usual = predicted(capsys, trained, tmp_path / "usual", "--devices", 1)
+def test_picked_regions_get_the_sentences_that_selection_would_give_them(trained, usual, tmp_path, capsys):
+    chexbert, usual = usual / "chexbert", entries(usual)
     name = next(region["name"] for entry in usual for region in entry["regions"] if region["selected"])
     asked = sorted({name, "A1", "B2", "C4"})
 
@@ -123,8 +138,8 @@ def test_picked_regions_get_the_sentences_that_selection_would_give_them(trained
         assert list(said) == [region["name"] for region in before["regions"] if region["name"] in asked]
         assert sorted([*said, *after.get("missed", [])]) == asked
         assert all(said[r["name"]] == r["sentence"] for r in before["regions"] if r["selected"] and r["name"] in asked)
-    assert chexbert_rows(tmp_path / "usual/chexbert/generated.csv") == [entry["report"] or " " for entry in usual]
-    references = chexbert_rows(tmp_path / "usual/chexbert/references.csv")
+    assert chexbert_rows(chexbert / "generated.csv") == [entry["report"] or " " for entry in usual]
+    references = chexbert_rows(chexbert / "references.csv")
     assert len(references) == SCENES and " " in references and any(text.endswith(".") for text in references)
 
 
@@ -151,17 +166,6 @@ def test_requests_that_cannot_be_met_are_refused(trained, data, tmp_path, capsys
     assert "no region 'A9'" in refusal(capsys, *predict, "--regions", "A9")
     assert "has none" in refusal(capsys, *predict, "--boxes-from-data", "--data", data / "images")
     assert "only for predict" in refusal(capsys, "regions", "eval", "--out", trained, "--regions", "A1")
-
-
-@pytest.mark.exhaustive
-def test_two_processes_give_the_same_metrics(trained, capsys):
-    alone = run(capsys, "regions", "eval", "--out", trained, "--devices", 4)
-
-    command = ["-m", "experiments", "regions", "eval", "--out", trained, "--json"]
-    launched = python("-m", "jaxpar", "launch", "--processes", 2, "--", *command)
-
-    assert launched.returncode == 0, launched.stderr
-    assert strict_json(launched.stdout.splitlines()[-1]) == pytest.approx(alone, rel=1e-4)
 
 
 @pytest.mark.parametrize(

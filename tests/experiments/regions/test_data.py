@@ -117,7 +117,7 @@ def test_names_come_from_the_list_the_chest_or_the_data(root):
     (root / "regions.txt").write_text("\ufeffdoor\r\n\r\n tür \r\n", encoding="utf-8")
     assert names("door") == ["door", "tür"]
     with pytest.raises(jaxpar.InputError, match=r"'roof' in line 1 of .* not one of"):
-        names("roof"), examples_in(root)
+        names("roof", "door"), examples_in(root)
     (root / "regions.txt").write_text("label\ndoor\n")
     with pytest.raises(jaxpar.InputError, match="may be a header or a class"):
         names("door")

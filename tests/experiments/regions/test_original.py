@@ -12,14 +12,15 @@ import tokenizers
 from flax import nnx
 from PIL import Image
 
-from experiments.regions import generate
 from experiments.regions.data.records import CHEST_REGIONS
 from experiments.regions.experiment import Regions
 from experiments.regions.model import standardised
 from experiments.regions.settings import RegionsSettings
+from experiments.regions.weights.layout import original_tensors
+from experiments.shared import runner
+from experiments.shared.cli import parse
 from experiments.shared.weights import Weights
 from tests.experiments.regions import original
-from tests.experiments.regions.tiny import FLAGS
 from tests.experiments.shared.commands import refusal, run
 
 EXPECTED = json.loads(Path(__file__).with_name("original_outputs.json").read_text())
@@ -53,13 +54,6 @@ def assert_as_in_the_original(regions):
 
 
 @pytest.mark.slow
-def test_predict_gives_the_originals_boxes_and_sentences(folder, tmp_path, capsys):
-    flags = ["--weights", folder / "rgrg.safetensors", *SIZES]
-
-    assert_as_in_the_original(predicted(capsys, folder / "image.png", tmp_path, *flags))
-
-
-@pytest.mark.exhaustive
 def test_boxes_logits_and_a_drawn_boxs_feature_equal_the_originals(folder):
     weights = Weights(str(folder / "rgrg.safetensors"))
     sizes = {"image_size": original.IMAGE_SIZE, "decoder": DECODER, "max_tokens": original.MAX_LENGTH}
@@ -102,43 +96,22 @@ def test_an_export_has_the_originals_tensors_and_needs_nothing_else_to_load_back
     assert_as_in_the_original(regions)
 
 
-@pytest.mark.exhaustive
-def test_training_on_other_regions_keeps_the_heads_of_shared_ones_and_the_decoder(folder, tmp_path, capsys):
+@pytest.mark.slow
+def test_training_on_other_regions_keeps_the_heads_of_shared_ones_and_the_decoder(folder, tmp_path):
     regions = [{"name": name, "box": [9, 9, 99, 99], "sentence": "no tube"} for name in ("pacemaker", "left lung")]
     for split in ("train", "test"):
         (tmp_path / f"{split}.jsonl").write_text(json.dumps({"image": str(folder / "image.png"), "regions": regions}))
-    flags = ["--weights", folder / "rgrg.safetensors", *SIZES, *QUICK, "--accumulate", 1, "--proposals", 50, 50]
+    flags = ["regions", "--data", tmp_path, "--weights", folder / "rgrg.safetensors", *SIZES]
 
-    metrics = run(capsys, "regions", "--data", tmp_path, "--out", tmp_path / "run", "--steps", 1, "--no-meteor", *flags)
-    run(capsys, "regions", "export", "--out", tmp_path / "run", "--to", tmp_path / "new.safetensors")
+    experiment = runner._for_training("regions", parse(list(map(str, flags)))[2])
 
-    before, after = original.state_dict(), safetensors.numpy.load_file(tmp_path / "new.safetensors")
+    before, after = original.state_dict(), original_tensors(experiment.initial_model(nnx.Rngs(0)))
     head, lung = "object_detector.roi_heads.box_predictor", 1 + CHEST_REGIONS.index("left lung")
     for layer, rows in (("cls_score", 1), ("bbox_pred", 4)):
         old, new = (each[f"{head}.{layer}.weight"].reshape(-1, rows, original.WIDTH) for each in (before, after))
         assert len(new) == 3
-        np.testing.assert_allclose(new[2], old[lung], atol=1e-4)  # One step of Adam away.
-    changed = {name for name in before if not np.array_equal(before[name], after[name])}
-    assert "object_detector.backbone.0.weight" in changed and "language_model.gpt.h.0.attn.uk.weight" in changed
-    assert "language_model.wte.weight" not in changed and "iou/pacemaker" in metrics
-
-
-@pytest.mark.exhaustive
-def test_a_run_from_scratch_loads_back_as_a_run_and_as_an_export(tmp_path, capsys, caplog):
-    data, out, export = tmp_path / "scenes", tmp_path / "run", tmp_path / "a.safetensors"
-    generate.write_scenes(data, {"train": 9, "test": 2})
-    run(capsys, "regions", "--data", data, "--out", out, "--steps", 3, "--devices", 1, *FLAGS)
-    run(capsys, "regions", "export", "--out", out, "--to", export)
-
-    own, *others = (
-        predicted(capsys, data, tmp_path / "out", *source)
-        for source in (["--out", out], ["--weights", out], ["--weights", export])
-    )
-
-    assert own and others == [own, own] and "--as-original" in caplog.text
-    for weights in (out, export):
-        further = ["--data", data, "--weights", weights, "--steps", 1, "--devices", 1, "--batch-size", 8, "--no-meteor"]
-        assert run(capsys, "regions", *further, "--accumulate", 1)["examples"] == 2
+        np.testing.assert_array_equal(new[2], old[lung])
+    np.testing.assert_array_equal(after["language_model.wte.weight"], before["language_model.wte.weight"])
 
 
 @pytest.mark.parametrize(

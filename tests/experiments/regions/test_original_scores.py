@@ -86,7 +86,7 @@ def test_without_a_working_java_the_other_scores_stay(tmp_path, monkeypatch, cap
     assert scores == OriginalScores(None, with_meteor=False)(REPORTS, REFERENCES) and message in caplog.text
 
 
-@pytest.mark.exhaustive
+@pytest.mark.external
 def test_random_reports_score_as_in_pycocoevalcap(tmp_path):
     pytest.importorskip("pycocoevalcap")
     rng, words = random.Random(0), ["No", "no", "edema", "edema,", "is", "seen.", "1.5", ".", "é", "are", "clear"]
@@ -98,7 +98,7 @@ def test_random_reports_score_as_in_pycocoevalcap(tmp_path):
         assert list(scores(*texts).values()) == pytest.approx(by_pycocoevalcap(*texts, FREQUENCIES), abs=1e-9)
 
 
-@pytest.mark.exhaustive
+@pytest.mark.external
 @pytest.mark.skipif(not shutil.which("java"), reason="METEOR needs Java")
 def test_meteor_equals_pycocoevalcaps_for_reports_sentences_and_regions():
     theirs = pytest.importorskip("pycocoevalcap.meteor.meteor").Meteor()

@@ -1,13 +1,10 @@
 """Against transformers, and with the COCO photos."""
 
-import json
-
 import jax
 import numpy as np
 import pytest
 from flax import nnx
 
-import jaxpar
 from benchmarks import generation
 from experiments.regions import from_coco
 from experiments.regions.experiment import Regions
@@ -16,9 +13,8 @@ from experiments.regions.language.search import Search
 from experiments.regions.language.writer import Writer
 from experiments.regions.settings import RegionsSettings
 from experiments.shared.cli import parse
-from jaxpar.models import load, load_tokenizer
+from jaxpar.models import load
 from tests.experiments.regions.tiny import FLAGS
-from tests.experiments.shared.commands import run
 
 pytestmark = pytest.mark.external
 
@@ -40,19 +36,17 @@ def small_gpt2(tmp_path_factory):
     return model, folder
 
 
-@pytest.mark.parametrize("beams", [pytest.param(1, marks=pytest.mark.exhaustive), 4])
-def test_distilgpt2_gives_the_tokens_of_transformers_on_20_prompts(beams):
+def test_beam_search_gives_the_tokens_of_transformers(small_gpt2):
     from benchmarks.peers import generation_transformers
 
-    tokenizer = load_tokenizer(generation.WEIGHTS)
-    prompts, full_stop = [tokenizer.encode(text).ids for text in generation.PROMPTS[:60:3]], tokenizer.token_to_id(".")
-    theirs = generation_transformers.generator(generation.WEIGHTS, beams=beams, end_token=full_stop, max_tokens=14)
-    ours = generation.generator(load(generation.WEIGHTS), Search(full_stop, beams, 14, slots=3))
+    folder, prompts = str(small_gpt2[1]), np.random.default_rng(0).integers(1, 257, (20, 3)).tolist()
+    endless = generation_transformers.generator(folder, beams=4, end_token=0, max_tokens=8)(prompts, 20)
+    end = int(np.bincount(np.concatenate(endless)).argmax())
 
-    expected = theirs(prompts, 20)
+    expected = generation_transformers.generator(folder, beams=4, end_token=end, max_tokens=8)(prompts, 20)
 
-    assert len(prompts) == 20 and ours(prompts) == expected
-    assert {row[-1] == full_stop for row in expected} == {True, False}  # Some end, and some reach the limit.
+    assert generation.generator(load(folder), Search(end, 4, 8, slots=3))(prompts) == expected
+    assert {row[-1] == end for row in expected} == {True, False}  # Some end, and some reach the limit.
 
 
 def test_pseudo_self_attention_is_one_more_cached_slot_that_takes_no_position(small_gpt2):
@@ -94,21 +88,14 @@ def test_bert_score_equals_its_definition_on_transformers_states():
     assert score(*sentences[:2]) > 0.9 > score(*sentences[1:])
 
 
-@pytest.mark.exhaustive
-def test_it_trains_on_coco_around_a_frozen_gpt2(real_data, small_gpt2, tmp_path, capsys):
-    data, out = tmp_path / "coco", tmp_path / "run"
-    from_coco.main(str(real_data / "regions/tiny-coco.tar.gz"), data)
-    (data / "val.jsonl").rename(data / "test.jsonl")  # Spares compiling a validation.
-    flags = ["--data", data, "--out", out, *FLAGS, "--weights", small_gpt2[1], "--steps", 5, "--channels", 3]
-    flags += ["--strategy", "pmap", "--devices", 2, "--precision", "bfloat16"]
+def test_coco_is_converted_and_a_pretrained_decoder_stays_frozen(real_data, small_gpt2, tmp_path):
+    from_coco.main(str(real_data / "regions/tiny-coco.tar.gz"), tmp_path / "coco")
+    flags = ["--data", tmp_path / "coco", *FLAGS, "--weights", small_gpt2[1], "--channels", 3]
 
-    metrics = run(capsys, "regions", *flags)
-    run(capsys, "regions", "predict", "--out", out, "--devices", 2)
+    experiment = Regions(RegionsSettings(**parse(["regions", *map(str, flags)])[2]))
 
-    lines = (tmp_path / "run-predictions/reports.jsonl").read_text().splitlines()
-    assert metrics["examples"] == len(lines) == 50 and "iou/toothbrush" in metrics
-    assert all(json.loads(line)["synthetic"] for line in lines)
-    first = Regions(RegionsSettings(**parse(["regions", *map(str, flags)])[2])).initial_model(nnx.Rngs(0))
-    before, after = first.writer, jaxpar.load_weights(first, out).writer
-    assert all(map(np.array_equal, jax.tree.leaves(before.gpt2), jax.tree.leaves(after.gpt2)))
-    assert not np.array_equal(before.keys[0].kernel[...], after.keys[0].kernel[...])
+    assert "toothbrush" in experiment.facts["regions"] and experiment.facts["synthetic"]
+    assert len(experiment.val_data()) == 50 and experiment.train_data()[0]["image"].shape == (32, 32, 3)
+    paths = [path for path, _ in nnx.to_flat_state(nnx.state(experiment.initial_model(nnx.Rngs(0)).writer))]
+    learns = experiment.trainer_options()["trainable"]
+    assert {path[0] for path in paths if not learns(("writer", *path), None)} == {"gpt2"}

@@ -62,7 +62,9 @@ def test_classes_come_from_the_masks_the_flag_or_the_class_list(root):
     assert experiment(root).facts["classes"] == ["0", "1", "2"]
     assert experiment(root, classes=4).facts["labels"] == [0, 1, 2, 3]
     (root / "labels.txt").write_text("ciel\nvoie ferrée\n木\nunused\n", encoding="utf-8")
-    assert experiment(root).facts["classes"] == ["ciel", "voie ferrée", "木", "unused"]
+    assert experiment(root, classes=4).facts["classes"] == ["ciel", "voie ferrée", "木", "unused"]
+    with pytest.raises(jaxpar.InputError, match=r"'ciel' in line 1 .* may be a header or a class"):
+        experiment(root)
 
 
 def test_an_ignore_label_among_the_classes_gets_no_output(root):

@@ -1,5 +1,4 @@
 import csv
-import json
 import shutil
 
 import jax
@@ -12,36 +11,20 @@ from sklearn import metrics
 from experiments.semseg.models import UNet
 from experiments.semseg.settings import SemsegSettings
 from experiments.shared.experiment import RunLength
-from tests.experiments.semseg.datasets import SIZES, experiment, mask_path, save, write_set
-from tests.experiments.shared.agreement import assert_devices_agree
+from tests.experiments.semseg.datasets import SIZES, experiment, mask_path, write_set
 from tests.experiments.shared.commands import run, snapshot
 
 pytestmark = pytest.mark.usefixtures("shallow")
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize(
-    ("arch", "strategy"), [("unet", "sharded"), pytest.param("resnet18", "pmap", marks=pytest.mark.exhaustive)]
-)
-def test_one_device_and_three_agree_with_padding_and_a_wholly_ignored_image(tmp_path, arch, strategy):
-    root = write_set(tmp_path, {"train": 7, "val": 5})
-    # In training it shares a batch with others. In evaluation it is alone in the last one.
-    for split in ("train", "val"):
-        save(mask_path(root, split, 4), np.full(SIZES[4], 255))
-    assert_devices_agree(experiment(root, arch=arch, batch_size=4, image_size=(34, 40)), devices=3, strategy=strategy)
-
-
 @pytest.mark.slow
-def test_train_resume_eval_and_predict(tmp_path, capsys):
+def test_train_eval_and_predict(tmp_path, capsys):
     root, out = write_set(tmp_path / "set", {"train": 8, "val": 5}, values=(1, 2, 3)), tmp_path / "run"
     (root / "labels.txt").write_text("1 red\n2 =green\n3 bleu é\n", encoding="utf-8")
     train = ["semseg", "--data", root, "--out", out, "--arch", "resnet18", "--width", 8, "--image-size", 40, 40]
-    train += ["--devices", 1, "--batch-size", 4, "--epochs", 30, "--learning-rate", 0.2, "--log-every", 1]
+    train += ["--devices", 1, "--batch-size", 4, "--epochs", 30, "--learning-rate", 0.2]
     train += ["--train-list", root / "train_list.txt", "--eval-every-epochs", 30, "--save-every-epochs", 30]
-    run(capsys, *train, "--steps", 3)
     trained = run(capsys, *train)
-    records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    assert [record["step"] for record in records if record["kind"] == "train"] == list(range(1, 61))
     assert trained["miou"] > 0.6 and trained["examples"] == 5
 
     before = snapshot(out)

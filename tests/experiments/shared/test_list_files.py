@@ -103,6 +103,10 @@ def test_lists_are_found_below_top_folders_and_flags_win(tmp_path):
     assert {k: v.name for k, v in found.items()} == {"train": lists[0], "val": "VAL.CSV", "test": "test_10.list"}
     assert find_lists(tmp_path, ListSettings(train_list=lists[1]))[1]["train"] == root / "lists" / lists[1]
 
+    touch(root, "lists/test_5.list")
+    with pytest.raises(jaxpar.InputError, match=r"test_10.list and .*test_5.list both .* --test-list"):
+        find_lists(tmp_path, ListSettings())
+
 
 def test_names_never_lead_out_of_a_folder():
     assert relative_names([Path("/d/set/a/x.png")], Path("/d/set")) == ["a/x.png"]
@@ -141,6 +145,8 @@ def test_class_lists(tmp_path, text, classes):
         ("road 7\nwall 12\n", {"road", "wall"}, {7: "road", 12: "wall"}),
         ("Formula 1\nApollo 2\n", {"Formula 1", "Apollo 2"}, {0: "Formula 1", 1: "Apollo 2"}),
         ("Boeing 737\nAirbus 320\n", {"0", "1"}, {0: "Boeing 737", 1: "Airbus 320"}),
+        ("names\nsky\nroad\n", {"0"}, {0: "sky", 1: "road"}),
+        ("sky\nroad\nwall\n", {"sky"}, {0: "sky", 1: "road", 2: "wall"}),
         ("Boeing 737\nAirbus 320\nConcorde\n", {"0", "2"}, {0: "Boeing 737", 1: "Airbus 320", 2: "Concorde"}),
         ("0\n12\n2.0\n", {"0", "12"}, {0: "0", 12: "12", 2: "2"}),
         ("label\nbottle\n", {"label", "bottle"}, {0: "label", 1: "bottle"}),
@@ -159,8 +165,8 @@ def test_a_faulty_class_list_is_refused_with_its_line(tmp_path, text):
         read_class_list(tmp_path / "labels.txt")
 
 
-@pytest.mark.parametrize("first", ["label", "0", '"x"', "Name"])
-@pytest.mark.parametrize("used", [{"0", "1"}, {"sky", "road"}])
+@pytest.mark.parametrize("first", ["label", "0", '"x"', "Name", "Objektklasse", "Things in the street"])
+@pytest.mark.parametrize("used", [{"0", "1"}, {"1", "2"}, {"sky", "road"}])
 def test_a_first_line_that_may_be_a_header_or_a_class_is_refused(tmp_path, first, used):
     (tmp_path / "labels.txt").write_text(f"{first}\nsky\nroad\n")
     with pytest.raises(jaxpar.InputError, match=r"line 1 of .*labels\.txt may be a header or a class\. Remove"):

@@ -1,6 +1,9 @@
+import os
+
 import pytest
 
 import jaxpar
+from experiments.shared import caches
 from experiments.shared.caches import scan
 from experiments.shared.splits import Splits
 
@@ -54,5 +57,14 @@ def test_a_scan_is_remembered_until_a_file_changes(tmp_path):
 
     assert scan("texts", files, look) == scan("texts", files, look) == ["one", None]
     assert len(looked) == 2
-    files[0].write_text("other")
-    assert scan("texts", files, look) == ["other", None]
+    before = files[0].stat()
+    while files[0].stat().st_ctime_ns == before.st_ctime_ns:  # The file system's clock is coarse.
+        files[0].write_text("two")
+    os.utime(files[0], ns=(before.st_atime_ns, before.st_mtime_ns))  # As `cp -p` and `tar` do.
+    assert scan("texts", files, look) == ["two", None]
+
+
+def test_a_cache_is_built_anew_by_other_code(monkeypatch):
+    assert [caches.cached("a", 1, lambda _, x=x: x)[1] for x in "xy"] == ["x", "x"]
+    monkeypatch.setattr(caches, "_code", lambda: ["changed"])
+    assert caches.cached("a", 1, lambda _: "y")[1] == "y"

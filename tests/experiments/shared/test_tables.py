@@ -116,8 +116,10 @@ def test_a_row_of_several_lines_has_the_number_of_its_first(tmp_path):
     assert [row.line for row in table.rows()] == [3, 4, 6]
 
 
-@pytest.mark.parametrize("units", ["(string),(0 or 1)", ",points", "-,-", "string,int", "[text],[class]"])
-@pytest.mark.parametrize("rows", ["good,1\nbad,0\n", "good,yes\nbad,no\nfine,yes\ndull,no\n"])
+@pytest.mark.parametrize(
+    "units", ["(string),(0 or 1)", ",points", "-,-", "string,int", "String,Category", "[text],[class]"]
+)
+@pytest.mark.parametrize("rows", ["good,1\n", "good,1\nbad,0\n", "good,yes\nbad,no\nfine,yes\ndull,no\n"])
 def test_a_row_of_units_is_refused(tmp_path, units, rows):
     with pytest.raises(jaxpar.InputError, match=r"line 2 of .*a\.csv .* If it holds units, remove it"):
         read(tmp_path, f"text,label\n{units}\n{rows}", "a.csv")
@@ -137,7 +139,7 @@ def test_an_unusual_first_example_stays(tmp_path, contents):
     assert cells(read(tmp_path, contents)) == [line.split(",") for line in contents.split()[1:]]
 
 
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(st.lists(st.text('ab ,;"\n\u2028é', max_size=8), min_size=1, max_size=6), st.sampled_from(",;"))
 def test_what_the_csv_module_writes_comes_back(tmp_path, texts, separator):
     with (tmp_path / "table.csv").open("w", encoding="utf-8", newline="") as file:

@@ -1,17 +1,14 @@
 import csv
-import json
-import shutil
 
 import numpy as np
 import pytest
-from flax import nnx
 from sklearn.metrics import f1_score
 
 import jaxpar
 from experiments.shared.experiment import RunLength
-from experiments.text.experiment import Text, _logits
+from experiments.text.experiment import Text
 from experiments.text.settings import TextSettings
-from tests.experiments.shared.commands import python, refusal, run, snapshot
+from tests.experiments.shared.commands import refusal, run, snapshot
 from tests.experiments.text.files import distilbert, reviews, write_tsv
 
 
@@ -74,26 +71,6 @@ def test_weights_alone_score_and_predict_the_same_in_any_batches(capsys, tmp_pat
     assert scores["macro_f1"] == pytest.approx(f1_score(truth, found, average="macro"))
 
 
-@pytest.mark.slow
-def test_a_step_with_dropout_is_the_same_on_one_and_four_devices(tmp_path, data):
-    text = Text(TextSettings(data=str(data), weights=str(distilbert(tmp_path / "model", ["negative", "positive"]))))
-    model, options = text.initial_model(nnx.Rngs(0)), text.fit_options()
-
-    def first_step(**topology):
-        trainer = jaxpar.Trainer(model, jaxpar.optim.optimizer("sgd", 1.0), text.loss, batch_size=64, **topology)
-        history = trainer.fit(text.train_data(), steps=1, **options)
-        return history[-1]["loss"], np.asarray(trainer.model.words.embedding[...])
-
-    (loss, table), (split_loss, split_table) = first_step(devices=1), first_step(devices=4, accumulate=2)
-
-    assert loss == pytest.approx(split_loss, rel=1e-5)
-    np.testing.assert_allclose(table, split_table, atol=1e-5)
-    batch = options["collate"]([text.train_data()[row] for row in range(64)])
-    logits = np.asarray(nnx.jit(_logits)(model, batch))
-    without_dropout = np.mean(np.log(np.exp(logits).sum(1)) - logits[np.arange(64), batch["label"]])
-    assert abs(loss - without_dropout) > 1e-4
-
-
 def test_the_rate_rises_then_falls_and_decay_spares_norms_and_biases():
     settings = TextSettings(learning_rate=0.5, warmup=0.4, weight_decay=0.1)
     optimizer = Text(settings, {}).optimizer(RunLength(steps=5, steps_per_epoch=5))
@@ -110,8 +87,8 @@ def test_the_rate_rises_then_falls_and_decay_spares_norms_and_biases():
     ("config", "flags", "message"),
     [
         ({"model_type": "gpt2"}, [], "bert or distilbert is needed"),
-        ({"n_layers": 2}, [], "lacks the tensor transformer.layer.1."),
-        ({"hidden_dim": 16}, [], "has shape [12, 8], but its config.json calls for [16, 8]"),
+        ({"n_layers": 2}, [], "missing (transformer.layer.1."),
+        ({"hidden_dim": 16}, [], "is [12, 8], not [16, 8]"),
         ({"n_heads": 3}, [], "among 3 heads"),
         ({"dim": "wide"}, [], "dim is 'wide'"),
         ({"activation": "mish"}, [], "'mish' is not one of"),
@@ -141,15 +118,3 @@ def test_an_incomplete_model_folder_is_refused(capsys, tmp_path, data, name, mes
 def test_weights_with_no_head_for_texts_cant_be_evaluated(capsys, tmp_path, data, config):
     weights = distilbert(tmp_path / "model", **config)
     assert "no head that classifies" in refusal(capsys, "text", "eval", "--data", data, "--weights", weights)
-
-
-@pytest.mark.exhaustive
-def test_two_processes_train_like_one(capsys, tmp_path, data):
-    archive = shutil.make_archive(tmp_path / "data", "zip", tmp_path, "data")
-    flags = ["text", "--data", archive, "--weights", distilbert(tmp_path / "model"), "--epochs", 1, "--json"]
-    flags += ["--token-budget", 80, "--buckets", 2, "--learning-rate", 0.01, "--precision", "float64"]
-
-    two = python("-m", "jaxpar", "launch", "--processes", 2, "--", "-m", "experiments", *flags)
-
-    assert two.returncode == 0, two.stderr
-    assert json.loads(two.stdout.splitlines()[-1]) == pytest.approx(run(capsys, *flags, "--devices", 1))

@@ -42,15 +42,18 @@ def words(example):
         ("good film\t1\nNA\t0\n\t1", {}, SINGLE),
         ("1\tgood film\n0\tNA\n1\t", {}, SINGLE),
         ("Label;idx;Sentence\n1.0;0;good film\n0,0;1;NA\n1.00e+00;2;", {}, SINGLE),
-        (",body,label\n0,good film,1\n1,NA,0\n2,,1", {}, SINGLE),
-        ("body,stars\ngood film,1\nNA,0\n,1", {"text": "body"}, SINGLE),
-        ("My export\n,Stars (1-5),Body\n0,1,good film\n1,0,NA\n2,1,", {}, SINGLE),
+        (",body,label\n0,good film,1\n1,NA,0\n2,,1", {"text": "body"}, SINGLE),
+        ("good film\tyes\nbad\tyes", {}, [(["good film"], "yes"), (["bad"], "yes")]),
+        ("good film\tyes\nbad\tno", {"label": "2"}, [(["good film"], "yes"), (["bad"], "no")]),
+        ("text,category,label\ngood film,a,1\nNA,b,0\n,c,1", {}, SINGLE),
+        ("body,stars\ngood film,1\nNA,0\n,1", {"text": "body", "label": "stars"}, SINGLE),
+        ("My export\n,Stars (1-5),Body\n0,1,good film\n1,0,NA\n2,1,", {"text": "body", "label": "2"}, SINGLE),
         (",0,1\n0,good film,1\n1,NA,0\n2,,1", {}, SINGLE),
         ("0,1\ngood film,1\nNA,0\n,1", {}, SINGLE),
         ('"text" "label"\n"1" "good film" 1\n"2" "NA" 0\n"3" "" 1', {}, SINGLE),
         ('"text"\t"label"\n"1"\t"good film"\t1\n"2"\t"NA"\t0\n"3"\t""\t1', {}, SINGLE),
         ('"";"V1";"V2"\n"1";"good film";1\n"2";"NA";0\n"3";"";1', {}, SINGLE),
-        ("review,liked\ngood film,1\nNA,0\n,1", {}, SINGLE),
+        ("review,liked\ngood film,1\nNA,0\n,1", {"label": "liked"}, SINGLE),
         ("a,b,c\nx,1,good film\nx,0,NA\nx,1,", {"text": "C", "label": "b"}, SINGLE),
         ("7,good film,1\n8,NA,0\n9,,1", {"text": "2", "label": "3"}, SINGLE),
         ('{"text":"good film","label":1}\n{"label":0.0,"text":"NA"}\n{"text":"","label":"1"}', {}, SINGLE),
@@ -88,7 +91,12 @@ def test_prediction_needs_no_labels(tmp_path, contents, name):
 @pytest.mark.parametrize(
     ("contents", "settings", "message"),
     [
-        ("7,good,1\n8,bad,0\n9,bad,0", {}, "which column .* holds the text"),
+        ("7,good,1\n8,bad,0\n9,bad,0", {}, "which column .* holds the label"),
+        ("review,year\ngood,1999\nbad,2001", {}, "holds the label.*'year'.*--label-column"),
+        ("source,label\nweb,1\nbook,0", {}, "holds the text.*'source'.*--text-column"),
+        ("text,category,sentiment\ngood,film,1\nbad,book,0", {}, "holds the label"),
+        ("good\tyes\nbad\tno", {}, "holds the label"),
+        ("text,label\nwords,polarity\ngood,yes\nbad,no", {}, "first row, line 2 .* If it holds units"),
         ("text,stars,year\ngood,5,1999\nbad,1,2001", {}, "holds the label.*'stars', 'year'.*--label-column"),
         ("good\nbad", {}, "holds the label: it has 1 column"),
         ("text,label\ngood,1\nbad,0", {"label_column": "y"}, "--label-column is y"),
@@ -176,7 +184,7 @@ def test_a_glue_folder_is_found_and_its_unlabelled_test_set_is_not_scored(tmp_pa
 
     assert [file.stem for file in find_files(folder.parent).values()] == ["train", "dev_matched", "test_matched"]
     assert len(experiment(folder.parent, weights).test_data()) == 4
-    assert "not dev_mismatched.tsv" in caplog.text
+    assert ": MNLI/dev_mismatched.tsv." in caplog.text
 
 
 def test_labels_that_look_like_slips_are_pointed_out(tmp_path, weights, caplog):

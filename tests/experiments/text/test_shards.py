@@ -1,7 +1,9 @@
 import pytest
 
+import jaxpar
 from experiments.text.experiment import Text
 from experiments.text.settings import TextSettings
+from experiments.text.sharded import Shards
 from tests.data.files import write_jsonl, write_parquet
 from tests.experiments.text.files import distilbert, reviews, write_tsv
 
@@ -24,3 +26,12 @@ def test_shards_give_the_examples_of_a_table(suffix, write, tmp_path):
 
     expected = examples(tmp_path / "table")
     assert examples(tmp_path / "shards") == examples(folder / "train-*", folder / "val*") == expected
+
+
+def test_bytes_that_are_not_utf8_are_refused(tmp_path):
+    write_parquet(tmp_path / "a.parquet", [{"text": text} for text in ("é".encode(), "é".encode("cp1252"))])
+    rows = Shards(str(tmp_path / "a.parquet")).table().rows()
+
+    assert next(rows).cells == ["é"]
+    with pytest.raises(jaxpar.InputError, match=r"'text' in record 2 of .*a\.parquet is not UTF-8"):
+        next(rows)

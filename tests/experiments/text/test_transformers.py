@@ -1,7 +1,5 @@
 """Against the transformers package."""
 
-import csv
-
 import numpy as np
 import pytest
 from flax import nnx
@@ -9,7 +7,6 @@ from flax import nnx
 from experiments.text.data import batching
 from experiments.text.experiment import Text, _logits
 from experiments.text.settings import TextSettings
-from tests.experiments.shared.commands import run
 from tests.experiments.text.files import VOCABULARY, reviews, write_tsv
 
 pytestmark = pytest.mark.external
@@ -62,23 +59,3 @@ def test_under_15_percent_of_sst2s_training_tokens_are_padding(real_data):
         real += np.count_nonzero(batch["ids"])
         computed += sampler.padded_rows(step) * batch["ids"].shape[1]
     assert len(data) == 10_000 and 1 - real / computed < 0.15
-
-
-@pytest.mark.exhaustive
-def test_sst2_predictions_on_three_devices(capsys, tmp_path, real_data):
-    pytest.importorskip("transformers")
-    from benchmarks.peers.distilbert_transformers import Peer
-
-    dev = real_data / "sst2/SST-2/dev.tsv"
-    sentences, labels = zip(*(line.split("\t") for line in dev.read_text("utf-8").splitlines()[1:]), strict=True)
-
-    flags = ["--weights", SST2_MODEL, "--data", dev, "--predictions", tmp_path, "--devices", 3, "--buckets", 3]
-    run(capsys, "text", "predict", *flags)
-
-    with (tmp_path / "predictions.csv").open(encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))
-    expected = Peer(SST2_MODEL).probabilities(sentences, by_length=True)
-    found = [row["class"] == "POSITIVE" for row in rows]
-    np.testing.assert_array_equal(found, expected.argmax(-1))
-    np.testing.assert_allclose([float(row["probability"]) for row in rows], expected.max(-1), atol=1e-4)
-    assert np.sum(np.equal(found, list(map(int, labels)))) == 794

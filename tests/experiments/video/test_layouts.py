@@ -127,7 +127,7 @@ def test_a_damaged_pickle_fails_only_when_it_is_loaded(kinetics, keep):
         data[1]
 
 
-def test_class_folders_of_videos_and_frames(tmp_path, capsys):
+def test_folders_of_videos_and_frames(tmp_path, capsys):
     root = tmp_path / "top"
     write_video(root / "train/a/1.MP4", ramp(3))
     (root / "train/a/thumbnail.jpg").touch()

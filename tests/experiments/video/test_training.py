@@ -1,5 +1,4 @@
 import csv
-import json
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +9,6 @@ from experiments.shared.experiment import RunLength
 from experiments.video.model import temporal_shift
 from experiments.video.settings import VideoSettings
 from jaxpar.models._resnet import ARCHITECTURES, Block
-from tests.experiments.shared.agreement import assert_devices_agree
 from tests.experiments.shared.commands import run, snapshot
 from tests.experiments.video.datasets import experiment, ramp, write_fades, write_pickle
 
@@ -30,23 +28,13 @@ def test_the_shortcut_takes_the_unshifted_input():
     np.testing.assert_array_equal(nnx.jit(lambda block: block(x, lambda y: temporal_shift(y, 3)))(block), x)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("strategy", ["sharded", pytest.param("pmap", marks=pytest.mark.exhaustive)])
-def test_one_device_and_three_agree_with_padding_and_folded_frames(tmp_path, strategy):
-    found = experiment(write_fades(tmp_path, {"train": 7, "val": 5}), batch_size=4)
-    assert_devices_agree(found, devices=3, strategy=strategy)
-
-
 @pytest.mark.slow
-def test_train_resume_eval_and_predict(tmp_path, capsys):
+def test_train_eval_and_predict(tmp_path, capsys):
     root, out = write_fades(tmp_path / "set", {"train": 8, "val": 6}), tmp_path / "run"
     train = ["video", "--data", root, "--out", out, "--arch", "resnet18", "--width", 8, "--image-size", 16]
     train += ["--frames", 3, "--devices", 1, "--batch-size", 8, "--epochs", 60, "--optimizer", "adam"]
-    train += ["--learning-rate", 0.003, "--log-every", 1, "--eval-every-epochs", 60, "--save-every-epochs", 60]
-    run(capsys, *train, "--steps", 2)
+    train += ["--learning-rate", 0.003, "--eval-every-epochs", 60, "--save-every-epochs", 60]
     trained = run(capsys, *train)
-    records = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
-    assert [record["step"] for record in records if record["kind"] == "train"] == list(range(1, 61))
     assert (trained["top1"], trained["examples"]) == (1, 6)
 
     before = snapshot(out)

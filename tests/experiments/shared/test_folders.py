@@ -4,15 +4,9 @@ import unicodedata
 import pytest
 
 import jaxpar
-from experiments.shared.class_folders import (
-    below_top_folders,
-    class_numbers,
-    class_splits,
-    list_classes,
-    list_images,
-    split_folders,
-)
+from experiments.shared.folders import below_top_folders, class_numbers, images_by_class, list_images
 from experiments.shared.images import read_image
+from experiments.shared.splits import class_splits, split_folders
 
 
 def touch(root, *names):
@@ -26,10 +20,7 @@ def test_clutter_is_ignored_and_names_are_kept(tmp_path):
     touch(tmp_path, ".DS_Store", "ant/Thumbs.db", "ant/._a.jpg", "ant/.ipynb_checkpoints/a.jpg", "ant/notes.txt")
     touch(tmp_path, "__MACOSX/ant/a.jpg", ".ipynb_checkpoints/a.jpg", "documents/readme.md")
 
-    assert list(list_classes(tmp_path).items()) == [
-        ("ant", [tmp_path / "ant/a.jpg"]),
-        ("猫 noir", [tmp_path / "猫 noir/b.JPEG", tmp_path / "猫 noir/deeper/é a.png"]),
-    ]
+    assert list(images_by_class(tmp_path)) == [("ant", ["a.jpg"]), ("猫 noir", ["b.JPEG", "deeper/é a.png"])]
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):
@@ -59,9 +50,10 @@ def test_every_file_that_is_left_out_is_counted(tmp_path, caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("jaxpar"), "propagate", True)
     touch(tmp_path, "ant/a.jpg", "ant/a.dcm", "ant/b.dcm", "ant/deep/c.nii", "bee/d.nii", "bee/IM01", "loose.jpg")
 
-    assert list_classes(tmp_path) == {"ant": [tmp_path / "ant/a.jpg", tmp_path / "ant/b.dcm"]}
-    assert "Left out 5 files" in caplog.text and "2 .nii, 1 .jpg, 1 .dcm, 1 with no ending" in caplog.text
-    assert len(list_images(tmp_path)) == 3 and "Left out 4 files" in caplog.text
+    assert dict(images_by_class(tmp_path)) == {"ant": ["a.jpg", "b.dcm"]}
+    assert "Left out 5 of" in caplog.text and "loose.jpg, a.dcm, c.nii, IM01, d.nii" in caplog.text
+    touch(tmp_path, *(f"bee/{number}.nii" for number in range(20)))
+    assert len(list_images(tmp_path)) == 3 and "Left out 24 of" in caplog.text and "13 more .nii" in caplog.text
 
 
 def test_a_class_called_train_is_no_split(tmp_path):
@@ -85,3 +77,11 @@ def test_a_phones_photos_are_not_silently_left_out(tmp_path):
 
     with pytest.raises(jaxpar.InputError, match=r"IMG_1\.HEIC.*Convert it to JPEG"):
         read_image(photo)
+
+
+def test_split_folders_with_longer_names_are_not_taken_for_classes(tmp_path):
+    touch(tmp_path, "a/seg_train/cat/1.jpg", "a/seg_test/cat/2.jpg", "a/seg_pred/3.jpg")
+    touch(tmp_path, "b/bullet train/1.jpg", "b/test tube/2.jpg")
+
+    assert class_splits(tmp_path / "a") == {"train": tmp_path / "a/seg_train", "test": tmp_path / "a/seg_test"}
+    assert class_splits(tmp_path / "b") == {"train": tmp_path / "b"}
