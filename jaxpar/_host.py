@@ -12,7 +12,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
 
 
 def is_tuned() -> bool:
-    """False under JAXPAR_TUNING=off, which leaves JAX, XLA and the process as they come. Only speed changes."""
+    """Whether jaxpar may tune JAX, XLA and the process for speed. JAXPAR_TUNING=off says that it may not."""
     setting = os.environ.get("JAXPAR_TUNING") or "on"
     check_choice("JAXPAR_TUNING", setting, ("on", "off"))
     return setting == "on"
@@ -32,7 +32,7 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """After work that is rare and large, such as a save. A step's buffers seldom fit the holes that it leaves."""
+    """Returns freed memory to the system after rare and large work, whose holes a step's buffers seldom fit."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
 

@@ -56,7 +56,7 @@ class Gathering:
     def _follow(
         self, program: Program, axes: Sequence[SplitAxis], recomputed: bool, is_whole: bool = False
     ) -> tuple[Program, list[SplitAxis]]:
-        """From the split axis of each argument, the edited program and the split axis of each result."""
+        """Takes the split axis of each argument. Returns the edited program, and the split axis of each result."""
         equations: Equations = []
         latest: tuple[int, Equations] | None = None
 
@@ -125,7 +125,7 @@ class Gathering:
         return None
 
     def _gathered(self, equation: Equation, given: list[SplitAxis]) -> Equations:
-        """`equation`, after a gather of each of its split inputs."""
+        """Lists a gather for each of the equation's split inputs, and then the equation on their results."""
         before, inputs = [], list(equation.invars)
         if self.in_turn and not equation.effects and any(axis is not None for axis in given):
             first = int(nest_of(equation) is Nest.COND)  # jax 0.10 can't differentiate an index that passed a barrier.
@@ -138,7 +138,7 @@ class Gathering:
         return [*before, equation.replace(invars=inputs)]
 
     def _gather(self, axis: int, user: Equation) -> Callable[[jax.Array], jax.Array]:
-        """A constraint's own gradient is the same constraint, which would all-reduce whole gradients."""
+        """Makes a gather with a gradient rule of its own, since a plain constraint's would all-reduce whole arrays."""
 
         def in_slices(array: jax.Array) -> jax.Array:
             return jax.lax.with_sharding_constraint(array, self.along(axis))
@@ -164,5 +164,5 @@ def _has_groups_and_odd_rows(equation: Equation, parts: int) -> bool:
 
 
 def _is_no_gather(primitive: Any, *_: Any, **__: Any) -> bool:
-    """The gather of a frozen weight isn't differentiated, so it stays one call."""
+    """The policy that keeps all but gathered weights. A frozen weight's gather is still one custom call here."""
     return primitive.name not in ("sharding_constraint", "optimization_barrier", "custom_vjp_call", "call_hi_primitive")

@@ -32,9 +32,11 @@ class Operations:
         self._rows, self._here, self._are_gathered = rows, here, are_gathered
 
     def axis_in(self, shape: Sequence[int]) -> int | None:
+        """The axis of this shape that holds the rows, if one does."""
         return next((axis for axis, size in enumerate(shape) if size and size % self._rows == 0), None)
 
     def constant(self, value: Any) -> Fact:
+        """A constant with an axis of rows depends on their places, unless it is the same for each of them."""
         if isinstance(value, jax.Array) or (axis := self.axis_in(np.shape(value))) is None:
             return Fact()
         by_row = np.moveaxis(np.asarray(value), axis, -1)

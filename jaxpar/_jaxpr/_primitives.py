@@ -177,7 +177,7 @@ def spanned(equation: Equation, operand: int) -> Iterable[int] | None:
 
 
 def indexed_axes(equation: Equation) -> tuple[int, ...]:
-    """For a gather or a scatter: the axis that each column of its indices points into."""
+    """The axis that each column of a gather's or a scatter's indices points into."""
     numbers = equation.params["dimension_numbers"]
     return tuple(numbers.start_index_map if hasattr(numbers, "offset_dims") else numbers.scatter_dims_to_operand_dims)
 

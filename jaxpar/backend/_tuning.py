@@ -70,7 +70,7 @@ def tuning_for(placement: "Placement") -> Tuning:
 
 
 def _advised_for_gpus() -> dict[str, Any]:
-    """NVIDIA's one setting, which overlaps collectives with computation, unless the user has chosen any part of it."""
+    """The level that NVIDIA advises to overlap collectives with computation, unless the user has set a part of it."""
     has_level = jax.config.values["jax_optimization_level"] != "UNKNOWN"
     return {} if has_level or _has_flag("latency_|pipelin|double_buffering") else {"optimization_level": O1}
 
@@ -86,7 +86,7 @@ def _has_flag(pattern: str) -> bool:
 
 
 def drawn_once(mask: jax.Array) -> jax.Array:
-    """A TPU's compiler would draw a dropout mask anew inside each operation that reads it, up to four times over."""
+    """Has a dropout mask drawn once. A TPU's compiler would draw it anew inside each operation that reads it."""
     if not is_tuned():
         return mask
     return jax.lax.platform_dependent(mask, tpu=jax.lax.optimization_barrier, default=lambda mask: mask)

@@ -1,6 +1,6 @@
 """Runs a function that was written for one lane on all of them, each device its own in turn.
 
-A loop and not a `vmap`, since XLA picks its kernels by shape.
+It uses a loop and not a `vmap`, since XLA picks its kernels by shape.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ class _Each:
 def over_lanes(
     fn: Callable[[PyTree, Batch], PyTree], mesh: Mesh, platform: str, per_row: bool, shared: PyTree, batch: Batch
 ) -> PyTree:
-    """`fn(shared, one lane's batch)`, whose result is the same in all lanes or, if `per_row`, split like the batch."""
+    """Runs `fn(shared, one lane's batch)`. Its result must be the same in all lanes, unless it is `per_row`."""
     layout = layout_of(batch).by_lane
     rows = jax.tree.leaves(batch)
     one_lane = jax.tree.map(lambda x: _like(x, (layout.device_slots, *x.shape[1:])), batch)

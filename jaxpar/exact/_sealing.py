@@ -90,7 +90,7 @@ def hidden_zero(integer: jax.Array) -> jax.Array:
 
 
 def hidden(constants: Sequence[Any], zero: jax.Array) -> list[jax.Array]:
-    """XLA moves a constant into a branch only for one device, and there turns a division by it into a product."""
+    """Hides constants from XLA, which would turn a division by one into a product, but only on a single device."""
     return [jnp.where(zero == 0, x, jnp.zeros_like(x)) for x in constants]
 
 
@@ -130,4 +130,4 @@ def _pinned(x: jax.Array, zero: jax.Array) -> jax.Array:
 
 _pinned.defjvps(lambda change, *_: change, None)
 pinned = jax.jit(_pinned)
-"""The floats `x`, rounded to their type here and now. Unlike a branch, it leaves XLA free to fuse and to split."""
+"""Rounds the floats `x` to their type here and now. Unlike a branch, it leaves XLA free to fuse and to split."""

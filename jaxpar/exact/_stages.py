@@ -92,7 +92,7 @@ def differing_results(equation: Equation, given: list[bool]) -> list[bool]:
 
 
 def _needing_no_weights(jaxpr: Program, equations: Equations, differing: set[Variable]) -> set[int]:
-    """Meetings such as the count of real rows, and what leads to them.
+    """Finds the meetings that need no weight, such as the count of real rows, and what leads to them.
 
     They go first. A model with no batch norm then runs forwards and backwards in one piece, and a device holds the
     activations of one lane at a time.
@@ -138,7 +138,7 @@ def _large_sums_apart(meetings: Equations, lanes: int) -> tuple[Equations, Equat
 
 
 def _cheap_to_redo(equations: Equations) -> dict[Variable, Equation]:
-    """What a later piece computes again, since it would read no less if that were kept for it."""
+    """Finds the values that a later piece computes again, since it would read no less if they were kept for it."""
     redone: dict[Variable, Equation] = {}
     sources: dict[Variable, dict[Any, None]] = {}
     for equation in equations:

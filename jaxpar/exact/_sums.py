@@ -92,7 +92,7 @@ class Fold:
         return _taken_apart(jax.lax.all_gather(totals[0], self.lanes.axes, tiled=True), self.shapes)
 
     def _nothing(self, shape: tuple[int, ...]) -> jax.Array:
-        """Minus zero: plus zero would turn a minus zero into itself, unless XLA saw it and left it out."""
+        """A sum starts at minus zero, which changes no number. Plus zero would, unless XLA happened to drop it."""
         return jnp.full(shape, -np.zeros((), _wide(self.dtype)))
 
 

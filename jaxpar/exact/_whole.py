@@ -19,7 +19,7 @@ from jaxpar.exact._sealing import flat_program, hidden, hidden_zero, pinned, sea
 
 
 def on_any_slices(fn: Callable[..., PyTree], mesh: Mesh, platform: str, integer: jax.Array, *inputs: PyTree) -> PyTree:
-    """`fn(*inputs)`, with the same bits however they are split. `integer` is any that is known only at run time."""
+    """Runs `fn(*inputs)` with the same bits however they are split. `integer` is any that is unknown to XLA."""
     jaxpr, constants, structure = flat_program(fn, inputs, platform, 1)
     zero = hidden_zero(integer)
     results = _run(mesh, zero, jaxpr, [*hidden(constants, zero), *jax.tree.leaves(inputs)])

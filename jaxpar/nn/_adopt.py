@@ -39,7 +39,7 @@ class Mode:
     convolution: Callable[..., Any] | None
 
     def set_type(self, layer: Any) -> None:
-        """A layer keeps a type of its own, except that float64 also widens float32."""
+        """Gives a layer the compute type unless it has a type of its own. float64 also replaces float32."""
         own, widens = vars(layer).get("dtype", False), self.dtype == jnp.float64
         if self.dtype is not None and (own is None or (widens and own in (jnp.float32, "float32"))):
             vars(layer)["dtype"] = self.dtype
@@ -50,7 +50,7 @@ class Mode:
 
 
 def adopt(model: nnx.Module, mode: Mode) -> None:
-    """In place: sets the mode and the compute type, and gives stock layers the behaviour of jaxpar's."""
+    """Changes the model in place: sets its mode and compute type, and makes stock layers behave like jaxpar's."""
     if mode.training:
         model.train()
     else:

@@ -66,7 +66,7 @@ class NormWeights(NamedTuple):
 def normalise(
     layer: Any, x: jax.Array, weights: NormWeights, mask: jax.Array | None, *, training: bool
 ) -> tuple[jax.Array, NormWeights]:
-    """The output and the new running statistics. NNX and Linen name their settings alike, so `layer` may be either."""
+    """Returns the output and the new running statistics of an NNX or a Linen batch norm, whose settings are alike."""
     features = [axis % x.ndim for axis in (layer.axis if isinstance(layer.axis, tuple | list) else (layer.axis,))]
     shape = [size if axis in features else 1 for axis, size in enumerate(x.shape)]
     mean, var, scale, bias = jax.tree.map(lambda weight: weight.reshape(shape), weights)
@@ -162,7 +162,7 @@ def _within(reduced: tuple[int, ...], where: RowAxis) -> tuple[int, ...]:
 def _summing(
     axis_name: Any, x: jax.Array, reduced: tuple[int, ...], rows: Rows | None, where: RowAxis | None
 ) -> tuple[Callable[[jax.Array], jax.Array], Callable[[jax.Array], jax.Array]]:
-    """How to add up the real elements of an array like `x` here, and then across maps and devices."""
+    """Returns two functions: one adds up the real elements of an array like `x`, and one adds across devices."""
     if rows is None or where is None:
         return lambda values: values.sum(reduced, keepdims=True), Axis(axis_name).sum
     if (where.holds is Holds.LOST and rows.padding is not Padding.NONE) or (

@@ -40,7 +40,7 @@ class Dropout(nnx.Dropout):
 
 
 def drop_by_row(layer: Any, inputs: jax.Array, rows: Rows, key: jax.Array | None) -> jax.Array:
-    """`layer` is an NNX or a Linen dropout. `key` tells this call from others, such as the turns of a scan."""
+    """Applies an NNX or a Linen dropout. `key` tells this call from others, such as the other turns of a scan."""
     assert rows.keys is not None
     inputs, count = jnp.asarray(inputs), len(rows.keys)
     salt = next(rows.draws) if key is None else jax.random.bits(key, dtype=jnp.uint32)
@@ -71,7 +71,7 @@ def _depending_on(salt: jax.Array | int, x: jax.Array) -> jax.Array:
 
 
 def _same_on_all_devices(salt: jax.Array | int, rows: Rows, where: RowAxis, *, is_counted: bool) -> jax.Array | int:
-    """Keys that a `vmap` has split by local row are left out: each row has a key of its own anyway."""
+    """Returns the number that tells this call from others. One that a `vmap` has drawn by local row is replaced."""
     if where.repeated and is_counted:
         raise InputError(
             f"The Dropout that is called at {users_line()} has no key of its own for each run of the scan, remat or "

@@ -25,7 +25,7 @@ def is_state(node: object) -> bool:
 
 
 def without_state(result: Any) -> tuple[Any, Any]:
-    """What a function returned, and apart from it the `State` that came last, if one did."""
+    """Splits what a function returned into its result and the Equinox `State` that came last, if one did."""
     if type(result) is tuple and len(result) > 1 and is_state(result[-1]):
         return result[0] if len(result) == 2 else result[:-1], result[-1]
     return result, None

@@ -37,7 +37,7 @@ class Axis:
 
     @property
     def is_first(self) -> jax.Array | bool:
-        """True in exactly one of those copies."""
+        """True in exactly one of the copies of the traced code."""
         return True if self.name is None else jax.lax.axis_index(self.name) == 0
 
     def sum(self, partial_sums: PyTree) -> PyTree:
@@ -47,7 +47,7 @@ class Axis:
         return partial_maxima if self.name is None else jax.lax.pmax(partial_maxima, self.name)
 
     def gather(self, rows: jax.Array) -> jax.Array:
-        """Every device's rows, in device order."""
+        """Joins every device's rows, in the order of the devices."""
         if self.name is not None:
             return jax.lax.all_gather(rows, self.name, tiled=True)
         if self.split is None:
@@ -56,7 +56,7 @@ class Axis:
         return jax.lax.with_sharding_constraint(self.own(rows), NamedSharding(self.split.mesh, PartitionSpec()))
 
     def own(self, gathered: jax.Array) -> jax.Array:
-        """The inverse of `gather`."""
+        """Takes this device's own rows out of gathered ones."""
         if self.name is None:
             return gathered if self.split is None else jax.lax.with_sharding_constraint(gathered, self.split)
         rows = len(gathered) // self.programs
@@ -64,7 +64,7 @@ class Axis:
 
 
 def sum_type(dtype: DTypeLike) -> jnp.dtype:
-    """Sums are at least float32."""
+    """The type that values of this type are added in, which is at least float32."""
     return jnp.promote_types(dtype, jnp.float32)
 
 
@@ -100,7 +100,7 @@ def may_wrap(counts: jax.Array, entries: int) -> bool:
 
 
 def ratio(total: jax.Array, weight: jax.Array) -> jax.Array:
-    """total / weight, or 0 where nothing was counted."""
+    """Divides the total by its weight, and gives 0 where nothing was counted."""
     return total / jnp.where(weight != 0, weight, 1)
 
 

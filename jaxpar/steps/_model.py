@@ -32,7 +32,7 @@ class Learners:
         return {name: weights[name] for name in self.names}
 
     def as_tree(self, weights: Weights) -> PyTree:
-        """In the model's own nesting, which optax masks and labels are written against."""
+        """Arranges them in the model's own nesting, which optax masks and labels are written against."""
         return jax.tree.unflatten(self._structure, [weights[name] for name in self.names])
 
     def as_weights(self, tree: PyTree) -> Weights:
@@ -69,18 +69,18 @@ class Architecture(abc.ABC):
         """In traced code, the model that the user's function is given."""
 
     def weights_left(self, model: Any, result: Any) -> tuple[Any, Weights]:
-        """What a loss returned apart from any weights, and the weights as it left them."""
+        """Separates a loss's result from any state that it returned, and gives the weights as it left them."""
         return result, self.weights_of(model)
 
     def weights_after(self, model: Any, returned: Any) -> Weights:
-        """What `after_step` made of `model`."""
+        """The weights as `after_step` left them, given what it `returned`."""
         if returned is None:
             raise InputError("after_step returned nothing. Return the changed model; only NNX changes in place.")
         return self.weights_of(returned)
 
 
 def architecture_of(model: Any, filters: Sequence[Any] = (None,)) -> Architecture:
-    """`filters` has each phase's `trainable`."""
+    """Takes any kind of model apart. `filters` has each phase's `trainable`."""
     if isinstance(model, nnx.Module):
         return _NnxModule(model, filters)
     if isinstance(model, linen.Module):
@@ -127,6 +127,8 @@ def _selected(trainable: Any, holders: Mapping[str, Any]) -> set[str]:
 
 
 class _PlainTree(Architecture):
+    """A pytree of arrays. The leaves named in `fixed` are constants, and those in `stats` are statistics."""
+
     def __init__(self, model: PyTree, filters: Sequence[Any], fixed: Sequence[str] = (), stats: Sequence[str] = ()):
         leaves = named_leaves(model)
         self._names, self._structure, self.stats = list(leaves), jax.tree.structure(model), list(stats)

@@ -10,11 +10,11 @@ from tests.experiments.cifar.files import write_batch
 from tests.experiments.shared.commands import run
 from tests.toy import assert_close
 
-pytestmark = [pytest.mark.gpu, pytest.mark.exhaustive]
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not ON_GPU, reason="needs JAXPAR_TEST_DEVICES=gpu")]
 
 
 def test_two_processes_share_the_gpus(tmp_path, tmp_path_factory):
-    if not ON_GPU or jax.device_count() < 2:
+    if jax.device_count() < 2:
         pytest.skip("needs two GPUs")
     [on_a_cpu] = jobs.run("whole_run", tmp_path_factory.mktemp("cpu"), processes=1)
     jobs.run_apart(tmp_path, [jobs.arguments("whole_run", tmp_path)] * 2, [{"JAXPAR_DEVICES": "gpu:0,1"}] * 2)
@@ -35,6 +35,5 @@ def test_cifar_learns_in_its_own_precision(tmp_path, capsys):
         images = (colours[labels] + rng.integers(-40, 40, (200, 32, 32, 3))).astype(np.uint8)
         write_batch(tmp_path / f"{name}.bin", images, labels.tolist())
 
-    small = [] if ON_GPU else ["--depth", 8, "--width", 8, "--precision", "float32"]
-    flags = ["--epochs", 5, "--learning-rate", 0.01, "--augment", "light", *small]
+    flags = ["--epochs", 5, "--learning-rate", 0.01, "--augment", "light"]
     assert run(capsys, "cifar", "--data", tmp_path, *flags)["accuracy"] > 0.7

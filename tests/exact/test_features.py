@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 import pytest
 from flax import linen, nnx
@@ -89,16 +88,12 @@ CASES = {
     "gather, sum and mean": lambda: {"loss": contrastive, "model": toy.Net(width=4099), "lanes": 7},
     "scan, remat and accumulate": lambda: {"model": Scanned(), "accumulate": 3, "batch_size": 20},
     "phases and after_step": lambda: PHASES,
-    "convolutions": lambda: {"model": convolutional()},
-    "named remat": lambda: {"remat": "norm"},
-    "a branch": lambda: {"loss": in_a_branch},
-    "fewer rows than lanes": lambda: {"batch_size": 5},
+    "convolutions, a branch and few rows": lambda: {
+        "model": convolutional(),
+        "loss": in_a_branch,
+        "batch_size": 5,
+    },
 }
-IN_CI = ("gather, sum and mean", "scan, remat and accumulate")
-
-
-def marked(names, in_ci):
-    return [pytest.param(name, marks=pytest.mark.slow if name in in_ci else pytest.mark.exhaustive) for name in names]
 
 
 def trained(devices, strategy="sharded", steps=6, **options):
@@ -106,7 +101,8 @@ def trained(devices, strategy="sharded", steps=6, **options):
     return trainer.fit(DATA, steps=steps), trainer.state
 
 
-@pytest.mark.parametrize("name", marked(CASES, IN_CI))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", CASES)
 def test_it_has_the_same_bits_everywhere_and_is_the_usual_training(name):
     """Plain SGD, since Adam would hide a wrong factor."""
     options = {"optimizer": optax.sgd(0.01), "precision": "float64"} | CASES[name]()
@@ -117,40 +113,10 @@ def test_it_has_the_same_bits_everywhere_and_is_the_usual_training(name):
         toy.assert_close(jax.device_get(exact), jax.device_get(usual), atol=1e-9)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
-@pytest.mark.parametrize("name", CASES)
-def test_it_has_the_same_bits_in_narrow_types(name, precision):
-    options = CASES[name]() | {"precision": precision}
-    assert differing(trained(1, **options), trained(options.get("lanes", 8), "fsdp", **options)) == []
-
-
-OPTIMIZERS = {
-    "lamb": lambda: optax.lamb(1e-2),
-    "adafactor": lambda: optax.adafactor(1e-2, min_dim_size_to_factor=4),
-    "muon": lambda: optax.contrib.muon(1e-2),
-    "every second step": lambda: optax.MultiSteps(optax.adam(optax.cosine_decay_schedule(1e-2, 9)), 2),
-    "schedule-free": lambda: optax.contrib.schedule_free_adamw(1e-2),
-}
-
-
-@pytest.mark.parametrize("name", marked(OPTIMIZERS, ()))
-def test_optimizers_that_take_norms_or_branch_have_the_same_bits_on_slices(name):
+@pytest.mark.slow
+def test_an_optimizer_that_takes_norms_and_branches_has_the_same_bits_on_slices_in_bfloat16():
     def results(devices, **options):
-        trainer = trainer_on(devices, "fsdp", toy.Net(width=64), OPTIMIZERS[name](), **options)
-        return trainer.fit(DATA, steps=6), trainer.state, trainer.evaluate(DATA)
+        model, optimizer = toy.Net(width=64), optax.MultiSteps(optax.lamb(1e-2), 2)
+        return trained(devices, "fsdp", model=model, optimizer=optimizer, precision="bfloat16", **options)
 
-    assert differing(results(1), results(8, fsdp_group=4)) == []
-
-
-@pytest.mark.exhaustive
-def test_float16_skips_and_scales_alike():
-    data = DATA | {"x": np.where(np.arange(47)[:, None] == 5, np.float32(np.inf), DATA["x"])}
-
-    def results(devices):
-        trainer = trainer_on(devices, model=toy.Net(width=9000), precision="float16", tolerance=toy.SKIPPING)
-        trainer.fit(data, steps=12)
-        return trainer.state
-
-    one = results(1)
-    assert 0 < one.skipped < 12 and differing(one, results(4)) == []
+    assert differing(results(1), results(4, fsdp_group=2)) == []

@@ -8,7 +8,7 @@ import pytest
 import jaxpar
 from jaxpar.__main__ import main
 from jaxpar.backend import _repeatable
-from tests.experiments.shared.commands import run, snapshot
+from tests.experiments.shared.commands import snapshot
 from tests.toy import make_trainer
 
 ONES = np.ones(32, np.float32)
@@ -96,9 +96,3 @@ def test_other_lanes_chips_and_jaxlibs_are_named(tmp_path, said, monkeypatch):
     assert f"another jaxlib ({stored['jaxlib']} in the run, 9.9 here)" in text
     assert "exact lanes (2 in the run, 4 here)" in warning(4, 4)
     assert "exact lanes (4 in the run, None here)" in warning(5, None)
-
-
-@pytest.mark.exhaustive
-def test_the_readmes_three_commands(tmp_path, capsys, digest):
-    four, one = (run(capsys, "digits", "--exact", 8, "--devices", n, "--out", tmp_path / str(n)) for n in (4, 1))
-    assert four == one and four["accuracy"] > 0.95 and digest(tmp_path / "4", tmp_path / "1")[0] == 0

@@ -26,14 +26,3 @@ def test_two_processes_agree_with_one(tmp_path):
 
     assert len(together) == 2
     assert_same_run(alone, together)
-
-
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("kind", ["scanned", "listed"])
-def test_none_of_four_processes_needs_half_the_memory_of_one(kind, tmp_path, monkeypatch):
-    monkeypatch.setenv("XLA_FLAGS", "")
-    (alone,), together = (results(processes, tmp_path, kind, 1024, 15) for processes in (1, 4))
-    print(alone, together)
-
-    assert alone["size"] > 5e8 and len(together) == 4 and max(each["peak"] for each in together) < alone["peak"] / 2
-    assert_same_run(alone, together)

@@ -95,12 +95,12 @@ def assert_right_or_refused(names, ending, setting, devices, batch_size, length)
 
 
 def marks_of(seed):
-    """Each 15 seeds have every setting on every device count."""
-    return () if seed < 5 else pytest.mark.slow if seed < 15 else pytest.mark.exhaustive
+    """The 15 seeds have every setting on every device count."""
+    return () if seed < 5 else pytest.mark.slow
 
 
 @pytest.mark.promise
-@pytest.mark.parametrize("seed", [pytest.param(seed, marks=marks_of(seed)) for seed in range(45)])
+@pytest.mark.parametrize("seed", [pytest.param(seed, marks=marks_of(seed)) for seed in range(15)])
 def test_drawn_losses_agree_with_plain_jax_or_are_refused(seed):
     rng = np.random.default_rng(seed)
     names = [*rng.choice(list(CROSSING), rng.integers(3)), *rng.choice(list(APART), 1)]

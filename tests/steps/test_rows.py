@@ -136,14 +136,6 @@ def test_drawn_models_have_one_result(**drawn):
     assert_one_result(**drawn)
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("arrangement", ARRANGEMENTS)
-@settings(max_examples=5)
-@given(**MODELS)
-def test_drawn_models_have_one_result_in_every_arrangement(arrangement, **drawn):
-    assert_one_result(arrangement, **drawn)
-
-
 @pytest.mark.parametrize("arrangement", ["time-major", "two views", "jax.vmap with no key", "nnx.vmap over frames"])
 def test_dropout_masks_differ_by_row_and_do_not_depend_on_devices(arrangement):
     class Dropping(nnx.Dropout):

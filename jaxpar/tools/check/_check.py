@@ -110,7 +110,7 @@ def _same(one: np.ndarray, other: np.ndarray) -> bool:
 
 
 def _present_devices(count: int | None) -> list[Any] | None:
-    """Accelerators if there are enough, else emulated CPUs. A step on part of a job's devices needs its own process."""
+    """Finds enough accelerators, or else CPU devices. In a job of several processes, none can be used alone."""
     if jax.process_count() == 1:
         for platform in (None, "cpu"):
             with contextlib.suppress(RuntimeError):  # The CPU backend may be switched off.
