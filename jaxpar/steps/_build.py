@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from jaxpar._errors import InputError
 from jaxpar._host import release_freed_memory
 from jaxpar._jaxpr import evaluate, opened
 from jaxpar._trees import PyTree, fingerprint
+from jaxpar.models import check_fits
 from jaxpar.parallel import Placement, place
 from jaxpar.steps._annotations import chosen_axes
 from jaxpar.steps._model import architecture_of
@@ -107,6 +109,10 @@ class _Blueprint:
 
         constants = [placed(constant) for constant in read]
         shardings = [slicing.sharding(shape.shape, names.get(id(shape), "")) for shape in self._shapes]
+        shares = (
+            math.prod(s.shard_shape(x.shape)) * x.dtype.itemsize for s, x in zip(shardings, self._shapes, strict=True)
+        )
+        check_fits(sum(shares), [device for device in placement.devices if device.process_index == jax.process_index()])
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
             lowered = jax.jit(lambda x: evaluate(program, x), donate_argnums=0, out_shardings=shardings).lower(

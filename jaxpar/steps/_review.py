@@ -13,6 +13,7 @@ from jaxpar._trees import PyTree
 from jaxpar.parallel import Batch, Layout, count_of, layout_of, with_count
 from jaxpar.steps._description import Call
 from jaxpar.steps._draws import definition_of
+from jaxpar.steps._ids import IdCheck
 from jaxpar.steps._model import Weights
 from jaxpar.steps._state import TrainState
 from jaxpar.steps._survey import Survey, shapes_for_survey, survey
@@ -44,6 +45,7 @@ class Reviewer:
             return survey(call.fn, functools.partial(traced, call), state, batch, real_rows)
 
         self._surveyed, self._layout = surveyed, layout
+        self.check_ids = IdCheck(traced)
 
     def survey(self, call: Call, state: TrainState, batch: Batch) -> Survey:
         """A function that fails with other numbers of rows is surveyed with the batch's own, if that is known."""

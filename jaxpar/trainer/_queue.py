@@ -78,8 +78,7 @@ class TrainQueue:
         self._watch.charge(COMPILING)
 
     def add(self, loaded: Loaded) -> None:
-        if loaded.changes:
-            self._engine.check_values(self._engine.steps.calls, loaded)
+        self._engine.check_values(self._engine.steps.calls, loaded)
         if (form := _form_of(loaded)) != self._form:  # A form with a count never matches, so each such batch gets one.
             self.rehearse(loaded, set())
             form = _form_of(loaded := self._engine.counted(self._engine.steps.calls, loaded))
