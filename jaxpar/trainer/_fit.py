@@ -33,6 +33,7 @@ from jaxpar.report import (
 )
 from jaxpar.runs import Score
 from jaxpar.trainer._engine import Engine
+from jaxpar.trainer._identity import example_of
 from jaxpar.trainer._journal import Journal, StepLogs
 from jaxpar.trainer._queue import TrainQueue
 from jaxpar.trainer._run import Fingerprints, Run
@@ -204,6 +205,9 @@ class Fit:
                 if step == first + 1:
                     agree_on_batch(loaded.pick.indices, loaded.batch.data)
                     self._queue.rehearse(loaded, self.feed.row_counts(loaded.pick))
+                    if self.run:
+                        self.run.note_example(example_of(loaded.batch.data))
+                        self._watch.charge(SAVING)
                 if self.profile:
                     self.profile.follow(step - 1, self._queue.finish)
                 self.journal.unreadable.add(loaded.unreadable)
