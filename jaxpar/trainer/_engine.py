@@ -30,7 +30,7 @@ class Engine:
 
     def __init__(self, steps: Steps, state: TrainState, tolerance: Tolerance, workers: Any, quiet: bool) -> None:
         self.steps, self.tolerance, self.workers, self.quiet = steps, tolerance, workers, quiet
-        forward = steps.update.forward
+        forward = steps.forward
         self.placement, self.precision, self.seed = forward.placement, forward.precision, forward.options.seed
         self.between_batches: Callable[[], None] = lambda: None
         self._state, self.reviewer = state, forward.reviewer
@@ -101,8 +101,8 @@ class Engine:
         with contextlib.closing(loader.batches(schedule.picks(epoch, until_epoch=epoch + 1))) as batches:
             for loaded in batches:
                 unreadable.add(loaded.unreadable)
-                self.check_values(self.steps.update.calls, loaded)
-                yield self.place(self.counted([*self.steps.update.calls, *self.steps.eval_calls], loaded).batch)
+                self.check_values(self.steps.calls, loaded)
+                yield self.place(self.counted([*self.steps.calls, *self.steps.eval_calls], loaded).batch)
         unreadable.share()
 
     def needs_count(self, calls: Sequence[Call], loaded: Loaded) -> bool:
@@ -133,7 +133,8 @@ class Engine:
             return any(self.reviewer.survey(call, self._state, loaded.batch).reads(field) for call in calls)
 
     def check_values(self, calls: Sequence[Call], loaded: Loaded) -> None:
-        """Refuses a field that these functions read and whose values didn't survive their way to the devices."""
+        """Refuses a token id beyond the model's vocabulary, and a field that was spoilt on its way to the devices."""
+        self.reviewer.check_ids(calls, self._state, loaded.batch)
         for change in loaded.changes:
             if (*calls, change.field) not in self._changed_fields and self.reads(calls, loaded, change.field):
                 raise InputError(change.message)

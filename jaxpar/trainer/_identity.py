@@ -81,7 +81,7 @@ def trace_losses(engine: Engine, has_eval_loss: bool, example: str) -> dict[str,
     tools = [x for name, x in versions().items() if name not in ("python", "orbax-checkpoint")]
     traced_by = digest(repr((tools, _own_source(), engine.placement.platform, engine.precision.name)), 16)
     eval_loss = digests(engine.steps.eval_calls) if has_eval_loss else {"terms": "those of the loss"}
-    loss = digests(engine.steps.update.calls)
+    loss = digests(engine.steps.calls)
     return {"example": example, "traced_by": traced_by, "loss": loss, "eval_loss": eval_loss}
 
 

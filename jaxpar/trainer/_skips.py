@@ -27,8 +27,8 @@ class Skips:
 
     def __init__(self, engine: Engine, feed: Feed) -> None:
         self._engine, self._feed, self._warned = engine, feed, False
-        update = engine.steps.update
-        self._diagnoses = [Diagnosis(update.forward, phase) for phase in update.phases]
+        forward = engine.steps.forward
+        self._diagnoses = [Diagnosis(forward, phase) for phase in forward.description.phases]
         self.fault: str | None = None
 
     def see(self, step: int, loaded: Loaded, in_a_row: int, loss_scale: float | None) -> None:
@@ -76,7 +76,7 @@ class Skips:
         _, rows, _ = self._engine.placement.host_slots(len(pick.indices), pick.padded_rows)
         for name, slots in named_leaves(loaded.batch.data).items():
             faulty = ~np.isfinite(slots).reshape(len(slots), -1).all(1) & loaded.batch.valid
-            if faulty.any() and self._engine.reads(self._engine.steps.update.calls, loaded, name):
+            if faulty.any() and self._engine.reads(self._engine.steps.calls, loaded, name):
                 own[name] = pick.indices[rows[faulty]].tolist()
         found = cluster.gather(own)
         names = sorted({name for each in found for name in each})

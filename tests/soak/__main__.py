@@ -45,13 +45,13 @@ class Run:
         topology = None
         while not self.starts or "struck" in self.starts[-1].events:
             if self.starts and not self._frozen:
-                for _ in range(self._rng.randrange(4)):
+                for _ in range(self._rng.randrange(1, 4)):
                     self._disturb_files()
             topology = self._rng.choice([each for each in TOPOLOGIES if each != topology])
             fault, strategy = Fault.draw(self._rng, topology[0]), self._rng.choice(STRATEGIES)
             # Deleting a file can't be told from taking the run over while its last holder may yet wake.
             for_files = [
-                Fault.draw_for_files(self._rng, self._store == "disk") for _ in range(0 if self._frozen else 4)
+                Fault.draw_for_files(self._rng, self._store == "disk") for _ in range(0 if self._frozen else 6)
             ]
             self.starts.append(start := Start(self._out, *topology, strategy, fault, for_files))
             self._wake_the_frozen(start)
