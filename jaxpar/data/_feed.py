@@ -1,5 +1,7 @@
 """Which examples come next. To the loop, data is a position and a stream of batches, some of which end an epoch."""
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Generator, Mapping
 from dataclasses import dataclass
@@ -8,11 +10,12 @@ from typing import Any
 from jaxpar import cluster
 from jaxpar._errors import InputError, check_count
 from jaxpar._trees import fingerprint, named_leaves
-from jaxpar.cluster import agree
-from jaxpar.data._loader import Loaded, Loader
-from jaxpar.data._samplers import Pick, Schedule
-from jaxpar.data._schedules import digest
+from jaxpar.data._loader import Loaded, Loader, Workers, map_on
+from jaxpar.data._native import MapInOrder, native
+from jaxpar.data._pack import STREAMED
+from jaxpar.data._schedules import Pick, Sampler, Schedule
 from jaxpar.data._sources import as_source
+from jaxpar.data._streams import digest
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,8 @@ class Feed:
 
     Attributes:
         epoch: How many epochs the batches given so far have finished.
-        pause, name_of: The loader's.
+        pause: Waits until no worker reads the data.
+        name_of: Names an example by its index and its path.
         identity: What a run must keep in order to be continued, and what all hosts must agree on.
     """
 
@@ -64,7 +68,7 @@ class Feed:
 
     @property
     def position(self) -> dict[str, Any]:
-        """As JSON. The step alone leads there too, but a sampler or an iterable would replay all earlier epochs."""
+        """The feed's place, as JSON. With the step alone, a sampler or an iterable would replay earlier epochs."""
         place = {"step": self._step, "epoch": self.epoch, "number": self._number}
         return {**self._resume, **place, "first_epoch_steps": self.identity["epoch_steps"]}
 
@@ -84,40 +88,68 @@ class Feed:
 
     @property
     def last_step(self) -> int | None:
-        """An estimate if epochs differ in length, and None while nothing is known of it."""
+        """The run's last step. It is an estimate if epochs differ in length, and None while nothing is known."""
         ends = [] if self._limit.steps is None else [self._limit.steps]
         if self._limit.epochs is not None and self._epoch_steps:
             ends.append(self._step + (self._limit.epochs - self.epoch) * self._epoch_steps - self._number)
         return min(ends, default=None)
 
     def row_counts(self, first: Pick) -> set[int]:
-        """Those of the steps in the epoch of the first one given, if the run gets to that epoch's end."""
+        """Returns the numbers of rows that steps have in the epoch of `first`, if the run gets to that epoch's end."""
         end = self._step - first.number - 1 + (first.epoch_steps or 0)
         return self._schedule.row_counts(first.epoch) if end <= (self._limit.steps or end) else set()
 
-    def batches(self) -> Generator[Loaded, None, None]:
-        picks = self._schedule.picks(self.epoch, self._number, until_epoch=self._limit.epochs)
-        loading = self._loader.batches(itertools.islice(picks, self._limit.steps and self._limit.steps - self._step))
-        try:
-            for count, loaded in enumerate(loading):
-                pick = loaded.pick
-                if not count:
-                    agree_on_examples(pick)
-                self._step, self._epoch_steps = self._step + 1, pick.epoch_steps or self._epoch_steps
-                (self.epoch, self._number), self._resume = pick.following, pick.resume
-                yield loaded
-        finally:
-            loading.close()
+    def batches(self, *, data_may_change: bool = True) -> Generator[Loaded, None, None]:
+        """With `data_may_change`, no batch is loaded before its epoch begins, so it sees what a callback has done."""
+        first_step, last_step = self._step, self._limit.steps
+        while not self.is_over:
+            until_epoch = self.epoch + 1 if data_may_change else self._limit.epochs
+            picks = self._schedule.picks(self.epoch, self._number, until_epoch=until_epoch)
+            picks = itertools.islice(picks, last_step and last_step - self._step)
+            with contextlib.closing(self._loader.batches(picks)) as loading:
+                for loaded in loading:
+                    pick = loaded.pick
+                    if self._step == first_step:
+                        agree_on_examples(pick)
+                    self._step, self._epoch_steps = self._step + 1, pick.epoch_steps or self._epoch_steps
+                    (self.epoch, self._number), self._resume = pick.following, pick.resume
+                    yield loaded
 
 
 def training_source(
-    data: Any, *, sampler: Any = None, workers: Any = 0, stored_files: Mapping[str, str] | None = None
+    data: Any,
+    *,
+    sampler: Sampler | None = None,
+    workers: Workers = 0,
+    stored_files: Mapping[str, str] | None = None,
+    alone: bool = False,
 ) -> Any:
-    """Returns the source that a run reads for `data`."""
-    return as_source(data)
+    """Returns the source that a run trains on: `data`, with each large `pack` in it turned into a stream.
+
+    Args:
+        stored_files: The "files" of the run that is continued. If that began on measured rows, it keeps them.
+        alone: Whether this host calls it without the others.
+    """
+    source = as_source(data)
+    if sampler is not None or (stored_files and not any(name.startswith(STREAMED) for name in stored_files)):
+        return source
+    # One thread means that reads never overlap, which a thread for each pack would break.
+    map_in_order = functools.partial(map_on, 0 if workers in (None, 1) else workers)
+    if not alone:
+        _index_files(source, map_in_order)
+    return native(source).streamed(map_in_order) or source
+
+
+def _index_files(source: Any, map_in_order: MapInOrder) -> None:
+    """Prepares only the innermost sources, so that they know their lengths and no pack is measured."""
+    if not (parts := native(source).parts()):
+        native(source).prepare(map_in_order)
+    for part in parts.values():
+        _index_files(part, map_in_order)
 
 
 def agree_on_batch(indices: Any, data: Any) -> None:
+    """Refuses a job whose hosts have picked other examples for their first step, or have other shapes."""
     if cluster.world_size() > 1:
         shapes = {name: f"{leaf.dtype}{list(leaf.shape[1:])}" for name, leaf in named_leaves(data).items()}
         cluster.agree(
@@ -126,7 +158,8 @@ def agree_on_batch(indices: Any, data: Any) -> None:
 
 
 def agree_on_examples(pick: Pick) -> None:
-    if pick.examples is not None:
-        agree(
+    """Refuses a job whose hosts get other examples from an iterable."""
+    if pick.examples is not None and cluster.world_size() > 1:
+        cluster.agree(
             {"iterable's first examples (it must not split itself by rank)": digest(list(map(digest, pick.examples)))}
         )

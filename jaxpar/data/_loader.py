@@ -1,10 +1,10 @@
-"""From picks to this host's slots of each padded batch. A host reads only the rows that placement gives it."""
+"""Reads the examples of each step into a padded batch. A host reads only the rows that its devices will hold."""
 
 import contextlib
 import itertools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import jax
@@ -12,25 +12,27 @@ import numpy as np
 
 from jaxpar._activity import doing
 from jaxpar._errors import InputError, shorten
-from jaxpar._trees import PyTree
+from jaxpar._trees import PyTree, named_leaves
 from jaxpar.data import _collate
-from jaxpar.data._native import SourceError, Unsized, native
+from jaxpar.data._collate import Change, narrowed
+from jaxpar.data._native import NEVER_SKIPPED, Unsized, native
 from jaxpar.data._processes import Processes
-from jaxpar.data._samplers import Pick
-from jaxpar.data._sources import Arrays, Stream, name_of_example, read, why_unreadable
-from jaxpar.data._values import Change, narrowed
+from jaxpar.data._schedules import Pick
+from jaxpar.data._sources import Arrays, name_of_example, read, why_unreadable
+from jaxpar.data._streams import Stream
 from jaxpar.data._workers import let_reads_end, ordered_map
 from jaxpar.parallel import Batch, Layout, Placement, mark
 
 Collate = Callable[[list[Any]], PyTree]
 Workers = int | Processes | None
 
+_SPARES = 8
 _SHARED_HANDLE = " ({} threads read at once. If the data shares a file handle or a connection, use workers=1.)"
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """A batch of NumPy arrays, and its pick.
+    """This host's part of one step as NumPy arrays, with the `pick` that chose its examples.
 
     Attributes:
         unreadable: Why each of this host's unreadable examples, by index, was masked.
@@ -48,7 +50,7 @@ class Loaded:
 
     @property
     def epoch(self) -> int:
-        """Counted from 1, as in the logs."""
+        """The step's epoch, counted from 1 as in the logs."""
         return self.pick.epoch + 1
 
     @property
@@ -57,12 +59,21 @@ class Loaded:
 
 
 def map_on(workers: Workers, fn: Callable[[Any], Any], items: Iterable[Any]) -> Generator[Any, None, None]:
+    """Yields `fn(item)` in order, computed by threads or processes."""
     if isinstance(workers, Processes):
         return workers._map(fn, items)
     return ordered_map(fn, items, 1 if workers is None else workers)
 
 
 class Loader:
+    """Turns picks into batches, a few steps ahead.
+
+    Args:
+        one_shape: Asks that all batches agree in shape, not only the examples within one.
+        skip_limit: How many unreadable examples the user allows. With 0, the first is an error.
+        wide: Whether 64-bit fields keep their width.
+    """
+
     def __init__(
         self,
         source: Any,
@@ -75,11 +86,6 @@ class Loader:
         skip_limit: int,
         wide: bool = False,
     ) -> None:
-        """
-        Args:
-            one_shape: Asks that all batches agree in shape, not only the examples within one.
-            wide: Whether 64-bit fields keep their width.
-        """
         self._placement, self._collate, self._one_shape, self._wide = placement, collate, one_shape, wide
         self._arrays = source if isinstance(source, Arrays) and not collate else None
         self.files = native(source).files()
@@ -88,13 +94,15 @@ class Loader:
             workers = 0 if self._arrays and self._arrays.is_in_memory else 1
         self._workers, self._threads = workers, 0 if isinstance(workers, Processes) else workers
         # Processes share no cache. If each takes its own rows of every step, each reads blocks of its own.
-        self._parts = workers.count if isinstance(workers, Processes) and self.files and not collate else 1
+        by_rows = self.files and not collate and not isinstance(source, Stream)
+        self._parts = workers.count if isinstance(workers, Processes) and by_rows else 1
         hint = _SHARED_HANDLE.format(workers) if self._threads > 1 and not self.files else ""
         source = source.holding({}) if isinstance(source, Stream) else source
         self._reader = Reader(source, seed, collate, skip_limit, wide, hint)
+        self._steps = itertools.count()  # Only the very first batch has its small floats compared.
 
     def pause(self) -> None:
-        """Call it before other code may read the data: unless the user asked for several, reads never overlap."""
+        """Waits for the worker before other code may read the data. Reads overlap only if there are several."""
         if self._threads <= 1:
             with doing("loading a batch", limited=True):
                 let_reads_end()
@@ -105,7 +113,8 @@ class Loader:
 
     def batches(self, picks: Iterable[Pick]) -> Generator[Loaded, None, None]:
         self.pause()
-        loading = self._read(picks) if self._arrays is None else map_on(self._workers, self._cut, enumerate(picks))
+        numbered = zip(self._steps, picks, strict=False)
+        loading = self._read(numbered) if self._arrays is None else map_on(self._workers, self._cut, numbered)
         with contextlib.closing(loading):
             for count in itertools.count():
                 with doing("loading a batch", limited=True, slow=not count):  # The first may open or fetch the files.
@@ -127,13 +136,13 @@ class Loader:
         data, changes = (data, []) if self._arrays.fits else narrowed(data, wide=self._wide, is_first=not count)
         return Loaded(pick, Batch(data, mark(pick.positions[rows], valid), layout), {}, changes)
 
-    def _read(self, picks: Iterable[Pick]) -> Generator[Loaded, None, None]:
+    def _read(self, numbered: Iterable[tuple[int, Pick]]) -> Generator[Loaded, None, None]:
         begun: deque[Pick] = deque()
         faults: list[Exception] = []
 
         def tasks() -> Iterator[Task]:
             try:
-                for count, pick in enumerate(picks):
+                for count, pick in numbered:
                     begun.append(pick)
                     # A collate function picks its shape from all the rows, so with one, every host reads them all.
                     rows = np.arange(len(pick.indices)) if self._collate else np.unique(self._slots(pick)[1])
@@ -170,11 +179,8 @@ class Loader:
         return Loaded(pick, Batch(data, marks, layout), unreadable, [each for part in parts for each in part.changes])
 
 
-def source_of(pick: Pick, source: Any) -> Any:
-    """What a pick's indices point into. That of an iterable brings its examples along."""
-    if pick.examples is None:
-        return source
-    return source.holding(dict(zip(pick.indices.tolist(), pick.examples, strict=True)))
+def source_of(pick: Any, source: Any) -> Any:  # OLD NAME
+    return source if pick.examples is None else source.holding(dict(zip(pick.indices, pick.examples, strict=True)))
 
 
 def load_examples(source: Any, pick: Pick, seed: int, collate: Collate | None) -> PyTree:
@@ -185,6 +191,8 @@ def load_examples(source: Any, pick: Pick, seed: int, collate: Collate | None) -
 
 
 class Task(NamedTuple):
+    """The rows of one step that one worker is to read."""
+
     pick: Pick
     rows: list[int]
     is_first: bool
@@ -204,7 +212,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Reader:
-    """What a worker does. It is all that a process is sent."""
+    """Reads and joins the rows of a task. It runs in the workers, and is all that a process is sent."""
 
     source: Any
     seed: int
@@ -212,40 +220,74 @@ class Reader:
     skip_limit: int
     wide: bool
     hint: str
+    fields_of_numbers: set[str] = field(default_factory=set)
 
     def __call__(self, task: Task) -> Part | None:
         if not task.rows:
             return None
-        pick, source = task.pick, source_of(task.pick, self.source)
+        pick, source = task.pick, self.source
         indices, positions = pick.indices.tolist(), pick.positions.tolist()
+        if pick.examples is not None:
+            source = source.holding(dict(zip(indices, pick.examples, strict=True)))
         native(source).fetch(pick.indices[task.rows])
-        examples, failures = {}, {}
+        examples: dict[int, Any] = {}
+        failures: dict[int, str] = {}
+
+        def skip(row: int, error: Exception, hint: str = "") -> None:
+            failures[row] = why_unreadable(source, indices[row], error) + hint
+            examples.pop(row, None)
+            if not self.skip_limit:
+                raise InputError(
+                    f"{failures[row]}\nRepair or remove it, or set a skip limit: "
+                    "Trainer(tolerance=jaxpar.Tolerance(unreadable_examples=N))."
+                ) from error
+
         for row in task.rows:
             try:
                 examples[row] = read(source, indices[row], (self.seed, pick.epoch, positions[row]))
-            except SourceError:
+            except NEVER_SKIPPED:
                 raise
             except Exception as error:
-                failures[row] = why_unreadable(source, indices[row], error) + self.hint
-                if not self.skip_limit:
-                    raise InputError(
-                        f"{failures[row]}\nRepair or remove it, or set a skip limit: "
-                        "Trainer(tolerance=jaxpar.Tolerance(unreadable_examples=N))."
-                    ) from error
+                skip(row, error, self.hint)
+        data = _collate.plain_columns(list(examples.values())) if examples and not self.collate else None
+        if data is None and not self.collate:
+            examples = {row: _collate.as_arrays(example) for row, example in examples.items()}
+            for row, name in self._missing_values(examples, source, pick):
+                skip(row, ValueError(f"{name!r} is null or not a number, unlike in other examples"))
         if not examples:
             examples = {task.rows[0]: self._stand_in(source, pick, failures)}
+        rows, values = list(examples), list(examples.values())
         if self.collate:
-            data = _collate.checked(self.collate(list(examples.values())), len(examples))
-        else:
-            data = _collate.stack(list(examples.values()), [indices[row] for row in examples])
-        return Part(list(examples), *narrowed(data, wide=self.wide, is_first=task.is_first), failures)
+            data = _collate.checked(self.collate(values), len(values))
+        elif data is None:
+            data = _collate.stacked(values, lambda number: name_of_example(source, indices[rows[number]]))
+        return Part(rows, *narrowed(data, wide=self.wide, is_first=task.is_first), failures)
 
-    def _stand_in(self, source: Any, pick: Pick, failures: dict[int, str]) -> Any:
-        """Any readable example, to fill the slots when none of their own can be read."""
-        unreadable = {int(pick.indices[row]) for row in failures}
-        spare = range(self.skip_limit + 1 if isinstance(source, Unsized) else min(len(source), self.skip_limit + 1))
-        for index in itertools.chain(pick.indices.tolist(), spare):
+    def _missing_values(self, examples: dict[int, Any], source: Any, pick: Pick) -> list[tuple[int, str]]:
+        """Finds the rows that have no numbers in a field where other examples do, with that field's name."""
+        if not (gaps := [(row, name) for row, example in examples.items() for name in _collate.gaps_in(example)]):
+            return []
+        known = self.fields_of_numbers
+        if not known:  # This host's few rows might all lack the value, so look at some others too.
+            others = itertools.islice(self._spares(source, pick, _SPARES, set()), _SPARES)
+            known |= {name for other in others for name in named_leaves(_collate.as_arrays(other))}
+        known |= {name for example in examples.values() for name in named_leaves(example)}
+        found = [(row, gap) for row, gap in gaps if any(f"{name}/".startswith(f"{gap}/") for name in known.copy())]
+        return list(dict(found).items())
+
+    def _spares(self, source: Any, pick: Pick, count: int, unreadable: set[int]) -> Iterator[Any]:
+        """Yields those that can be read of the step's examples, and then of the data's first `count`."""
+        first = range(count if isinstance(source, Unsized) else min(len(source), count))
+        for index in dict.fromkeys([*pick.indices.tolist(), *first]):
             if index not in unreadable:
                 with contextlib.suppress(Exception):
-                    return read(source, index, (self.seed, pick.epoch, 0))
+                    yield read(source, index, (self.seed, pick.epoch, 0))
+
+    def _stand_in(self, source: Any, pick: Pick, failures: dict[int, str]) -> Any:
+        """Returns any readable example, to fill the slots when none of their own can be read."""
+        for example in self._spares(source, pick, self.skip_limit + 1, {int(pick.indices[row]) for row in failures}):
+            if self.collate:
+                return example
+            if not self._missing_values({0: (arrays := _collate.as_arrays(example))}, source, pick):
+                return arrays
         raise InputError(f"No readable example was found within the skip limit. {next(iter(failures.values()))}")

@@ -1,76 +1,97 @@
 """Documents packed into rows of one length.
 
-Neighbouring documents form a *window*, which is packed on its own. Their lengths are measured once, so a row can be
-found without reading what comes before it, and a host reads only the documents of its own rows.
+Neighbouring documents form a *window*, and `_Packer` arranges each window on its own. There are two ways to the rows.
+`Packed` measures all documents first, so it has a length and a host reads only the documents of its own rows. A stream
+fills one window after another, so it starts at once, and every host reads all documents.
 """
 
 import bisect
 import contextlib
 import functools
-import hashlib
 import itertools
 import logging
 import operator
-import shutil
-from collections.abc import Generator, Iterator, Mapping, Sequence
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxpar import cluster
 from jaxpar._errors import InputError, check_count
-from jaxpar.data._cursor import Cursor
-from jaxpar.data._lru import Lru
 from jaxpar.data._mix import Mixture
-from jaxpar.data._native import MapInOrder, Native, SourceError, native, survey, surveyed_once
-from jaxpar.data._sources import Mapped, Stream, as_source, draws_randomly, read, where_is
-from jaxpar.data._strands import USUAL_STRANDS, Blocks
+from jaxpar.data._native import NEVER_SKIPPED, MapInOrder, Native, SourceError, native, survey
+from jaxpar.data._order import USUAL_STRANDS, Blocks, Permutation, hashed
+from jaxpar.data._sources import Key, Mapped, as_source, read, where_is, why_unreadable
+from jaxpar.data._streams import Cursor, Epoch, Find, Items, Stream, alone, as_stream
+from jaxpar.data._workers import Lru, ordered_map
+from jaxpar.storage import digest
 
 _log = logging.getLogger("jaxpar")
 
-_VERSION = 1
+STREAMED = "the streamed packing"  # Its name in `files`, which tells how a stored run began.
+_MOST_MEASURED = 10_000  # `fit` streams more documents than this. New runs would get other rows if it changed.
+_MOST_TOKENS = 1 << 24
 _UNREADABLE = -1
-_PART = 2048  # Documents that a worker measures at a time, unless a block has more.
-_SAMPLES = 16
-_STRAND_TOKENS = 1 << 20  # Shuffled together, for a source that has no windows of its own.
+_PART = 2048  # How many documents a worker measures at a time, unless a block has more.
+_CHUNK = 16  # How many documents of a stream a worker reads at a time. They come from one strand.
+_STRAND_TOKENS = 1 << 20  # How many tokens are shuffled together, for a source that has no windows of its own.
+_IN_THIS_THREAD: MapInOrder = functools.partial(ordered_map, workers=0)
 
 Piece = tuple[int, int, int]
 """A document, and a range of its tokens."""
+Document = list[np.ndarray]
+"""One array for each field that is packed."""
 
 
-def pack(source: Any, length: int, field: str | Sequence[str] = "tokens") -> Any:
+def pack(source: Any, length: int, field: str | Sequence[str] = "tokens", *, measure: bool | None = None) -> Any:
     """Rows of `length` tokens, with `segments` and `positions`. No token is lost.
 
     A document that fits a row stays whole; a longer one is cut into pieces. `segments` numbers a row's documents or
     pieces from 1, and is 0 on padding. `positions` counts from 0 in each. Mask attention and the loss by `segments`.
 
-    The documents are read once to measure them, so a map before `pack` makes the same random draws in every epoch.
-
     Args:
         field: The documents' field of tokens, or several fields with a value for each token. Others are left out.
+        measure: Whether `fit` reads all documents first. It then knows the number of rows, and each host reads only
+            its own. Otherwise it starts at once, and every host packs all documents as they come. By default it
+            measures up to 10,000 documents. `len`, indexing, a sampler, `evaluate` and `predict` always measure.
     """
     check_count("length", length)
+    if length > _MOST_TOKENS:
+        raise InputError(
+            f"pack makes rows of at most {_MOST_TOKENS:,} tokens, not {length:,}. Pass the model's length."
+        )
     fields = (field,) if isinstance(field, str) else tuple(field)
     if not fields or {"segments", "positions"} & set(fields):
         raise InputError(f"pack needs a field of tokens other than 'segments' and 'positions', not {field!r}.")
-    source, packer = as_source(source, may_be_empty=True), _Packer(int(length), fields)
+    source, packer = as_source(source, may_be_empty=True), _Packer(int(length), fields, measure)
     if isinstance(source, Stream):
-        return Stream(_PackedStream(source, packer))
+        if measure:
+            raise InputError("pack can't measure an iterable. Leave out measure=, or read the files with shards.")
+        return packer.stream(source, _IN_THIS_THREAD)
     if not isinstance(source, Mixture):
         return Packed(source, packer)
     # The weights are shares of documents. As shares of rows, they give the same with no state to keep.
     rows = [Packed(each, packer) for each in source.sources]
-    return Mixture(rows, lambda: source.shares * [len(each) for each in rows] / np.diff(source.starts))
+    return Mixture(
+        rows,
+        lambda: source.shares * [len(each) for each in rows] / np.diff(source.starts),
+        lambda map_in_order: packer.stream(source, map_in_order) if packer.streams(source.starts[-1]) else None,
+    )
 
 
 class _Packer:
-    def __init__(self, length: int, fields: tuple[str, ...]) -> None:
-        self.length, self.fields = length, fields
+    """Holds the arguments of `pack`, and makes rows of a window of documents."""
+
+    def __init__(self, length: int, fields: tuple[str, ...], measure: bool | None) -> None:
+        self.length, self.fields, self._measure = length, fields, measure
         # A window leaves half a row empty on average, and is held in memory.
         self.window_tokens = length * min(max(_STRAND_TOKENS // length, 64), 256)
 
-    def arrays(self, document: Any) -> list[np.ndarray]:
+    def streams(self, documents: int) -> bool:
+        return documents > _MOST_MEASURED if self._measure is None else not self._measure
+
+    def read(self, source: Any, index: int, key: Key) -> Document:
+        document = read(source, index, key)
         if not isinstance(document, Mapping):
             document = {self.fields[0]: document}
         if missing := [name for name in self.fields if name not in document]:
@@ -84,7 +105,10 @@ class _Packer:
         return arrays
 
     def arrange(self, lengths: Sequence[int]) -> list[list[Piece]]:
-        """Best fit, from the longest document down. An unreadable one gets a row of its own, to be skipped."""
+        """Returns the pieces of each row, by best fit from the longest document down.
+
+        An unreadable document gets a row of its own, so that skipping that row loses nothing else.
+        """
         rows: list[list[Piece]] = []
         rests = []
         for document, count in enumerate(lengths):
@@ -106,7 +130,7 @@ class _Packer:
             bisect.insort(spaces, (space + negative, row))
         return rows
 
-    def row(self, pieces: Sequence[Piece], documents: Sequence[list[np.ndarray]]) -> dict[str, np.ndarray]:
+    def row(self, pieces: Sequence[Piece], documents: Sequence[Document]) -> dict[str, np.ndarray]:
         counts = np.array([stop - start for _, start, stop in pieces])
         filled = {
             name: np.concatenate([arrays[n][a:b] for (_, a, b), arrays in zip(pieces, documents, strict=True)])
@@ -123,87 +147,162 @@ class _Packer:
                 raise SourceError(f"pack's rows are int32, which can't hold all the values of {name!r}.")
         return row
 
+    def try_read(self, source: Any, index: int, key: Key) -> Document | str:
+        """Returns a document, or the reason why it can't be read."""
+        try:
+            return self.read(source, index, key)
+        except NEVER_SKIPPED:
+            raise
+        except Exception as error:
+            return why_unreadable(source, index, error)
+
+    def stream(self, source: Any, map_in_order: MapInOrder) -> Stream:
+        """Packs as the documents come. An item is a row, or the reason why a document can't be read."""
+        settings = {} if isinstance(source, Stream) else {STREAMED: str(self.length)}
+        documents = as_stream(source, _CHUNK * USUAL_STRANDS)
+        items = functools.partial(self._rows, documents, None if documents is source else map_in_order)
+        return Stream(items, _readable_row, {"the documents": source}, settings, documents.is_endless)
+
+    def _rows(self, stream: Stream, map_in_order: MapInOrder | None, epoch: Epoch, state: Any, cursor: Cursor) -> Items:
+        """Yields one epoch. Its state is that of the documents at the start of the window, and the rows given since.
+
+        Workers read ahead, and rows are shuffled, only with `map_in_order`. An iterable has none: its state must be
+        taken between two windows, and its order is its own.
+        """
+        state = state or {"source": None, "documents": 0, "rows": 0}
+        first, skipped = state["documents"], state["rows"]
+        seed, number = (epoch.seed, epoch.number) if map_in_order else (0, 0)
+        with contextlib.ExitStack() as stack:
+            inner = Cursor(stream, epoch, {"state": state["source"], "taken": first})
+            stack.callback(inner.close)
+            keyed = ((item, (seed, number, place)) for place, item in enumerate(inner, first))
+            chunks = iter(lambda: _Chunk(itertools.islice(keyed, _CHUNK if map_in_order else 1)), [])
+            reading = (map_in_order or _IN_THIS_THREAD)(functools.partial(self._read_chunk, stream.find), chunks)
+            stack.callback(reading.close)
+            documents = itertools.chain.from_iterable(reading)
+            while True:
+                state = {"source": first if map_in_order else inner.mark()["state"], "documents": first}
+                window, count = self._window(documents)
+                if not count:
+                    return
+                rows = self.arrange([_UNREADABLE if isinstance(each, str) else len(each[0]) for each in window])
+                if map_in_order and epoch.shuffle:
+                    order = Permutation(len(rows), int(hashed(seed, number)[0]), first)
+                    rows = [rows[place] for place in order.between(0, len(rows))]
+                for done, pieces in enumerate(rows[skipped:], skipped + 1):
+                    cursor.state = functools.partial(dict, state, rows=done)
+                    found = [window[document] for document, _, _ in pieces]
+                    yield found[0] if isinstance(found[0], str) else self.row(pieces, found)
+                first, skipped = first + count, 0
+
+    def _read_chunk(self, find: Find, chunk: "_Chunk") -> list[Document | str]:
+        return [self.try_read(*find(item), key) for item, key in chunk]
+
+    def _window(self, documents: Iterable[Document | str]) -> tuple[list[Any], int]:
+        """Takes a window's worth of documents. Returns those that aren't empty, and how many it took."""
+        window, tokens, count = [], 0, 0
+        for document in documents:
+            size = self.length if isinstance(document, str) else len(document[0])
+            window += [document] if size else []
+            count, tokens = count + 1, tokens + size
+            if tokens >= self.window_tokens:
+                break
+        return window, count
+
+
+class _Chunk(list[tuple[Any, Key]]):
+    def __str__(self) -> str:  # For the message of a worker that dies.
+        return "documents to pack"
+
+
+def _readable_row(item: Any) -> tuple[Any, int]:
+    if isinstance(item, str):
+        raise InputError(f"its document is missing. {item}")
+    return alone(item)
+
+
+class _Table(NamedTuple):
+    """What measuring the documents has found.
+
+    Attributes:
+        lengths: The number of tokens in each document.
+        documents: The first document of each window, and last the number of documents.
+        rows: The first row of each window, and last the number of rows.
+        groups: The windows that start at a block of the source, and last the number of windows.
+    """
+
+    lengths: np.ndarray
+    documents: np.ndarray
+    rows: np.ndarray
+    groups: np.ndarray
+
+
+def _table_of(packer: _Packer, edges: np.ndarray, lengths: np.ndarray) -> _Table:
+    """Cuts documents into windows of about equal size, at the `edges` of the source's blocks where it can."""
+    tokens = np.r_[0, np.cumsum(np.maximum(lengths, 0), dtype=np.int64)]
+    at_edges, size, documents, groups, edge = tokens[edges], packer.window_tokens, [0], [0], 0
+    while edge < len(edges) - 1:
+        start, edge = at_edges[edge], int(at_edges.searchsorted(at_edges[edge] + size))
+        if edge >= len(edges) - 1 or tokens[-1] - at_edges[edge] < size:
+            edge = len(edges) - 1
+        count = max(int(at_edges[edge] - start) // size, 1)
+        inner = tokens.searchsorted(start + (at_edges[edge] - start) * np.arange(1, count) // count)
+        documents += sorted({*inner.tolist(), int(edges[edge])})
+        groups.append(len(documents) - 1)
+    rows = [len(packer.arrange(lengths[first:stop].tolist())) for first, stop in itertools.pairwise(documents)]
+    return _Table(lengths, np.array(documents), np.cumsum([0, *rows]), np.array(groups))
+
 
 class Packed(Native):
+    """The rows of a source with a length. Its documents are measured when the first row or the length is needed."""
+
     def __init__(self, source: Any, packer: _Packer) -> None:
         self._source, self._packer = source, packer
         self._measured: _Table | None = None
         self._windows: Lru[list[list[Piece]]] = Lru(1 << 20)
-        self._long: Lru[list[np.ndarray]] = Lru(2 * USUAL_STRANDS * _STRAND_TOKENS)
+        self._long: Lru[Document] = Lru(2 * USUAL_STRANDS * _STRAND_TOKENS)
+
+    def parts(self) -> dict[str, Any]:
+        return {"the documents": self._source}
+
+    def streamed(self, map_in_order: MapInOrder) -> Stream | None:
+        return self._packer.stream(self._source, map_in_order) if self._packer.streams(len(self._source)) else None
 
     def prepare(self, map_in_order: MapInOrder) -> None:
-        native(self._source).prepare(map_in_order)
+        super().prepare(map_in_order)
         if all(cluster.gather(self._measured is None)):
             self._measure(map_in_order, together=True)
 
     @property
-    def _table(self) -> "_Table":
-        return self._measured or self._measure(map, together=False)
+    def _table(self) -> _Table:
+        return self._measured or self._measure(_IN_THIS_THREAD, together=False)
 
-    def _measure(self, map_in_order: MapInOrder, *, together: bool) -> "_Table":
+    def _measure(self, map_in_order: MapInOrder, *, together: bool) -> _Table:
         count, blocks = len(self._source), native(self._source).blocks()
-        edges = blocks.starts if blocks else np.arange(count + 1)
-        if count and draws_randomly(self._source):
+        if count and isinstance(self._source, Mapped) and _draws_randomly(self._source):
             _log.warning("A map before pack draws the same random numbers in every epoch. Map the rows to vary them.")
-
+        edges = blocks.starts if blocks else np.arange(count + 1)
         cuts = np.unique(np.r_[edges[edges.searchsorted(np.arange(0, count, _PART))], count]).tolist()
-        measured = []
-
-        def run(together: bool) -> list[np.ndarray]:
-            measured.append(together)
-            parts = list(itertools.starmap(range, itertools.pairwise(cuts)))
-            return survey("Measuring documents", self._lengths, parts, map_in_order, together=together)
-
-        def refilled(table: _Table) -> bytes:
-            """A document's length is checked when its row is read, but an empty one is in no row."""
-            if together in measured or not isinstance(self._source, Mapped):
-                return b""
-            parts = [first + np.flatnonzero(table.lengths[first:stop] == 0) for first, stop in itertools.pairwise(cuts)]
-            found = survey("Checking empty documents", self._lengths, parts, map_in_order, together=together)
-            return b"".join(part.tobytes() for part in found) if any(part.any() for part in found) else b""
-
-        if files := native(self._source).files():
-            # A map can't be told from another by its code, so it is known by what it makes of the documents.
-            samples = [self._digest(document) for document in _sampled(count)]
-            key = hashlib.sha256(repr((_VERSION, files, vars(self._packer), samples)).encode())
-            write = functools.partial(_Table.write, self._packer, edges)
-            while True:
-                table = _Table.open(surveyed_once(f"packs/{key.hexdigest()[:32]}", run, write, together=together))
-                if not (lengths := refilled(table)):
-                    break
-                key.update(lengths)
-        else:
-            table = _Table(_Table.arrays(self._packer, edges, run(together)))
-        if blocks and count:
-            # A strand now reads whole groups of blocks.
+        parts = list(itertools.starmap(range, itertools.pairwise(cuts)))
+        lengths = survey("Measuring documents", self._lengths, parts, map_in_order, together=together)
+        table = self._measured = _table_of(self._packer, edges, np.concatenate([np.zeros(0, np.int32), *lengths]))
+        if blocks and count:  # A strand now reads whole groups of blocks.
             native(self._source).make_room(2 * int(np.diff(table.documents[table.groups]).max()))
-        self._measured = table
         return table
 
-    def _document(self, number: int) -> list[np.ndarray]:
-        return self._packer.arrays(read(self._source, number, (0, 0, number)))
+    def _document(self, number: int) -> Document:
+        return self._packer.read(self._source, number, (0, 0, number))
 
-    def _digest(self, number: int) -> str | None:
-        try:
-            return hashlib.sha256(b"".join(array.tobytes() for array in self._document(number))).hexdigest()
-        except SourceError:
-            raise
-        except Exception:
-            return None
-
-    def _lengths(self, part: range | np.ndarray) -> np.ndarray:
+    def _lengths(self, part: range) -> np.ndarray:
         lengths, failures = np.full(len(part), _UNREADABLE, np.int32), []
         native(self._source).fetch(np.array(part))
         for place, number in enumerate(part):
-            try:
-                lengths[place] = len(self._document(int(number))[0])
-            except SourceError:
-                raise
-            except Exception as error:
-                failures.append(error)
-                if not part[0] and len(failures) == min(len(self._source), 100) == place + 1:
-                    cause = f"{type(failures[0]).__name__}: {failures[0]}"
-                    raise InputError(f"pack can't read any of the first documents. The first gave {cause}") from error
+            if isinstance(document := self._packer.try_read(self._source, number, (0, 0, number)), str):
+                failures.append(document)
+                if len(failures) == min(len(self._source), 100) == number + 1:
+                    raise InputError(f"pack can't read any of the first documents. {failures[0]}")
+            else:
+                lengths[place] = len(document[0])
         return lengths
 
     def __len__(self) -> int:
@@ -230,11 +329,10 @@ class Packed(Native):
             else:
                 documents.append(self._document(number))
             if len(documents[-1][0]) != count:
-                self._table.discard()
                 raise SourceError(
                     f"Document {number} has {len(documents[-1][0])} tokens, but "
                     f"{'was unreadable' if count == _UNREADABLE else f'had {count}'} when pack measured it. If its "
-                    "source or a map has changed since, run again. If a map is random, let it draw from its rng alone."
+                    "source or a map has changed, call pack again. If a map is random, let it draw from its rng alone."
                 )
         return self._packer.row(pieces, documents)
 
@@ -254,111 +352,13 @@ class Packed(Native):
             native(self._source).fetch(np.array(documents, np.int64))
 
     def files(self) -> dict[str, str]:
-        packing = hashlib.sha256(self._table.rows.tobytes() + self._table.documents.tobytes()).hexdigest()[:16]
+        packing = digest([self._table.rows.tobytes(), self._table.documents.tobytes()], 16)
         return native(self._source).files() | {"the packing": f"{self._packer.length} {packing}"}
 
 
-def _sampled(count: int) -> list[int]:
-    """From both ends only, since each place costs a block."""
-    return [*range(min(count, _SAMPLES)), *range(max(count - _SAMPLES, _SAMPLES), count)]
-
-
-class _Table:
-    """What measuring found, in memory or mapped from a `folder`.
-
-    Attributes:
-        lengths: Of each document.
-        documents: The first document of each window, and last their number.
-        rows: Likewise, the first row.
-        groups: The windows that start at a block of the source, and last their number.
-    """
-
-    NAMES = ("lengths", "documents", "rows", "groups")
-
-    def __init__(self, arrays: Sequence[np.ndarray], folder: Path | None = None) -> None:
-        self.lengths, self.documents, self.rows, self.groups = self._arrays = arrays
-        self._folder = folder
-
-    def __reduce__(self) -> Any:
-        return (_Table.open, (self._folder,)) if self._folder else (_Table, (self._arrays,))
-
-    @staticmethod
-    def arrays(packer: _Packer, edges: np.ndarray, parts: list[np.ndarray]) -> list[np.ndarray]:
-        lengths = np.concatenate([np.zeros(0, np.int32), *parts])
-        tokens = np.r_[0, np.cumsum(np.maximum(lengths, 0), dtype=np.int64)]
-        at_edges, size, documents, groups, edge = tokens[edges], packer.window_tokens, [0], [0], 0
-        while edge < len(edges) - 1:
-            start, edge = at_edges[edge], int(at_edges.searchsorted(at_edges[edge] + size))
-            if edge >= len(edges) - 1 or tokens[-1] - at_edges[edge] < size:
-                edge = len(edges) - 1
-            count = max(int(at_edges[edge] - start) // size, 1)
-            inner = tokens.searchsorted(start + (at_edges[edge] - start) * np.arange(1, count) // count)
-            documents += sorted({*inner.tolist(), int(edges[edge])})
-            groups.append(len(documents) - 1)
-        rows = [len(packer.arrange(lengths[first:stop].tolist())) for first, stop in itertools.pairwise(documents)]
-        return [lengths, np.array(documents), np.cumsum([0, *rows]), np.array(groups)]
-
-    @classmethod
-    def write(cls, packer: _Packer, edges: np.ndarray, parts: list[np.ndarray], folder: Path) -> None:
-        for name, array in zip(cls.NAMES, cls.arrays(packer, edges, parts), strict=True):
-            np.save(folder / f"{name}.npy", array)
-
-    @classmethod
-    def open(cls, folder: Path) -> "_Table":
-        try:
-            return cls([np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r")) for name in cls.NAMES], folder)
-        except (OSError, ValueError, EOFError) as error:
-            raise SourceError(f"What pack has measured is damaged ({error}). Delete {folder}.") from None
-
-    def discard(self) -> None:
-        if self._folder:
-            shutil.rmtree(self._folder, ignore_errors=True)
-
-
-class _PackedStream:
-    def __init__(self, stream: Stream, packer: _Packer) -> None:
-        self._stream, self._packer, self._epoch = stream, packer, 0
-
-    def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
-
-    def __iter__(self) -> "_PackedRows":
-        return _PackedRows(self._stream, self._packer, self._epoch)
-
-
-class _PackedRows(Iterator[dict[str, np.ndarray]]):
-    """The rows of an iterable. Their state is the iterable's at the start of the window, and the rows given since."""
-
-    def __init__(self, stream: Stream, packer: _Packer, epoch: int) -> None:
-        self._stream, self._packer, self._epoch = stream, packer, epoch
-        self.set_state({"source": None, "documents": 0, "rows": 0})
-
-    def get_state(self) -> dict[str, Any]:
-        return self._state
-
-    def set_state(self, state: dict[str, Any]) -> None:
-        self._state, self._generator = state, self._rows(**state)
-
-    def __next__(self) -> dict[str, np.ndarray]:
-        return next(self._generator)
-
-    def close(self) -> None:
-        self._generator.close()
-
-    def _rows(self, source: Any, documents: int, rows: int) -> Generator[dict[str, np.ndarray], None, None]:
-        with contextlib.closing(Cursor(self._stream.iterable, self._epoch, source)) as cursor:
-            cursor.skip(documents if source is None else 0)
-            while window := self._window(cursor, documents):
-                arranged = self._packer.arrange([len(arrays[0]) for arrays in window])
-                for done, pieces in enumerate(arranged[rows:], rows + 1):
-                    self._state = {"source": source, "documents": documents, "rows": done}
-                    yield self._packer.row(pieces, [window[number] for number, _, _ in pieces])
-                source, documents, rows = cursor.state(), documents + len(window), 0
-
-    def _window(self, cursor: Cursor, first: int) -> list[list[np.ndarray]]:
-        window, tokens = [], 0
-        for number, example in enumerate(cursor.examples, first):
-            window.append(self._packer.arrays(read(self._stream.holding({number: example}), number, (0, 0, number))))
-            if (tokens := tokens + len(window[-1][0])) >= self._packer.window_tokens:
-                break
-        return window
+def _draws_randomly(source: Mapped) -> bool:
+    """Tells whether a map draws from its generator for the first example."""
+    rng = np.random.default_rng(0)
+    with contextlib.suppress(Exception):
+        read(source, 0, (0, 0, 0), rng)
+    return rng.bit_generator.state != np.random.default_rng(0).bit_generator.state

@@ -1,33 +1,49 @@
-"""Loader processes.
+"""Loader processes, and the messages between them and their parent.
 
-Whatever passes between a worker and its parent is written into a file in memory that has no name, and only the
-descriptor is sent. The system frees it with its last holder, so nothing is left behind, however either of them ends.
+A value is written into a *letter*, a file in memory that has no name, and only its descriptor is sent. The system frees
+it with its last holder, so nothing is left behind, however a process ends.
 """
 
+import array
 import contextlib
+import faulthandler
+import gc
+import io
 import itertools
 import logging
 import math
+import mmap
 import os
+import pickle
+import queue
 import signal
 import socket
+import struct
 import subprocess
 import sys
+import tempfile
 import threading
 import time
+import traceback
 import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, wait
-from typing import Any
+from typing import IO, Any
+
+import cloudpickle
+import numpy as np
 
 from jaxpar._activity import doing
 from jaxpar._errors import InputError, check_count
-from jaxpar.data import _mail
+from jaxpar._host import keep_freed_memory
 
 _log = logging.getLogger("jaxpar")
 
-_AHEAD = 3  # Tasks for each worker.
+_BEGIN, _TASK, _END, _SHOW, _ANSWER = range(5)  # The kinds of messages. A job is one function, with many tasks.
+_HEADER = struct.Struct("BQ")
+_ALIGNMENT = 64  # A CPU device takes an array at such an address without copying it.
+_AHEAD = 3  # How many tasks each worker is given in advance.
 _PATIENCE_SECONDS = 60
 _MOST_WORKERS = 1024
 # Ctrl-C and a scheduler's notice reach every process of a job, and the parent still needs batches in order to save.
@@ -36,7 +52,7 @@ import signal, sys
 for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
     signal.signal(number, signal.SIG_IGN)
 sys.path[:] = sys.argv[2:]
-from jaxpar.data._mail import serve
+from jaxpar.data._processes import serve
 serve(int(sys.argv[1]))
 """
 _NO_ACCELERATOR = {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
@@ -79,17 +95,13 @@ class Processes:
     def _map(self, fn: Callable[[Any], Any], items: Iterable[Any]) -> Generator[Any, None, None]:
         """Yields `fn(item)` in order. Item `k` goes to worker `k % count`, and `str(item)` names it in errors."""
         job, pending = next(self._jobs), deque[tuple[_Worker, Any, Future[Any]]]()
-        try:
-            letter = _mail.write(fn)
-        except Exception as error:
-            raise _mail.cannot_send(error) from error
-        with letter:
+        with _users_letter(fn) as letter:
             if not self._workers or any(worker.has_ended for worker in self._workers):
                 self.close()
                 self._workers += [_Worker(number) for number in range(self.count)]
             workers = self._workers.copy()
             for worker in workers:
-                worker.send(_mail.BEGIN, job, letter)
+                worker.send(_BEGIN, job, letter)
         tasks = zip(items, itertools.cycle(workers))
         try:
             while True:
@@ -100,7 +112,7 @@ class Processes:
                 yield self._result(*pending.popleft())
         finally:
             for worker in workers:
-                worker.send(_mail.END, job)
+                worker.send(_END, job)
 
     def _result(self, worker: "_Worker", item: Any, future: "Future[Any]") -> Any:
         started, limit = time.monotonic(), self._timeout or math.inf
@@ -116,16 +128,13 @@ class Processes:
         if (answer := future.result()) is None:
             status = worker.status()
             self.close()
-            raise InputError(f"The {worker} died {status} while reading {item}.{_hint(status)}")
+            hint = "The system may be out of memory." if "SIGKILL" in status else "Try workers=0 to see why."
+            raise InputError(f"The {worker} died {status} while reading {item}. {hint}")
         result, error, trace = answer
         if error is not None:
             error.add_note(f"In {worker}:\n{trace}")
             raise error
         return result
-
-
-def _hint(status: str) -> str:
-    return " The system may be out of memory." if "SIGKILL" in status else " Try workers=0 to see why."
 
 
 def _end(workers: list["_Worker"], parent: int) -> None:
@@ -134,6 +143,8 @@ def _end(workers: list["_Worker"], parent: int) -> None:
 
 
 class _Worker:
+    """The parent's end of one process. Answers come in the order of the tasks."""
+
     def __init__(self, number: int) -> None:
         self._number, self.has_ended = number, False
         self._socket, theirs = socket.socketpair()
@@ -153,28 +164,24 @@ class _Worker:
 
     def send(self, kind: int, job: int, letter: Any = None) -> None:
         with contextlib.suppress(OSError):  # Its death is reported with the task that it leaves undone.
-            _mail.send(self._socket, kind, job, letter)
+            _send(self._socket, kind, job, letter)
 
     def submit(self, job: int, item: Any) -> "Future[Any]":
         future: Future[Any] = Future()
-        try:
-            letter = _mail.write(item)
-        except Exception as error:
-            raise _mail.cannot_send(error) from error
-        with letter, self._lock:
+        with _users_letter(item) as letter, self._lock:
             if self.has_ended:
                 future.set_result(None)
             else:
                 self._futures.append(future)
-                self.send(_mail.TASK, job, letter)
+                self.send(_TASK, job, letter)
         return future
 
     def _listen(self) -> None:
         """Copies batches out while the main thread is busy with steps."""
-        while message := _mail.receive(self._socket):
+        while message := _receive(self._socket):
             future = self._futures.popleft()
             try:
-                future.set_result(_mail.read(message[2]))
+                future.set_result(_read(message[2]))
             except Exception as error:
                 future.set_exception(error)
         with self._lock:
@@ -184,7 +191,7 @@ class _Worker:
             self._socket.close()
 
     def show_stack(self) -> None:
-        self.send(_mail.SHOW, 0)
+        self.send(_SHOW, 0)
         time.sleep(0.1)
 
     def status(self) -> str:
@@ -197,3 +204,135 @@ class _Worker:
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):  # A read from a dead mount can't be interrupted.
             self._process.wait(5)
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Sends a memory map as its path, so that the receiver opens it again."""
+        if isinstance(value, np.ndarray):
+            base: Any = value
+            while isinstance(base.base, np.ndarray):
+                base = base.base
+            if isinstance(base, np.memmap) and base.filename and base.mode != "c" and os.path.exists(base.filename):  # noqa: PTH110
+                offset = base.offset + value.ctypes.data - base.ctypes.data
+                return _mapped, (base.filename, value.shape, value.dtype, offset, value.strides)
+        return super().reducer_override(value)
+
+
+def _mapped(path: str, shape: tuple[int, ...], dtype: Any, offset: int, strides: tuple[int, ...]) -> np.ndarray:
+    return np.ndarray(shape, dtype, np.memmap(path, mode="r"), offset, strides)
+
+
+def _write(value: Any) -> IO[bytes]:
+    """Returns a letter with the number of parts, their sizes, the pickle, and its arrays."""
+    stream, buffers = io.BytesIO(), list[pickle.PickleBuffer]()
+    _Pickler(stream, protocol=5, buffer_callback=buffers.append).dump(value)
+    parts = [stream.getbuffer(), *(buffer.raw() for buffer in buffers)]
+    letter: IO[bytes] = (
+        os.fdopen(os.memfd_create("jaxpar"), "wb") if hasattr(os, "memfd_create") else tempfile.TemporaryFile()  # noqa: SIM115
+    )
+    at = letter.write(array.array("q", [len(parts), *map(len, parts)]))
+    for part in parts:
+        at += letter.write(bytes(-at % _ALIGNMENT)) + letter.write(part)
+    letter.flush()
+    return letter
+
+
+def _read(descriptor: int, *, shared: bool = False) -> Any:
+    """Reads and closes a letter. With `shared`, arrays stay in it, and so are held once for all its readers."""
+    try:
+        size = os.fstat(descriptor).st_size
+        if shared:
+            content = memoryview(mmap.mmap(descriptor, size, access=mmap.ACCESS_COPY))
+        else:
+            spare = np.empty(size + _ALIGNMENT, np.uint8)
+            content, done = spare[-spare.ctypes.data % _ALIGNMENT :][:size].data, 0
+            while done < size:
+                done += os.preadv(descriptor, [content[done:]], done)
+    finally:
+        os.close(descriptor)
+    at, parts = 8 + 8 * content[:8].cast("q")[0], []
+    for length in content[8:at].cast("q"):
+        at += -at % _ALIGNMENT + length
+        parts.append(content[at - length : at])
+    return pickle.loads(parts[0], buffers=parts[1:])
+
+
+def _send(connection: socket.socket, kind: int, job: int, letter: IO[bytes] | None) -> None:
+    socket.send_fds(connection, [_HEADER.pack(kind, job)], [letter.fileno()] if letter else [])
+
+
+def _receive(connection: socket.socket) -> tuple[int, int, int] | None:
+    """Returns a message's kind, job and letter, or None once the other side has ended."""
+    with contextlib.suppress(OSError):
+        header, descriptors, _, _ = socket.recv_fds(connection, _HEADER.size, 1)
+        if header:
+            kind, job = _HEADER.unpack(header)
+            return kind, job, descriptors[0] if descriptors else -1
+    return None
+
+
+def _users_letter(value: Any) -> IO[bytes]:
+    try:
+        return _write(value)
+    except Exception as error:
+        raise _cannot_send(error) from error
+
+
+def _cannot_send(error: Exception) -> InputError:
+    return InputError(
+        f"The data can't be sent to loader processes: pickling it gave {type(error).__name__}: {error}. Let the data "
+        "set open files, locks and connections on first use, or pass a number of threads as workers."
+    )
+
+
+def serve(descriptor: int) -> None:
+    """Runs in a worker: answers the parent's tasks until the parent ends."""
+    connection = socket.socket(fileno=descriptor)
+    connection.set_inheritable(False)
+    faulthandler.enable()
+    keep_freed_memory()
+    gc.freeze()  # Otherwise collections keep walking through all that JAX has imported.
+    inbox: queue.SimpleQueue[tuple[int, int, int]] = queue.SimpleQueue()
+    jobs: dict[int, Any] = {}
+    ended: set[int] = set()
+
+    def listen() -> None:
+        """Runs in a thread, so that even a blocked worker shows its stack, and ends with its parent."""
+        while message := _receive(connection):
+            if message[0] == _SHOW:
+                faulthandler.dump_traceback()
+            elif message[0] == _END:
+                ended.add(message[1])
+            inbox.put(message)
+        os._exit(0)
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        kind, job, letter = inbox.get()
+        if kind == _BEGIN:
+            try:
+                jobs[job] = _read(letter, shared=True)
+            except Exception as error:
+                jobs[job] = _cannot_send(error)
+        elif kind == _END:
+            del jobs[job]
+        elif kind == _TASK:
+            with _answer(None if job in ended else jobs[job], letter) as answer, contextlib.suppress(OSError):
+                sys.stdout.flush()
+                _send(connection, _ANSWER, job, answer)
+
+
+def _answer(fn: Any, task: int) -> IO[bytes]:
+    """Does a task, and returns a letter with its result, or with its error and the traceback."""
+    try:
+        item = _read(task)
+        if isinstance(fn, Exception):
+            raise fn
+        return _write((fn and fn(item), None, ""))
+    except Exception as error:
+        trace = traceback.format_exc()
+        try:
+            return _write((None, pickle.loads(cloudpickle.dumps(error)), trace))
+        except Exception:
+            return _write((None, RuntimeError(f"{type(error).__name__}: {error}"), trace))

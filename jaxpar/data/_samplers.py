@@ -1,226 +1,233 @@
-"""From a step's number to its examples. Everything here is pure, so the step number is all the state a run needs."""
+"""Ready-made samplers: batches of a few identities, and batches with a budget of tokens."""
 
-import functools
-import itertools
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import logging
+import math
+from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from jaxpar._errors import InputError, shorten
-from jaxpar.data._shuffle import Permutation
-from jaxpar.data._strands import Blocks, StrandOrder
+from jaxpar._errors import InputError, check_count
+from jaxpar.data._order import GOLDEN, Permutation, hashed, scrambled
 
-Sampler = Callable[[int, int], Iterable[Any]]
-"""`sampler(seed, epoch)` gives one array of example indices per step.
+_log = logging.getLogger("jaxpar")
 
-Steps are padded to `batch_size` rows, unless the sampler has a method `padded_rows(indices)` that asks for fewer.
-"""
+_MOST_CANDIDATES = 1024  # Choosing the buckets takes memory quadratic in the lengths considered.
 
 
-@dataclass(frozen=True)
-class Pick:
-    """One step's examples.
+class IdentitySampler:
+    """A `sampler` for `fit`: each step has `identities` different labels, with `per_identity` examples of each.
 
-    Attributes:
-        indices: Into the data, one per real row.
-        positions: With the seed and the epoch, these key each row's random draws.
-        padded_rows: The rows that the step is padded to.
-        number: The step's place in its epoch, from 0.
-        epoch_steps: None until it is known.
-        examples: Those of an iterable, which can't be looked up by index.
-        resume: What an iterable needs in order to go on after this step, as JSON.
+    Each epoch shuffles an identity's examples, cuts them into groups of `per_identity` and leaves out the rest. One
+    with too few gives a single group, in which examples repeat. A step takes a group from each of `identities` random
+    identities, and the epoch ends when fewer have one left, so epochs differ a little in length.
+
+    The steps depend on the labels, the seed and the epoch alone. Give the trainer this sampler's `batch_size`.
+
+    Args:
+        labels: One number or string per example.
     """
 
-    indices: np.ndarray
-    positions: np.ndarray
-    padded_rows: int
-    epoch: int
-    number: int
-    epoch_steps: int | None
-    examples: list[Any] | None = None
-    resume: Mapping[str, Any] = field(default_factory=dict)
-
-    @property
-    def ends_epoch(self) -> bool:
-        return self.number + 1 == self.epoch_steps
-
-    @property
-    def following(self) -> tuple[int, int]:
-        """The next step's epoch and number."""
-        return (self.epoch + 1, 0) if self.ends_epoch else (self.epoch, self.number + 1)
-
-
-class _EvenBatches(Sequence[np.ndarray]):
-    def __init__(self, length: int, batch_size: int, drop_last: bool, order: Permutation | StrandOrder | None) -> None:
-        self._length, self._batch_size, self._order = length, batch_size, order
-        self._steps = length // batch_size if drop_last else -(-length // batch_size)
-
-    def __len__(self) -> int:
-        return self._steps
-
-    def __getitem__(self, number: Any) -> Any:
-        start = range(self._steps)[number] * self._batch_size
-        stop = min(start + self._batch_size, self._length)
-        return np.arange(start, stop) if self._order is None else self._order.between(start, stop)
-
-
-@dataclass
-class Schedule(ABC):
-    """The steps of every epoch. A sampler overrides `shuffle` and `drop_last`."""
-
-    length: int | None
-    batch_size: int
-    seed: int
-    shuffle: bool = False
-    drop_last: bool = False
-    sampler: Sampler | None = None
-
-    is_endless = False
-
-    @abstractmethod
-    def describe(self) -> str: ...
-
-    def epoch_steps(self, epoch: int) -> int | None:
-        return None
-
-    def row_counts(self, epoch: int) -> set[int]:
-        """The numbers of rows that the epoch's steps have; none if only reading the data would tell."""
-        return set()
-
-    @abstractmethod
-    def locate(self, step: int, stored: Mapping[str, Any] | None = None) -> tuple[int, int]:
-        """The epoch of a step counted from the start of the run, and its place in that epoch.
-
-        `stored` is a feed's last position, which spares an iterable the replay and a sampler its earlier epochs.
-        """
-
-    @abstractmethod
-    def picks(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Pick]:
-        """Training steps from the given place on. Two rows never share a position, even if they hold one example."""
-
-    def plans(self, *args: Any, **options: Any) -> Iterator[Pick]:  # OLD NAME
-        return self.picks(*args, **options)
-
-    @abstractmethod
-    def single_pass(self) -> Iterator[Pick]:
-        """Each example once. Its index is its position, so its draws don't depend on the batch size or the order."""
-
-
-class SizedSchedule(Schedule):
-    length: int
-
-    def __init__(self, blocks: Blocks | None, *settings: Any) -> None:
-        super().__init__(*settings)
-        self._blocks = blocks
-        # A sampler may take minutes, so it is asked once for an epoch.
-        self._sampled = functools.lru_cache(maxsize=1)(functools.partial(_sample, self.sampler, self.seed))
-        self._counts: dict[int, int] = {}
-        self._row_counts: dict[int, set[int]] = {}
-
-    def describe(self) -> str:
-        return f"{self.length} examples"
-
-    def epoch_steps(self, epoch: int) -> int:
-        if epoch not in self._counts:
-            steps = self._steps(epoch, None)
-            seen = steps if isinstance(steps, list) else (steps[0], steps[len(steps) - 1])  # Others are made on demand.
-            self._counts[epoch], self._row_counts[epoch] = len(steps), set(map(np.size, seen))
-        return self._counts[epoch]
-
-    def row_counts(self, epoch: int) -> set[int]:
-        self.epoch_steps(epoch)
-        return self._row_counts[epoch]
-
-    def _order(self, epoch: int) -> Permutation | StrandOrder | None:
-        if not self.shuffle or self.sampler is not None:
-            return None
-        if self._blocks:
-            return StrandOrder(self._blocks, self.seed, epoch, self.batch_size)
-        return Permutation(self.length, self.seed, epoch)
-
-    def _steps(self, epoch: int, order: Permutation | StrandOrder | None) -> Sequence[Any]:
-        if self.sampler is None:
-            if self.drop_last and self.length < self.batch_size:
-                raise InputError(
-                    f"drop_last leaves no step: the data has {self.length} examples and batch_size is "
-                    f"{self.batch_size}. Lower the batch size or keep the last batch."
-                )
-            return _EvenBatches(self.length, self.batch_size, self.drop_last, order)
-        return self._sampled(epoch)
-
-    def locate(self, step: int, stored: Mapping[str, Any] | None = None) -> tuple[int, int]:
-        if self.sampler is None:
-            return divmod(step, self.epoch_steps(0))
-        epoch = 0
-        # A position that was counted in epochs of another length says nothing about this sampler's.
-        if stored and stored["step"] <= step and stored.get("first_epoch_steps") == self.epoch_steps(0):
-            epoch, step = stored["epoch"], stored["number"] + step - stored["step"]
-        while step and step >= (steps := self.epoch_steps(epoch)):
-            epoch, step = epoch + 1, step - steps
-        return epoch, step
-
-    def picks(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Pick]:
-        for current in itertools.count(epoch) if until_epoch is None else range(epoch, until_epoch):
-            steps = self._steps(current, self._order(current))
-            for place in range(number if current == epoch else 0, len(steps)):
-                indices = self._checked(steps[place], current, place)
-                positions = place * self.batch_size + np.arange(len(indices))
-                yield Pick(indices, positions, self._padded_rows(indices), current, place, len(steps))
-
-    def single_pass(self) -> Iterator[Pick]:
-        steps = self._steps(0, StrandOrder(self._blocks, None, 0, self.batch_size) if self._blocks else None)
-        if self.sampler is not None:
-            self._check_each_once(steps)
-        every = (self._checked(steps[place], 0, place) for place in range(len(steps)))
-        return (Pick(rows, rows, self._padded_rows(rows), 0, place, len(steps)) for place, rows in enumerate(every))
-
-    def _padded_rows(self, indices: np.ndarray) -> int:
-        choose = getattr(self.sampler, "padded_rows", None)
-        if choose is None:
-            return self.batch_size
-        rows = int(choose(indices))
-        if not len(indices) <= rows <= self.batch_size:
+    def __init__(self, labels: ArrayLike, *, identities: int, per_identity: int) -> None:
+        check_count("identities", identities)
+        check_count("per_identity", per_identity)
+        labels = np.asarray(labels)
+        if labels.ndim != 1:
+            raise InputError(f"IdentitySampler needs one label per example, but the labels have shape {labels.shape}.")
+        _, self._owners, self._counts = np.unique(labels, return_inverse=True, return_counts=True)
+        if len(self._counts) < identities:
             raise InputError(
-                f"The sampler's padded_rows gave {rows} for a step of {len(indices)} examples. "
-                f"It must be from {len(indices)} to batch_size ({self.batch_size})."
+                f"A batch needs {identities} different identities, but the data has {len(self._counts)}. "
+                "Lower the batch size, or take more examples of each identity."
             )
-        return rows
+        self._identities, self._per_identity = identities, per_identity
+        self.batch_size = identities * per_identity
 
-    def _check_each_once(self, steps: Sequence[Any]) -> None:
-        visits = np.zeros(self.length, np.int32)
-        for place in range(len(steps)):
-            np.add.at(visits, self._checked(steps[place], 0, place), 1)
-        for wrong, fault in ((visits == 0, "leaves out"), (visits > 1, "repeats")):
-            if wrong.any():
-                raise InputError(
-                    f"The sampler {fault} the example(s) {shorten(np.flatnonzero(wrong))}. Evaluation and prediction "
-                    "need each example once; to use a subset, pass that subset as the data."
-                )
+    def __call__(self, seed: int, epoch: int) -> np.ndarray:
+        """Returns indices of shape `[steps, batch_size]`, with an identity's examples side by side."""
+        examples, size = len(self._owners), self._per_identity
+        groups_left = np.maximum(self._counts // size, 1).tolist()
+        noise = scrambled(hashed(seed, epoch) + GOLDEN * np.arange(1, examples + sum(groups_left) + 1, dtype=np.uint64))
+        shuffled = np.lexsort((noise[:examples], self._owners))
+        draws = iter(noise[examples:].tolist())
 
-    def _checked(self, step: Any, epoch: int, place: int) -> np.ndarray:
-        if self.sampler is None:
-            return step
-        indices = np.asarray(step)
-        where = f"Step {place} of the sampler's epoch {epoch}"
-        if indices.ndim != 1 or not 0 < len(indices) <= self.batch_size:
+        chosen: list[tuple[int, int]] = []
+        open_identities = list(range(len(groups_left)))
+        while len(open_identities) >= self._identities:
+            step = [_take(open_identities, next(draws)) for _ in range(self._identities)]
+            for identity in step:
+                groups_left[identity] -= 1
+                chosen.append((identity, groups_left[identity]))
+            open_identities += [identity for identity in step if groups_left[identity]]
+
+        owners, groups = np.array(chosen).T[:, :, None]
+        starts = np.cumsum(self._counts) - self._counts
+        places = (groups * size + np.arange(size)) % self._counts[owners]
+        return shuffled[starts[owners] + places].reshape(-1, self.batch_size)
+
+
+def _take(items: list[int], draw: int) -> int:
+    place = draw % len(items)
+    items[place], items[-1] = items[-1], items[place]
+    return items.pop()
+
+
+class TokenBudgetSampler:
+    """A `sampler` that sorts a pool of examples by length and fills each batch up to a budget of tokens.
+
+    Lengths are rounded up to a few buckets, and each bucket has one number of rows, so there are at most
+    `len(shapes)` compilations. Give the trainer this sampler's `batch_size` or more, and a `collate` function that pads
+    to `padded_length(longest)`. The steps depend on the lengths, the seed and the epoch alone, not on hosts or devices.
+
+    Args:
+        lengths: The tokens of each example.
+        max_tokens: The most tokens in one step, on all devices together, padding included.
+        max_rows: The most examples in one step.
+        buckets: The padded lengths, or at most how many to choose so that padding is least.
+        row_multiple: Rows are rounded down to a multiple of this, where that many fit, so that devices share evenly.
+        pool: How many examples are sorted together; None sorts all of them.
+        min_length: Shorter examples are left out.
+        max_length: Longer examples are left out. `evaluate` and `predict` refuse a sampler that leaves any out.
+        shuffle: Whether each epoch draws new pools and takes their batches in a random order.
+
+    Attributes:
+        shapes: The `(rows, length)` of each bucket.
+        batch_size: The most rows in any of them.
+        left_out: The indices of the examples outside the length limits.
+    """
+
+    def __init__(
+        self,
+        lengths: ArrayLike,
+        *,
+        max_tokens: int,
+        max_rows: int | None = None,
+        buckets: int | Sequence[int] = 8,
+        row_multiple: int = 1,
+        pool: int | None = 10_000,
+        min_length: int = 0,
+        max_length: int | None = None,
+        shuffle: bool = True,
+    ) -> None:
+        check_count("max_tokens", max_tokens)
+        check_count("max_rows", max_rows, optional=True)
+        check_count("row_multiple", row_multiple)
+        check_count("pool", pool, optional=True)
+        self._lengths = _checked(lengths)
+        self._kept, self.left_out = _within(self._lengths, min_length, max_length)
+        self._pool, self._shuffle = pool or len(self._kept), shuffle
+
+        kept = np.maximum(self._lengths[self._kept], 1)
+        most_rows = min(max_rows or len(kept), self._pool, len(kept))
+        if not isinstance(buckets, Sequence | np.ndarray):
+            check_count("buckets", buckets)
+            # Each bucket costs a compilation, which little data can't repay.
+            steps = max(kept.sum() / max_tokens, len(kept) / most_rows)
+            buckets = _best_buckets(kept, min(buckets, math.ceil(steps / 2)))
+        self._buckets = _checked_buckets(buckets, max_tokens, int(kept.max()), int(self._kept[kept.argmax()]))
+
+        fitting = max_tokens // self._buckets
+        rounded = np.where(fitting < row_multiple, fitting, fitting - fitting % row_multiple)
+        self._rows = np.minimum(rounded, most_rows)
+        self.shapes = list(zip(self._rows.tolist(), self._buckets.tolist(), strict=True))
+        self.batch_size = self.shapes[0][0]
+
+    def __call__(self, seed: int, epoch: int) -> list[np.ndarray]:
+        """Returns one array of indices for each step."""
+        order = self._kept[self._order(len(self._kept), seed, 2 * epoch)]
+        steps: list[np.ndarray] = []
+        for number, start in enumerate(range(0, len(order), self._pool)):
+            steps += self._batches(order[start : start + self._pool], descending=number % 2 == 1)
+        return [steps[place] for place in self._order(len(steps), seed, 2 * epoch + 1)]
+
+    def padded_length(self, length: int) -> int:
+        """The length that `collate` should pad to, if the longest example of a batch has `length` tokens."""
+        if length > self._buckets[-1]:
             raise InputError(
-                f"{where} has shape {indices.shape}. A step is a list of 1 to batch_size ({self.batch_size}) indices."
+                f"A sequence has {length} tokens, but this sampler's longest bucket holds {self._buckets[-1]}. "
+                "If two samplers share a collate function, give both the same buckets."
             )
-        if indices.dtype.kind not in "iu" or indices.min() < 0 or indices.max() >= self.length:
-            raise InputError(
-                f"{where} holds {indices.dtype} values from {indices.min()} to {indices.max()}. "
-                f"Indices are integers from 0 to {self.length - 1}."
-            )
-        return indices.astype(np.int64)
+        return int(self._buckets[np.searchsorted(self._buckets, length)])
+
+    def padded_rows(self, indices: np.ndarray) -> int:
+        """The rows that the trainer pads a step to."""
+        return int(self._rows[np.searchsorted(self._buckets, self._lengths[indices].max())])
+
+    def padding(self, seed: int = 0, epoch: int = 0) -> float:
+        """The share of an epoch's tokens that are padding, whole padded rows included."""
+        steps = self(seed, epoch)
+        computed = sum(self.padded_rows(step) * self.padded_length(self._lengths[step].max()) for step in steps)
+        return float(1 - self._lengths[self._kept].sum() / computed)
+
+    def _order(self, count: int, seed: int, stream: int) -> np.ndarray:
+        return Permutation(count, seed, stream).between(0, count) if self._shuffle else np.arange(count)
+
+    def _batches(self, pool: np.ndarray, descending: bool) -> list[np.ndarray]:
+        """Pools go up and down in turn, so that without shuffling, lengths don't jump where two meet."""
+        # Sorting by bucket pads as little as sorting by length, and leaves a batch's examples more varied.
+        bucket = np.searchsorted(self._buckets, self._lengths[pool])
+        order = np.argsort(-bucket if descending else bucket, kind="stable")
+        pool, room = pool[order], self._rows[bucket[order]]
+        batches, start = [], 0
+        while start < len(pool):
+            allowed = np.minimum.accumulate(room[start : start + room[start]])
+            count = int(np.sum(allowed > np.arange(len(allowed))))
+            batches.append(pool[start : start + count])
+            start += count
+        return batches
 
 
-def _sample(sampler: Any, seed: int, epoch: int) -> Sequence[Any]:
-    steps = sampler(seed, epoch)
-    if not (hasattr(steps, "__len__") and hasattr(steps, "__getitem__")):
-        steps = list(steps)
-    if not len(steps):
-        raise InputError(f"The sampler gave no step for epoch {epoch}. It must give at least one index array.")
-    return steps
+def _checked(lengths: ArrayLike) -> np.ndarray:
+    lengths = np.asarray(lengths)
+    if lengths.ndim != 1 or not lengths.size or lengths.dtype.kind not in "iu" or lengths.min() < 0:
+        raise InputError(
+            "TokenBudgetSampler needs one length per example, each a whole number of at least 0, but got "
+            f"{lengths.dtype} values of shape {lengths.shape}."
+        )
+    return lengths.astype(np.int64)
+
+
+def _within(lengths: np.ndarray, least: int, most: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The indices inside the limits, and those outside."""
+    check_count("min_length", least, 0)
+    check_count("max_length", most, max(least, 1), optional=True)
+    inside = (lengths >= least) & (lengths <= (most or math.inf))
+    limits = f"min_length={least} and max_length={most}"
+    if not inside.any():
+        raise InputError(f"{limits} leave no example: the lengths are {lengths.min()} to {lengths.max()}. Widen them.")
+    if not inside.all():
+        _log.warning("%s leave out %d of %d examples.", limits, np.sum(~inside), len(lengths))
+    return np.flatnonzero(inside), np.flatnonzero(~inside)
+
+
+def _checked_buckets(buckets: Sequence[int], max_tokens: int, longest: int, its_index: int) -> np.ndarray:
+    for bucket in buckets:
+        check_count("Each of buckets", bucket)
+    example = f"Example {its_index} has {longest} tokens"
+    if longest > max_tokens:
+        raise InputError(
+            f"{example}, more than max_tokens={max_tokens}. Raise that, cut the example or set max_length."
+        )
+    if longest > max(buckets, default=0):
+        raise InputError(f"{example}, more than any of buckets={list(buckets)}. Add a longer one or set max_length.")
+    if max(buckets) > max_tokens:
+        raise InputError(f"A bucket of {max(buckets)} tokens doesn't fit max_tokens={max_tokens}. Raise that.")
+    return np.unique(buckets)
+
+
+def _best_buckets(lengths: np.ndarray, most: int) -> list[int]:
+    """The `most` padded lengths under which the fewest tokens are computed, by dynamic programming."""
+    values, counts = np.unique(lengths, return_counts=True)
+    candidates = np.linspace(0, len(values) - 1, min(len(values), _MOST_CANDIDATES)).round().astype(int)
+    values, covered = values[candidates], np.cumsum(counts)[candidates]
+    # added[i, j]: the tokens in a bucket that ends at values[j], after one that ended at values[i].
+    added = np.where(covered > covered[:, None], (covered - covered[:, None]) * values, np.inf)
+    cost, previous = covered * values, []
+    for _ in range(min(most, len(values)) - 1):
+        totals = cost[:, None] + added
+        cost = totals.min(0)
+        previous.append(totals.argmin(0))
+    ends = [len(values) - 1]
+    for best in reversed(previous):
+        ends.append(best[ends[-1]])
+    return values[ends[::-1]].tolist()

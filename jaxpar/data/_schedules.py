@@ -1,24 +1,116 @@
-"""Each kind of source has its own way from a step's number to its examples."""
+"""Schedules, which lead from a step's number to its examples. For data with a length, that number is all the state."""
 
-import contextlib
-import hashlib
+import functools
 import itertools
-import logging
-from collections.abc import Iterator, Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-import jax
 import numpy as np
 
-from jaxpar._errors import InputError
-from jaxpar.data._collate import is_field
-from jaxpar.data._cursor import Cursor
-from jaxpar.data._mix import Mixture
+from jaxpar._errors import InputError, shorten
 from jaxpar.data._native import Unsized, native
-from jaxpar.data._samplers import Pick, Sampler, Schedule, SizedSchedule
-from jaxpar.data._sources import Stream
+from jaxpar.data._order import Blocks, Permutation, StrandOrder
 
-_log = logging.getLogger("jaxpar")
+_MOST_ROWS = 1 << 22  # A batch may be larger only if the data has that many examples.
+
+Sampler = Callable[[int, int], Iterable[Any]]
+"""`sampler(seed, epoch)` gives one array of example indices per step.
+
+Steps are padded to `batch_size` rows, unless the sampler has a method `padded_rows(indices)` that asks for fewer.
+"""
+
+
+@dataclass(frozen=True)
+class Pick:
+    """The examples that a schedule has picked for one step, before they are read.
+
+    Attributes:
+        indices: The index in the data of each real row.
+        positions: Each row's place in the epoch. With the seed and the epoch, it decides the row's random draws.
+        padded_rows: The number of rows that the step is padded to.
+        number: The step's place in its epoch, from 0.
+        epoch_steps: The number of steps in the epoch, or None until that is known.
+        examples: The items of a stream, which can't be looked up by index.
+        resume: What a stream needs in order to go on after this step, as JSON.
+    """
+
+    indices: np.ndarray
+    positions: np.ndarray
+    padded_rows: int
+    epoch: int
+    number: int
+    epoch_steps: int | None
+    examples: list[Any] | None = None
+    resume: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def ends_epoch(self) -> bool:
+        return self.number + 1 == self.epoch_steps
+
+    @property
+    def following(self) -> tuple[int, int]:
+        """The next step's epoch and number."""
+        return (self.epoch + 1, 0) if self.ends_epoch else (self.epoch, self.number + 1)
+
+
+class _EvenBatches(Sequence[np.ndarray]):
+    """An epoch cut into steps of one size, each of which is computed when it is asked for."""
+
+    def __init__(self, length: int, batch_size: int, drop_last: bool, order: Permutation | StrandOrder | None) -> None:
+        self._length, self._batch_size, self._order = length, batch_size, order
+        self._steps = length // batch_size if drop_last else -(-length // batch_size)
+
+    def __len__(self) -> int:
+        return self._steps
+
+    def __getitem__(self, number: Any) -> Any:
+        start = range(self._steps)[number] * self._batch_size
+        stop = min(start + self._batch_size, self._length)
+        return np.arange(start, stop) if self._order is None else self._order.between(start, stop)
+
+
+@dataclass
+class Schedule(ABC):
+    """The steps of every epoch. A sampler overrides `shuffle` and `drop_last`."""
+
+    length: int | None
+    batch_size: int
+    seed: int
+    shuffle: bool = False
+    drop_last: bool = False
+    sampler: Sampler | None = None
+
+    is_endless = False
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    def epoch_steps(self, epoch: int) -> int | None:
+        return None
+
+    def row_counts(self, epoch: int) -> set[int]:
+        """Returns the numbers of rows that the epoch's steps have, or nothing if only reading the data would tell."""
+        return set()
+
+    @abstractmethod
+    def locate(self, step: int, stored: Mapping[str, Any] | None = None) -> tuple[int, int]:
+        """Returns the epoch of a step counted from the start of the run, and its place in that epoch.
+
+        `stored` is a feed's last position, which spares an iterable the replay and a sampler its earlier epochs.
+        """
+
+    @abstractmethod
+    def picks(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Pick]:
+        """Yields training steps from the given place on. No two rows share a position, even with the same example."""
+
+    def plans(self, *args: Any, **options: Any) -> Iterator[Pick]:  # OLD NAME
+        return self.picks(*args, **options)
+
+    @abstractmethod
+    def single_pass(self) -> Iterator[Pick]:
+        """Yields each example once. Its position is its index, so its draws don't depend on the batch size."""
 
 
 def schedule_for(
@@ -30,141 +122,133 @@ def schedule_for(
     drop_last: bool = False,
     sampler: Sampler | None = None,
 ) -> Schedule:
-    if isinstance(source, Unsized) and sampler is not None:
-        raise InputError("A sampler needs data with a length, which a mixture or an iterable lacks. Leave it out.")
-    if isinstance(source, Mixture):
-        return _MixtureSchedule(source, None, batch_size, seed, shuffle, drop_last)
-    if isinstance(source, Stream):
-        return StreamSchedule(source.iterable, None, batch_size, seed, shuffle, drop_last)
-    if not len(source):
+    length = None if isinstance(source, Unsized) else len(source)
+    if batch_size > max(length or 0, _MOST_ROWS):
+        raise InputError(
+            f"batch_size={batch_size:,} is too large: every step is padded to that many rows. Lower it"
+            + (f". For all the data in one step, pass {length}." if length else ".")
+        )
+    if length is None:
+        if sampler is not None:
+            raise InputError("A sampler needs data with a length, which a mixture or an iterable lacks. Leave it out.")
+        return source.schedule(batch_size, seed, shuffle, drop_last)
+    if not length:
         raise InputError("The data is empty: it has no examples. Check its path and any filter or split.")
-    return SizedSchedule(native(source).blocks(), len(source), batch_size, seed, shuffle, drop_last, sampler)
+    return _SizedSchedule(native(source).blocks(), length, batch_size, seed, shuffle, drop_last, sampler)
 
 
-class _MixtureSchedule(Schedule):
-    """One epoch that never ends."""
+class _SizedSchedule(Schedule):
+    length: int
 
-    is_endless = True
-
-    def __init__(self, mixture: Mixture, *settings: Any) -> None:
+    def __init__(self, blocks: Blocks | None, *settings: Any) -> None:
         super().__init__(*settings)
-        self._mixture = mixture
+        self._blocks = blocks
+        # A sampler may take minutes, so it is asked once for an epoch.
+        self._sampled = functools.lru_cache(maxsize=1)(functools.partial(_sample, self.sampler, self.seed))
+        self._counts: dict[int, int] = {}
+        self._row_counts: dict[int, set[int]] = {}
 
     def describe(self) -> str:
-        return f"a mixture of {self._mixture.starts[-1]} examples"
+        return f"{self.length} examples"
 
-    def locate(self, step: int, stored: Mapping[str, Any] | None = None) -> tuple[int, int]:
-        return 0, step
+    def epoch_steps(self, epoch: int) -> int:
+        if epoch not in self._counts:
+            steps = self._steps(epoch, None)
+            seen = steps if isinstance(steps, list) else (steps[0], steps[len(steps) - 1])  # Others are made on demand.
+            self._counts[epoch], self._row_counts[epoch] = len(steps), set(map(np.size, seen))
+        return self._counts[epoch]
 
-    def picks(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Pick]:
-        if epoch:
-            raise InputError("A mixture has no epochs. Leave out epoch=, and take as many batches as you need.")
-        steps = self._mixture.steps(self.batch_size, self.seed if self.shuffle else None, number)
-        rows = np.arange(self.batch_size)
-        return (Pick(x, n * len(rows) + rows, len(rows), 0, n, None) for n, x in enumerate(steps, number))
+    def row_counts(self, epoch: int) -> set[int]:
+        self.epoch_steps(epoch)
+        return self._row_counts[epoch]
 
-    def single_pass(self) -> Iterator[Pick]:
-        raise InputError("A mixture has no end, so it can't be evaluated or predicted. Pass its sources one by one.")
+    def _order(self, epoch: int) -> Permutation | StrandOrder | None:
+        if not self.shuffle or self.sampler is not None:
+            return None
+        if self._blocks:
+            return StrandOrder(self._blocks, self.seed, epoch, self.batch_size)
+        return Permutation(self.length, self.seed, epoch)
 
-
-class StreamSchedule(Schedule):
-    """Epochs are passes over the iterable. It is read a step ahead, to tell which step ends one."""
-
-    def __init__(self, iterable: Any, *settings: Any) -> None:
-        super().__init__(*settings)
-        self.iterable = iterable
-        self._stored: Mapping[str, Any] = {}
-        # An iterator can't start again, so a later `fit` must go on from exactly where the last one left it.
-        self._place: tuple[int, int] | None = None
-        self._open: Iterator[Pick] = iter(())
-
-    def describe(self) -> str:
-        return "an iterable"
-
-    def locate(self, step: int, stored: Mapping[str, Any] | None = None) -> tuple[int, int]:
-        if stored and stored["step"] == step:
-            self._stored = stored
-            return stored["epoch"], stored["number"]
-        place = 0, 0
-        for pick in itertools.islice(self.picks(0), step):
-            place = pick.following
-        return place
-
-    def picks(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Pick]:
-        if not isinstance(self.iterable, Iterator) or self._place is None:
-            self._open = self._epochs(epoch, number)
-        elif self._place != (epoch, number):
-            raise InputError(
-                "This iterator has been read past the run's step, and can't go back. Pass a new one from its start, "
-                "or an object whose __iter__ starts again."
-            )
-        self._place = epoch, number
-        while until_epoch is None or self._place[0] < until_epoch:
-            pick = next(self._open)
-            self._place = pick.following
-            yield pick
-
-    def single_pass(self) -> Iterator[Pick]:
-        return self._epoch(0, 0, {})
-
-    def _epochs(self, first: int, number: int) -> Iterator[Pick]:
-        yield from self._epoch(first, number, self._stored if number else {})
-        for epoch in itertools.count(first + 1):
-            yield from self._epoch(epoch, 0, {})
-
-    def _epoch(self, epoch: int, number: int, stored: Mapping[str, Any]) -> Iterator[Pick]:
-        cursor, examples = self._enter(epoch, number, stored)
-        with contextlib.closing(cursor):
-            if not self._is_step(examples):
+    def _steps(self, epoch: int, order: Permutation | StrandOrder | None) -> Sequence[Any]:
+        if self.sampler is None:
+            if self.drop_last and self.length < self.batch_size:
                 raise InputError(
-                    f"The iterable gave no {'whole batch' if self.drop_last else 'example'} for step {number + 1} of "
-                    f"epoch {epoch + 1}. If it is a generator or an iterator, it can be read only once: pass an object "
-                    "whose __iter__ starts again."
+                    f"drop_last leaves no step: the data has {self.length} examples and batch_size is "
+                    f"{self.batch_size}. Lower the batch size or keep the last batch."
                 )
-            while self._is_step(examples):
-                state, following = cursor.state(), self._take(cursor)
-                rows, steps = number * self.batch_size + np.arange(len(examples)), None
-                if not self._is_step(following):
-                    steps, following = number + 1, []
-                resume = {"state": state, "next": digest(following[0])} if following else {}
-                yield Pick(rows, rows, self.batch_size, epoch, number, steps, examples, resume)
-                examples, number = following, number + 1
+            return _EvenBatches(self.length, self.batch_size, self.drop_last, order)
+        return self._sampled(epoch)
 
-    def _enter(self, epoch: int, number: int, stored: Mapping[str, Any]) -> tuple[Cursor, list[Any]]:
-        """A cursor past step `number`, and that step's examples."""
-        if stored.get("state") is not None:
-            cursor = Cursor(self.iterable, epoch, stored["state"])
-            if (examples := self._take(cursor)) and digest(examples[0]) == stored["next"]:
-                return cursor, examples
-            # That of a Hugging Face set, for one, leaves out its shuffle buffer.
-            _log.info("The iterable's state doesn't lead back to the run's next example.")
-            cursor.close()
-        cursor = Cursor(self.iterable, epoch)
-        if number:
-            _log.info("Reading the epoch's first %d examples again, to resume after them.", number * self.batch_size)
-            cursor.skip(number * self.batch_size)
-        examples = self._take(cursor)
-        if examples and stored.get("next") not in (None, digest(examples[0])):
-            cursor.close()
+    def locate(self, step: int, stored: Mapping[str, Any] | None = None) -> tuple[int, int]:
+        if self.sampler is None:
+            return divmod(step, self.epoch_steps(0))
+        epoch = 0
+        # A position that was counted in epochs of another length says nothing about this sampler's.
+        if stored and stored["step"] <= step and stored.get("first_epoch_steps") == self.epoch_steps(0):
+            epoch, step = stored["epoch"], stored["number"] + step - stored["step"]
+        while step and step >= (steps := self.epoch_steps(epoch)):
+            epoch, step = epoch + 1, step - steps
+        return epoch, step
+
+    def picks(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Pick]:
+        for current in itertools.count(epoch) if until_epoch is None else range(epoch, until_epoch):
+            steps = self._steps(current, self._order(current))
+            for place in range(number if current == epoch else 0, len(steps)):
+                indices = self._checked(steps[place], current, place)
+                positions = place * self.batch_size + np.arange(len(indices))
+                yield Pick(indices, positions, self._padded_rows(indices), current, place, len(steps))
+
+    def single_pass(self) -> Iterator[Pick]:
+        steps = self._steps(0, StrandOrder(self._blocks, None, 0, self.batch_size) if self._blocks else None)
+        if self.sampler is not None:
+            self._check_each_once(steps)
+        every = (self._checked(steps[place], 0, place) for place in range(len(steps)))
+        return (Pick(rows, rows, self._padded_rows(rows), 0, place, len(steps)) for place, rows in enumerate(every))
+
+    def _padded_rows(self, indices: np.ndarray) -> int:
+        choose = getattr(self.sampler, "padded_rows", None)
+        if choose is None:
+            return self.batch_size
+        rows = int(choose(indices))
+        if not len(indices) <= rows <= self.batch_size:
             raise InputError(
-                f"The iterable gives other examples after step {number} of epoch {epoch + 1} than it did before, so "
-                "the run would repeat some and miss others. Give it the same files and a fixed seed, or begin a new "
-                "run from these weights, with start_from= or trainer.model."
+                f"The sampler's padded_rows gave {rows} for a step of {len(indices)} examples. "
+                f"It must be from {len(indices)} to batch_size ({self.batch_size})."
             )
-        return cursor, examples
+        return rows
 
-    def _take(self, cursor: Cursor) -> list[Any]:
-        return list(itertools.islice(cursor.examples, self.batch_size))
+    def _check_each_once(self, steps: Sequence[Any]) -> None:
+        visits = np.zeros(self.length, np.int32)
+        for place in range(len(steps)):
+            np.add.at(visits, self._checked(steps[place], 0, place), 1)
+        for wrong, fault in ((visits == 0, "leaves out"), (visits > 1, "repeats")):
+            if wrong.any():
+                raise InputError(
+                    f"The sampler {fault} the example(s) {shorten(np.flatnonzero(wrong))}. Evaluation and prediction "
+                    "need each example once; to use a subset, pass that subset as the data."
+                )
 
-    def _is_step(self, examples: list[Any]) -> bool:
-        return len(examples) >= (self.batch_size if self.drop_last else 1)
+    def _checked(self, step: Any, epoch: int, place: int) -> np.ndarray:
+        if self.sampler is None:
+            return step
+        indices = np.asarray(step)
+        where = f"Step {place} of the sampler's epoch {epoch}"
+        if indices.ndim != 1 or not 0 < len(indices) <= self.batch_size:
+            raise InputError(
+                f"{where} has shape {indices.shape}. A step is a list of 1 to batch_size ({self.batch_size}) indices."
+            )
+        if indices.dtype.kind not in "iu" or indices.min() < 0 or indices.max() >= self.length:
+            raise InputError(
+                f"{where} holds {indices.dtype} values from {indices.min()} to {indices.max()}. "
+                f"Indices are integers from 0 to {self.length - 1}."
+            )
+        return indices.astype(np.int64)
 
 
-def digest(example: Any) -> str:
-    """Of the numbers and the text in an example."""
-    found = hashlib.sha256()
-    for leaf in jax.tree.leaves(dict(example) if isinstance(example, Mapping) else example, is_leaf=is_field):
-        with contextlib.suppress(ValueError):
-            if (array := np.asarray(leaf)).dtype != object:
-                found.update(array.tobytes())
-    return found.hexdigest()[:16]
+def _sample(sampler: Any, seed: int, epoch: int) -> Sequence[Any]:
+    steps = sampler(seed, epoch)
+    if not (hasattr(steps, "__len__") and hasattr(steps, "__getitem__")):
+        steps = list(steps)
+    if not len(steps):
+        raise InputError(f"The sampler gave no step for epoch {epoch}. It must give at least one index array.")
+    return steps

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Set
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import Any
 
 import jax
@@ -10,13 +11,14 @@ import numpy as np
 
 from jaxpar._errors import InputError, shorten
 from jaxpar._trees import PyTree, is_on_disk, name_of, named_leaves
-from jaxpar.data._collate import as_arrays, refuse_masked
+from jaxpar.data._collate import as_arrays, fits_in_32_bits, refuse_masked
 from jaxpar.data._native import MapInOrder, Native, Unsized, native
-from jaxpar.data._strands import Blocks
-from jaxpar.data._values import fits_in_32_bits
+from jaxpar.data._order import Blocks
 from jaxpar.parallel import Selection
 
 Transform = Callable[[Any, np.random.Generator], Any]
+Key = tuple[int, int, int]
+"""The seed, the epoch and an example's position in it. They decide all random draws for that example."""
 
 
 def is_array(value: object) -> bool:
@@ -43,7 +45,7 @@ class Arrays:
         return jax.tree.map(lambda column: np.array(column[index])[()], self.columns)
 
     def rows(self, indices: np.ndarray) -> PyTree:
-        """These examples as one batch of numbers."""
+        """Returns these examples as one batch of numbers."""
         if self.is_in_memory:
             columns, structure = self._flat
             return jax.tree.unflatten(structure, [Selection(column, indices) for column in columns])
@@ -60,7 +62,7 @@ class Arrays:
 
 
 def _read_rows(column: Any, indices: np.ndarray) -> np.ndarray:
-    """By slices, the one kind of index that all arrays on disk take."""
+    """Reads rows by slices, the one kind of index that all arrays on disk take."""
     wanted, places = np.unique(indices, return_inverse=True)
     runs = np.split(wanted, np.flatnonzero(np.diff(wanted) > 1) + 1)
     pieces = [column[int(run[0]) : int(run[-1]) + 1] for run in runs]
@@ -87,17 +89,39 @@ def _column(path: jax.tree_util.KeyPath, values: Any) -> Any:
     return column
 
 
-class Mapped(Native):
+class Keyed(Native, ABC):
+    """A source whose examples depend on the seed, the epoch and their position, and not on their index alone."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def example(self, index: int, key: Key) -> Any: ...
+
+    def __getitem__(self, index: int) -> Any:
+        """Returns the example as evaluation with seed 0 sees it."""
+        index = range(len(self))[index]
+        return self.example(index, (0, 0, index))
+
+
+class Mapped(Keyed):
+    """What `map` makes of a source with a length. It is read in the same order as that source."""
+
     def __init__(self, source: Any, transform: Transform) -> None:
         self.source, self.transform = source, transform
 
     def __len__(self) -> int:
         return len(self.source)
 
-    def __getitem__(self, index: int) -> Any:
-        """The example as evaluation with seed 0 sees it."""
-        index = range(len(self))[index]
-        return read(self, index, (0, 0, index))
+    def example(self, index: int, key: Key) -> Any:
+        return read(self, index, key)
+
+    def parts(self) -> dict[str, Any]:
+        return native(self.source).parts()
+
+    def streamed(self, map_in_order: MapInOrder) -> Any:
+        stream = native(self.source).streamed(map_in_order)
+        return stream and map(stream, self.transform)
 
     def prepare(self, map_in_order: MapInOrder) -> None:
         native(self.source).prepare(map_in_order)
@@ -115,33 +139,6 @@ class Mapped(Native):
         return native(self.source).files()
 
 
-class Stream(Unsized):
-    """An iterable. Every host goes through all its examples and keeps its own rows, so it too gives one result.
-
-    `wraps` are the maps that follow it. They run later than it does, and on this host's rows alone.
-    """
-
-    def __init__(self, iterable: Iterable[Any], wraps: tuple[Callable[[Any], Any], ...] = ()) -> None:
-        self.iterable, self._wraps = iterable, wraps
-
-    def __iter__(self) -> Iterator[Any]:
-        """The examples as evaluation with seed 0 sees them."""
-        return (read(self.holding({n: example}), n, (0, 0, n)) for n, example in enumerate(self.iterable))
-
-    def each(self, wrap: Callable[[Any], Any]) -> "Stream":
-        return Stream(self.iterable, (*self._wraps, wrap))
-
-    def holding(self, examples: dict[int, Any]) -> "Stream":
-        """A source of just these examples, by their place in the epoch."""
-        return Stream(examples, self._wraps)
-
-    def locate(self, index: int) -> tuple[Any, int]:
-        source = self.iterable
-        for wrap in self._wraps:
-            source = wrap(source)
-        return source, index
-
-
 def map(source: Any, fn: Transform) -> Any:
     """Data whose examples are `fn(example, rng)`, computed as they are loaded.
 
@@ -153,10 +150,10 @@ def map(source: Any, fn: Transform) -> Any:
 
 
 def as_source(data: Any, *, may_be_empty: bool = False) -> Any:
-    base = data
-    while isinstance(base, Mapped):
-        base = base.source
-    if isinstance(base, Native):  # Its length may have to wait for `prepare`.
+    """Turns what a user passes as data into a source with a length, a mixture or a stream, or refuses it."""
+    from jaxpar.data._streams import stream_of  # That module needs this one.
+
+    if isinstance(unmapped(data), Native):  # Its length may have to wait for `prepare`.
         return data
     if isinstance(data, Mapping) or is_array(data):
         data = Arrays(data)
@@ -170,10 +167,16 @@ def as_source(data: Any, *, may_be_empty: bool = False) -> Any:
             f"a {type(data).__name__}. Pass the data set itself, not a loader; read files with jaxpar.data.shards."
         )
     elif not _is_indexed(data):
-        return Stream(data)
+        return stream_of(data)
     if not may_be_empty and not len(data):
         raise InputError("The data is empty: it has no examples. Check its path and any filter or split.")
     return data
+
+
+def unmapped(source: Any) -> Any:
+    while isinstance(source, Mapped):
+        source = source.source
+    return source
 
 
 def _is_indexed(data: Any) -> bool:
@@ -183,12 +186,12 @@ def _is_indexed(data: Any) -> bool:
 
 
 def _is_stream(data: Any) -> bool:
-    """A loader's batches would be taken for examples."""
+    """Rules out PyTorch's DataLoader, whose batches would be taken for examples."""
     return isinstance(data, Iterable) and not hasattr(data, "batch_sampler")
 
 
 def _unwrapped(source: Any, index: int) -> tuple[Any, int, list[Transform]]:
-    """What holds an example, its index there, and the transforms that follow."""
+    """Returns the source that holds an example, its index there, and the transforms that follow."""
     transforms: list[Transform] = []
     if isinstance(source, Unsized):
         source, index = source.locate(index)
@@ -198,30 +201,18 @@ def _unwrapped(source: Any, index: int) -> tuple[Any, int, list[Transform]]:
     return source, index, transforms
 
 
-def read(source: Any, index: int, key: tuple[int, int, int]) -> Any:
-    """One example. Nested maps draw in turn from one generator, keyed by (seed, epoch, position)."""
+def read(source: Any, index: int, key: Key, rng: np.random.Generator | None = None) -> Any:
+    """Reads one example. Nested maps draw in turn from one generator, which `key` seeds unless `rng` is given."""
     source, index, transforms = _unwrapped(source, index)
-    example = source[index]
-    if transforms:
-        rng = np.random.default_rng(key)
-        for transform in transforms:
-            example = transform(example, rng)
+    example = source.example(index, key) if isinstance(source, Keyed) else source[index]
+    for transform in transforms:
+        rng = rng or np.random.default_rng(key)
+        example = transform(example, rng)
     return example
 
 
-def draws_randomly(source: Any) -> bool:
-    """Whether a map draws from its generator for the first example."""
-    source, index, transforms = _unwrapped(source, 0)
-    rng = np.random.default_rng(0)
-    with contextlib.suppress(Exception):
-        example = source[index] if transforms else None
-        for transform in transforms:
-            example = transform(example, rng)
-    return rng.bit_generator.state != np.random.default_rng(0).bit_generator.state
-
-
 def name_of_example(source: Any, index: int) -> str:
-    """Its index, and its path if the source knows one."""
+    """Returns an example's index, with its path if the source knows one."""
     path = None
     with contextlib.suppress(Exception):  # Whatever broke a read may break this too.
         path = where_is(source, index)
@@ -236,7 +227,7 @@ def why_unreadable(source: Any, index: int, error: Exception) -> str:
 
 
 def where_is(source: Any, index: int) -> str | None:
-    """The example's path, if its source knows one."""
+    """Returns the example's path, if its source knows one."""
     source, index, _ = _unwrapped(source, index)
     if callable(getattr(source, "describe", None)):
         return str(source.describe(index))

@@ -1,4 +1,4 @@
-"""An ordered map over background threads."""
+"""An ordered map over background threads, and a cache that such threads share."""
 
 import atexit
 import itertools
@@ -6,10 +6,10 @@ import logging
 import os
 import queue
 import threading
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Generator, Iterable
 from concurrent.futures import Future, wait
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -79,3 +79,38 @@ def ordered_map(fn: Callable[[T], R], items: Iterable[T], workers: int) -> Gener
             future.cancel()
         for _ in range(workers):
             tasks.put(None)
+
+
+class Lru(Generic[T]):
+    """A cache that drops its least recently used values once their costs exceed `capacity`. It is pickled empty."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._values: OrderedDict[Any, tuple[T, int]] = OrderedDict()
+        self._cost = 0
+        self._lock = threading.Lock()
+        self._loading: dict[Any, threading.Lock] = {}
+
+    def __reduce__(self) -> Any:
+        return Lru, (self.capacity,)
+
+    def __contains__(self, key: Any) -> bool:
+        return key in self._values
+
+    def get(self, key: Any, load: Callable[[Any], tuple[T, int]]) -> T:
+        """`load(key)` gives a missing value and its cost. Threads that want the same one wait for a single load."""
+        with self._lock:
+            if key in self._values:
+                self._values.move_to_end(key)
+                return self._values[key][0]
+            turn = self._loading.setdefault(key, threading.Lock())
+        with turn:
+            value, cost = self._values.get(key) or load(key)
+            with self._lock:
+                self._loading.pop(key, None)
+                if key not in self._values:
+                    self._values[key] = value, cost
+                    self._cost += cost
+                while self._cost > self.capacity and len(self._values) > 1:
+                    self._cost -= self._values.popitem(last=False)[1][1]
+        return value

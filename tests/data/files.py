@@ -1,6 +1,7 @@
 """Each format, written by its own library, and a trainer that shows what it is fed."""
 
 import gzip
+import itertools
 import json
 
 import numpy as np
@@ -24,6 +25,8 @@ def write_parquet(path, rows, group=16, **options):
 
 def write_jsonl(path, rows):
     content = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+    if path.suffix == ".zst":
+        content = pytest.importorskip("pyarrow").compress(content, "zstd", asbytes=True)
     path.write_bytes(gzip.compress(content) if path.suffix == ".gz" else content)
 
 
@@ -99,6 +102,10 @@ def trainer(field="id", loss=None, **options):
 
     options = {"batch_size": 8, "devices": 1, "quiet": True} | options
     return jaxpar.Trainer({"w": np.float32(0)}, optax.sgd(0.01), loss or usual, **options)
+
+
+def first_steps(data, count, field="id", **options):
+    return steps_of(itertools.islice(trainer(**options).batches(data), count), field)
 
 
 def steps_of(batches, field="id"):

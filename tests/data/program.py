@@ -17,7 +17,10 @@ from tests.data.files import ids_of, plain, trainer
 def train(folder, *, workers=0, devices=None, killed_at=None, run=None):
     """Each step's sum of tokens, weighted by their places in the batch."""
     folder, seen = Path(folder), {}
-    packed = pack(mix([shards(folder / "parquet"), shards(folder / "jsonl")], [7, 3]), 32)
+    both = [shards(folder / "parquet"), shards(folder / "jsonl")]
+    zipped = jaxpar.data.zip({"a": pack(both[1], 32), "b": ids_of(both[0])}, counts={"b": 2})
+    zipped = jaxpar.data.map(zipped, lambda x, _: x["a"] | {"tokens": x["a"]["tokens"] + x["b"]["id"].max()})
+    packed = mix([pack(mix(both, [7, 3]), 32), pack(both[0], 32, measure=False), zipped], [2, 1, 1])
 
     def loss(model, batch, ctx):
         rows = ctx.gather(batch["tokens"] * (batch["positions"] + 1) % 101).sum(1)

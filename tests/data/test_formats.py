@@ -1,10 +1,12 @@
 """What each library writes reads back equal, and what is damaged is named."""
 
 import gzip
+import io
 import json
 import os
 import sys
 import tarfile
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -29,18 +31,18 @@ def read_all(source):
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_unequal_and_empty_files_read_back_equal_from_disk_and_over_http(suffix, tmp_path, server):
-    folder = write_shards(tmp_path / "set [1]", suffix, [150, 0, 1, 40])
-    (folder / f"part-04.{suffix}").touch()
+    folder = write_shards(tmp_path / "set [1]", suffix, [150, 1 if suffix in ("jsonl", "tfrecord") else 0, 1, 40])
+    count = 191 + (suffix in ("jsonl", "tfrecord"))  # Without records, those would have no bytes, which is refused.
     (folder / "dataset_info.json").write_text("{\n}")
     (folder / "_SUCCESS").touch()
-    for location in (folder, f"{server.url}/set%20%5B1%5D/part-{{00..04}}.{suffix}"):
-        assert [plain(record) for record in shards(location)] == records(0, 191)
+    for location in (folder, f"{server.url}/set%20%5B1%5D/part-{{00..03}}.{suffix}"):
+        assert [plain(record) for record in shards(location)] == records(0, count)
 
     source = shards(folder)
     source[3].clear()
-    assert plain(source[np.int64(3)])["id"] == 3 and plain(source[-1])["id"] == 190
+    assert plain(source[np.int64(3)])["id"] == 3 and plain(source[-1])["id"] == count - 1
     scores = trainer(devices=8, batch_size=20).evaluate(ids_of(source))
-    assert (scores["examples"], scores["total"]) == (191, sum(range(191)))
+    assert (scores["examples"], scores["total"]) == (count, sum(range(count)))
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
@@ -114,6 +116,71 @@ def test_tar_with_long_names_folders_and_the_litter_of_macos(kind, tmp_path):
     assert list(shards(tmp_path / "a.tar.gz")) == expected
 
 
+def write_members(path, members, **options):
+    """A member is a name with bytes, or with a kind of link and its target."""
+    with tarfile.open(path, "w:gz" if path.suffix == ".gz" else "w", **options) as archive:
+        for name, content in members:
+            info = tarfile.TarInfo(name)
+            if isinstance(content, tuple):
+                (info.type, info.linkname), content = content, b""
+            info.size = len(content)
+            archive.addfile(info, io.BytesIO(content))
+    return path
+
+
+@pytest.mark.parametrize(("name", "kind"), [("a.tar", tarfile.GNU_FORMAT), ("a.tar.gz", tarfile.PAX_FORMAT)])
+def test_a_tar_with_scattered_members_or_links_gives_whole_samples(name, kind, tmp_path):
+    top, meta = "./" + "d" * 120, ("./__meta__/info.json", b"{}")
+    expected = [{"__key__": f"{top}/{n}", "jpg": bytes([n]) * 3000, "cls": b"7"} for n in range(9)]
+    members = [(f"{each['__key__']}.{ending}", each[ending]) for each in expected for ending in ("jpg", "cls")]
+    linked = members.copy()
+    linked[3] = members[3][0], (tarfile.LNKTYPE, members[1][0])
+    linked[5] = members[5][0], (tarfile.SYMTYPE, "8.cls")
+    for each in (members, members[::2] + members[::-2], linked):
+        assert list(shards(write_members(tmp_path / name, [meta, *each], format=kind))) == expected
+
+    with pytest.raises(InputError, match=r"a.tar.*0.cls is a link to ../x.*--dereference"):
+        shards(write_members(tmp_path / name, [("0.cls", (tarfile.SYMTYPE, "../x"))]))
+    os.truncate(path := write_members(tmp_path / "cut.tar", members[::2] + members[1::2], format=kind), 50_000)
+    found, [message] = read_all(shards(path))
+    assert not found and "may have lost a member" in message
+
+
+@pytest.mark.parametrize("suffix", ["gz", "zst"])
+def test_a_large_compressed_shard_is_read_in_flat_memory(suffix, tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxpar.data._shards._framed._MOST_HELD", 1 << 20)
+    rows = [{"id": n, "text": f"{n} " * 1000} for n in range(2000)]
+    files.write_jsonl(path := tmp_path / f"a.jsonl.{suffix}", rows)
+    tracemalloc.start()
+    try:
+        source = shards(path)
+        is_equal = [source[n] == rows[n] for n in np.random.default_rng(0).permutation(2000)]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert all(is_equal) and len(source) == 2000 and peak < 2e6  # Unpacked, the file has 9 MB.
+
+    os.truncate(path, path.stat().st_size * 3 // 4)
+    *kept, lost = range(len(source := shards(path)))
+    assert len(kept) > 500 and [source[n] for n in kept] == rows[:lost]
+    with pytest.raises(InputError, match="cut short"):
+        source[lost]
+
+
+@pytest.mark.parametrize("value", [None, "seven", [None, 1]])
+@pytest.mark.parametrize("batch_size", [1, 8])
+def test_a_missing_value_is_named_by_file_and_line_and_can_be_skipped(value, batch_size, tmp_path):
+    rows = [{"y": value if n == 2 else n, "note": None if n % 2 else "text", "never": None} for n in range(10)]
+    files.write_jsonl(path := tmp_path / "a.jsonl", rows)
+    for row in rows:
+        row["y"] = None if row is rows[0] else 1
+    files.write_jsonl(first := tmp_path / "first.jsonl", rows)
+    with pytest.raises(InputError, match=r"a.jsonl, line 3.*'y' is null or not a number"):
+        trainer("y", batch_size=batch_size).evaluate(shards(path))
+    tolerant = trainer("y", batch_size=batch_size, tolerance=jaxpar.Tolerance(unreadable_examples=1))
+    assert [tolerant.evaluate(shards(each))["total"] for each in (path, first)] == [43, 9]
+
+
 def test_parquet_gives_the_values_of_pyarrow_and_reads_only_chosen_columns(tmp_path, server):
     noise = np.random.default_rng(0)
     rows = [
@@ -183,9 +250,10 @@ def test_files_whose_columns_differ(tmp_path):
     [
         ("*.tar", {}, r"No file matches \S+\*.tar"),
         ("gone.jsonl", {}, "No file matches"),
-        ("", {}, "differ in format"),
+        ("", {}, "may be data too"),
         ("c.bin.gz", {}, "Unpack it first"),
-        ("d.jsonl.zst", {}, "Unpack it first"),
+        ("d.jsonl.xz", {}, "Unpack it first"),
+        ("a.jsonl", {"lanes": 8}, "Pass strands=8"),
         ("notes", {}, "Pass format="),
         ("a.jsonl", {"strands": 6}, "power of two"),
         ("a.jsonl", {"length": 6}, "length is for"),
@@ -194,7 +262,7 @@ def test_files_whose_columns_differ(tmp_path):
     ],
 )
 def test_bad_arguments(name, options, message, tmp_path):
-    for each in ("a.jsonl", "b.npy", "c.bin.gz", "d.jsonl.zst", "notes"):
+    for each in ("a.jsonl", "b.npy", "c.bin.gz", "d.jsonl.xz", "notes"):
         (tmp_path / each).write_text("{}")
     with pytest.raises(InputError, match=message):
         shards(tmp_path / name, **options)

@@ -37,8 +37,7 @@ def test_a_packed_mixture_gives_the_same_rows_on_any_topology_and_after_a_kill(t
 
 
 @pytest.mark.external
-@pytest.mark.parametrize("own_cache", [False, pytest.param(True, marks=pytest.mark.exhaustive)])
-def test_four_processes_read_the_files_about_once_and_write_their_own_predictions(own_cache, tmp_path, server):
+def test_four_processes_read_the_files_about_once_and_write_their_own_predictions(tmp_path, server):
     counts, noise = [250, 400, 150, 300, 200], np.random.default_rng(0)
     write_shards(tmp_path / "tar", "tar", counts)
     (tmp_path / "parquet").mkdir()
@@ -46,13 +45,12 @@ def test_four_processes_read_the_files_about_once_and_write_their_own_prediction
         rows = [row | {"text": noise.bytes(500).hex()} for row in rows]
         write_parquet(tmp_path / f"parquet/part-{number:02}.parquet", rows, group=65, write_statistics=False)
 
-    results = launch("passes", tmp_path, 4, 1, url=server.url, files=5, own_cache=own_cache)
+    results = launch("passes", tmp_path, 4, 1, url=server.url, files=5)
 
     for suffix in ("parquet", "tar"):
         share = server.sent[suffix] / sum(path.stat().st_size for path in (tmp_path / suffix).iterdir())
         print(suffix, share, file=sys.stderr)
-        # A tar is read through once to be indexed, and only a shared cache can give those bytes to the first epoch.
-        assert share <= 1.5 + (own_cache and suffix == "tar")
+        assert share <= 1.5
         assert results[0][suffix] == sum(range(1300))
     for result in results:
         assert result["shards"].tolist() == list(range(1300)) and result["iterable"].tolist() == list(range(65))

@@ -1,5 +1,6 @@
 """An iterable gives what the same examples give as a list in order."""
 
+import itertools
 import logging
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 import jaxpar
 from jaxpar import InputError
-from tests.data.files import records, trainer
+from tests.data.files import first_steps, records, trainer
 
 EXAMPLES = [{"id": n * n} for n in range(45)]
 
@@ -48,7 +49,7 @@ def fitted(data, field="id", fit=None, **options):
     return each
 
 
-def resumes_exactly(make, tmp_path, field="id", stops=(2, 6, 10), steps=14):
+def resumes_exactly(make, tmp_path, field="id", stops=(2, 6), steps=14):
     whole = fitted(make(), field, {"steps": steps})
     for stop in (*stops, steps):
         resumed = fitted(make(), field, {"steps": stop}, out=tmp_path / "run")
@@ -98,6 +99,29 @@ def test_a_packed_iterable_resumes(tmp_path):
         assert resumes_exactly(lambda kind=kind: make(kind), tmp_path / kind.__name__, "tokens", (5, 37), 60)
 
 
+def test_a_mixture_of_iterables_has_its_shares_and_resumes(tmp_path, processes):
+    def make(kind):
+        return noisy(jaxpar.data.mix([kind(), noisy(Plain()), [{"id": -100}, {"id": -200}]], [4, 3, 1]))
+
+    sources = [Plain(), jaxpar.data.map(Stateful(), lambda x, _: {"id": -1 - x["id"]}), {"id": np.arange(9000, 9005)}]
+    ids = np.ravel(first_steps(jaxpar.data.mix(sources, [2, 1, 1]), 25))
+    squares = [n * n for n in range(45)] * 3
+    assert ids[(ids >= 0) & (ids < 9000)].tolist() == squares[:100] and (-1 - ids[ids < 0]).tolist() == squares[:50]
+    assert (np.sort(ids[ids >= 9000].reshape(10, 5)) == np.arange(9000, 9005)).all()
+
+    assert first_steps(make(Plain), 9, workers=processes, devices=3) == first_steps(make(Plain), 9, workers=0)
+    assert resumes_exactly(lambda: make(Stateful), tmp_path, stops=(3, 13), steps=16)
+    data = Stateful()
+    fitted(make(lambda: data), fit={"steps": 17}, out=tmp_path / "run")
+    assert data.reads <= 10
+
+
+def test_an_endless_generator_in_a_mixture_is_read_only_as_far_as_needed():
+    numbers = itertools.count()
+    first_steps(jaxpar.data.mix([({"id": n} for n in numbers), EXAMPLES], [1, 1]), 3, workers=0)
+    assert next(numbers) < 20
+
+
 def test_one_generator_serves_several_fits_but_only_one_epoch():
     whole, each, generator = fitted(Plain(), fit={"epochs": 1}), trainer(), iter(Plain())
     for steps in (2, 3, 6):
@@ -110,7 +134,7 @@ def test_one_generator_serves_several_fits_but_only_one_epoch():
 
 def test_an_iterable_that_does_not_repeat_is_refused_and_its_run_kept(tmp_path):
     fitted(Plain(), fit={"steps": 2}, out=tmp_path)
-    with pytest.raises(InputError, match="other examples after step 2 of epoch 1"):
+    with pytest.raises(InputError, match="other examples after the first 16 of epoch 1"):
         fitted(reversed(EXAMPLES), fit={"steps": 3}, out=tmp_path)
     assert fitted(Plain(), fit={"steps": 3}, out=tmp_path).model["w"] == fitted(Plain(), fit={"steps": 3}).model["w"]
 

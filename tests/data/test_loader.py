@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxpar
-from jaxpar.data._shuffle import Permutation
+from jaxpar.data._order import Permutation
 from jaxpar.parallel._layout import Layout
 from tests.toy import as_list, assert_close, logits_of, make_data, make_trainer
 

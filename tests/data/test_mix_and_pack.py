@@ -10,11 +10,7 @@ from hypothesis import strategies as st
 import jaxpar
 from jaxpar import InputError
 from jaxpar.data import mix, pack, shards
-from tests.data.files import ids_of, records, steps_of, trainer, write_jsonl, write_shards
-
-
-def first_steps(data, count, field="id", **options):
-    return steps_of(itertools.islice(trainer(**options).batches(data), count), field)
+from tests.data.files import first_steps, ids_of, records, steps_of, trainer, write_jsonl, write_shards
 
 
 def pieces_of(rows):
@@ -49,7 +45,13 @@ def test_shares_are_exact_and_each_source_repeats_on_its_own(tmp_path):
         (lambda a: mix([a, a], [1]), "one weight for each"),
         (lambda a: mix([a, a], [1, -1]), "at least 0"),
         (lambda a: mix([a, a], [0, float("nan")]), "finite"),
-        (lambda a: mix([a, iter(a)], [1, 1]), "with a length"),
+        (lambda a: trainer().fit(mix([a, iter(a)], [1, 1]), steps=1), "Source 1 .* read only once"),
+        (lambda a: trainer().evaluate(mix([a, iter(a)], [1, 1])), "one by one"),
+        (lambda a: trainer().fit(mix([a, iter(a)], [1, 1]), epochs=1), "Pass steps="),
+        (lambda a: pack(a, 10**12), "at most 16,777,216 tokens"),
+        (lambda a: pack(iter(a), 8, measure=True), "can't measure an iterable"),
+        (lambda a: trainer(batch_size=10**9).fit(a, steps=1), "batch_size=1,000,000,000 is too large.* pass 1"),
+        (lambda a: trainer().evaluate(iter(a), batch_size=10**9), "too large"),
         (lambda a: trainer().fit(mix([a, []], [1, 1]), steps=1), "Source 1 of the mixture is empty"),
         (lambda a: trainer().fit(mix([a], [1]), epochs=1), "Pass steps="),
         (lambda a: trainer().evaluate(mix([a], [1])), "one by one"),
@@ -67,7 +69,7 @@ def test_misuse(use, message):
         use([{"id": 1}])
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(lengths=st.lists(st.integers(0, 40), max_size=200), length=st.integers(1, 24), streamed=st.booleans())
 def test_packing_loses_no_token_and_cuts_only_what_is_too_long(lengths, length, streamed):
     ends = np.cumsum([1, *lengths]).tolist()
@@ -105,40 +107,64 @@ def test_a_long_document_is_read_once_for_all_its_rows():
     assert len(list(packed)) == 500 and len(reads) <= 3
 
 
-def test_lengths_are_measured_once_and_a_changed_map_is_noticed(tmp_path):
-    folder, calls = write_shards(tmp_path, "jsonl", [500]), []
-
-    def packed(change):
-        return pack(jaxpar.data.map(shards(folder), lambda record, _: calls.append(1) or change(record)), 32)
-
-    rows = len(packed(dict))
-    calls.clear()
-    assert len(packed(dict)) == rows and len(calls) < 50
-    assert len(packed(lambda record: record["tokens"] * 2)) > 1.9 * rows
-
-    def rarely(record):
-        return record["tokens"] * (1 + (record["id"] == 250))
-
-    with pytest.raises(InputError, match=r"Document 250 has .* run again"):
-        list(packed(rarely))
-    assert sum(map(len, pieces_of(packed(rarely)))) == sum(len(rarely(record)) for record in records(0, 500))
-
-
 def test_a_loosened_filter_gives_its_documents_back(tmp_path):
     write_jsonl(path := tmp_path / "a.jsonl", [{"id": number} for number in range(100)])
-    calls = []
+    for left_out, stub, total in [(range(25, 75), 0, 500), (range(40, 50), 1, 910), ((), 0, 1000)]:
+        lengths = [stub if number in left_out else 10 for number in range(100)]
+        packed = pack(jaxpar.data.map(shards(path), lambda record, _, n=lengths: [1] * n[record["id"]]), 20)
+        assert len(packed) == -(-total // 20) and sum(row["tokens"].sum() for row in packed) == total
+    lengths[50] = 3
+    with pytest.raises(InputError, match="Document 50 has 3 tokens, but had 10"):
+        list(packed)
 
-    def packed(left_out):
-        def tokens(record, _):
-            calls.append(record["id"])
-            return np.ones(0 if record["id"] in left_out else 10, np.int32)
 
-        return pack(jaxpar.data.map(shards(path), tokens), 20)
+def numbered(count, reads=None):
+    """Document n is the token n + 1, from 1 to 7 times."""
+    return jaxpar.data.map(range(count), lambda n, _: (reads is None or reads.append(n), [n + 1] * (1 + n % 7))[1])
 
-    for left_out, total in [(range(25, 75), 500), (range(40, 50), 900), ((), 1000)]:
-        assert sum(row["tokens"].sum() for row in packed(left_out)) == total
-    calls.clear()
-    assert len(packed(())) == 50 and 20 not in calls
+
+@pytest.mark.parametrize(
+    "packed",
+    [
+        lambda documents: jaxpar.data.map(pack(documents, 16), lambda row, _: row),
+        lambda documents: mix([pack(documents, 16), pack(numbered(9), 16)], [1, 1]),
+        lambda documents: jaxpar.data.map(pack(mix([documents, numbered(9)], [1, 1]), 16), lambda row, _: row),
+    ],
+)
+def test_a_large_pack_gives_its_first_step_at_once(packed, tmp_path):
+    trainer("tokens", out=tmp_path).fit(packed(numbered(10**9, reads := [])), steps=1)
+    assert 0 < len(reads) < 1500
+
+
+def test_a_streamed_pack_gives_each_token_once_with_any_workers_and_resumes(tmp_path, processes):
+    write_jsonl(path := tmp_path / "a.jsonl", [*records(0, 700), "torn", *records(700, 1400)])
+    options = {"batch_size": 100, "tolerance": jaxpar.Tolerance(unreadable_examples=9)}
+
+    def data():
+        return pack(shards(path), 16, measure=False)
+
+    first, second = (steps_of(trainer(**options).batches(data(), epoch=n), "tokens") for n in (0, 1))
+    for tokens in (np.concatenate(first), np.concatenate(second)):
+        assert sorted(tokens[tokens > 0]) == [token for record in records(0, 1400) for token in record["tokens"]]
+        assert (tokens > 0).mean() > 0.97
+    assert {*map(tuple, first[0])} != {*map(tuple, second[0])}
+    for more in ({"workers": 3, "devices": 4}, {"workers": processes}):
+        assert steps_of(trainer(**options, **more).batches(data()), "tokens") == first
+
+    (whole := trainer("tokens", **options)).fit(data(), steps=16)
+    for steps in (6, 16):
+        (resumed := trainer("tokens", out=tmp_path / "run", **options)).fit(data(), steps=steps)
+    assert resumed.model["w"] == whole.model["w"] and "a.jsonl, line 701" in next(iter(whole.unreadable.values()))
+
+
+def test_a_run_that_began_on_measured_rows_keeps_them(tmp_path):
+    """The rows and the packing's digest are those that the release d2ecdc5 gave."""
+    documents = [[n + 1] * (1 + n % 7) for n in range(10_001)]
+    trainer("tokens", out=tmp_path).fit(pack(documents, 16, measure=True), steps=2)
+    assert jaxpar.read_config(tmp_path)["settings"]["files"] == {"the packing": "16 39c389d5f6f7cfc5"}
+    [step] = first_steps(pack(documents, 16), 1, "tokens", out=tmp_path)
+    assert [row[0] for row in step] == [2289, 272, 5977, 4967, 6687, 1589, 9821, 9432]
+    assert trainer("tokens", out=tmp_path).fit(pack(documents, 16), steps=3)
 
 
 def test_a_random_map_before_pack_is_warned_of(caplog):

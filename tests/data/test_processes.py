@@ -46,6 +46,26 @@ def test_collate_validation_and_skipping_work_as_with_threads(processes):
         trainer(workers=processes).evaluate(examples(lambda n: 1 // (n - 7)))
 
 
+@pytest.mark.parametrize("workers", [0, None, 3, "processes"])
+def test_an_epoch_sees_what_a_callback_has_changed_in_the_data_set(workers, processes):
+    class Levels:
+        level = 0
+
+        def __len__(self):
+            return 16
+
+        def __getitem__(self, _):
+            return {"id": self.level}
+
+    class Raise(jaxpar.Callback):
+        def on_epoch(self, *_):
+            data.level += 1
+
+    data, workers = Levels(), processes if workers == "processes" else workers
+    history = trainer(workers=workers, callbacks=[Raise()]).fit(data, epochs=3)
+    assert [record["total"] / 16 for record in history] == [0, 1, 2]
+
+
 def test_a_memory_map_is_opened_again_and_not_copied(processes, tmp_path):
     np.save(tmp_path / "a.npy", np.arange(400).reshape(100, 4))
     column = np.load(tmp_path / "a.npy", mmap_mode="r")[90:10:-2, 1]

@@ -1,6 +1,5 @@
 """The order of shards, their index, and reading them from servers."""
 
-import os
 import shutil
 import tracemalloc
 
@@ -13,9 +12,9 @@ import jaxpar
 from jaxpar import InputError
 from jaxpar.data import shards
 from jaxpar.data._loader import Loader
+from jaxpar.data._order import Blocks, StrandOrder
 from jaxpar.data._schedules import schedule_for
 from jaxpar.data._shards._framed import JsonLines
-from jaxpar.data._strands import Blocks, StrandOrder
 from jaxpar.parallel._placement import Placement
 from tests.data.files import ids_of, plain, records, steps_of, trainer, write_jsonl, write_shards
 
@@ -111,59 +110,3 @@ def test_entering_ten_billion_records_takes_little_memory():
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 40e6
-
-
-@pytest.mark.parametrize("scheme", ["s3", "gs"])
-def test_buckets_by_folder_glob_and_name(scheme, tmp_path, server, monkeypatch):
-    for name, value in server.bucket_environment.items():
-        monkeypatch.setenv(name, value)
-    write_shards(tmp_path / "bucket" / "set", "parquet", [20, 30])
-    write_shards(tmp_path / "bucket" / "set" / "sub", "parquet", [7], first=50)
-    for name, count in {
-        "set": 57,
-        "set/": 57,
-        "set/*.parquet": 50,
-        "**/*.parquet": 57,
-        "set/part-00.parquet": 20,
-    }.items():
-        assert list(shards(f"{scheme}://bucket/{name}")) == records(0, count)
-    for name, message in {"set/*.tar": "No file matches", "nothing": "doesn't exist"}.items():
-        with pytest.raises(InputError, match=message):
-            shards(f"{scheme}://bucket/{name}")
-
-
-def test_failed_and_cut_answers_are_asked_for_again_and_a_refusal_is_never_skipped(tmp_path, server, monkeypatch):
-    monkeypatch.setenv("JAXPAR_SHARD_CACHE_GB", "0")
-    write_shards(tmp_path, "jsonl", [100])
-    server.faults = [503, "cut", 500, "cut"]
-    assert list(shards(f"{server.url}/part-00.jsonl?signature=secret")) == records(0, 100) and not server.faults
-
-    source, server.faults = shards(f"{server.url}/part-00.jsonl?signature=secret"), [403] * 99
-    with pytest.raises(InputError, match=r"Can't read http\S+part-00.jsonl\..*credentials") as caught:
-        trainer(tolerance=jaxpar.Tolerance(unreadable_examples=999)).evaluate(ids_of(source))
-    assert "secret" not in str(caught.value)
-    for name, message in ((f"{server.url}/*.jsonl", "HTTP can't list"), ("ftp://127.0.0.1/a.tar", "s3, gs, http")):
-        with pytest.raises(InputError, match=message):
-            shards(name)
-
-
-def test_the_disk_cache_spares_downloads_and_stays_within_its_bound(tmp_path, server, monkeypatch):
-    size = sum(path.stat().st_size for path in write_shards(tmp_path, "jsonl", [200] * 12).iterdir())
-    for _ in range(2):
-        assert len(list(shards(f"{server.url}/part-{{00..11}}.jsonl"))) == 2400
-    assert server.sent.total() == size
-
-    monkeypatch.setenv("JAXPAR_CACHE", str(tmp_path / "small"))
-    monkeypatch.setenv("JAXPAR_SHARD_CACHE_GB", str(size / 3e9))
-    assert list(shards(f"{server.url}/part-{{00..11}}.jsonl")) == records(0, 2400)
-    assert 0 < sum(entry.stat().st_size for entry in os.scandir(tmp_path / "small" / "ranges")) <= size / 3
-
-
-@pytest.mark.parametrize("names", [("train-0", "test-0"), ("train/0", "dev/0"), ("a/split=train/0", "a/split=val/0")])
-def test_a_folder_of_several_splits_is_not_read_as_one(tmp_path, names):
-    for name in (*(f"splits/{name}" for name in names), "topics/trains", "topics/values"):
-        (path := tmp_path / f"{name}.jsonl").parent.mkdir(parents=True, exist_ok=True)
-        path.write_text('{"id": 1}\n')
-    with pytest.raises(InputError, match="several splits"):
-        shards(tmp_path / "splits")
-    assert len(shards(f"{tmp_path}/splits/**/*.jsonl")) == len(shards(tmp_path / "topics")) == 2

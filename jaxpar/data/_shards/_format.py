@@ -1,4 +1,4 @@
-"""What each file format has to tell."""
+"""The interface of a file format: `scan` finds a file's blocks once, and `load` reads one of them."""
 
 import zlib
 from abc import ABC, abstractmethod
@@ -57,13 +57,13 @@ class Records(ABC):
     def __getitem__(self, number: int) -> dict[str, Any]: ...
 
     def place(self, number: int) -> str | None:
-        """Where a record is, if the format has a better way to say so than by its number in the file."""
+        """Says where a record is, if the format has a better way to say so than by its number in the file."""
         return None
 
 
 @dataclass(frozen=True)
 class Format(ABC):
-    """The attributes are those arguments of `shards`, and the `lists` of all files."""
+    """Reads one kind of file. `lists` joins `Contents.lists` of all files; the rest are arguments of `shards`."""
 
     columns: tuple[str, ...] | None = None
     length: int | None = None
@@ -78,12 +78,12 @@ class Format(ABC):
 
 
 def block_bytes(file: File) -> int:
-    """Enough to hide a request's latency, yet several to a file, so that hosts can share a few small ones."""
+    """Sizes blocks to hide a request's latency, but with several to a file, so that hosts can share small files."""
     return min(max(file.size // 16, 1 << 12), 1 << 20)
 
 
 def sampled_checksum(file: File, checksum: int = 0) -> int:
-    """Of a file that isn't read through to be indexed."""
+    """Checksums the start, the middle and the end of a file that isn't read through to be indexed."""
     size = min(max(file.size // 128, 64), 1 << 12)
     for start in (0, file.size // 2, max(file.size - size, 0)):
         checksum = zlib.crc32(file.read(start, min(start + size, file.size)), checksum)

@@ -1,25 +1,30 @@
-"""Formats in which one record follows another, plain or in gzip: JSON Lines, WebDataset's tar, and TFRecord."""
+"""Formats in which one record follows another, plain or compressed, and the simplest of them, JSON Lines."""
 
-import contextlib
+import array
+import bisect
 import gzip
 import io
 import json
-import re
-import tarfile
+import marshal
+import math
+import tempfile
+import threading
+import weakref
 import zlib
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any, NamedTuple
 
-from jaxpar._errors import InputError
-from jaxpar.data._shards._example import parse_example
-from jaxpar.data._shards._extra import require
+from jaxpar._errors import InputError, import_extra
+from jaxpar.data._native import NEVER_SKIPPED, SourceError
 from jaxpar.data._shards._file import File, Scanner
 from jaxpar.data._shards._format import SAMPLED_RECORDS, Block, Contents, Format, Records, block_bytes
+from jaxpar.storage import cache_folder
 
-_GZIP = (".gz", ".tgz")
-_CUT_SHORT = "the file is cut short"
-_MOST_SEARCHED = 1 << 22  # Bytes, for the next TFRecord after a damaged one.
+CUT_SHORT = "the file is cut short"
+_GZIP, _ZSTD = (".gz", ".tgz"), (".zst", ".zstd")
+_MOST_HELD = 16 << 20  # A block of more bytes is kept in a file.
+_PAGE = 1 << 14
 
 
 class Frame(NamedTuple):
@@ -33,9 +38,15 @@ class Frame(NamedTuple):
 
 
 class Framed(Format):
+    """A format that is read by cutting a stream of bytes into frames, and decoding each."""
+
+    def is_one_block(self, file: File) -> bool:
+        """A compressed file can't be entered in the middle."""
+        return _is_compressed(file)
+
     @abstractmethod
     def frames(self, stream: IO[bytes], block: Block | None) -> Iterator[Frame]:
-        """Of a block that a scan has found sound, or of a whole file."""
+        """Yields the frames of a block that a scan has found sound, or with no block those of a whole file."""
 
     @abstractmethod
     def decode(self, raw: Any) -> dict[str, Any]: ...
@@ -46,8 +57,7 @@ class Framed(Format):
     def scan(self, file: File) -> Contents:
         contents, scanner, samples = Contents(), Scanner(file), list[dict[str, Any]]()
         first, records, stop = None, 0, 0
-        # gzip can't be entered in the middle, so all of such a file is one block.
-        most = float("inf") if file.name.lower().endswith(_GZIP) else block_bytes(file)
+        most = math.inf if self.is_one_block(file) else block_bytes(file)
 
         def close_block() -> None:
             nonlocal first, records
@@ -56,47 +66,118 @@ class Framed(Format):
             first, records = None, 0
 
         try:
-            for frame in self.frames(_unpacked(file, scanner), None):
+            for frame in self.frames(io.BufferedReader(_Unpacked(file, scanner), _PAGE), None):
                 if frame.fault:
                     close_block()
                     contents.add_fault(f"{frame.fault} at {self.place(frame)}")
                     continue
                 if len(samples) < SAMPLED_RECORDS:
-                    with contextlib.suppress(ValueError):  # It is reported when its turn comes.
+                    try:
                         samples.append(self.decode(frame.raw))
+                    except NEVER_SKIPPED:
+                        raise
+                    except ValueError:  # It is reported when its turn comes.
+                        pass
                 first, records, stop = first or frame, records + 1, frame.stop
                 if stop - first.start >= most:
                     close_block()
             close_block()
         except EOFError:
             close_block()
-            contents.add_fault(f"{_CUT_SHORT} after {stop} unpacked bytes")
-        except (gzip.BadGzipFile, zlib.error) as error:  # Any of its records may be wrong.
+            contents.add_fault(f"{CUT_SHORT} after {stop} unpacked bytes")
+        except _Damaged as error:
             contents, samples = Contents(), []
-            contents.add_fault(f"its gzip stream is damaged ({error})")
+            contents.add_fault(f"its compressed stream is damaged ({error})")
         contents.note_columns(samples)
         contents.checksum = scanner.checksum
         return contents
 
     def load(self, file: File, block: Block) -> Records:
-        if file.name.lower().endswith(_GZIP):
-            data = _unpacked(file, Scanner(file)).read(block.stop)[block.start :]
+        if self.is_one_block(file):
+            stream: IO[bytes] = io.BufferedReader(_Unpacked(file, Scanner(file), block.stop), _PAGE)
+            for at in range(0, block.start, _PAGE):
+                stream.read(min(_PAGE, block.start - at))
         else:
-            data = file.read(block.start, block.stop)
-        return _Frames(self, list(self.frames(io.BytesIO(data), block)))
+            stream = io.BytesIO(file.read(block.start, block.stop))
+        frames = self.frames(stream, block)
+        return _Frames(self, Spool(frames) if block.size > _MOST_HELD else list(frames))
 
 
-def _unpacked(file: File, scanner: Scanner) -> Any:
-    stream = io.BufferedReader(scanner, 1 << 16)
-    if file.name.lower().endswith(_GZIP):
-        return gzip.GzipFile(fileobj=stream)
-    if stream.peek(3).startswith(b"\x1f\x8b\x08"):
-        raise InputError("it is in gzip. End its name with .gz")
-    return stream
+def _is_compressed(file: File) -> bool:
+    return file.name.lower().endswith(_GZIP + _ZSTD)
+
+
+class _Damaged(Exception):
+    """A compressed stream is damaged, so any of its records may be wrong."""
+
+
+class _Unpacked(io.RawIOBase):
+    """The bytes of a file up to `stop`, unpacked if it is compressed. One that is cut short raises `EOFError`."""
+
+    def __init__(self, file: File, scanner: Scanner, stop: float = math.inf) -> None:
+        stream, self._left = io.BufferedReader(scanner, 1 << 16), stop
+        if file.name.lower().endswith(_GZIP):
+            self._read: Callable[[int], bytes] = gzip.GzipFile(fileobj=stream).read1
+        elif file.name.lower().endswith(_ZSTD):
+            self._read = import_extra("pyarrow", "shards", "Reading zstd").CompressedInputStream(stream, "zstd").read
+        else:
+            self._read = stream.read1
+            for magic, kind, ending in ((b"\x1f\x8b\x08", "gzip", ".gz"), (b"\x28\xb5\x2f\xfd", "zstd", ".zst")):
+                if stream.peek(4).startswith(magic):
+                    raise InputError(f"it is in {kind}. End its name with {ending}")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = self._read(int(min(len(buffer), self._left)))
+        except (OSError, zlib.error) as error:
+            raise (EOFError if "Truncated" in str(error) else _Damaged)(str(error)) from None
+        buffer[: len(data)] = data
+        self._left -= len(data)
+        return len(data)
+
+
+class Spool:
+    """A list of frames that takes next to no memory: they lie in pages of a nameless file in the cache folder."""
+
+    def __init__(self, frames: Iterable[Frame]) -> None:
+        self._firsts, self._lock, self._offsets = array.array("q", [0]), threading.Lock(), array.array("q", [0])
+        try:
+            cache_folder().mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+            weakref.finalize(self, self._file.close)
+            page, size = list[bytes](), 0
+            for frame in frames:
+                page.append(marshal.dumps(tuple(frame)))
+                if (size := size + len(page[-1])) >= _PAGE:
+                    self._add(page)
+                    page, size = [], 0
+            self._add(page)
+            self._file.flush()
+        except OSError as error:
+            raise SourceError(
+                f"Can't unpack a shard into {cache_folder()}: {error}. Set JAXPAR_CACHE to a folder with room."
+            ) from None
+
+    def _add(self, page: list[bytes]) -> None:
+        self._firsts.append(self._firsts[-1] + len(page))
+        self._offsets.append(self._offsets[-1] + self._file.write(marshal.dumps(page)))
+
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
+    def __getitem__(self, number: int) -> Frame:
+        page = bisect.bisect_right(self._firsts, number) - 1
+        with self._lock:
+            self._file.seek(self._offsets[page])
+            content = self._file.read(self._offsets[page + 1] - self._offsets[page])
+        return Frame(*marshal.loads(marshal.loads(content)[number - self._firsts[page]]))
 
 
 class _Frames(Records):
-    def __init__(self, format: Framed, frames: list[Frame]) -> None:
+    def __init__(self, format: Framed, frames: list[Frame] | Spool) -> None:
         self._format, self._frames = format, frames
 
     def __getitem__(self, number: int) -> dict[str, Any]:
@@ -132,109 +213,8 @@ class JsonLines(Framed):
 
 
 def _refuse_other_json(first_line: bytes) -> None:
+    """Refuses a whole file in UTF-16, or one JSON document, where every line would be unreadable."""
     if b"\0" in first_line[:4] and first_line.strip(b"\0"):
         raise InputError("it isn't UTF-8 text. Save it as UTF-8")
     if first_line.startswith(b"[") or first_line == b"{" or b"}\r{" in first_line:
         raise InputError("it isn't JSON Lines. Save it with one object on each line, and LF or CRLF between them")
-
-
-class WebDataset(Framed):
-    """Neighbouring members whose names agree up to the first dot are one record, with a column for each ending."""
-
-    def frames(self, stream: IO[bytes], block: Block | None) -> Iterator[Frame]:
-        record: dict[str, Any] = {}
-        start = stop = usual = 0
-        after_fault = False
-        for member in _members(stream, block):
-            name, content = member.raw or ("", b"")
-            match = re.fullmatch(r"((?:.*/)?[^./]+)\.([^/]*)", name)
-            if not (match or member.fault):
-                continue
-            if record and (not match or match[1] != record["__key__"] or match[2].lower() in record):
-                # Beside a fault, a record with too few members is a part of what was lost.
-                if len(record) >= usual or not (after_fault or member.fault):
-                    yield Frame(start, stop, record)
-                    usual = len(record)
-                record, after_fault = {}, False
-            if not match:
-                after_fault = True
-                yield member
-                continue
-            if not record:
-                record, start = {"__key__": match[1]}, member.start
-            record[match[2].lower()], stop = content, member.stop
-        if record and (len(record) >= usual or not after_fault):
-            yield Frame(start, stop, record)
-
-    def decode(self, raw: dict[str, Any]) -> dict[str, Any]:
-        return dict(raw)
-
-    def place(self, frame: Frame) -> str:
-        return f"byte {frame.start}" + (f", sample {frame.raw['__key__']}" if frame.raw else "")
-
-
-def _members(stream: IO[bytes], block: Block | None) -> Iterator[Frame]:
-    """Each file's name and content. `TarFile` would take a damaged header for the archive's end, and say nothing."""
-    at = start = block.start if block else 0
-    long_name, is_lost, has_ended = None, False, True
-    while len(header := stream.read(512)) == 512:
-        at += 512
-        try:
-            info = tarfile.TarInfo.frombuf(header, "utf-8", "surrogateescape")
-        except tarfile.HeaderError:
-            has_ended = not any(header)
-            if not has_ended and not is_lost:
-                is_lost = True
-                yield Frame(at - 512, at, fault="a tar header is damaged")
-            start, long_name = at, None
-            continue
-        is_lost = has_ended = False
-        content = stream.read(info.size) if info.size > 0 else b""
-        if len(content) < info.size:
-            break
-        at += len(content) + len(stream.read(-len(content) % 512))
-        if info.type == tarfile.GNUTYPE_LONGNAME:
-            long_name = content.rstrip(b"\0")
-        elif info.type == tarfile.XHDTYPE:
-            long_name = match[1] if (match := re.search(rb"(?m)^\d+ path=(.*)$", content)) else None
-        else:
-            if info.isreg():
-                yield Frame(
-                    start, at, (long_name.decode(errors="surrogateescape") if long_name else info.name, content)
-                )
-            start, long_name = at, None
-    if block is None and not is_lost and (not has_ended or any(header)):
-        yield Frame(start, at, fault=_CUT_SHORT)
-
-
-class TfRecord(Framed):
-    """Each record is its length, that length's checksum, a `tf.train.Example`, and its checksum."""
-
-    def frames(self, stream: IO[bytes], block: Block | None) -> Iterator[Frame]:
-        at, crc = block.start if block else 0, require("google_crc32c", "Reading TFRecord").value
-        while header := stream.read(12):
-            if len(header) == 12 and _masked(crc(header[:8])) != header[8:]:
-                yield Frame(at, at, fault="a record's length is damaged")
-                lost = at
-                while _masked(crc(header[:8])) != header[8:]:
-                    header, at = header[1:] + stream.read(1), at + 1
-                    if len(header) < 12:
-                        return
-                    if at - lost > _MOST_SEARCHED:
-                        yield Frame(at, at, fault="no further record is found, and the rest of the file is left out")
-                        return
-            size = int.from_bytes(header[:8], "little") + 4
-            if len(header) < 12 or len(body := stream.read(size)) < size:
-                yield Frame(at, at, fault=_CUT_SHORT)
-                return
-            yield Frame(at, at + 12 + size, body)
-            at += 12 + size
-
-    def decode(self, raw: bytes) -> dict[str, Any]:
-        if _masked(require("google_crc32c", "Reading TFRecord").value(message := raw[:-4])) != raw[-4:]:
-            raise ValueError("its checksum is wrong")
-        return parse_example(message, self.lists)
-
-
-def _masked(crc: int) -> bytes:
-    return (((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF).to_bytes(4, "little")

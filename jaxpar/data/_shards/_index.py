@@ -2,46 +2,48 @@
 
 import contextlib
 import functools
-import hashlib
 import json
 import time
-import uuid
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from jaxpar import cluster
 from jaxpar._errors import InputError
-from jaxpar.data._native import SourceError, survey, surveyed_once
+from jaxpar.data._native import NEVER_SKIPPED, SourceError, survey
 from jaxpar.data._shards._file import File
-from jaxpar.data._shards._format import Block, Contents, Format
+from jaxpar.data._shards._format import Block, Format
 from jaxpar.data._workers import ordered_map
-from jaxpar.storage import cache_folder
+from jaxpar.storage import build_once, cache_folder, digest, write_atomically
 
-_VERSION = 1
-_REQUESTS = 16
+REQUESTS = 16  # How many a host sends at once.
+_VERSION = 2  # Raise it when a scan finds something else in the same file.
 _WORTH_KEEPING_SECONDS = 0.02
 _MOST_RUNS = 1 << 18  # Each epoch shuffles a table of them.
 
 
 class Index:
-    """
+    """The blocks of all files, numbered in order. If all hosts make it `together`, they share the scans.
+
     Attributes:
         starts: The index of each block's first record, and last the number of records.
         runs: Like `starts`, but with neighbours joined if there are very many blocks.
         first_blocks: The number of each file's first block, and last the number of blocks.
-        checksums: Of each file, with its size and its blocks.
-        faults: By block.
+        checksums: A number for each file, which changes with its size, its blocks or its bytes.
+        faults: What is wrong with each block that stands for lost records, by its number.
     """
 
     def __init__(self, files: list[File], format: Format, *, together: bool) -> None:
         name = f"shards/{_digest(format, ' '.join(f'{file.name} {file.size} {file.version}' for file in files))}"
 
         def scan_all(together: bool) -> list[Any]:
-            in_order = functools.partial(ordered_map, workers=_REQUESTS if files[0].is_remote else 0)
+            in_order = functools.partial(ordered_map, workers=REQUESTS if files[0].is_remote else 0)
             return survey("Indexing files", functools.partial(_scan, format), files, in_order, together=together)
 
-        self._folder = surveyed_once(name, scan_all, functools.partial(_write, files, format), together=together)
+        is_shared = together and all(cluster.gather(not (cache_folder() / name).is_dir()))
+        scans = scan_all(True) if is_shared else None
+        self._folder = build_once(name, lambda folder: _write(files, format, scans or scan_all(False), folder))
         self._open()
 
     def _open(self) -> None:
@@ -72,32 +74,26 @@ class Index:
 
 
 def _digest(format: Format, text: str) -> str:
-    return hashlib.sha256(f"{_VERSION} {format} {text}".encode(errors="surrogateescape")).hexdigest()[:32]
+    return digest(f"{_VERSION} {format} {text}".encode(errors="surrogateescape"), 32)
 
 
 def _scan(format: Format, file: File) -> dict[str, Any]:
-    """A slow scan is kept on its own, so that neither a new file nor an interruption repeats it."""
-    kept, started = Path(f"{_scans_folder()}/{_digest(format, file.key)}.json"), time.monotonic()
+    """Scans one file. A slow scan is kept on its own, so that neither a new file nor an interruption repeats it."""
+    kept, started = Path(f"{cache_folder()}/shards/scans/{_digest(format, file.key)}.json"), time.monotonic()
     try:
         found = json.loads(kept.read_text(encoding="utf-8"))
     except (OSError, ValueError):
         try:
-            found = vars(format.scan(file) if file.size else Contents())
-        except SourceError:
+            found = vars(format.scan(file))
+        except NEVER_SKIPPED:
             raise
         except InputError as error:
             raise InputError(f"Can't read {file.name}: {error}.") from None
         if file.is_remote or time.monotonic() - started > _WORTH_KEEPING_SECONDS:
             with contextlib.suppress(OSError):
-                kept.parent.mkdir(parents=True, exist_ok=True)
-                partial = kept.with_name(uuid.uuid4().hex)
-                partial.write_text(json.dumps(found), encoding="utf-8")
-                partial.replace(kept)
-    return found | {"blocks": np.array(found["blocks"], np.int64).reshape(-1, len(Block._fields))}
-
-
-def _scans_folder() -> Path:
-    return cache_folder() / "shards" / "scans"
+                write_atomically(kept, json.dumps(found), durable=False)
+    columns = found["columns"] and dict.fromkeys(dict(file.columns), "") | found["columns"]
+    return found | {"columns": columns, "blocks": np.array(found["blocks"], np.int64).reshape(-1, len(Block._fields))}
 
 
 def _write(files: list[File], format: Format, scans: list[dict[str, Any]], folder: Path) -> None:
@@ -107,7 +103,7 @@ def _write(files: list[File], format: Format, scans: list[dict[str, Any]], folde
     starts, first_blocks = np.r_[0, np.cumsum(records)], np.cumsum([0, *(len(scan["blocks"]) for scan in scans)])
     runs = np.r_[starts[: -1 : len(blocks) // _MOST_RUNS + 1], starts[-1]]
     checksums = [
-        hashlib.sha256(f"{file.size} {scan['checksum']}".encode() + scan["blocks"].tobytes()).digest()[:8]
+        bytes.fromhex(digest([f"{file.size} {scan['checksum']}", scan["blocks"].tobytes()], 16))
         for file, scan in zip(files, scans, strict=True)
     ]
     arrays = {"blocks": blocks, "starts": starts, "runs": runs, "first_blocks": first_blocks}

@@ -7,8 +7,8 @@ import zlib
 from collections.abc import Callable
 from typing import Any
 
-from jaxpar.data._native import SourceError
-from jaxpar.data._shards._extra import require
+from jaxpar._errors import import_extra
+from jaxpar.data._native import NEVER_SKIPPED
 from jaxpar.data._shards._file import File
 from jaxpar.data._shards._format import Block, Contents, Format, Records, sampled_checksum
 
@@ -19,7 +19,7 @@ class Parquet(Format):
         try:
             metadata, checksum = _footer(file)
             contents.columns = {column.name: _kind(column.type) for column in metadata.schema.to_arrow_schema()}
-        except SourceError:
+        except NEVER_SKIPPED:
             raise
         except (ValueError, OSError) as error:
             contents.add_fault(f"it is cut short, damaged or no Parquet file ({error})")
@@ -36,7 +36,7 @@ class Parquet(Format):
         return contents
 
     def load(self, file: File, block: Block) -> Records:
-        reader = require("pyarrow.parquet", "Reading Parquet").ParquetFile(
+        reader = import_extra("pyarrow.parquet", "shards", "Reading Parquet").ParquetFile(
             _Ranges(file), metadata=_footer(file)[0], pre_buffer=False, page_checksum_verification=True
         )
         return _Rows(reader.read_row_group(block.mark, self.columns, use_threads=False))
@@ -44,24 +44,28 @@ class Parquet(Format):
 
 @functools.lru_cache(maxsize=256)
 def _footer(file: File) -> tuple[Any, int]:
-    """The metadata and its checksum. Left to itself, pyarrow would fetch the last 64 KiB, needed or not."""
-    parquet = require("pyarrow.parquet", "Reading Parquet")
+    """Returns the metadata and its checksum. Left to itself, pyarrow would fetch the last 64 KiB, needed or not."""
+    parquet = import_extra("pyarrow.parquet", "shards", "Reading Parquet")
     tail = file.read(max(file.size - 8, 0), file.size)
     start = file.size - 8 - int.from_bytes(tail[:4], "little")
     if tail[4:] != b"PAR1" or start < 0:
         raise ValueError(f"there is no footer at byte {file.size}")
     footer = file.read(start, file.size - 8)
-    return parquet.read_metadata(require("pyarrow", "").BufferReader(b"PAR1" + footer + tail)), zlib.crc32(footer)
+    return parquet.read_metadata(
+        import_extra("pyarrow", "shards", "Reading Parquet").BufferReader(b"PAR1" + footer + tail)
+    ), zlib.crc32(footer)
 
 
 def _kind(arrow_type: Any) -> str:
-    """The type without its width, in which writers differ. A column of nulls goes with any."""
+    """Names a type without its width, in which writers differ. A column of nulls goes with any."""
     text = re.sub(r"large_|fixed_size_|_view|\b(item|element): | not null|\[\d+\]", "", str(arrow_type))
     text = re.sub(r"dictionary<values=(\w+).*?>", r"\1", text)
     return "" if "null" in text else re.sub(r"\b(halffloat|double)\b", "float", re.sub(r"\bu?int\d+", "int", text))
 
 
 class _Ranges(io.RawIOBase):
+    """A `File` as the seekable stream that pyarrow reads."""
+
     def __init__(self, file: File) -> None:
         self._file, self._at = file, 0
 

@@ -2,7 +2,6 @@
 
 import bisect
 import dataclasses
-import hashlib
 import logging
 import operator
 from collections.abc import Sequence
@@ -12,19 +11,19 @@ import numpy as np
 
 from jaxpar import cluster
 from jaxpar._errors import InputError, check_choice, check_count, shorten
-from jaxpar.data._lru import Lru
-from jaxpar.data._native import MapInOrder, Native, SourceError
-from jaxpar.data._shards._array_record import ArrayRecord
+from jaxpar.data._native import NEVER_SKIPPED, MapInOrder, Native
+from jaxpar.data._order import USUAL_STRANDS, Blocks
 from jaxpar.data._shards._file import File
 from jaxpar.data._shards._format import Format, Records
-from jaxpar.data._shards._framed import JsonLines, TfRecord, WebDataset
-from jaxpar.data._shards._index import Index
+from jaxpar.data._shards._framed import JsonLines
+from jaxpar.data._shards._index import REQUESTS, Index
 from jaxpar.data._shards._listing import find_files
 from jaxpar.data._shards._parquet import Parquet
-from jaxpar.data._shards._sliced import Sliced
+from jaxpar.data._shards._tar import WebDataset
+from jaxpar.data._shards._tf_records import ArrayRecord, TfRecord
 from jaxpar.data._shards._tokens import Npy, Raw
-from jaxpar.data._strands import USUAL_STRANDS, Blocks
-from jaxpar.data._workers import ordered_map
+from jaxpar.data._workers import Lru, ordered_map
+from jaxpar.storage import digest
 
 _log = logging.getLogger("jaxpar")
 
@@ -37,11 +36,11 @@ _FORMATS: dict[str, type[Format]] = {
     "npy": Npy,
     "bin": Raw,
 }
-_WINDOW_BYTES = 1 << 28  # Of all strands together.
+_WINDOW_BYTES = 1 << 28  # The usual size of all strands' windows together.
 _OPEN_BYTES = 1 << 30  # Strands are halved until a block for each fits in this.
 _MOST_STRANDS = 1 << 16
-_MOST_NAMED = 256
-_REQUESTS = 16
+_MOST_NAMED = 256  # More files share their digests in a run's config.
+_PIECE = 1 << 22
 _WASTE = 16  # Records loaded for each that is used, past which the order is taken to be a bad one.
 
 
@@ -71,6 +70,7 @@ def shards(
         strands: How many places of the data are read at a time, a power of two. With fewer strands than hosts, some
             hosts read the same blocks. By default 64, or fewer if blocks are larger than 16 MiB.
         window: How many records of a strand are shuffled together. By default all windows hold 256 MiB.
+        lanes: The former name of `strands`, which is refused.
     """
     if lanes is not None:
         raise InputError(f"The argument lanes= of shards is now called strands=. Pass strands={lanes}.")
@@ -97,11 +97,14 @@ def shards(
 
 
 class Shards(Native):
+    """Finds a record through the index, and keeps the blocks that the strands are reading in memory."""
+
     def __init__(self, files: list[File], format: Format, strands: int | None, window: int | None) -> None:
         self._files, self._format, self._strands, self._window = files, format, strands, window
         self._opened: Index | None = None
         self._loaded: Lru[Records | str] = Lru(0)
         self._unused, self._warned = 0, False
+        self._has_folder_columns = any(file.columns for file in files)
 
     def prepare(self, map_in_order: MapInOrder) -> None:
         if all(cluster.gather(self._opened is None)):
@@ -124,7 +127,7 @@ class Shards(Native):
         return int(self._index.starts[-1])
 
     def __getitem__(self, index: Any) -> Any:
-        """A record; or for a slice, a source of those records that is read like this one."""
+        """Returns a record, or for a slice a source of those records that is read like this one."""
         if isinstance(index, slice):
             return Sliced(self, range(len(self))[index])
         block, number = self._locate(index)
@@ -134,7 +137,11 @@ class Shards(Native):
             if isinstance(records, str):
                 raise ValueError(records)
             record = records[number]
+            if self._has_folder_columns:
+                record = dict(self._files[self._index.file_of(block)].columns) | record
             return record if self._format.columns is None else {name: record[name] for name in self._format.columns}
+        except NEVER_SKIPPED:
+            raise
         except (ValueError, KeyError) as error:
             fault = f"it has no column {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{self.describe(index)}: {fault}.") from None
@@ -156,7 +163,7 @@ class Shards(Native):
         return block, index - starts[block]
 
     def _load(self, number: int) -> tuple[Records | str, int]:
-        """A block or its fault, and its cost in the cache."""
+        """Returns a block or its fault, and its cost in the cache."""
         block, blocks = self._index.block(number), self.blocks()
         cost = min(block.records, blocks.window)
         self._unused += cost
@@ -170,7 +177,7 @@ class Shards(Native):
         try:
             file = self._files[self._index.file_of(number)]
             return self._index.faults.get(number) or self._format.load(file, block), cost
-        except (SourceError, MemoryError):
+        except NEVER_SKIPPED:
             raise
         except Exception as error:  # Each library has its own. Kept, so that the block isn't read for each record.
             return f"its block is damaged ({error})", cost
@@ -194,17 +201,58 @@ class Shards(Native):
         if self._files[0].is_remote:
             blocks = np.unique(self._index.starts.searchsorted(indices, side="right") - 1).tolist()
             if len(missing := [block for block in blocks if block not in self._loaded]) > 1:
-                threads = min(len(missing), _REQUESTS)
+                threads = min(len(missing), REQUESTS)
                 for _ in ordered_map(lambda block: self._loaded.get(block, self._load), missing, threads):
                     pass
 
     def files(self) -> dict[str, str]:
-        """Folders are left out of the names, so that the data may move."""
+        """Names the files without their folders, so that the data may move."""
         blocks, step = self.blocks(), -(-len(self._files) // _MOST_NAMED)
         digests = {}
         for first in range(0, len(self._files), step):
             group = self._files[first : first + step]
             names = dict.fromkeys(file.name.rpartition("/")[2] for file in (group[0], group[-1]))
             checksums = self._index.checksums[first : first + step].tobytes()
-            digests[f"{' to '.join(names)} (file {first + 1})"] = hashlib.sha256(checksums).hexdigest()[:16]
-        return digests | {"lanes= and window=": f"{blocks.strands} {blocks.window}"}
+            digests[f"{' to '.join(names)} (file {first + 1})"] = digest(checksums, 16)
+        return digests | {"strands= and window=": f"{blocks.strands} {blocks.window}"}
+
+    def checksum(self, most_bytes: int) -> str | None:
+        if any(file.is_remote for file in self._files) or sum(file.size for file in self._files) > most_bytes:
+            return None
+        pieces = ((file, at) for file in self._files for at in range(0, file.size, _PIECE))
+        return digest((file.read(at, min(at + _PIECE, file.size)) for file, at in pieces), 32)
+
+
+class Sliced(Native):
+    """A run of the records of shards, such as all but those held out."""
+
+    def __init__(self, source: Any, records: range) -> None:
+        if records.step != 1:
+            raise InputError("A slice of shards takes no step, since all their blocks would still have to be read.")
+        self._source, self._records = source, records
+
+    def __len__(self) -> int:
+        return len(self._records)
+
+    def __getitem__(self, index: Any) -> Any:
+        chosen = self._records[index]
+        return Sliced(self._source, chosen) if isinstance(chosen, range) else self._source[chosen]
+
+    def describe(self, index: int) -> str:
+        return str(self._source.describe(self._records[index]))
+
+    def blocks(self) -> Blocks:
+        whole = self._source.blocks()
+        return Blocks(np.unique(np.clip(whole.starts - self._records.start, 0, len(self))), whole.strands, whole.window)
+
+    def fetch(self, indices: np.ndarray) -> None:
+        self._source.fetch(indices + self._records.start)
+
+    def make_room(self, examples: int) -> None:
+        self._source.make_room(examples)
+
+    def files(self) -> dict[str, str]:
+        return self._source.files() | {"the slice": f"{self._records.start}:{self._records.stop}"}
+
+    def checksum(self, most_bytes: int) -> str | None:
+        return self._source.checksum(most_bytes)
