@@ -202,8 +202,6 @@ class Logbook:
         elif not isinstance(error, OSError):  # Or the folder itself may be what fails.
             self._write_state(f"failed: {type(error).__name__}: {textwrap.shorten(str(error), 100)}")
 
-    open_trackers, close_trackers = begin, end
-
     def _write_state(self, state: str) -> None:
         if self._folder:
             with contextlib.suppress(OSError, InputError), doing("noting the run's state", patient=True):

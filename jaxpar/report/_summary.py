@@ -148,8 +148,7 @@ class RunSummary:
             self.settings |= _from_parts(self.config.get("contents", {}).get("optimizer", ()))
         self.versions = {f"{package} version": version for package, version in self.config["versions"].items()}
         self.weights = sum(map(math.prod, self.config["model"].values()))
-        changes = self.config.get("changes", ())
-        self.changes = [f"From step {change['step']:,}: {'; '.join(change['what'])}." for change in changes]
+        self.changes = [f"From step {x['step']:,}: {'; '.join(x['what'])}." for x in self.config["changes"]]
 
         self.overview = overview = Overview.of(folder, keep=keep_overview)
         self.last: Record = overview.last.get("epoch") or overview.last.get("train", {})
@@ -174,7 +173,7 @@ class RunSummary:
     def describe_score(self, step: int) -> str:
         if (score := self.checkpoints[step]) is None:
             return "not scored"
-        return f"{score.metric} {score.value:.4g}{' of the averaged weights' * getattr(score, 'averaged', False)}"
+        return f"{score.metric} {score.value:.4g}{' of the averaged weights' * score.averaged}"
 
     def roles(self, step: int) -> list[str]:
         return ["best"] * (self.best_steps[:1] == [step]) + ["latest"] * (step == max(self.checkpoints))
@@ -184,7 +183,8 @@ def _from_parts(parts: list[str]) -> dict[str, Any]:
     """Runs of format 2 may have their optimizer only as the texts of `optim.parts_of`."""
     settings: dict[str, Any] = {}
     for name, _, numbers in (part.removesuffix(")").rpartition("(") for part in parts):
-        settings[key] = f"{settings[key]}; {numbers}" if (key := f"optimizer.{name}") in settings else numbers or "used"
+        key, text = (f"optimizer.{name}", numbers) if numbers else ("optimizer.parts", name)
+        settings[key] = f"{settings[key]}; {text}" if key in settings else text
     if rate := re.fullmatch(r"step_size=-([\d.e-]+)", settings.get("optimizer.scale", "")):
         del settings["optimizer.scale"]
         settings["optimizer.learning_rate"] = float(rate[1])

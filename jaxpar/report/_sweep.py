@@ -61,13 +61,13 @@ class Sweep:
 
     def describe(self) -> str:
         order = f"ranked by the {'highest' if self.higher_is_better else 'lowest'} {self.metric} that each reached"
-        return f"{len(self.runs) + len(self.damaged)} runs, {order if self.metric else 'not ranked (see --by)'}."
+        return f"{len(self.runs) + len(self.damaged)} run(s), {order if self.metric else 'not ranked (see --by)'}."
 
     def rows(self) -> list[dict[str, Any]]:
         """For each run, what the ranking says of it. A value that it lacks is left out."""
         rows, differing = [], self._differing()
         for number, (name, run) in enumerate(self.runs.items(), 1):
-            row = {"run": name, "steps": run.steps, "state": run.state}
+            row = {"run": name, "last step": run.steps, "state": run.state}
             if best := self._best(run):
                 row |= {"rank": number, "best": best[1], "at step": best[0]}
             if self.metric in run.numbers:
@@ -77,7 +77,7 @@ class Sweep:
 
     def table(self) -> list[list[Any]]:
         """The `rows` under a header. Settings keep all their digits, and the state comes last, as it may be long."""
-        first, differing = ["rank", "run", "best", "at step", "last", "steps"], self._differing()
+        first, differing = ["rank", "run", "best", "at step", "last", "last step"], self._differing()
         table: list[list[Any]] = [[*first, *differing, "state"]]
         for row in self.rows():
             settings = (row["settings"].get(key, "") for key in differing)

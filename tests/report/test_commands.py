@@ -17,7 +17,7 @@ def test_inspect_lists_checkpoints_and_metrics_and_changes_nothing(run, capsys):
 
     assert main(["inspect", str(folder)]) == 0
     text = capsys.readouterr().out
-    assert f"step {best['step']:<8}val/loss {best['val/loss']:.4g}" in text and "(best)" in text
+    assert f"step {best['step']:<8}val/loss {best['val/loss']:.4g} of the averaged weights (best)" in text
     assert "step 14      logged     bleu 0.14" in text
     assert all(f"val/accuracy {record['val/accuracy']:.4g}" in text for record in history)
     assert main(["inspect", str(folder), "--json"]) == 0

@@ -6,6 +6,7 @@ import shutil
 from html.parser import HTMLParser
 
 import numpy as np
+import optax
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -131,3 +132,11 @@ def test_any_finite_curve_is_drawn_inside_a_small_chart(values, repeats):
     svg = chart("loss", [Curve("train", [point[1:] for point in overview.series["train"]["loss"]["points"]], 0)])
     points = np.array([pair.split(",") for pair in re.search(r'points="(.*?)"', svg)[1].split()], float)
     assert len(svg) < 30_000 and (points >= 0).all() and (points <= [420, 220]).all()
+
+
+def test_what_a_rerun_changed_is_shown(tmp_path, capsys):
+    for steps, rate in ((2, 0.1), (4, 0.3)):
+        line(optax.sgd(rate), out=tmp_path).fit(ONES, steps=steps)
+    assert main(["inspect", str(tmp_path)]) == 0
+    for text in (capsys.readouterr().out, (tmp_path / "report.html").read_text()):
+        assert re.search(r"From step 2: [^<\n]*0\.3", text)
