@@ -98,7 +98,7 @@ def _schedule_settings(key: str, schedule: optax.Schedule) -> list[tuple[str, An
         return [(key, number) for _, number in pairs]
     marks = [0, *(10**power for power in range(7))]
     turns = [int(number) + shift for _, number in pairs if 1 <= number < 2**30 for shift in (-1, 0, 1)]
-    steps = np.int32([*marks, *turns, *range(1000), *np.geomspace(1000, 1e7, 1000)])
+    steps = np.array([*marks, *turns, *range(1000), *np.geomspace(1000, 1e7, 1000)], np.int32)
     values = np.abs(np.asarray(jax.lax.map(schedule, steps), float)).reshape(len(steps), -1).max(1)
     peak = float(f"{np.nan_to_num(values, posinf=0).max():.5g}")
     peak = next((x for _, x in pairs if abs(x - peak) < 1e-3 * peak), peak)  # It may lie between two steps.

@@ -66,7 +66,7 @@ class _WandBRun(TrackerRun):
                 newest = {name: min(step, run.summary.get(_marker(name), -1)) for name, step in newest.items()}
             rows = max(rows, arrived)
         place = {key: value for key in ("id", "project", "entity") if (value := getattr(run, key))}
-        self._known = known | {"run": place, "rows": rows, "newest": newest, "folders": folders}
+        self._known: dict[str, Any] = known | {"run": place, "rows": rows, "newest": newest, "folders": folders}
         note.write(self._known)
 
     def newest(self) -> dict[str, int]:

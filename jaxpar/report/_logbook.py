@@ -56,7 +56,7 @@ class Logbook:
         self._trackers = callbacks.trackers if cluster.rank() == 0 else []
         self.confirm: Confirm = lambda: None
         self.undelivered: list[dict[str, Any]] = []
-        self._metrics = self._folder and Log(self._folder, METRICS, lambda: self.confirm())
+        self._metrics = Log(self._folder, METRICS, lambda: self.confirm()) if self._folder else None
         self._events: Log | None = None
         self._is_watched, self._has_warned = callbacks.has("on_log"), False
         self._page_written, self._shown = time.monotonic(), 0.0
@@ -103,7 +103,7 @@ class Logbook:
         """Prints the user's own values. Those that come at every step would flood the console, so most are left out."""
         step, names = record["step"], record.keys() - {"step"}
         is_flood = all(self._own_steps.get(name, -2) in (step - 1, step) for name in names)
-        self._own_steps.update(dict.fromkeys(names, step))
+        self._own_steps |= dict.fromkeys(names, int(step))
         if is_shown := not self._quiet and (not is_flood or time.monotonic() - self._shown > _CONSOLE_SECONDS):
             self._shown = time.monotonic()
         _log.log(logging.INFO if is_shown else logging.DEBUG, "step %d  %s", step, summary(record, is_own=True))

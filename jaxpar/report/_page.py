@@ -1,7 +1,7 @@
 """One self-contained page about one run or several. It has no script, and all text from a run is escaped."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -130,7 +130,7 @@ def _checkpoints(runs: Runs) -> str:
         steps = [*run.best_steps, *sorted(run.checkpoints.keys() - run.best_steps, reverse=True)]
         for step in steps[: 1 if len(runs) > _FEW_RUNS else None]:
             rows.append([*[name] * is_named, step, run.describe_score(step), ", ".join(run.roles(step))])
-    marked = ["best" in row[-1] and len(runs) <= _FEW_RUNS for row in rows]
+    marked = ["best" in str(row[-1]) and len(runs) <= _FEW_RUNS for row in rows]
     return _section("Checkpoints", _table([*["run"] * is_named, "step", "score", ""], rows, marked))
 
 
@@ -193,10 +193,10 @@ def _columns(columns: Mapping[str, Record], *, mark_differences: bool = False) -
     return _table(["", *columns], rows, [mark_differences and any(x != row[1] for x in row[1:]) for row in rows])
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[Any]], marked: Iterable[bool] = ()) -> str:
+def _table(header: Sequence[str], rows: Sequence[Sequence[Any]], marked: Sequence[bool] = ()) -> str:
     head = "".join(f"<th>{escape(cell_text(name))}</th>" for name in header)
     body = "".join(
         f'<tr class="{"marked" * mark}">{"".join(f"<td>{escape(cell_text(value))}</td>" for value in row)}</tr>'
-        for row, mark in itertools.zip_longest(rows, marked, fillvalue=False)
+        for row, mark in zip(rows, marked or [False] * len(rows), strict=True)
     )
     return body and f'<div class="scroll"><table><tr>{head}</tr>{body}</table></div>'

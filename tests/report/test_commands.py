@@ -45,7 +45,7 @@ def test_export_refuses_what_would_lose_or_mislead(run, tmp_path, capsys):
     for arguments, message in [
         ([run[0], taken], "--overwrite"),
         ([run[0], tmp_path], "is a folder"),
-        ([run[0], tmp_path / "no/such"], "Can't write"),
+        ([run[0], taken / "inside"], "Can't write"),
         ([run[0], tmp_path / "new", "--checkpoint", 5], "no checkpoint 5"),
         ([tmp_path / "nowhere", tmp_path / "new"], "doesn't exist"),
     ]:
