@@ -16,7 +16,7 @@ import jaxpar
 from jaxpar._errors import InputError, shorten
 from jaxpar._trees import shape_differences
 from jaxpar.runs._migration import FORMAT_VERSION, present_config
-from jaxpar.storage import Confirm, Location, PathLike, strict_json
+from jaxpar.storage import Location, PathLike
 
 Config = dict[str, Any]
 
@@ -45,17 +45,13 @@ def read_config(run: PathLike | Location) -> dict[str, Any]:
     return present_config((folder / CONFIG).read_versioned(FORMAT_VERSION))
 
 
-def write_config(run: Location, config: Config, confirm: Confirm) -> None:
-    (run / CONFIG).write(strict_json({"format_version": FORMAT_VERSION, **config}, 2) + "\n", confirm)
-
-
 @functools.cache
 def versions() -> dict[str, str]:
     installed = {package: importlib.metadata.version(package) for package in _PACKAGES}
     return {"jaxpar": jaxpar.__version__, "python": platform.python_version(), **installed}
 
 
-def refuse_another_run(run: Location, old: Config, settings: Mapping[str, Any], model: Mapping[str, Any]) -> None:
+def require_same_run(run: Location, old: Config, settings: Mapping[str, Any], model: Mapping[str, Any]) -> None:
     """Raises if a program with these settings and shapes can't continue the run that `old` describes."""
     earlier = old["settings"]
     differences = [

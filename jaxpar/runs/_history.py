@@ -20,7 +20,6 @@ class History:
 
     def __init__(self, run: Location | None) -> None:
         self._folder = run and run / "history"
-        self._unwritten: dict[str, bytes] = {}
         self.load({})
 
     def load(self, progress: Mapping[str, Any]) -> None:
@@ -28,19 +27,13 @@ class History:
         self._earlier: list[str] = list(progress.get("earlier_history", ()))
 
     def stored(self) -> dict[str, Any]:
-        """What a checkpoint holds of the history. `flush` must be called before that checkpoint is final."""
+        """What a checkpoint holds of the history. Older records go into a file first, if they are many."""
         if self._folder and len(content := json.dumps(self.recent[:-1]).encode()) > _RECENT_BYTES:
             self._earlier.append(_name_of(content))
             self.recent = self.recent[-1:]
             if cluster.rank() == 0:
-                self._unwritten[self._earlier[-1]] = content
+                (self._folder / self._earlier[-1]).write(content)
         return {"history": list(self.recent), "earlier_history": list(self._earlier)}
-
-    def flush(self) -> None:
-        for name, content in list(self._unwritten.items()):
-            assert self._folder is not None
-            (self._folder / name).write(content)
-            del self._unwritten[name]
 
     def records(self) -> list[Record]:
         """Returns the whole history. All hosts must call it."""
@@ -50,7 +43,7 @@ class History:
     def _read(self, name: str) -> bytes:
         assert self._folder is not None
         try:
-            content = self._unwritten.get(name) or (self._folder / name).read()
+            content = (self._folder / name).read()
         except BucketError:
             raise
         except OSError:

@@ -1,13 +1,14 @@
-"""From a checkpoint to a train state: which stored array each array gets when a run resumes or starts from another."""
+"""From a checkpoint to a train state or a model: which stored array each of its arrays gets."""
 
 import dataclasses
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxpar._activity import doing
@@ -15,17 +16,19 @@ from jaxpar._errors import InputError, shorten
 from jaxpar._host import release_freed_memory
 from jaxpar._trees import name_of, named_leaves, shape_differences
 from jaxpar.cluster import on_first_rank
-from jaxpar.parallel import place
+from jaxpar.optim import evaluation_inputs, evaluation_weights
+from jaxpar.parallel import place, spread_over
 from jaxpar.runs._arrays import Reader, describe
-from jaxpar.runs._catalog import Catalog
+from jaxpar.runs._catalog import Catalog, score_of
 from jaxpar.runs._config import read_config
 from jaxpar.runs._migration import arrays_for, corrected_values
-from jaxpar.steps import TrainState
-from jaxpar.storage import Location, PathLike
+from jaxpar.steps import TrainState, architecture_of, is_builder, shapes_of
+from jaxpar.storage import Location, PathLike, digest
 
 _log = logging.getLogger("jaxpar")
 WEIGHTS, EMA, OPTIMIZER = "weights/", "ema/", "opt_state/"
 
+Model = TypeVar("Model")
 Described = Mapping[str, Mapping[str, Any]]
 """The "shape" and "dtype" of each array, by its stored name."""
 
@@ -40,20 +43,6 @@ def shapes_under(prefix: str, described: Described) -> dict[str, Any]:
     return {name.removeprefix(prefix): info["shape"] for name, info in described.items() if name.startswith(prefix)}
 
 
-class _Role(NamedTuple):
-    """What an array of the optimizer is for, whatever its place in a chain.
-
-    Attributes:
-        field: Such as "mu" or "count", after the names of any phase and group.
-        parameter: None for an array that belongs to none.
-        number: Tells several of the same field and parameter apart.
-    """
-
-    field: str
-    parameter: str | None
-    number: int
-
-
 def _split(name: str, parameters: Collection[str]) -> tuple[list[str], str | None]:
     """Splits the name of an optimizer's array into its path in the optimizer, and the parameter that it belongs to."""
     parts = name.removeprefix(OPTIMIZER).split("/")
@@ -63,13 +52,17 @@ def _split(name: str, parameters: Collection[str]) -> tuple[list[str], str | Non
     return parts, None
 
 
-def _roles(described: Described) -> dict[_Role, str]:
+def _roles(described: Described) -> dict[tuple[str, str | None, int], str]:
+    """Keys the optimizer's arrays by what they are for, whatever their place in a chain.
+
+    A key has the field, such as "mu" or "count", the parameter if there is one, and a number that tells equals apart.
+    """
     parameters, roles = shapes_under(WEIGHTS, described), {}
     seen: Counter[tuple[str, str | None]] = Counter()
     for name in (name for name in described if name.startswith(OPTIMIZER)):
         path, parameter = _split(name, parameters)
         kind = "/".join(part for part in path if not part.isdecimal() and part != "inner_state"), parameter
-        roles[_Role(*kind, seen[kind])] = name
+        roles[*kind, seen[kind]] = name
         seen[kind] += 1
     return roles
 
@@ -102,7 +95,7 @@ def _optimizer_differences(saved: Described, here: Described) -> list[str]:
     pairs = _optimizer_pairs(saved, here)
 
     def unpaired(described: Described, paired: Iterable[str]) -> dict[str, Any]:
-        names = {name for role, name in _roles(described).items() if role.parameter is not None}.difference(paired)
+        names = {name for (_, parameter, _), name in _roles(described).items() if parameter is not None} - {*paired}
         return shapes_under(OPTIMIZER, {name: info for name, info in described.items() if name in names})
 
     return shape_differences(unpaired(saved, pairs.values()), unpaired(here, pairs))
@@ -224,3 +217,84 @@ def starting(origin: PathLike, state: TrainState, say: Callable[[str], None]) ->
     if differences:
         _log.warning("start_from leaves these as they were built: %s.", shorten(differences, 10, "; "))
     return Loading(Reader(catalog, manifest), state, sources, {})
+
+
+def load_weights(model: Model, run: PathLike, checkpoint: str | int | None = None, *, ema: bool | None = None) -> Model:
+    """Returns a copy of `model`, in eval mode, with a run's weights and batch statistics. `model` stays as it is.
+
+    It writes nothing, and any one host may call it alone.
+
+    Args:
+        model: A model, or a function that makes one. With a function, large arrays are split over this host's devices.
+        run: The `out` of a trainer.
+        checkpoint: "best", "latest" or a step. By default the best if any was scored, else the latest.
+        ema: Whether to load the moving average of the weights. By default the best checkpoint gives whichever its
+            score is of, and "latest" or a step gives the weights themselves.
+    """
+    devices = jax.local_devices()[: None if is_builder(model) else 1]
+    model = shapes_of(model)
+    architecture = architecture_of(model)
+    shapes = {name: np.shape(weight) for name, weight in architecture.weights_of(model).items()}
+    _, _, described, arrays = find_weights(run, checkpoint, ema=ema, expected=shapes)
+    # A float64 run comes back in float64, whatever the program's own setting.
+    is_wide = any(info["dtype"] == "float64" for info in described.values())
+    with jax.enable_x64(is_wide or jax.config.values["jax_enable_x64"]):
+        return architecture.ordinary({name: spread_over(weight, devices) for name, weight in arrays})
+
+
+def find_weights(
+    run: PathLike, checkpoint: str | int | None, *, ema: bool | None, expected: Mapping[str, Any] | None = None
+) -> tuple[int, bool, Described, Iterator[tuple[str, np.ndarray]]]:
+    """Finds a checkpoint's weights, which must have the `expected` shapes if any are given.
+
+    Returns the step, whether they are the average, their description, and an iterator that reads them one by one.
+    """
+    reader = _open(run, checkpoint)
+    manifest, read = reader.manifest, reader.whole
+    if ema is None:
+        ema = checkpoint in (None, "best") and (score := score_of(manifest)) is not None and score.averaged
+    saved = manifest["arrays"] if expected is None else arrays_for(manifest, expected, ())
+    shapes = shapes_under(WEIGHTS, saved)
+    if expected is not None and (differences := shape_differences(shapes, expected)):
+        raise InputError(
+            f"The run in {run} was made with another model: {shorten(differences, 3, '; ')}. "
+            "Build the model with the run's settings."
+        )
+    if ema and not shapes_under(EMA, saved):
+        raise InputError(f"The run in {run} kept no average of its weights. Load it without ema.")
+    stored = {name: EMA + name if ema and EMA + name in saved else WEIGHTS + name for name in shapes}
+    free = {} if ema else evaluation_inputs(shapes, (name for name in saved if name.startswith(OPTIMIZER)))
+    # The widest types come first, so that each array of an export starts at a multiple of its own width.
+    stored = dict(sorted(stored.items(), key=lambda item: -jnp.dtype(saved[item[1]]["dtype"]).itemsize))
+
+    def weight(name: str) -> np.ndarray:
+        if name not in free:
+            return read(stored[name])
+        state = {key: read(key) for key in free[name]}
+        return evaluation_weights({name: read(stored[name])}, state, {name: free[name]})[name]
+
+    described = {name: saved[key] for name, key in stored.items()}
+    return manifest["step"], ema, described, ((name, weight(name)) for name in stored)
+
+
+def _open(run: PathLike, checkpoint: str | int | None) -> Reader:
+    read_config(run)  # It refuses a folder that holds no run.
+    catalog = Catalog(Location.of(run))
+    return Reader(catalog, catalog.choose(checkpoint))
+
+
+class Snapshot:
+    """Digests of one checkpoint's arrays, which are read one at a time. They don't depend on how those were split.
+
+    Attributes:
+        digests: Each array's digest of its type, shape and bytes, by name. The weights come first.
+        digest: The digest of all those.
+    """
+
+    def __init__(self, run: PathLike, checkpoint: str | int) -> None:
+        reader = _open(run, checkpoint)
+        self.step, self.read = reader.manifest["step"], reader.whole
+        names = sorted(reader.manifest["arrays"], key=lambda name: (not name.startswith(WEIGHTS), name))
+        arrays = zip(names, map(self.read, names), strict=True)
+        self.digests = {name: digest([f"{x.dtype}{x.shape}", x.ravel().view(np.uint8)]) for name, x in arrays}
+        self.digest = digest(repr(sorted(self.digests.items())), 32)

@@ -31,9 +31,20 @@ from jaxpar._errors import InputError
 from jaxpar._host import release_freed_memory
 from jaxpar.cluster import on_first_rank
 from jaxpar.runs import _arrays
-from jaxpar.runs._catalog import MANIFEST, PARTIAL, SHARED, Catalog, Manifest, folder_of
+from jaxpar.runs._catalog import (
+    MANIFEST,
+    PARTIAL,
+    SHARED,
+    Catalog,
+    Checkpoints,
+    Manifest,
+    Score,
+    completed,
+    folder_of,
+    ranked,
+    worth_keeping,
+)
 from jaxpar.runs._loading import WEIGHTS, resuming, stored_arrays
-from jaxpar.runs._policy import Checkpoints, Score, completed, ranked, worth_keeping
 from jaxpar.steps import TrainState
 from jaxpar.storage import Location, digest, for_each
 

@@ -1,7 +1,6 @@
 """The training loop: the feed's batches go to the steps, and what is due after each step is done."""
 
 import contextlib
-import dataclasses
 import itertools
 import logging
 import math
@@ -33,7 +32,6 @@ from jaxpar.report import (
 )
 from jaxpar.runs import Score
 from jaxpar.trainer._engine import Engine
-from jaxpar.trainer._identity import example_of
 from jaxpar.trainer._journal import Journal, StepLogs
 from jaxpar.trainer._queue import TrainQueue
 from jaxpar.trainer._run import Fingerprints, Run
@@ -126,7 +124,6 @@ class Fit:
         )
 
     def _end_at_once(self) -> None:
-        # A quiet sweep that reuses a folder would otherwise report the first run's results as each one's own.
         is_stored = self.run is not None and self.run.newest is not None
         level = logging.INFO if not self.engine.quiet else logging.WARNING if is_stored else logging.DEBUG
         steps = self.engine.step, self.feed.epoch
@@ -141,8 +138,6 @@ class Fit:
             if has_begun := self._begin():
                 self._train_through_rollbacks()
                 self.feed.pause()
-                if self.run:
-                    self.run.wait()
             interrupted = bool(self._signal())
             place = {"step": self.engine.step, "epoch": self.journal.epoch}
             self._call("on_end", {**place, "interrupted": float(interrupted)}, follows_rollback=False)
@@ -206,7 +201,7 @@ class Fit:
                     agree_on_batch(loaded.pick.indices, loaded.batch.data)
                     self._queue.rehearse(loaded, self.feed.row_counts(loaded.pick))
                     if self.run:
-                        self.run.note_example(example_of(loaded.batch.data))
+                        self.run.note_example(loaded.batch.data)
                         self._watch.charge(SAVING)
                 if self.profile:
                     self.profile.follow(step - 1, self._queue.finish)
@@ -266,7 +261,7 @@ class Fit:
 
     def _close_record(self, step: int, validates: bool, finished_epoch: int | None) -> dict[str, float]:
         scores = self._validate(step, finished_epoch) if validates and self.validate else None
-        is_averaged = self.validate is not None and any(map(self.validate.is_averaged, scores or ()))
+        is_averaged = self.validate is not None and bool(scores and self.validate.averaged)
         record = self.journal.close_record(scores or {}, averaged=is_averaged)
         self._watch.charge(STEPPING)  # Or logging it would count as a wait for data.
         for hook, due in (("on_eval", scores is not None), ("on_epoch", finished_epoch)):
@@ -324,12 +319,10 @@ class Fit:
 
     def _score(self, record: dict[str, float]) -> Score | None:
         try:
-            score = self.run and self.run.score(record, expects_validation=self.validate is not None)
+            return self.run and self.run.score(record, self.validate)
         except InputError:  # A mistyped metric shouldn't cost the epoch. All hosts get here together.
             self._save(None, wait=True)
             raise
-        is_averaged = score and self.validate and self.validate.is_averaged(score.metric)
-        return dataclasses.replace(score, averaged=True) if score and is_averaged else score
 
     def _save(self, score: Score | None, *, provisional: bool = False, wait: bool = False) -> None:
         self._queue.finish()

@@ -16,7 +16,7 @@ import jaxpar
 from jaxpar import cluster
 from jaxpar._trees import PyTree, fingerprint, named_leaves
 from jaxpar.optim import parts_of
-from jaxpar.runs import Config, versions
+from jaxpar.runs import FORMAT_VERSION, Config, versions
 from jaxpar.steps import Call, StepDescription, TrainState
 from jaxpar.storage import Location, digest
 from jaxpar.trainer._engine import Engine
@@ -36,7 +36,7 @@ def describe(step: StepDescription, model: Any, settings: Mapping[str, Any], met
     }
     shapes = {name: list(np.shape(weight)) for name, weight in weights.items()}
     own = {"settings": dict(settings), "metadata": metadata, "contents": contents, "model": shapes}
-    return {"versions": versions(), **own}
+    return {"format_version": FORMAT_VERSION, "versions": versions(), **own}
 
 
 def _floats_in(node: Any, name: str, seen: set[int]) -> Iterator[tuple[str, float]]:

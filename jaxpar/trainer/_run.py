@@ -12,6 +12,7 @@ from typing import Any
 from jaxpar import cluster
 from jaxpar._activity import doing
 from jaxpar._errors import InputError, shorten
+from jaxpar._trees import PyTree
 from jaxpar.cluster import claimed_by_all, log_to_file, on_first_rank
 from jaxpar.report import Logbook, find_metric, read_records
 from jaxpar.runs import (
@@ -26,11 +27,12 @@ from jaxpar.runs import (
     differ,
     is_higher_better,
     read_config,
-    refuse_another_run,
-    write_config,
+    require_same_run,
 )
 from jaxpar.steps import TrainState
 from jaxpar.storage import Location, Log, claimed, strict_json
+from jaxpar.trainer._identity import example_of
+from jaxpar.trainer._validation import Validation
 
 Fingerprints = Mapping[str, Callable[[], dict[str, str]]]
 """Functions that digest the "data" and the "validation". Only rank 0 calls them."""
@@ -87,7 +89,7 @@ class Run:
         if not has_results:  # A first attempt that failed at once leaves nothing to protect.
             return None
         model = self._own["model"] if self.newest is None else {}  # Otherwise the checkpoint itself is compared.
-        refuse_another_run(self.folder, stored, {**self._own["settings"], **fit_settings}, model)
+        require_same_run(self.folder, stored, {**self._own["settings"], **fit_settings}, model)
         return stored
 
     def find(self, which: str | int, like: TrainState, but: int | None) -> tuple[Callable[[], TrainState], Any]:
@@ -112,6 +114,7 @@ class Run:
             with self._closing(own_log.close), self._closing(self._logbook.close_files), log_to_file(own_log.append):
                 try:
                     yield
+                    self._store.wait()
                 except BaseException as error:
                     self._store.wind_up()
                     if cluster.world_size() == 1:
@@ -150,12 +153,12 @@ class Run:
         }
         return edition
 
-    def note_example(self, example: str) -> None:
+    def note_example(self, batch: PyTree) -> None:
         """Records the losses' digests, once a first batch has shown what an example is like. It is up to rank 0."""
         if cluster.rank() == 0 and not self._config["contents"].get("loss", {}).get("terms"):
             with doing("recording the loss", patient=True):
-                self._config["contents"] |= self._trace(example)
-                write_config(self.folder, self._config, self._logbook.confirm)
+                self._config["contents"] |= self._trace(example_of(batch))
+                self._write_config()
 
     def refuse_changes(self, *, validates: bool) -> None:
         """For a `fit` with no step left to take: raises if the run's results aren't what this program would give.
@@ -189,7 +192,7 @@ class Run:
             if not self._config:
                 self._describe({}, {})
                 if self.newest is None:
-                    write_config(self.folder, self._config, self._logbook.confirm)
+                    self._write_config()
             if step != self._base and not self._lines_are_ours:
                 self._rewind(step)
             yield
@@ -212,7 +215,7 @@ class Run:
 
         def write() -> None:
             self._record_changes(step, epoch)
-            write_config(self.folder, self._config, self._logbook.confirm)
+            self._write_config()
             lines = read_records(self.folder)
             if self.newest is None and not self._lines_are_ours and any(x["kind"] != "log" for x in lines):
                 _log.warning(
@@ -245,19 +248,20 @@ class Run:
         self._logbook.rewind(step, is_validating=self._is_validating and not self._lines_are_ours)
         self._lines_are_ours = True
 
-    def score(self, record: Mapping[str, float], *, expects_validation: bool) -> Score | None:
+    def score(self, record: Mapping[str, float], validation: Validation | None) -> Score | None:
         """Picks from a record the number that ranks its checkpoint, if it has one."""
         validated, policy = any(key.startswith("val/") for key in record), self._store.policy
-        if not expects_validation and not str(policy.best_by).startswith("train/"):
+        if validation is None and not str(policy.best_by).startswith("train/"):
             policy = self._given  # A remembered metric may be one that only a validation has.
         if policy.best_by is None:
             key = next((key for key in record if key.startswith("val/") and key.endswith("/loss")), None)
         else:
-            key = find_metric(policy.best_by, record) if validated or not expects_validation else None
+            key = find_metric(policy.best_by, record) if validated or validation is None else None
         if key is None:
             return None
         direction = is_higher_better(policy.best_by or "loss", policy.higher_is_better)
-        return Score(key, record[key], direction, self._edition if key.startswith("val/") else 0)
+        is_averaged = validation is not None and key.startswith(validation.averaged)
+        return Score(key, record[key], direction, self._edition if key.startswith("val/") else 0, is_averaged)
 
     def wants_to_save(self) -> bool:
         """Whether this host's clock, or a save that failed in the background, calls for one. The hosts vote on it."""
@@ -283,11 +287,10 @@ class Run:
                 return
         raise OSError(f"Step {self.newest} couldn't be saved: something keeps deleting the files in {self.folder}.")
 
-    def wait(self) -> None:
-        self._store.wait()
+    def _write_config(self) -> None:
+        (self.folder / CONFIG).write(strict_json(self._config, 2) + "\n", self._logbook.confirm)
 
     def _flush(self) -> None:
         if not (self.folder / CONFIG).exists():  # The run was moved or deleted while it trained.
-            write_config(self.folder, self._config, self._logbook.confirm)
-        self.history.flush()
+            self._write_config()
         self._logbook.flush()

@@ -38,24 +38,23 @@ class Validation:
     Args:
         ask: Calls a function of the user's with the trainer.
         evaluate: Scores data.
-        averaged: Whether `evaluate` scores the moving average of the weights.
+        ema: Whether `evaluate` scores the moving average of the weights.
+
+    Attributes:
+        averaged: How the keys of the average's scores begin. A function scores whatever it likes, so none is its.
     """
 
-    def __init__(self, val: Any, ask: Callable[[Any], Any], evaluate: Callable[[Any], Scores], averaged: bool) -> None:
+    def __init__(self, val: Any, ask: Callable[[Any], Any], evaluate: Callable[[Any], Scores], ema: bool) -> None:
         named = {f"val/{name}": each for name, each in val.items()} if _holds_data_sets(val) else {"val": val}
         self._ask, self._evaluate = ask, evaluate
         self._named = {prefix: each if _is_function(each) else as_source(each) for prefix, each in named.items()}
-        self._averaged = tuple(f"{name}/" for name, each in self._named.items() if averaged and not _is_function(each))
+        self.averaged = tuple(f"{name}/" for name, each in self._named.items() if ema and not _is_function(each))
         if any(isinstance(each, Mixture) for each in self._named.values()):
             raise InputError("A mixture has no end, so it can't be val. Pass a dict of its sources.")
 
     def __call__(self) -> dict[str, float]:
         """The scores, under keys that start with "val/"."""
         return {key: x for prefix, each in self._named.items() for key, x in self._scores(prefix, each).items()}
-
-    def is_averaged(self, key: str) -> bool:
-        """Whether a score is of the moving average. A function scores whatever it likes, so it doesn't count."""
-        return key.startswith(self._averaged)
 
     def _scores(self, prefix: str, what: Any) -> dict[str, float]:
         if not _is_function(what):

@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import tyro
 
 from jaxpar._errors import InputError, shorten
@@ -69,7 +70,7 @@ def _compare_checkpoints(run: str, other: str) -> bool | None:
     """Returns whether any checkpoints differ, or None if the runs have none of the same step."""
     same: list[int] = []
     for ours, theirs in _pairs(run, other):
-        if names := ours.differing(theirs):
+        if names := [x for x in ours.digests | theirs.digests if ours.digests.get(x) != theirs.digests.get(x)]:
             break
         same.append(ours.step)
     else:
@@ -78,16 +79,23 @@ def _compare_checkpoints(run: str, other: str) -> bool | None:
     _show(run, ours)
     _show(other, theirs)
     if not names:
-        print(f"All {len(ours.digests)} arrays are the same, at each step that both runs kept: {_listed(same)}.")
+        print(f"All {len(ours.digests)} arrays are the same, at each step that both runs kept: {shorten(same, 6)}.")
         return False
     before = f"They are the same at step {same[-1]}." if same else "No earlier step was kept by both."
     print(f"The checkpoints first differ at step {ours.step}, in {len(names)} of {len(ours.digests)} arrays. {before}")
-    print(f"The first array is {names[0]}: {ours.difference(theirs, names[0])}.")
+    print(f"The first array is {names[0]}: {_difference(ours, theirs, names[0])}.")
     return True
 
 
-def _listed(steps: list[int]) -> str:
-    return ", ".join(map(str, steps if len(steps) <= 6 else [*steps[:2], "...", *steps[-2:]]))
+def _difference(one: Snapshot, other: Snapshot, name: str) -> str:
+    if name not in one.digests.keys() & other.digests.keys():
+        return f"only the {'first' if name in one.digests else 'second'} run has it"
+    ours, theirs = one.read(name), other.read(name)
+    if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
+        return f"{ours.dtype}{list(ours.shape)} and {theirs.dtype}{list(theirs.shape)}"
+    unequal = (ours.ravel().view(np.uint8) != theirs.ravel().view(np.uint8)).reshape(ours.size, -1).any(1)
+    first, second = (x.ravel()[unequal].astype(complex) for x in (ours, theirs))
+    return f"{unequal.sum():,} of {ours.size:,} values, by up to {np.abs(first - second).max():.3g}"
 
 
 def _logged(run: str) -> dict[tuple[int, str, int], dict[str, Any]]:
