@@ -186,7 +186,9 @@ class Fit:
 
     def _train(self, first: int) -> None:
         with contextlib.ExitStack() as stack:
-            batches = stack.enter_context(contextlib.closing(self.feed.batches()))
+            has_hooks = any(map(self.callbacks.has, ("on_step", "on_eval", "on_epoch", "on_log")))
+            batches = self.feed.batches(data_may_change=has_hooks or self.validate is not None)
+            stack.callback(batches.close)
             report = ProgressReport(
                 "train", first, self.feed.last_step, quiet=self.engine.quiet, flops=self._queue.flops
             )
