@@ -19,8 +19,6 @@ class Export:
         """`description` goes into a file's header, so that `--weights` finds the model's settings and facts there."""
         self.path, self._description = Path(to).expanduser(), description
         self.is_file = self.path.suffix == ".safetensors"
-        if "://" in to:
-            raise jaxpar.InputError(f"--to {to} is an address. Export to a local path, and upload that.")
         if self.path.suffix.lower() in _OTHER_FORMATS:
             raise jaxpar.InputError(
                 f"export writes a folder or a .safetensors file, not {self.path.suffix}. PyTorch reads either, and "
