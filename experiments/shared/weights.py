@@ -76,8 +76,7 @@ class Weights:
 
     def fill(self, model: Model, wanted: Callable[[str], bool] = lambda name: True) -> Model:
         """Loads arrays that have our names, in place. Each `wanted` one must be on both sides, with one shape."""
-        state = _state(model)
-        ours = {name: variable for name, variable in _by_name(state).items() if wanted(name)}
+        ours = {name: variable for name, variable in _by_name(model).items() if wanted(name)}
         theirs = {name: array for name, array in self.tensors.items() if wanted(name)}
         for name in ours | theirs:
             here, there = (list(side[name].shape) if name in side else "absent" for side in (ours, theirs))
@@ -89,7 +88,6 @@ class Weights:
                 )
         for name, variable in ours.items():
             variable.set_value(theirs[name])
-        nnx.update(model, state)
         log.info("Loaded %d arrays from %s.", len(ours), self)
         return model
 
@@ -111,16 +109,14 @@ class Weights:
 
 def named_arrays(model: nnx.Module) -> dict[str, np.ndarray]:
     """The model's weights and statistics under jaxpar's names, such as `head/kernel`."""
-    return {name: np.asarray(variable[...], order="C") for name, variable in _by_name(_state(model)).items()}
+    return {name: np.asarray(variable[...], order="C") for name, variable in _by_name(model).items()}
 
 
 def shapes_by_name(model: nnx.Module) -> dict[str, tuple[int, ...]]:
-    return {name: variable.shape for name, variable in _by_name(_state(model)).items()}
+    return {name: variable.shape for name, variable in _by_name(model).items()}
 
 
-def _state(model: nnx.Module) -> nnx.State:
-    return nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat))
-
-
-def _by_name(state: nnx.State) -> dict[str, nnx.Variable]:
+def _by_name(model: nnx.Module) -> dict[str, nnx.Variable]:
+    """The model's own variables, so that setting one changes the model."""
+    state = nnx.state(model, nnx.Any(nnx.Param, nnx.BatchStat))
     return {"/".join(map(str, path)): variable for path, variable in nnx.to_flat_state(state)}

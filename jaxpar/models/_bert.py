@@ -121,8 +121,8 @@ class Bert(nnx.Module):
 
         Args:
             ids: `[batch, length]` tokens.
-            mask: Likewise, False or 0 on padding: transformers' `attention_mask`.
-            segments: Likewise, 1 in the second text of a pair: transformers' `token_type_ids`.
+            mask: In that shape, False or 0 on padding: transformers' `attention_mask`.
+            segments: In that shape, 1 in the second text of a pair: transformers' `token_type_ids`.
         """
         if self.head is None:
             return self.states(ids, mask, segments)

@@ -74,7 +74,7 @@ class Prefix(NamedTuple):
 
     Attributes:
         keys: For each layer, `[rows, heads, length, width / heads]`.
-        values: Likewise.
+        values: The values that belong to them, in the same shapes.
         mask: `[rows, length]`, False on padding.
     """
 
@@ -105,7 +105,7 @@ class Gpt2(nnx.Module):
         """The next token's logits at each place of `tokens`, `[rows, length]`.
 
         Args:
-            prefix: It takes up no position.
+            prefix: Keys and values that all tokens see first. They take up no position.
             segments: With `positions`, as `jaxpar.data.pack` gives them. A token sees only its own segment.
         """
         mask = None if segments is None else segment_mask(segments)
@@ -171,7 +171,9 @@ class Gpt2(nnx.Module):
         """Its config.json for transformers: the `stored` settings, with its own sizes."""
         own = {keys.split()[-1]: getattr(self.config, name) for name, (keys, _) in _KEYS.items()}
         own |= {"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], "n_inner": self.config.feed_forward}
-        return dict.fromkeys(("bos_token_id", "eos_token_id"), self.config.end_token) | stored | own
+        if self.config.end_token not in np.ravel(stored.get("eos_token_id", [])):  # It may be one of several.
+            own["eos_token_id"] = self.config.end_token
+        return {"bos_token_id": self.config.end_token} | stored | own
 
 
 def load_gpt2(

@@ -11,10 +11,13 @@ from safetensors.numpy import load_file
 
 import jaxpar
 from jaxpar import models
+from jaxpar.storage import Location
 from tests.conftest import ROOT
 from tests.experiments.shared.commands import python
 from tests.experiments.shared.resnets import random_tensors, save_tensors
 from tests.experiments.text.files import distilbert
+from tests.storage.conftest import stand_in  # noqa: F401
+from tests.storage.servers import BUCKET
 
 
 def without_counters(tensors):
@@ -117,7 +120,7 @@ def test_stop_tokens_and_chat_templates_are_kept(tmp_path):
         (source / name).write_text(text, encoding="utf-8")
 
     models.save(models.load(source), tmp_path / "loaded")
-    models.save(models.load(gpt2(tmp_path / "bare")), tmp_path / "given", tokenizer=source)
+    models.save(models.load(gpt2(tmp_path / "bare", eos_token_id=3)), tmp_path / "given", tokenizer=source)
 
     for folder in (tmp_path / "loaded", tmp_path / "given"):
         assert {name: (folder / name).read_text("utf-8") for name in files} == files
@@ -144,6 +147,16 @@ def test_another_model_is_replaced_only_if_asked_and_weights_keep_their_type(tmp
     models.save(jax.tree.map(lambda x: x + 1e-4, widened), tmp_path / "trained")
 
     assert [stored(tmp_path / name) for name in ("b", "same", "trained")] == ["bfloat16", "bfloat16", "float32"]
+
+
+def test_a_model_is_saved_into_a_bucket(stand_in, tmp_path):  # noqa: F811
+    model, folder = models.load(distilbert(tmp_path, ["a", "b"])), f"s3://{BUCKET}/models/tiny"
+    for target in (folder, folder, tmp_path / "local"):
+        models.save(model, target)
+    with pytest.raises(jaxpar.InputError, match="holds another model"):
+        models.save(models.load(tmp_path, classes=3), folder)
+    expected = {file.name: file.read_bytes() for file in (tmp_path / "local").iterdir()}
+    assert {name: (Location.of(folder) / name).read() for name in Location.of(folder).names()} == expected
 
 
 def test_a_decoder_of_150_billion_weights_is_refused_unless_it_is_only_traced(tmp_path):
