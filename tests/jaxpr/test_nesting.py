@@ -63,19 +63,18 @@ def looked_up(model, tokens):
     return model["table"][tokens].astype(jnp.float32).sum(2).mean(1)
 
 
-@pytest.mark.parametrize(
-    ("fn", "options", "message"),
-    [
-        (looked_up, {"precision": "bfloat16"}, "16-bit table"),
-        (lambda model, x: (x @ model["table"]).sum(1), {"exact": jaxpar.Exact(2)}, "make a product exact"),
-    ],
-)
-def test_what_needs_an_edit_inside_an_unknown_call_is_refused(fn, options, message, unknown_call):
-    def loss(model, x):
-        return jaxpar.parallel.per_device(unknown_call(fn), model)(x)
+def test_a_16_bit_lookup_inside_an_unknown_call_is_refused(unknown_call):
+    trainer = trainer_for(lambda model, x: unknown_call(looked_up)(model, x), devices=1, precision="bfloat16")
+    with pytest.raises(jaxpar.InputError, match=r"test_nesting\.py.*inside JAX's remat2.*16-bit table"):
+        trainer.fit(np.zeros((2, 4), np.int32), steps=1)
 
-    with pytest.raises(jaxpar.InputError, match=f"inside JAX's remat2.*{message}"):
-        trainer_for(loss, devices=1, **options).fit(np.zeros((2, 4), np.int32), steps=1)
+
+def test_an_exact_product_inside_an_unknown_call_is_refused(unknown_call):
+    def loss(model, x):
+        return jaxpar.parallel.per_device(unknown_call(lambda x: x @ model["table"]))(x).sum(1)
+
+    with pytest.raises(jaxpar.InputError, match=r"inside JAX's remat2.*make a product exact"):
+        trainer_for(loss, devices=1, exact=jaxpar.Exact(2)).evaluate(np.zeros((2, 4), np.float32))
 
 
 def test_a_16_bit_table_inside_per_device_gets_its_whole_gradient():
