@@ -8,8 +8,20 @@ import numpy as np
 from jax.extend import core
 
 from jaxpar._jaxpr._facts import is_vouched_for
-from jaxpar._jaxpr._nesting import Equation, Program, bare, blocks_of, primitive_of
-from jaxpar._jaxpr._programs import Frames, Path, constants_of, evaluate, frames_of, pruned, walk
+from jaxpar._jaxpr.programs import (
+    Equation,
+    Frames,
+    Path,
+    Program,
+    bare,
+    blocks_of,
+    constants_of,
+    evaluate,
+    frames_of,
+    primitive_of,
+    pruned,
+    walk,
+)
 from jaxpar.storage import digest
 
 _LAYOUT = ("broadcast_in_dim", "reshape", "squeeze", "transpose")  # Sizes decide how many of these JAX needs.

@@ -1,9 +1,11 @@
-"""Small edits to a traced step. They reach every kind of model alike, and change none of its results."""
+"""Edits that save a traced step memory or time. They reach every kind of model alike, and change no result."""
 
 import functools
 import itertools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -12,10 +14,33 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 from jax.sharding import NamedSharding
 
-from jaxpar._jaxpr._nesting import DIFFERENTIATED, Equation, Nest, Program, bare, blocks_of, nest_of, with_blocks
-from jaxpar._jaxpr._programs import checkpointed, equation_of, rewrite, scope_of, variables, with_equations
+from jaxpar._jaxpr.programs import (
+    DIFFERENTIATED,
+    Equation,
+    Nest,
+    Program,
+    bare,
+    blocks_of,
+    checkpointed,
+    equation_of,
+    evaluate,
+    nest_of,
+    parts_of_scan,
+    primitive_of,
+    rewrite,
+    scope_of,
+    variables,
+    with_blocks,
+    with_equations,
+)
 
 _RECOMPUTED = "jaxpar_remat"
+SplitAxis = int | None
+Equations = list[Equation]
+
+_ELEMENTWISE = {"convert_element_type", "copy", "stop_gradient", "name", "neg", "abs", "square", "integer_pow"}
+_ELEMENTWISE |= {"add", "sub", "mul", "div"}
+_NEED_NO_GATHER = {"reduce_sum", "reduce_max", "reduce_min"}
 
 
 def recomputing(name: str) -> AbstractContextManager[Any]:
@@ -127,3 +152,140 @@ def _in_order(convolve: Callable[..., Any], x_like: Any, kernel_like: Any, split
     ordered = jax.custom_vjp(lambda x, kernel: convolve(x, kernel))
     ordered.defvjp(forward, backward, symbolic_zeros=True)
     return ordered
+
+
+@dataclass(frozen=True)
+class Gathering:
+    """FSDP for a program whose arguments are weights: each is gathered just before the operation that needs it whole.
+
+    Left to itself, XLA gathers all weights at once, or the activations instead. Here a weight stays split while it is
+    only cast, sliced, reshaped or handed to a scan or a call, so one layer's part is gathered, in the compute type.
+
+    Attributes:
+        axes: For each argument, the axis along which it is split, or None if it is whole.
+        parts: Into how many slices a weight is split.
+        along: Gives the sharding of an array that is split along an axis, or that is whole.
+        in_turn: Holds a gather back until the operation's other inputs are there, so none overlaps with computation.
+    """
+
+    axes: Sequence[SplitAxis]
+    parts: int
+    along: Callable[[SplitAxis], NamedSharding]
+    in_turn: bool
+
+    def __call__(self, program: Program) -> Program:
+        return self._follow(program, self.axes, recomputed=False, is_whole=True)[0]
+
+    def _follow(
+        self, program: Program, axes: Sequence[SplitAxis], recomputed: bool, is_whole: bool = False
+    ) -> tuple[Program, list[SplitAxis]]:
+        """Takes the split axis of each argument. Returns the edited program, and the split axis of each result."""
+        equations: Equations = []
+        latest: tuple[int, Equations] | None = None
+
+        def rule(equation: Equation, given: list[SplitAxis]) -> list[SplitAxis]:
+            nonlocal latest
+            if all(axis is None for axis in given) or equation.primitive.name in _NEED_NO_GATHER:
+                equations.append(equation)
+            elif nest_of(equation) in (Nest.CALL, Nest.REMAT, Nest.SCAN):
+                edited, left = self._enter(equation, given, recomputed)
+                equations.extend(edited)
+                latest = None
+                return left
+            elif (axis := self._axis_after(equation, given)) is not None:
+                equations.append(equation)
+                return [axis]
+            elif recomputed or equation.effects:
+                equations.extend(self._gathered(equation, given))
+            else:  # The backward pass gathers again, since keeping each layer's weights would keep the whole model.
+                latest = len(equations), self._gathered(equation, given)
+                equations.append(checkpointed(program, latest[1], equation.outvars, policy=_is_no_gather))
+            return [None] * len(equation.outvars)
+
+        left = evaluate(program, axes, rule, lambda *_: None)
+        if is_whole and latest:  # The backward pass starts with the last layer, so its weight may as well stay.
+            equations[latest[0] : latest[0] + 1] = latest[1]
+        return with_equations(program, equations), left
+
+    def _enter(self, call: Equation, given: list[SplitAxis], recomputed: bool) -> tuple[Equations, list[SplitAxis]]:
+        (body,) = blocks_of(call)
+        if nest_of(call) is not Nest.SCAN:
+            body, left = self._follow(body, given, recomputed or nest_of(call) is Nest.REMAT)
+            return [with_blocks(call, [body])], left
+        shared, carried = parts_of_scan(call)
+
+        def inside(place: int, axis: SplitAxis) -> SplitAxis:
+            if place >= shared + carried:
+                return axis - 1 if axis else None
+            # A weight that every turn uses whole, as in an RNN, is gathered once, before the loop.
+            uses = {
+                each.primitive.name for each in body.eqns if any(x is bare(body).invars[place] for x in each.invars)
+            }
+            return axis if uses <= {"dynamic_slice", "scan"} else None
+
+        entering = [inside(place, axis) for place, axis in enumerate(given)]
+        before = [axis if inner is None else None for axis, inner in zip(given, entering, strict=True)]
+        edited, left = self._follow(body, entering, recomputed=False)
+        left = [None if axis is None else axis + (place >= carried) for place, axis in enumerate(left)]
+        return self._gathered(with_blocks(call, [edited]), before), left
+
+    def _axis_after(self, equation: Equation, given: list[SplitAxis]) -> SplitAxis:
+        """The split axis of the result, if each device can make its slice of that from its own."""
+        if len(equation.outvars) != 1:
+            return None
+        name, params = primitive_of(equation), equation.params
+        weight, axis = next((v, axis) for v, axis in zip(equation.invars, given, strict=True) if axis is not None)
+        old, new = weight.aval.shape, equation.outvars[0].aval.shape
+        if name in _ELEMENTWISE:
+            return axis if new == old else None
+        if name == "transpose":
+            return params["permutation"].index(axis)
+        if name in ("slice", "dynamic_slice") or (name == "concatenate" and len(set(given)) == 1):
+            return axis if new[axis] == old[axis] else None
+        if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
+            same_start = (at for at in range(len(new)) if math.prod(new[:at]) == math.prod(old[:axis]))
+            return next((at for at in same_start if new[at] % self.parts == 0), None)
+        return None
+
+    def _gathered(self, equation: Equation, given: list[SplitAxis]) -> Equations:
+        """Lists a gather for each of the equation's split inputs, and then the equation on their results."""
+        before, inputs = [], list(equation.invars)
+        if self.in_turn and not equation.effects and any(axis is not None for axis in given):
+            first = int(nest_of(equation) is Nest.COND)  # jax 0.10 can't differentiate an index that passed a barrier.
+            before.append(equation_of(lambda *arrays: jax.lax.optimization_barrier(arrays), inputs[first:], equation))
+            inputs[first:] = before[-1].outvars
+        for place, axis in enumerate(given):
+            if axis is not None:
+                before.append(equation_of(self._gather(axis, equation), [inputs[place]], equation))
+                inputs[place] = before[-1].outvars[0]
+        return [*before, equation.replace(invars=inputs)]
+
+    def _gather(self, axis: int, user: Equation) -> Callable[[jax.Array], jax.Array]:
+        """Makes a gather with a gradient rule of its own, since a plain constraint's would all-reduce whole arrays."""
+
+        def in_slices(array: jax.Array) -> jax.Array:
+            return jax.lax.with_sharding_constraint(array, self.along(axis))
+
+        def whole(weight: jax.Array) -> jax.Array:
+            return jax.lax.with_sharding_constraint(in_slices(weight), self.along(None))
+
+        def backward(_: None, gradient: jax.Array) -> tuple[jax.Array]:
+            if _has_groups_and_odd_rows(user, self.parts):
+                gradient = jax.lax.with_sharding_constraint(gradient, self.along(None))
+            return (in_slices(gradient),)
+
+        gather = jax.custom_vjp(whole)
+        gather.defvjp(lambda weight: (whole(weight), None), backward)
+        return gather
+
+
+def _has_groups_and_odd_rows(equation: Equation, parts: int) -> bool:
+    """XLA would split such a convolution's kernel gradient within its groups, and abort the process."""
+    if equation.primitive.name != "conv_general_dilated" or equation.params["feature_group_count"] == 1:
+        return False
+    return equation.invars[0].aval.shape[equation.params["dimension_numbers"].lhs_spec[0]] % parts != 0
+
+
+def _is_no_gather(primitive: Any, *_: Any, **__: Any) -> bool:
+    """The policy that keeps all but gathered weights. A frozen weight's gather is still one custom call here."""
+    return primitive.name not in ("sharding_constraint", "optimization_barrier", "custom_vjp_call", "call_hi_primitive")

@@ -5,20 +5,22 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 
-from jaxpar._jaxpr._facts import MARKER, Crossing, Fact, Kind, Marker, Trait, is_vouched_for, merged
-from jaxpar._jaxpr._nesting import (
+from jaxpar._jaxpr._facts import MARKER, Crossing, Fact, Kind, Marker, Operations, Trait, is_vouched_for, merged
+from jaxpar._jaxpr.programs import (
     Equation,
     Nest,
     Program,
     bare,
     blocks_of,
+    evaluate,
+    frames_of,
     nest_of,
     parts_of_scan,
     primitive_of,
+    settled,
     shape_of,
+    walk,
 )
-from jaxpar._jaxpr._operations import Operations
-from jaxpar._jaxpr._programs import evaluate, frames_of, settled, walk
 
 
 class _Constant(NamedTuple):

@@ -12,28 +12,26 @@ from jax.extend import core
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
-from jaxpar._jaxpr._nesting import (
+from jaxpar._jaxpr.programs import (
     DIFFERENTIATED,
     Equation,
     Nest,
     Program,
     bare,
     blocks_of,
-    nest_of,
-    params_of,
-    parts_of_scan,
-    primitive_of,
-    with_blocks,
-)
-from jaxpar._jaxpr._programs import (
     bound,
     call_again,
     equation_of,
     evaluate,
+    nest_of,
+    params_of,
+    parts_of_scan,
+    primitive_of,
     refuse_hidden,
     retraced,
     scope_of,
     variables,
+    with_blocks,
     with_equations,
 )
 from jaxpar._trees import PyTree

@@ -1,13 +1,32 @@
-"""What jaxpar knows of GPUs and TPUs, from their makers' data sheets."""
+"""What jaxpar knows of GPUs and TPUs from their data sheets, and stand-ins for them that XLA can compile for."""
 
+import functools
+import importlib.util
 import os
+import re
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
+from unittest import mock
 
+from jax.experimental import topologies
+
+from jaxpar._errors import InputError
 from jaxpar._jaxpr import Program, flops_of
 
 _GIB = 2**30
+_GPUS_PER_HOST, _MOST_GPUS = 8, 16384
+
+# Unless it is told all this, libtpu asks a cloud's metadata server where it is, and reports its uptime.
+_TPU_ALONE = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+    "TPU_WORKER_ID": "0",
+    "TPU_LOG_DIR": "disabled",
+}
 
 
 @dataclass(frozen=True)
@@ -97,3 +116,105 @@ def float32_products(platform: str, matmul_precision: str | None) -> str | None:
     if platform == "tpu":
         return "three passes of bfloat16" if matmul_precision in ("high", "tensorfloat32") else "bfloat16"
     return "TF32 where the GPU has it"
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """A number of chips of one kind, written like "h100:8"."""
+
+    name: str
+    count: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Hardware":
+        match = re.fullmatch(r"([a-z0-9-]+)(?::([0-9]{1,9}))?", str(text).strip().lower())
+        if not match or match[1] not in CHIPS:
+            raise InputError(
+                f"hardware must be a chip and a count, like 'h100:8', not {text!r}. The chips are {', '.join(CHIPS)}."
+            )
+        chip, count = CHIPS[match[1]], int(match[2] or 1)
+        if isinstance(chip, Tpu) and count not in chip.slices:
+            raise InputError(f"A {match[1]} slice has {', '.join(map(str, chip.slices))} chips, not {count}.")
+        if not 0 < count <= _MOST_GPUS or (count > _GPUS_PER_HOST and count % _GPUS_PER_HOST):
+            raise InputError(
+                f"The GPUs must be 1 to {_GPUS_PER_HOST}, or whole hosts of {_GPUS_PER_HOST} up to {_MOST_GPUS:,} "
+                f"in all, not {count}."
+            )
+        return cls(match[1], count)
+
+    @property
+    def chip(self) -> Chip:
+        return CHIPS[self.name]
+
+    def __str__(self) -> str:
+        return f"{self.name}:{self.count}"
+
+
+@functools.cache
+def absent_devices(hardware: Hardware) -> list[Any]:
+    chip = hardware.chip
+    return _gpus(chip, hardware.count) if isinstance(chip, Gpu) else _tpus(hardware)
+
+
+def _gpus(gpu: Gpu, count: int) -> list[Any]:
+    if not importlib.util.find_spec("jax_cuda13_plugin"):
+        raise InputError('Compiling for absent GPUs needs Linux and XLA\'s GPU compiler: pip install "jaxpar[plan]".')
+    shape = f"1x{-(-count // _GPUS_PER_HOST)}x{min(count, _GPUS_PER_HOST)}"
+    describe = functools.partial(
+        topologies.get_topology_desc, gpu.kind, "cuda", target_config=_target_config(gpu), topology=shape
+    )
+    # JAX drops the plugin if CUDA's libraries are missing, though compiling needs none. It may have done so already.
+    with mock.patch.dict(os.environ, JAX_SKIP_CUDA_CONSTRAINTS_CHECK="1"):
+        try:
+            return describe().devices
+        except NotImplementedError:
+            importlib.import_module("jax_plugins.xla_cuda13").initialize()
+            return describe().devices
+
+
+def _target_config(gpu: Gpu) -> str:
+    """XLA's `GpuTargetConfigProto`, as text. The constants are CUDA's limits for compute capability 8.0 to 10.0."""
+    is_ampere = gpu.capability == 8
+    shared_memory = (164 if is_ampere else 228) * 1024
+    extension = "NONE" if is_ampere else "ACCELERATED_FEATURES"
+    return f"""
+        platform_name: "CUDA"
+        device_description_str: "{gpu.kind}"
+        gpu_device_info {{
+            cuda_compute_capability {{ major: {gpu.capability} feature_extension: {extension} }}
+            core_count: {gpu.cores}
+            fpus_per_core: {64 if is_ampere else 128}
+            clock_rate_ghz: {gpu.gigahertz}
+            device_memory_size: {gpu.memory}
+            memory_bandwidth: {int(gpu.bandwidth)}
+            l2_cache_size: {gpu.cache_mib << 20}
+            shared_memory_per_core: {shared_memory}
+            shared_memory_per_block_optin: {shared_memory - 1024}
+            shared_memory_per_block: 49152
+            registers_per_core_limit: 65536
+            registers_per_block_limit: 65536
+            threads_per_warp: 32
+            threads_per_block_limit: 1024
+            threads_per_core_limit: 2048
+            thread_dim_limit_x: 1024
+            thread_dim_limit_y: 1024
+            thread_dim_limit_z: 64
+            block_dim_limit_x: 2147483647
+            block_dim_limit_y: 65535
+            block_dim_limit_z: 65535
+            dnn_version: "9.23.0"
+            device_interconnect_info {{ active_links: {12 if is_ampere else 18} }}
+        }}
+    """
+
+
+def _tpus(hardware: Hardware) -> list[Any]:
+    if not importlib.util.find_spec("libtpu"):
+        raise InputError('Compiling for absent TPUs needs Linux and XLA\'s TPU compiler: pip install "jaxpar[tpu]".')
+    assert isinstance(hardware.chip, Tpu)
+    if not any(Path("/dev").glob("accel[0-9]*")) and not any(Path("/dev/vfio").glob("[0-9]*")):  # No TPU is here.
+        os.environ.update(_TPU_ALONE | {name: os.environ[name] for name in _TPU_ALONE if name in os.environ})
+    # A host has four chips unless the slice is smaller than that.
+    bounds = {"chips_per_host_bounds": [1, 1, 1]} if hardware.count == 1 else {}
+    name = f"{hardware.name}:{hardware.chip.slices[hardware.count]}"
+    return topologies.get_topology_desc(name, "tpu", **bounds).devices

@@ -1,25 +1,115 @@
-"""Runs a function that was written for one lane on all of them, each device its own in turn.
+"""Runs a function of one lane on all lanes, and adds them up in an order that depends on their numbers alone.
 
-It uses a loop and not a `vmap`, since XLA picks its kernels by shape.
+A device runs lane `turn * devices + device` in each turn of a loop, since a `vmap` would get other kernels. If the
+devices don't divide the lanes, the last turn has spare ones, which count for nothing.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import AxisType, Mesh, PartitionSpec
 
 from jaxpar import _jaxpr
 from jaxpar._errors import InputError, users_line
-from jaxpar._jaxpr import Across, Equation, Nest, Program, Values, Variable, variables
+from jaxpar._jaxpr import Across, Equation, Nest, Program, Values, Variable, primitives, programs, variables
 from jaxpar._trees import PyTree
-from jaxpar.exact._sealing import across_lanes, flat_program, hidden, hidden_zero, sealed, zeros_for
+from jaxpar.exact._sealing import across_lanes, flat_program, hidden, hidden_zero, pinned, sealed, zeros_for
 from jaxpar.exact._stages import Equations, Stage, differing_in, differing_results, stages_of
-from jaxpar.exact._sums import Fold, Lanes
-from jaxpar.parallel import Batch, layout_of
+from jaxpar.parallel import Batch, layout_of, sum_type
+
+_UNROLLED = 16
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The lanes as one device's program sees them, inside a `shard_map` over the mesh axes named `axes`."""
+
+    count: int
+    devices: int
+    axes: tuple[str, ...]
+    zero: jax.Array
+
+    @property
+    def turns(self) -> int:
+        return -(-self.count // self.devices)
+
+    def lane_numbers(self) -> jax.Array:
+        return jnp.arange(self.turns, dtype=jnp.int32) * self.devices + jax.lax.axis_index(self.axes)
+
+    def of_all_lanes(self, own: jax.Array) -> jax.Array:
+        """Gathers this device's `[turns, ...]` into `[lanes, ...]`."""
+        by_turn = jax.lax.all_gather(own, self.axes, axis=1) if self.devices > 1 else own
+        return by_turn.reshape(self.turns * self.devices, *own.shape[1:])[: self.count]
+
+    def small_sums(self, owns: Sequence[jax.Array]) -> list[jax.Array]:
+        """Adds up arrays `[turns, ...]` of one type. Each device gathers all parts at once, and adds them in a tree."""
+        parts = self.of_all_lanes(jnp.concatenate([own.reshape(self.turns, -1) for own in owns], 1))
+        parts = parts.astype(_wide(parts.dtype))
+        while (half := len(parts) // 2) > 0:
+            parts = jnp.concatenate([parts[:half] + parts[half : 2 * half], parts[2 * half :]])
+        return _taken_apart(self.rounded(parts[0], owns[0].dtype), [own.shape[1:] for own in owns])
+
+    def rounded(self, total: jax.Array, dtype: Any) -> jax.Array:
+        return total if total.dtype == dtype else pinned(total.astype(dtype), self.zero)
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Large sums of arrays of one type, lane after lane, so that a device holds the parts of one lane at a time.
+
+    Each device adds up one slice of everything. With one turn, that moves the bytes of a ring all-reduce.
+    """
+
+    lanes: Lanes
+    shapes: Sequence[tuple[int, ...]]
+    dtype: Any
+
+    def start(self) -> list[jax.Array]:
+        size = -(-sum(int(np.prod(shape)) for shape in self.shapes) // self.lanes.devices)
+        return [self._nothing(shape) for shape in (self.shapes if self.lanes.devices == 1 else [(size,)])]
+
+    def add(self, totals: list[jax.Array], parts: Sequence[jax.Array], turn: jax.Array) -> list[jax.Array]:
+        lanes, devices = self.lanes.count, self.lanes.devices
+        if devices == 1:
+            return [total + part.astype(total.dtype) for total, part in zip(totals, parts, strict=True)]
+        spare = jnp.zeros(totals[0].size * devices - sum(part.size for part in parts), self.dtype)
+        joined = jnp.concatenate([*(part.ravel() for part in parts), spare]).reshape(devices, -1)
+        slices = jax.lax.all_to_all(joined, self.lanes.axes, 0, 0, tiled=True)
+
+        def add_one(device: jax.Array | int, total: jax.Array) -> jax.Array:
+            part = jax.lax.dynamic_index_in_dim(slices, device, keepdims=False).astype(total.dtype)
+            return total + (
+                jnp.where(turn * devices + device < lanes, part, self._nothing(())) if lanes % devices else part
+            )
+
+        if devices <= _UNROLLED:
+            return [functools.reduce(lambda total, device: add_one(device, total), range(devices), totals[0])]
+        return [jax.lax.fori_loop(0, devices, add_one, totals[0], unroll=_UNROLLED)]
+
+    def finish(self, totals: list[jax.Array]) -> list[jax.Array]:
+        totals = [self.lanes.rounded(total, self.dtype) for total in totals]
+        if self.lanes.devices == 1:
+            return totals
+        return _taken_apart(jax.lax.all_gather(totals[0], self.lanes.axes, tiled=True), self.shapes)
+
+    def _nothing(self, shape: tuple[int, ...]) -> jax.Array:
+        """A sum starts at minus zero, which changes no number. Plus zero would, unless XLA happened to drop it."""
+        return jnp.full(shape, -np.zeros((), _wide(self.dtype)))
+
+
+def _wide(dtype: Any) -> Any:
+    return sum_type(dtype) if jnp.issubdtype(dtype, jnp.floating) else dtype
+
+
+def _taken_apart(joined: jax.Array, shapes: Sequence[tuple[int, ...]]) -> list[jax.Array]:
+    pieces = jnp.split(joined, np.cumsum([int(np.prod(shape)) for shape in shapes]))
+    return [piece.reshape(shape) for piece, shape in zip(pieces, shapes, strict=False)]
 
 
 @jax.tree_util.register_dataclass
@@ -119,31 +209,31 @@ def _in_turn(stage: Stage, values: Values, differing: set[Variable], lanes: Lane
 
 def _met(meeting: Equation, inputs: list[Any], lanes: Lanes) -> list[Any]:
     """The results of a meeting that isn't a sum. All lanes take a branch, or each turn of a scan, together."""
-    nest, differ = _jaxpr.nest_of(meeting), differing_results(meeting, _which_differ(inputs))
+    nest, differ = programs.nest_of(meeting), differing_results(meeting, _which_differ(inputs))
 
     def run(block: Program, inputs: list[Any]) -> list[Any]:
-        return _as_wanted(_run(_jaxpr.bare(block), inputs, lanes), differ, lanes)
+        return _as_wanted(_run(programs.bare(block), inputs, lanes), differ, lanes)
 
     def swapped(values: Sequence[Any]) -> list[Any]:
         return [_Each(x.by_turn.swapaxes(0, 1)) if isinstance(x, _Each) else x for x in values]
 
     if nest is Nest.SCAN:
-        shared, carried = _jaxpr.parts_of_scan(meeting)
+        shared, carried = programs.parts_of_scan(meeting)
         first = _as_wanted(inputs[shared : shared + carried], differ, lanes)
         inputs = [*inputs[:shared], *first, *swapped(inputs[shared + carried :])]
-        results = _jaxpr.call_again(meeting, inputs, run, unroll=1)
+        results = programs.call_again(meeting, inputs, run, unroll=1)
         return [*results[:carried], *swapped(results[carried:])]
     if nest is Nest.COND and not isinstance(inputs[0], _Each):
-        return _jaxpr.call_again(meeting, inputs, run)
+        return programs.call_again(meeting, inputs, run)
     if across_lanes(meeting) is Across.MAX:
         return [lanes.of_all_lanes(_by_turn(inputs[0], lanes)).max(0)]
     if across_lanes(meeting) is Across.GATHER:
         gathered = lanes.of_all_lanes(_by_turn(inputs[0], lanes))
-        return [jnp.moveaxis(gathered, 0, _jaxpr.dimension_of(meeting)).reshape(meeting.outvars[0].aval.shape)]
+        return [jnp.moveaxis(gathered, 0, primitives.dimension_of(meeting)).reshape(meeting.outvars[0].aval.shape)]
     what: dict[Any, str] = {Nest.WHILE: "a while_loop", Nest.COND: "a cond whose condition depends on the rows"}
     raise InputError(
         f"exact= can't run a batch norm, ctx.sum, ctx.mean or ctx.gather inside {what.get(nest, 'the operation')} at "
-        f"{users_line(_jaxpr.frames_of([meeting]))}, since all lanes must reach it together. Move it out, or use a "
+        f"{users_line(programs.frames_of([meeting]))}, since all lanes must reach it together. Move it out, or use a "
         "scan of fixed length or jnp.where."
     )
 

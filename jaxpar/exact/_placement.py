@@ -15,7 +15,7 @@ from jaxpar._errors import InputError, check_count
 from jaxpar._trees import PyTree
 from jaxpar.backend import repeatable_options, source_of_bits
 from jaxpar.exact._lanes import over_lanes
-from jaxpar.exact._whole import on_any_slices
+from jaxpar.exact._sealing import on_any_slices
 from jaxpar.parallel import LANE_AXIS, Axis, Batch, Layout, Placement
 
 _CHECKED_LANES, _CHECKED_ROWS = 8, 4  # The rows of one lane.
@@ -83,7 +83,7 @@ class ExactPlacement(Placement):
 def _fault_of(devices: tuple[Any, ...], options: tuple[Any, ...]) -> str | None:
     """Runs a small step with all lanes on these devices, and then each lane alone, as a device of its own would.
 
-    NumPy adds up the single lanes in the order that `_sums` promises, and every bit must agree.
+    NumPy adds up the single lanes in the order that `_lanes` promises, and every bit must agree.
     The result names a sum that doesn't, if there is one.
     """
     rng = np.random.default_rng(0)

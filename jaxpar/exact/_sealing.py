@@ -5,15 +5,16 @@ with the topology. A CPU's compiler drops `optimization_barrier` before it fuses
 a zero that the compiler can't know to be one. They work on a *flat* program, whose calls have been opened.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxpar import _jaxpr
-from jaxpar._jaxpr import Across, Equation, Nest, Program, Variable
+from jaxpar._jaxpr import Across, Equation, Nest, Program, Values, Variable, primitives, programs, variables
 from jaxpar._trees import PyTree
 from jaxpar.backend import repeatable_form
 from jaxpar.parallel import LANE_AXIS, Axis
@@ -21,7 +22,7 @@ from jaxpar.parallel import LANE_AXIS, Axis
 
 def across_lanes(equation: Equation) -> Across | None:
     """How the equation, or anything inside it, combines the lanes or asks for a lane's number, if it does."""
-    return _jaxpr.across(equation, LANE_AXIS)
+    return primitives.across(equation, LANE_AXIS)
 
 
 def flat_program(
@@ -36,7 +37,7 @@ def flat_program(
         )
 
     program, shapes = jax.make_jaxpr(flat, axis_env=[(LANE_AXIS, lanes)], return_shape=True)(*inputs)
-    return *_jaxpr.opened(program), jax.tree.structure(shapes)
+    return *programs.opened(program), jax.tree.structure(shapes)
 
 
 class _Flattener:
@@ -47,28 +48,28 @@ class _Flattener:
         self._broadcasts: dict[Any, tuple[Any, jax.Array]] = {}
 
     def run(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
-        return _jaxpr.evaluate(program, inputs, self._results)
+        return programs.evaluate(program, inputs, self._results)
 
     def _results(self, equation: Equation, inputs: list[Any]) -> list[Any]:
-        nest, blocks = _jaxpr.nest_of(equation), _jaxpr.blocks_of(equation)
+        nest, blocks = programs.nest_of(equation), programs.blocks_of(equation)
         # A remat needs no barrier of its own then: it recomputes in other pieces than the forward pass ran in.
         if nest in (Nest.CALL, Nest.CUSTOM) or (nest is Nest.REMAT and across_lanes(equation)):
             return self.run(blocks[0], inputs)
         if nest in (Nest.REMAT, Nest.SCAN, Nest.WHILE, Nest.COND, Nest.SOLVE):
-            return _jaxpr.bound(_jaxpr.with_blocks(equation, list(map(self._flat_block, blocks))), inputs)
+            return programs.bound(programs.with_blocks(equation, list(map(self._flat_block, blocks))), inputs)
         if nest is None and across_lanes(equation) is Across.SUM_AND_SPLIT:  # The gradient of a gather.
-            lanes, axis = Axis(LANE_AXIS), _jaxpr.dimension_of(equation)
+            lanes, axis = Axis(LANE_AXIS), primitives.dimension_of(equation)
             return [lanes.own(lanes.sum(inputs[0]).swapaxes(0, axis)).swapaxes(0, axis)]
-        if _jaxpr.is_scalar_broadcast(equation):
+        if primitives.is_scalar_broadcast(equation):
             return [self._broadcast(inputs[0], equation.outvars[0].aval.shape)]
-        if _jaxpr.takes_scalars(equation):
+        if primitives.takes_scalars(equation):
             inputs = [self._broadcast(x, equation.outvars[0].aval.shape) for x in inputs]
-        _jaxpr.refuse_hidden(equation, lambda each: repeatable_form(self._platform, each), "make a product exact")
+        programs.refuse_hidden(equation, lambda each: repeatable_form(self._platform, each), "make a product exact")
         form = repeatable_form(self._platform, equation)
-        return _jaxpr.bound(equation, inputs) if form is None else [form(*inputs)]
+        return programs.bound(equation, inputs) if form is None else [form(*inputs)]
 
     def _flat_block(self, block: Program) -> Program:
-        return _jaxpr.retraced(block, lambda inputs: _Flattener(self._platform).run(block, inputs))
+        return programs.retraced(block, lambda inputs: _Flattener(self._platform).run(block, inputs))
 
     def _broadcast(self, x: Any, shape: tuple[int, ...]) -> Any:
         """Broadcasts each scalar once for each shape.
@@ -106,7 +107,7 @@ def sealed(
         return [x.reshape(variable.aval.shape) for x, variable in zip(vectors, variables, strict=True)]
 
     def run(*vectors: jax.Array) -> list[jax.Array]:
-        return edge(_as_vectors(_jaxpr.evaluate(program, shaped(edge(vectors), program.invars))))
+        return edge(_as_vectors(programs.evaluate(program, shaped(edge(vectors), program.invars))))
 
     def never(*_: jax.Array) -> list[jax.Array]:
         return _as_vectors([zeros_for(result) for result in program.outvars])
@@ -131,3 +132,74 @@ def _pinned(x: jax.Array, zero: jax.Array) -> jax.Array:
 _pinned.defjvps(lambda change, *_: change, None)
 pinned = jax.jit(_pinned)
 """Rounds the floats `x` to their type here and now. Unlike a branch, it leaves XLA free to fuse and to split."""
+
+
+def on_any_slices(fn: Callable[..., PyTree], mesh: Mesh, platform: str, integer: jax.Array, *inputs: PyTree) -> PyTree:
+    """Runs `fn(*inputs)` with the same bits however they are split. `integer` is any that is unknown to XLA.
+
+    This is for the part of a step that has no rows, such as the optimizer. Plain arithmetic stays on the slices, and is
+    rounded after every operation. Anything else, such as a norm, gets whole arrays on every device and is sealed.
+    """
+    jaxpr, constants, structure = flat_program(fn, inputs, platform, 1)
+    zero = hidden_zero(integer)
+    results = _run(mesh, zero, jaxpr, [*hidden(constants, zero), *jax.tree.leaves(inputs)])
+    return jax.tree.unflatten(structure, results)
+
+
+def _run(mesh: Mesh, zero: jax.Array, program: Program, arguments: list[Any]) -> list[Any]:
+    jaxpr = programs.bare(program)
+    values = Values(zip(jaxpr.invars, arguments, strict=True))
+    whole = functools.partial(jax.lax.with_sharding_constraint, shardings=NamedSharding(mesh, PartitionSpec()))
+    parts = _parts(jaxpr)
+    read_whole = {variable for part in parts if hasattr(part, "eqns") for variable in part.invars}
+    for part in parts:
+        inputs = values.of(part.invars)
+        if hasattr(part, "eqns"):
+            results = whole(sealed(part, whole(inputs), zero, whole))
+        elif programs.nest_of(part) is Nest.COND:
+            results = programs.call_again(part, inputs, functools.partial(_run, mesh, zero))
+        else:
+            with programs.as_part_of(part):
+                results = _rounded(part, inputs, zero)
+            # Otherwise XLA slices a gradient that each device has whole, only to gather it again for its norm.
+            results = [whole(x) if own in read_whole else x for own, x in zip(part.outvars, results, strict=True)]
+        values.set(part.outvars, results)
+    return values.of(jaxpr.outvars)
+
+
+def _rounded(equation: Equation, inputs: list[Any], zero: jax.Array) -> list[Any]:
+    if not primitives.rounds(equation):
+        return programs.bound(equation, inputs)
+    if primitives.is_division(equation):
+        # XLA may multiply by the inverse of a divisor that it knows to be a broadcast. This one depends on `inputs[0]`.
+        inputs = [inputs[0], jnp.where((zero == 0) | (inputs[0] == 0), inputs[1], inputs[0])]
+    return [pinned(programs.bound(equation, inputs)[0], zero)]
+
+
+def _parts(jaxpr: Program) -> list[Any]:
+    """Lists its equations, with each run of those that need whole arrays joined into a program.
+
+    A run takes in the scalars before it, and what only it reads, so that the squares of a norm are never written.
+    """
+    parts: list[Any] = []
+    run: list[Equation] = []
+    read_later = set(variables(jaxpr.outvars))
+
+    def close() -> None:
+        if run:
+            results = [variable for each in run for variable in each.outvars if variable in read_later]
+            parts.append(programs.part_of(jaxpr, run[::-1], results))
+            read_later.update(parts[-1].invars)
+            run.clear()
+
+    for equation in reversed(jaxpr.eqns):
+        is_block = programs.nest_of(equation) in (Nest.SHARD_MAP, Nest.COND)
+        joins = run and all(variable not in read_later or not variable.aval.ndim for variable in equation.outvars)
+        if not is_block and (joins or not primitives.works_on_slices(equation)):
+            run.append(equation)
+        else:
+            close()
+            parts.append(equation)
+            read_later.update(variables(equation.invars))
+    close()
+    return parts[::-1]

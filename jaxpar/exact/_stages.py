@@ -9,8 +9,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxpar import _jaxpr
-from jaxpar._jaxpr import Across, Equation, Nest, Program, Variable, variables
+from jaxpar._jaxpr import Across, Equation, Nest, Program, Variable, primitives, programs, variables
 from jaxpar.exact._sealing import across_lanes
 
 Equations = list[Equation]
@@ -71,7 +70,7 @@ def differing_in(program: Program, arguments: Sequence[bool]) -> set[Variable]:
         found.update(itertools.compress(equation.outvars, results))
         return results
 
-    _jaxpr.evaluate(program, arguments, rule, lambda *_: False)
+    programs.evaluate(program, arguments, rule, lambda *_: False)
     return found
 
 
@@ -79,15 +78,15 @@ def differing_results(equation: Equation, given: list[bool]) -> list[bool]:
     """Which of the equation's results may differ from lane to lane, given which of its arguments do."""
 
     def of_block(block: Program, arguments: list[bool]) -> list[bool]:
-        return _jaxpr.evaluate(block, arguments, differing_results, lambda *_: False)
+        return programs.evaluate(block, arguments, differing_results, lambda *_: False)
 
     if (meeting := across_lanes(equation)) is None:
         return [any(given)] * len(equation.outvars)
-    nest, blocks = _jaxpr.nest_of(equation), _jaxpr.blocks_of(equation)
+    nest, blocks = programs.nest_of(equation), programs.blocks_of(equation)
     if nest is Nest.COND:
         return list(map(any, zip(*(of_block(block, given[1:]) for block in blocks), strict=True)))
     if nest is Nest.SCAN:
-        return _jaxpr.settled(lambda x: of_block(blocks[0], x), given, _jaxpr.parts_of_scan(equation), operator.or_)
+        return programs.settled(lambda x: of_block(blocks[0], x), given, programs.parts_of_scan(equation), operator.or_)
     return [meeting is Across.INDEX] * len(equation.outvars)
 
 
@@ -142,7 +141,7 @@ def _cheap_to_redo(equations: Equations) -> dict[Variable, Equation]:
     redone: dict[Variable, Equation] = {}
     sources: dict[Variable, dict[Any, None]] = {}
     for equation in equations:
-        if _jaxpr.is_cheap(equation):
+        if primitives.is_cheap(equation):
             (result,) = equation.outvars
             read: dict[Any, None] = {
                 source: None for x in variables(equation.invars) for source in sources.get(x, (x,))
@@ -159,4 +158,4 @@ def _piece(jaxpr: Program, own: Equations, results: list[Variable], redone: dict
         if equation.effects or not needed.isdisjoint(equation.outvars):
             used.append(equation)
             needed.update(variables(equation.invars))
-    return _jaxpr.part_of(jaxpr, used[::-1], results)
+    return programs.part_of(jaxpr, used[::-1], results)

@@ -12,9 +12,20 @@ from jaxpar.parallel._layout import (
     real_slots,
     with_count,
 )
-from jaxpar.parallel._placement import STRATEGIES, Devices, Placement, place, spread_over
-from jaxpar.parallel._row_axis import Holds, Role, RowAxis, Sites, through_vmaps
-from jaxpar.parallel._rows import Padding, Rows, batch_rows, current_rows, mask_rows, per_device, using
-from jaxpar.parallel._slicing import LARGE
+from jaxpar.parallel._placement import LARGE, STRATEGIES, Devices, Placement, place, spread_over
+from jaxpar.parallel._rows import (
+    Holds,
+    Padding,
+    Role,
+    RowAxis,
+    Rows,
+    Sites,
+    batch_rows,
+    current_rows,
+    mask_rows,
+    per_device,
+    through_vmaps,
+    using,
+)
 
 __all__ = ["global_mean", "per_device"]

@@ -14,12 +14,11 @@ from flax import linen, nnx
 
 from jaxpar._errors import InputError
 from jaxpar._host import release_freed_memory
-from jaxpar._jaxpr import evaluate, opened
+from jaxpar._jaxpr import programs
 from jaxpar._trees import PyTree, fingerprint
 from jaxpar.models import check_fits
 from jaxpar.parallel import Placement, place
-from jaxpar.steps._annotations import chosen_axes
-from jaxpar.steps._model import architecture_of
+from jaxpar.steps._model import architecture_of, chosen_axes
 
 _log = logging.getLogger("jaxpar")
 
@@ -95,7 +94,7 @@ class _Blueprint:
 
     def built(self, placement: Placement, fsdp_axes: Any) -> tuple[Any, str]:
         """What the function read from files goes to the devices slice by slice, and is no part of the program."""
-        model, (program, read) = self.shapes(), opened(self._program)
+        model, (program, read) = self.shapes(), programs.opened(self._program)
         weights = architecture_of(model).weights_of(model)
         slicing = placement.slicing(weights, chosen_axes(model, weights, fsdp_axes))
         names = {id(weight): name for name, weight in weights.items()}
@@ -115,7 +114,7 @@ class _Blueprint:
         check_fits(sum(shares), [device for device in placement.devices if device.process_index == jax.process_index()])
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
-            lowered = jax.jit(lambda x: evaluate(program, x), donate_argnums=0, out_shardings=shardings).lower(
+            lowered = jax.jit(lambda x: programs.evaluate(program, x), donate_argnums=0, out_shardings=shardings).lower(
                 constants
             )
         digest = fingerprint([lowered.as_text(), *map(_bits, read), self._given] if jax.process_count() > 1 else [])

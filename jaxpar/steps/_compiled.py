@@ -14,11 +14,9 @@ from jaxpar.backend import Dispatcher
 from jaxpar.metrics import Totals, of_phases
 from jaxpar.optim import evaluation_inputs, evaluation_weights
 from jaxpar.parallel import Axis, Batch, Placement, Role, Rows, layout_of
-from jaxpar.steps._context import with_context
-from jaxpar.steps._description import Call, StepDescription
+from jaxpar.steps._context import read_for_evaluation, with_context
+from jaxpar.steps._description import Call, StepDescription, TrainState
 from jaxpar.steps._forward import Forward, each_microbatch
-from jaxpar.steps._objective import read_for_evaluation
-from jaxpar.steps._state import TrainState
 from jaxpar.steps._update import updated
 
 _has_options = ContextVar("jaxpar_has_options", default=False)  # Whether one of these steps is being traced.
@@ -45,7 +43,6 @@ class Steps:
     ) -> None:
         self.forward = forward = Forward(description, placement)
         self.calls = [phase.call for phase in description.phases]
-        self.update, self.phases = self, description.phases  # OLD NAMES
         losses = {
             name: Call(loss, read_for_evaluation, training=False, phase=number)
             for number, (name, loss) in enumerate(description.eval_losses(eval_loss).items())

@@ -13,11 +13,9 @@ from jaxpar._trees import PyTree
 from jaxpar.metrics import Mean
 from jaxpar.nn import watching, without_state
 from jaxpar.parallel import Batch, Holds, Role, Rows, current_rows, layout_of
-from jaxpar.steps._context import Context
-from jaxpar.steps._description import Call, Phase
+from jaxpar.steps._context import Context, Penalty, read_for_training, terms_and_metrics
+from jaxpar.steps._description import Call, Phase, TrainState
 from jaxpar.steps._forward import Forward, each_microbatch
-from jaxpar.steps._objective import Penalty, read_for_training, terms_and_metrics
-from jaxpar.steps._state import TrainState
 
 _MOST_PLACES = 4096
 _TERM = "the loss term"

@@ -29,14 +29,11 @@ from jaxpar.parallel import (
     real_slots,
     using,
 )
-from jaxpar.steps._annotations import refusing_constraints
 from jaxpar.steps._context import Context, StepContext
-from jaxpar.steps._description import Call, StepDescription
-from jaxpar.steps._model import Weights
-from jaxpar.steps._options import StepOptions
-from jaxpar.steps._precision import Precision
+from jaxpar.steps._description import Call, StepDescription, TrainState, shown_scalars
+from jaxpar.steps._model import Weights, refusing_constraints
+from jaxpar.steps._options import Precision, StepOptions
 from jaxpar.steps._review import Reviewer
-from jaxpar.steps._state import TrainState, shown_scalars
 from jaxpar.steps._survey import SurveyContext
 
 Edit = Callable[[Program], Program]

@@ -6,17 +6,17 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxpar._errors import InputError, shorten, users_line
 from jaxpar._jaxpr import Crossing, Frames, Kind
 from jaxpar._trees import PyTree
+from jaxpar.models import UnknownId
 from jaxpar.parallel import Batch, Layout, count_of, layout_of, with_count
-from jaxpar.steps._description import Call
-from jaxpar.steps._draws import definition_of
-from jaxpar.steps._ids import IdCheck
+from jaxpar.steps._description import Call, TrainState
 from jaxpar.steps._model import Weights
-from jaxpar.steps._state import TrainState
-from jaxpar.steps._survey import Survey, shapes_for_survey, survey
+from jaxpar.steps._sites import Recorder
+from jaxpar.steps._survey import Survey, definition_of, shapes_for_survey, survey
 
 _VOUCH = "If each row's result does depend on that row alone, put the code into jaxpar.parallel.per_device."
 _FIXES = {
@@ -137,3 +137,43 @@ def _refuse_lost_writes(found: Survey, stats: Collection[str], definition: Frame
             f"The updates of {shorten(found.dropped)} at {line} never reach the model. Return an Equinox State after "
             "the loss's terms and metrics. Pass an NNX module through nnx.remat, nnx.vmap or nnx.jit, not JAX's own."
         )
+
+
+class IdCheck:
+    """Raises `UnknownId` if one of these functions would pass too large an id of a batch to a `Bert` or a `Gpt2`.
+
+    Only if a batch holds an integer beyond the vocabulary is the function traced again, with that batch as constants,
+    so that the table sees the ids and can tell. The step itself is left as it is.
+    """
+
+    def __init__(self, traced: Callable[..., Any]) -> None:
+        self._traced = traced
+        self._vocabulary: int | None = None
+        self._cleared: set[tuple[Call, int]] = set()  # The fields that turned out to hold other numbers than ids.
+
+    def __call__(self, calls: Sequence[Call], state: TrainState, batch: Batch) -> None:
+        if self._vocabulary is None:
+            tables = (weight for name, weight in state.weights.items() if name.endswith("words/embedding"))
+            self._vocabulary = min((table.shape[0] for table in tables), default=0)
+        for place, field in enumerate(jax.tree.leaves(batch.data) if self._vocabulary else ()):
+            is_integer = len(field.shape) > 1 and field.dtype.kind in "iu"
+            if is_integer and np.asarray(field).max(initial=0) >= self._vocabulary:
+                for call in (call for call in calls if (call, place) not in self._cleared):
+                    self._look_up(call, state, batch)
+                    self._cleared.add((call, place))
+
+    def _look_up(self, call: Call, state: TrainState, batch: Batch) -> None:
+        rows, data = len(batch._marks), jax.tree.map(np.asarray, batch.data)
+        marks = jax.ShapeDtypeStruct((rows,), np.int32)
+
+        def run(state: TrainState, marks: jax.Array) -> None:
+            known = dataclasses.replace(batch, data=data, _marks=marks, _layout=Layout(rows, 1, 1))
+            with jax.ensure_compile_time_eval():
+                self._traced(call, state, known, Recorder(rows, rows))
+
+        try:
+            jax.eval_shape(run, shapes_for_survey(state, batch)[0], marks)
+        except UnknownId as error:
+            raise error.with_traceback(None) from None
+        except Exception:  # If the function has another fault, the step itself reports it.
+            return

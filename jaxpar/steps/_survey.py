@@ -1,34 +1,123 @@
 """Abstract traces of a user's function with other numbers of rows, and all that they show. Nothing is compiled.
 
 A survey tells the real trace which axis is the batch, and whether a row's result depends on the rest of the batch.
+It also refuses random numbers that Python draws while JAX traces, since every step would get the same ones.
 """
 
+import contextlib
 import dataclasses
 import functools
+import inspect
+import pickle
+import random
 import re
+import threading
 import traceback
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxpar import _jaxpr
-from jaxpar._errors import users_line
-from jaxpar._jaxpr import NARROW, Crossing, Fact, Flow, Frames, Kind, Marker, Trait, changes, frames_of, marked, merged
+from jaxpar._errors import InputError, users_line
+from jaxpar._jaxpr import (
+    NARROW,
+    Crossing,
+    Fact,
+    Flow,
+    Frames,
+    Kind,
+    Marker,
+    Trait,
+    changes,
+    frames_of,
+    marked,
+    merged,
+    programs,
+)
 from jaxpar._trees import named_leaves
 from jaxpar.parallel import Batch, Layout, Role, Rows, Sites, layout_of
 from jaxpar.steps._context import Context, StepContext
-from jaxpar.steps._draws import definition_of, frozen_draw, without_draws
+from jaxpar.steps._description import TrainState
 from jaxpar.steps._model import Weights
 from jaxpar.steps._sites import KnownSites, Recorder, Site
-from jaxpar.steps._state import TrainState
 
+Result = TypeVar("Result")
 _PRIMES = (613, 617, 619, 631, 641, 643, 647, 653)
 
 Traced = Callable[[TrainState, Batch, Sites], Weights]
 """Calls the user's function, and returns the weights that a step would keep."""
+
+
+def frozen_draw(line: str) -> InputError:
+    return InputError(
+        f"The code at {line} uses a value that changes whenever Python runs it, such as a number from np.random or "
+        "random. JAX runs it once, so every step would get the same one. Draw with jax.random, from ctx.keys for each "
+        "row or from ctx.key for the whole batch."
+    )
+
+
+def definition_of(fn: Callable[..., Any]) -> Frames:
+    """The frame to name if no operation inside the user's function is to blame."""
+    code = getattr(inspect.unwrap(fn), "__code__", None)
+    return [(code.co_filename, code.co_firstlineno)] if code else []
+
+
+def without_draws(run: Callable[[], Result], fn: Callable[..., Any]) -> Result:
+    """Calls `run`, which traces the user's `fn`. Refuses draws from a global generator, or one that `fn` names."""
+    own = _generators_of(inspect.unwrap(fn))
+    before, result = (_states(own), _states([random, np.random])), run()
+    if _states(own) != before[0]:
+        raise frozen_draw(users_line(definition_of(fn)))
+    if _states([random, np.random]) != before[1]:
+        with _noting_draws() as lines:  # It may have been a loader's thread.
+            run()
+        if lines:
+            raise frozen_draw(lines[0])
+    return result
+
+
+def _generators_of(fn: Any) -> list[Any]:
+    try:
+        named = inspect.getclosurevars(fn)
+    except (TypeError, ValueError):  # It is no plain function, or a variable of its closure isn't set yet.
+        return []
+    kinds = np.random.Generator, np.random.RandomState, random.Random
+    return [x for x in (*named.nonlocals.values(), *named.globals.values()) if isinstance(x, kinds)]
+
+
+def _states(generators: list[Any]) -> bytes:
+    def state(generator: Any) -> Any:
+        if hasattr(generator, "getstate"):
+            return generator.getstate()
+        return generator.get_state() if hasattr(generator, "get_state") else generator.bit_generator.state
+
+    return pickle.dumps(list(map(state, generators)))
+
+
+@contextlib.contextmanager
+def _noting_draws() -> Iterator[list[str]]:
+    """Lists the user's lines that draw from a global generator in this thread."""
+    lines: list[str] = []
+    thread = threading.current_thread()
+
+    def noting(draw: Callable[..., Any]) -> Callable[..., Any]:
+        def noted(*args: Any, **kwargs: Any) -> Any:
+            lines.extend([users_line()] if threading.current_thread() is thread else [])
+            return draw(*args, **kwargs)
+
+        return noted
+
+    with contextlib.ExitStack() as stack:
+        for module in (random, np.random):
+            for name, draw in list(vars(module).items()):
+                if isinstance(getattr(draw, "__self__", None), random.Random | np.random.RandomState):
+                    stack.enter_context(mock.patch.object(module, name, noting(draw)))
+        yield lines
 
 
 @dataclass(frozen=True)
@@ -201,7 +290,7 @@ class _Trace:
         normed = {weight: marker for marker, weight in flow.copied.items() if marker.startswith(Marker.STATISTIC)}
         changed = {name: fact for name, fact in after.items() if fact.copy_of != name}
         written = {name: fact for name, fact in changed.items() if name not in normed}
-        makers = dict(zip(self.kept, _jaxpr.makers_of_results(self.program), strict=False))
+        makers = dict(zip(self.kept, programs.makers_of_results(self.program), strict=False))
         written_at = {name: makers[name] for name in written}
         # With no operation to blame, such a variable holds the local rows themselves.
         local = (Crossing(Kind.PLACE, written_at[name]) for name in written if Trait.LOCAL in written[name].traits)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxpar
-from jaxpar.exact import _placement, _sums
+from jaxpar.exact import _lanes, _placement
 from tests import toy
 from tests.exact.bits import trainer_on
 
@@ -59,7 +59,7 @@ def by_device_first(lanes, owns):
     return [jax.lax.psum(functools.reduce(jnp.add, own), lanes.axes) for own in owns]
 
 
-def rounded_with_several_turns(fold, totals, parts, turn, add=_sums.Fold.add):
+def rounded_with_several_turns(fold, totals, parts, turn, add=_lanes.Fold.add):
     """As if the compiler treated a loop over lanes differently from a single lane."""
     return add(fold, totals, [part * (1 + 2**-20 * (fold.lanes.turns > 1)) for part in parts], turn)
 
@@ -73,6 +73,6 @@ def rounded_with_several_turns(fold, totals, parts, turn, add=_sums.Fold.add):
 )
 def test_a_machine_whose_sums_depend_on_the_split(devices, place, fault, named, monkeypatch):
     monkeypatch.setattr(_placement, "_fault_of", _placement._fault_of.__wrapped__)  # Without what it remembers.
-    monkeypatch.setattr(f"jaxpar.exact._sums.{place}", fault)
+    monkeypatch.setattr(f"jaxpar.exact._lanes.{place}", fault)
     with pytest.raises(jaxpar.InputError, match=f"can't keep its promise .* {named} depended on how"):
         trainer_on(devices)

@@ -8,7 +8,7 @@ import pytest
 
 import jaxpar
 from jaxpar import _jaxpr
-from jaxpar._jaxpr import Fact, Flow, Kind, Nest, Trait, _nesting
+from jaxpar._jaxpr import Fact, Flow, Kind, Nest, Trait, programs
 
 ROWS = 613
 
@@ -37,7 +37,7 @@ def followed(fn):
 @pytest.mark.parametrize("nest", WRAPPERS)
 def test_markers_and_crossings_are_found_inside(nest):
     program, flow, result = followed(WRAPPERS[nest](lambda x: jnp.tanh(_jaxpr.marked(x, "here"))))
-    assert _jaxpr.nest_of(program.eqns[-1]) is nest
+    assert programs.nest_of(program.eqns[-1]) is nest
     assert Trait.LOCAL in flow.marked["here"][0].traits and result.crossing is None
     assert followed(WRAPPERS[nest](lambda x: x - x.max(0)))[2].crossing.kind is Kind.COMBINES
 
@@ -45,7 +45,7 @@ def test_markers_and_crossings_are_found_inside(nest):
 @pytest.fixture
 def unknown_call(monkeypatch):
     """As if a release of JAX had renamed the primitive of `jax.checkpoint`."""
-    monkeypatch.delitem(_nesting._NESTS, "remat2")
+    monkeypatch.delitem(programs._NESTS, "remat2")
     return jax.checkpoint
 
 

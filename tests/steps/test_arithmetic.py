@@ -12,7 +12,7 @@ from flax import linen, nnx
 import jaxpar
 from jaxpar.backend import flops_of
 from jaxpar.backend._hardware import CHIPS, Chip
-from jaxpar.steps._precision import Precision
+from jaxpar.steps._options import Precision
 from tests.parallel import models
 from tests.parallel.models import rows, trainer_for, weights_of
 

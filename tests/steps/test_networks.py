@@ -225,7 +225,7 @@ def test_per_device_work_keeps_its_rows_dropout_and_gathers_nothing(strategy):
 
 
 def test_a_linen_layer_that_cannot_be_recognised_is_refused(monkeypatch):
-    monkeypatch.setattr("jaxpar.nn._linen._BATCH_NORM", lambda: None)  # As if flax wrapped its methods another way.
+    monkeypatch.setattr("jaxpar.nn._adopt._BATCH_NORM", lambda: None)  # As if flax wrapped its methods another way.
     norm = linen.BatchNorm(use_running_average=False)
     trainer = make_trainer(norm.bind(norm.init(jax.random.key(0), DATA["x"])), loss=lambda model, x: model(x))
     with pytest.raises(RuntimeError, match="can't recognise Linen's BatchNorm"):

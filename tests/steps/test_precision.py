@@ -5,7 +5,7 @@ import optax
 import pytest
 
 import jaxpar
-from jaxpar.steps._precision import LossScale
+from jaxpar.steps._options import LossScale
 from tests.toy import SKIPPING, assert_close, loss, make_data, make_trainer
 
 

@@ -14,8 +14,7 @@ from flax import nnx
 import jaxpar
 from benchmarks import compiled as benchmark
 from benchmarks import large_models
-from jaxpar.backend._absent import Hardware, absent_devices
-from jaxpar.backend._hardware import CHIPS, Gpu
+from jaxpar.backend._hardware import CHIPS, Gpu, Hardware, absent_devices
 from jaxpar.tools.plan import _plan
 from tests.experiments.cifar.files import write_folders
 from tests.experiments.shared.commands import python, run

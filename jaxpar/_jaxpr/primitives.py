@@ -8,8 +8,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxpar._jaxpr._nesting import Equation, Nest, Program, blocks_of, nest_of, primitive_of, shape_of
-from jaxpar._jaxpr._programs import pruned, walk
+from jaxpar._jaxpr.programs import Equation, Nest, Program, blocks_of, nest_of, primitive_of, pruned, shape_of, walk
 
 _BY_ENTRY = frozenset(
     """abs acos acosh acospi add add_any and asin asinh asinpi atan atan2 atan2pi atanh atanpi bessel_i0e bessel_i1e
