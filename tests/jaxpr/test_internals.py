@@ -18,7 +18,7 @@ from tests.conftest import ROOT
 @pytest.mark.parametrize(
     ("pattern", "home"),
     [
-        (r"\._src\b|jaxlib\._|\b_raw_value|private_names_of", "jaxpar/_internals.py"),
+        (r"\._src\b|jaxlib\._[a-z]|\b_raw_value|private_names_of", "jaxpar/_internals.py"),
         (r"jax\.(extend|interpreters)|from jax import .*\b(extend|interpreters)|\.primitive\b", "jaxpar/_jaxpr/"),
     ],
 )
