@@ -91,10 +91,6 @@ def check_alike(shapes: Mapping[str, Any], where: str, expected: Mapping[str, An
             )
 
 
-def stack(examples: Any, indices: Any) -> PyTree:  # OLD NAME
-    return stacked(list(map(as_arrays, examples)), lambda n: str(indices[n]))
-
-
 def stacked(examples: Sequence[PyTree], name: Callable[[int], str]) -> PyTree:
     """Stacks examples that `as_arrays` has converted. `name(n)` names the n-th in an error."""
     try:

@@ -45,10 +45,6 @@ class Loaded:
     changes: Sequence[Change] = ()
 
     @property
-    def plan(self) -> Pick:  # OLD NAME
-        return self.pick
-
-    @property
     def epoch(self) -> int:
         """The step's epoch, counted from 1 as in the logs."""
         return self.pick.epoch + 1
@@ -177,10 +173,6 @@ class Loader:
         marks = mark(pick.positions[read_rows[places]], valid & ~np.isin(rows, list(failures)) if failures else valid)
         unreadable = {int(pick.indices[row]): why for row, why in failures.items()}
         return Loaded(pick, Batch(data, marks, layout), unreadable, [each for part in parts for each in part.changes])
-
-
-def source_of(pick: Any, source: Any) -> Any:  # OLD NAME
-    return source if pick.examples is None else source.holding(dict(zip(pick.indices, pick.examples, strict=True)))
 
 
 def load_examples(source: Any, pick: Pick, seed: int, collate: Collate | None) -> PyTree:

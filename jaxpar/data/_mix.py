@@ -63,6 +63,8 @@ class Mixture(Unsized):
         stream: Does the work of `streamed`.
     """
 
+    is_endless = True
+
     def __init__(
         self, sources: list[Any], weigh: Callable[[], np.ndarray], stream: Callable[[MapInOrder], Any]
     ) -> None:

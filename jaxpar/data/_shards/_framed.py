@@ -1,4 +1,4 @@
-"""Formats in which one record follows another, plain or compressed, and the simplest of them, JSON Lines."""
+"""Formats in which one record follows another, plain or compressed: their base class, JSON Lines, and tar."""
 
 import array
 import bisect
@@ -7,6 +7,10 @@ import io
 import json
 import marshal
 import math
+import posixpath
+import re
+import sys
+import tarfile
 import tempfile
 import threading
 import weakref
@@ -25,6 +29,8 @@ CUT_SHORT = "the file is cut short"
 _GZIP, _ZSTD = (".gz", ".tgz"), (".zst", ".zstd")
 _MOST_HELD = 16 << 20  # A block of more bytes is kept in a file.
 _PAGE = 1 << 14
+_MEMBER = re.compile(r"(?!(?:.*/)?__meta__/)((?:.*/)?[^./]+)\.([^/]*)")
+_MOST_LINKS = 40
 
 
 class Frame(NamedTuple):
@@ -100,7 +106,7 @@ class Framed(Format):
         else:
             stream = io.BytesIO(file.read(block.start, block.stop))
         frames = self.frames(stream, block)
-        return _Frames(self, Spool(frames) if block.size > _MOST_HELD else list(frames))
+        return _Frames(self, _Spool(frames) if block.size > _MOST_HELD else list(frames))
 
 
 def _is_compressed(file: File) -> bool:
@@ -139,7 +145,7 @@ class _Unpacked(io.RawIOBase):
         return len(data)
 
 
-class Spool:
+class _Spool:
     """A list of frames that takes next to no memory: they lie in pages of a nameless file in the cache folder."""
 
     def __init__(self, frames: Iterable[Frame]) -> None:
@@ -177,7 +183,7 @@ class Spool:
 
 
 class _Frames(Records):
-    def __init__(self, format: Framed, frames: list[Frame] | Spool) -> None:
+    def __init__(self, format: Framed, frames: list[Frame] | _Spool) -> None:
         self._format, self._frames = format, frames
 
     def __getitem__(self, number: int) -> dict[str, Any]:
@@ -218,3 +224,136 @@ def _refuse_other_json(first_line: bytes) -> None:
         raise InputError("it isn't UTF-8 text. Save it as UTF-8")
     if first_line.startswith(b"[") or first_line == b"{" or b"}\r{" in first_line:
         raise InputError("it isn't JSON Lines. Save it with one object on each line, and LF or CRLF between them")
+
+
+class _Scattered(Exception):
+    """A record's members lie apart, or one of them is a link."""
+
+
+class WebDataset(Framed):
+    """A tar whose members with one name up to the first dot are a record, with a column for each ending.
+
+    If a record's members aren't neighbours, the file is handed to `_ScatteredTar`.
+    """
+
+    def scan(self, file: File) -> Contents:
+        try:
+            return super().scan(file)
+        except _Scattered:
+            return _ScatteredTar().scan(file)
+
+    def load(self, file: File, block: Block) -> Records:
+        return _ScatteredTar().load(file, block) if block.mark else super().load(file, block)
+
+    def frames(self, stream: IO[bytes], block: Block | None) -> Iterator[Frame]:
+        record: dict[str, Any] = {}
+        seen: dict[str, str] = {}  # The endings of each earlier record.
+        start = stop = usual = 0
+        after_fault = False
+        for member in _members(stream, block):
+            name, content = member.raw or ("", b"")
+            if not ((match := _MEMBER.fullmatch(name)) or member.fault):
+                continue
+            if record and (not match or match[1] != record["__key__"] or match[2].lower() in record):
+                # Beside a fault, a record with too few members is a part of what was lost.
+                if len(record) >= usual or not (after_fault or member.fault):
+                    yield Frame(start, stop, record)
+                    usual = len(record)
+                seen[record["__key__"]] = sys.intern("/".join(record))
+                record, after_fault = {}, False
+            if not match:
+                seen, after_fault = {}, True
+                yield member
+                continue
+            key, ending = match[1], match[2].lower()
+            if isinstance(content, str) or (not record and ending not in seen.get(key, ending).split("/")):
+                raise _Scattered
+            if not record:
+                record, start = {"__key__": key}, member.start
+            record[ending], stop = content, member.stop
+        if record and (len(record) >= usual or not after_fault):
+            yield Frame(start, stop, record)
+
+    def decode(self, raw: dict[str, Any]) -> dict[str, Any]:
+        return dict(raw)
+
+    def place(self, frame: Frame) -> str:
+        return f"byte {frame.start}" + (f", sample {frame.raw['__key__']}" if frame.raw else "")
+
+
+class _ScatteredTar(Framed):
+    """Reads a tar as plain `tar cf` may write it. The file is one block, whose `mark` is 1."""
+
+    def is_one_block(self, file: File) -> bool:
+        return True
+
+    def frames(self, stream: IO[bytes], block: Block | None) -> Iterator[Frame]:
+        members, numbers, end = _Spool(_members(stream, block)), {}, 0
+        records: dict[str, dict[str, int]] = {}
+        for number in range(len(members)):
+            member = members[number]
+            if member.fault:
+                yield member._replace(fault=f"any of its samples may have lost a member, since {member.fault}")
+                return
+            numbers[posixpath.normpath(member.raw[0])], end = number, member.stop
+            if match := _MEMBER.fullmatch(member.raw[0]):  # As when it is unpacked, the last of one name counts.
+                records.setdefault(match[1], {})[match[2].lower()] = number
+
+        def content_of(number: int) -> bytes:
+            name, content = members[number].raw
+            for _ in range(_MOST_LINKS):
+                if isinstance(content, str) and content in numbers:
+                    content = members[numbers[content]].raw[1]
+            if isinstance(content, str):
+                raise InputError(f"{name} is a link to {content}, which isn't in it. Pack it with tar --dereference")
+            return content
+
+        for key, endings in records.items():
+            yield Frame(0, end, {"__key__": key} | {ending: content_of(n) for ending, n in endings.items()}, mark=1)
+
+    def decode(self, raw: dict[str, Any]) -> dict[str, Any]:
+        return dict(raw)
+
+    def place(self, frame: Frame) -> str:
+        return f"sample {frame.raw['__key__']}" if frame.raw else f"byte {frame.start}"
+
+
+def _members(stream: IO[bytes], block: Block | None) -> Iterator[Frame]:
+    """Yields each file's name and bytes, and each link's name and target.
+
+    `TarFile` isn't used, since it would take a damaged header for the archive's end, and say nothing.
+    """
+    at = start = block.start if block else 0
+    long_names: dict[bytes, bytes] = {}  # Those that the headers before a member give it.
+    is_lost, has_ended = False, True
+    while len(header := stream.read(512)) == 512:
+        at += 512
+        try:
+            info = tarfile.TarInfo.frombuf(header, "utf-8", "surrogateescape")
+        except tarfile.HeaderError:
+            has_ended = not any(header)
+            if not has_ended and not is_lost:
+                is_lost = True
+                yield Frame(at - 512, at, fault="a tar header is damaged")
+            start, long_names = at, {}
+            continue
+        is_lost = has_ended = False
+        content = stream.read(info.size) if info.size > 0 else b""
+        if len(content) < info.size:
+            break
+        at += len(content) + len(stream.read(-len(content) % 512))
+        if info.type in (tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK):
+            long_names[b"path" if info.type == tarfile.GNUTYPE_LONGNAME else b"linkpath"] = content.rstrip(b"\0")
+        elif info.type == tarfile.XHDTYPE:
+            long_names = dict(re.findall(rb"(?m)^\d+ (path|linkpath)=(.*)$", content))
+        else:
+            name = long_names.get(b"path", b"").decode(errors="surrogateescape") or info.name
+            if info.isreg():
+                yield Frame(start, at, (name, content))
+            elif info.islnk() or info.issym():
+                target = long_names.get(b"linkpath", b"").decode(errors="surrogateescape") or info.linkname
+                folder = posixpath.dirname(name) if info.issym() else ""
+                yield Frame(start, at, (name, posixpath.normpath(posixpath.join(folder, target))))
+            start, long_names = at, {}
+    if block is None and not is_lost and (not has_ended or any(header)):
+        yield Frame(start, at, fault=CUT_SHORT)

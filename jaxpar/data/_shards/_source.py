@@ -15,13 +15,11 @@ from jaxpar.data._native import NEVER_SKIPPED, MapInOrder, Native
 from jaxpar.data._order import USUAL_STRANDS, Blocks
 from jaxpar.data._shards._file import File
 from jaxpar.data._shards._format import Format, Records
-from jaxpar.data._shards._framed import JsonLines
+from jaxpar.data._shards._framed import JsonLines, WebDataset
 from jaxpar.data._shards._index import REQUESTS, Index
 from jaxpar.data._shards._listing import find_files
-from jaxpar.data._shards._parquet import Parquet
-from jaxpar.data._shards._tar import WebDataset
+from jaxpar.data._shards._tables import Npy, Parquet, Raw
 from jaxpar.data._shards._tf_records import ArrayRecord, TfRecord
-from jaxpar.data._shards._tokens import Npy, Raw
 from jaxpar.data._workers import Lru, ordered_map
 from jaxpar.storage import digest
 
