@@ -16,8 +16,9 @@ which needs only `connect`. tests/storage/test_stores.py adds `mem://` in this w
 
 from jaxpar.storage._claim import claimed
 from jaxpar.storage._fetch import build_once, cache_folder, fetch
-from jaxpar.storage._location import Confirm, Location, for_each, writing
+from jaxpar.storage._location import Confirm, Location, writing
 from jaxpar.storage._log import Log, Position
+from jaxpar.storage._requests import for_each
 from jaxpar.storage._stores import BucketError, Entry
 from jaxpar.storage._writing import (
     PathLike,

@@ -15,7 +15,8 @@ from typing import Any
 
 from jaxpar._activity import doing
 from jaxpar._errors import InputError
-from jaxpar.storage._location import Confirm, Location, for_each
+from jaxpar.storage._location import Confirm, Location
+from jaxpar.storage._requests import for_each
 from jaxpar.storage._writing import has_ended, is_draft, this_machine
 
 _RENEW_SECONDS = 2.0

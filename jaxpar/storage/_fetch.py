@@ -16,7 +16,7 @@ from jaxpar._activity import doing
 from jaxpar._errors import InputError
 from jaxpar.storage._archives import is_archive, unpack
 from jaxpar.storage._claim import claimed
-from jaxpar.storage._location import OnDisk
+from jaxpar.storage._location import Location
 from jaxpar.storage._requests import Passing, Refused, content_range, http_get, retrying
 from jaxpar.storage._writing import PathLike, digest
 
@@ -48,7 +48,7 @@ def build_once(name: str, build: Callable[[Path], object]) -> Path:
     work = target.with_name(f".{target.name}.work")
     partial, failure = work / "partial", work / "failure"
     earlier_failure, advice = _text(failure), "Set JAXPAR_CACHE to a writable folder."
-    with doing(f"preparing {name}", patient=True), claimed(OnDisk(work), wait=True, advice=advice):
+    with doing(f"preparing {name}", patient=True), claimed(Location.of(work), wait=True, advice=advice):
         if target.is_dir():
             return target
         if (latest := _text(failure)) and latest != earlier_failure:

@@ -1,6 +1,5 @@
 """A file or a folder, on a disk or in a store such as a bucket. A file there is written whole or not at all."""
 
-import atexit
 import contextlib
 import functools
 import io
@@ -8,10 +7,8 @@ import os
 import re
 import shutil
 import stat
-import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -19,33 +16,16 @@ from typing import Any, BinaryIO, TypeVar
 import tensorstore
 
 from jaxpar._errors import InputError, shorten
+from jaxpar.storage._requests import for_each
 from jaxpar.storage._stores import STORES, Entry, Store, store_at
-from jaxpar.storage._writing import PathLike, crc32, draft_name, parse_versioned, replacing, scratch_folder
+from jaxpar.storage._writing import PathLike, crc32, draft_name, parse_versioned, plain_path, replacing, scratch_folder
 
-Item = TypeVar("Item")
 Result = TypeVar("Result")
 Confirm = Callable[[], None]
 """Raises an InputError if another run has taken the folder over."""
 
-_AT_ONCE = 8
+_ADDRESS = re.compile(r"([a-zA-Z][\w+.-]+)://([^/]*)/?(.*)", re.DOTALL)
 _RANGE_BYTES = 16 << 20  # In one request, which has to end within its timeout.
-
-
-def for_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """Maps in a few threads, since a bucket is slow to answer and quick to transfer. Nothing starts after a failure."""
-    errors: list[Exception] = []
-
-    def unless_failed(item: Item) -> Result:
-        if errors:
-            raise errors[0]
-        try:
-            return work(item)
-        except Exception as error:
-            errors.append(error)
-            raise
-
-    with ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="jaxpar-files") as pool:
-        return list(pool.map(unless_failed, items))
 
 
 class Location(ABC):
@@ -53,14 +33,17 @@ class Location(ABC):
 
     @staticmethod
     def of(where: "PathLike | Location", *, read_only: bool = False) -> "Location":
-        """Takes a path or an address such as `s3://bucket/run`. With `read_only`, that may be an HTTP address too."""
+        """Takes a path or an address such as `s3://bucket/run`.
+
+        With `read_only`, that may be an HTTP address too, and a path is taken as it is, without resolving its links.
+        """
         if isinstance(where, Location):
             return where
         text = os.fspath(where)
-        if not (address := re.match(r"([a-zA-Z][\w+.-]+)://([^/]*)/?(.*)", text, re.DOTALL)):
-            if re.match(rf"({'|'.join(STORES)}):/[^/]", text):
+        if not (address := _ADDRESS.match(text)):
+            if text.partition(":/")[0] in STORES and ":/" in text:
                 raise InputError(f"{text} has lost a slash, as an address does inside a Path. Pass it as a string.")
-            return OnDisk(Path(text) if read_only else Path(text).expanduser().resolve())
+            return OnDisk(text if read_only else str(Path(text).expanduser().resolve()))
         scheme, name, key = address.groups()
         if scheme not in (known := [each for each, kind in STORES.items() if read_only or not kind.is_read_only]):
             shown = text.partition("?")[0]
@@ -182,30 +165,30 @@ class Location(ABC):
 
 @dataclass(frozen=True)
 class OnDisk(Location):
-    path: Path
+    path: str  # Not a `Path`, which takes longer to make than a shard takes to find.
 
     @property
     def local(self) -> Path:
-        return self.path
+        return Path(self.path)
 
     def __truediv__(self, name: str) -> "OnDisk":
-        return OnDisk(self.path / name)
+        return OnDisk(str(self.local / name))
 
     def __str__(self) -> str:
-        return str(self.path)
+        return self.path
 
     def exists(self) -> bool:
-        return self.path.exists()
+        return self.local.exists()
 
     def entry(self) -> Entry | None:
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            if stat.S_ISREG((facts := self.path.stat()).st_mode):
-                return Entry(self.path.name, facts.st_size, str(facts.st_mtime_ns))
+            if stat.S_ISREG((facts := os.stat(self.path)).st_mode):  # noqa: PTH116
+                return Entry(self.name, facts.st_size, str(facts.st_mtime_ns))
         return None
 
     def names(self, prefix: str = "") -> list[str]:
         try:
-            return sorted(entry.name for entry in self.path.iterdir() if entry.name.startswith(prefix))
+            return sorted(entry.name for entry in self.local.iterdir() if entry.name.startswith(prefix))
         except (FileNotFoundError, NotADirectoryError):
             return []
 
@@ -225,72 +208,56 @@ class OnDisk(Location):
                 except OSError:
                     yield Entry(name, -1, "")
 
-        return sorted(below("", [os.path.realpath(self.path)])) if self.path.is_dir() else []
+        return sorted(below("", [os.path.realpath(self.local)])) if self.local.is_dir() else []
 
     def open(self) -> BinaryIO:
-        return self.path.open("rb")
+        return open(self.path, "rb")  # noqa: PTH123
 
     def read_range(self, start: int, stop: int) -> tuple[bytes, Entry]:
         with self.open() as file:
             file.seek(start)
             content, facts = file.read(stop - start), os.fstat(file.fileno())
-        return content, Entry(self.path.name, facts.st_size, str(facts.st_mtime_ns))
+        return content, Entry(self.name, facts.st_size, str(facts.st_mtime_ns))
 
     def _write(self, content: bytes, confirm: Confirm | None) -> None:
-        with replacing(self.path) as draft:
+        with replacing(self.local) as draft:
             draft.write_bytes(content)
             if confirm:
                 confirm()
 
     def replacing(self) -> contextlib.AbstractContextManager[Path]:
-        return replacing(self.path)
+        return replacing(self.local)
 
     @contextlib.contextmanager
     def filling(self) -> Iterator[Path]:
-        self.path.mkdir(parents=True, exist_ok=True)
-        yield _for_tensorstore(self.path)
+        self.local.mkdir(parents=True, exist_ok=True)
+        yield plain_path(self.local)
 
     def create(self, content: bytes) -> None:
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        with contextlib.suppress(FileExistsError), self.path.open("xb") as file:
+        self.local.parent.mkdir(parents=True, exist_ok=True)
+        with contextlib.suppress(FileExistsError), self.local.open("xb") as file:
             file.write(content)
 
     def delete(self) -> None:
-        if self.path.is_dir() and not self.is_link():
-            shutil.rmtree(self.path, ignore_errors=True)
+        if self.local.is_dir() and not self.is_link():
+            shutil.rmtree(self.local, ignore_errors=True)
         else:
-            self.path.unlink(missing_ok=True)
+            self.local.unlink(missing_ok=True)
 
     def is_link(self) -> bool:
-        return self.path.is_symlink()
+        return self.local.is_symlink()
 
     def rename(self, target: Location) -> bool:
         assert target.local
         target.local.parent.mkdir(parents=True, exist_ok=True)
         try:
-            self.path.rename(target.local)
+            self.local.rename(target.local)
         except OSError:  # A mounted bucket can't rename a folder.
             return False
         return True
 
     def database(self) -> tensorstore.KvStore:
-        return tensorstore.KvStore.open({"driver": "file", "path": f"{_for_tensorstore(self.path)}/"}).result()
-
-
-def _for_tensorstore(path: Path) -> Path:
-    """It takes a backslash for a slash, and refuses its own locks' ending and what isn't UTF-8. A link hides those."""
-    for folder in (path, *path.parents):
-        if re.search(r"[\\\ud800-\udfff]|\.__lock\Z", folder.name):
-            return _link_to(folder) / path.relative_to(folder)
-    return path
-
-
-@functools.cache
-def _link_to(folder: Path) -> Path:
-    link = Path(tempfile.mkdtemp(prefix="jaxpar-link-"), "folder")
-    link.symlink_to(folder)
-    atexit.register(shutil.rmtree, link.parent, ignore_errors=True)
-    return link
+        return tensorstore.KvStore.open({"driver": "file", "path": f"{plain_path(self.local)}/"}).result()
 
 
 @dataclass(frozen=True)
@@ -373,7 +340,7 @@ class Remote(Location):
     def filling(self) -> Iterator[Path]:
         with scratch_folder() as scratch:
             yield scratch
-            for_each(lambda name: (self / name)._ask(self.store.write, scratch / name), OnDisk(scratch).files())
+            for_each(lambda name: (self / name)._ask(self.store.write, scratch / name), Location.of(scratch).files())
 
     def create(self, content: bytes) -> None:
         self._ask(self.store.write, content, True)
@@ -414,6 +381,6 @@ def writing(folder: PathLike | Location, *, replace: bool = False) -> Iterator[P
         except OSError as error:
             raise InputError(f"Can't write to {target}: {error.strerror}. Choose a writable folder.") from None
         yield scratch
-        for name in OnDisk(scratch).files() if target.local else ():
+        for name in Location.of(scratch).files() if target.local else ():
             with (target / name).replacing() as draft:
                 (scratch / name).replace(draft)

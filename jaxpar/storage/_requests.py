@@ -1,4 +1,4 @@
-"""The loop that repeats a failed request, and the HTTP client of downloads and shards."""
+"""Making requests: the loop that repeats a failed one, the HTTP client, and several requests at a time."""
 
 import contextlib
 import functools
@@ -7,14 +7,17 @@ import os
 import re
 import ssl
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
     import requests
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_AT_ONCE = 8
 _FIRST_PAUSE_SECONDS = 0.5
 _LONGEST_PAUSE_SECONDS = 600
 _SOCKET_SECONDS = 30
@@ -91,3 +94,20 @@ def _session(pid: int) -> "requests.Session":
     for scheme in ("http://", "https://"):
         session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=64))
     return session
+
+
+def for_each(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """Maps in a few threads, since a bucket is slow to answer and quick to transfer. Nothing starts after a failure."""
+    errors: list[Exception] = []
+
+    def unless_failed(item: Item) -> Result:
+        if errors:
+            raise errors[0]
+        try:
+            return work(item)
+        except Exception as error:
+            errors.append(error)
+            raise
+
+    with ThreadPoolExecutor(_AT_ONCE, thread_name_prefix="jaxpar-files") as pool:
+        return list(pool.map(unless_failed, items))

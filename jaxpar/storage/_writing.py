@@ -1,5 +1,6 @@
 """What every writer needs: an atomic write, temporary folders, digests and strict JSON."""
 
+import atexit
 import contextlib
 import functools
 import hashlib
@@ -66,6 +67,25 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
             shutil.rmtree(left, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=f"{prefix}{os.getpid()}-", dir=parent) as name:
         yield Path(name)
+
+
+def plain_path(path: Path) -> Path:
+    """A path to the same place that TensorStore accepts, through a link if need be.
+
+    TensorStore takes a backslash for a slash, and refuses the ending of its own locks and what isn't UTF-8.
+    """
+    for folder in (path, *path.parents):
+        if re.search(r"[\\\ud800-\udfff]|\.__lock\Z", folder.name):
+            return _link_to(folder) / path.relative_to(folder)
+    return path
+
+
+@functools.cache
+def _link_to(folder: Path) -> Path:
+    link = Path(tempfile.mkdtemp(prefix="jaxpar-link-"), "folder")
+    link.symlink_to(folder)
+    atexit.register(shutil.rmtree, link.parent, ignore_errors=True)
+    return link
 
 
 @functools.cache
