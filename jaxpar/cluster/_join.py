@@ -12,7 +12,7 @@ from typing import Any
 from jaxpar import _activity
 from jaxpar._errors import InputError, check_count
 from jaxpar._host import keep_freed_memory
-from jaxpar.cluster import _compilations, _runtime
+from jaxpar.cluster import _compilations, _devices
 from jaxpar.cluster._devices import DeviceRequest, GpuClaim
 from jaxpar.cluster._environment import LOOPBACK, Address, detect, parse_address
 from jaxpar.cluster._group import exchange, membership, require_link
@@ -61,29 +61,29 @@ def init(
         _compilations.keep_in(cache_folder() / "compiled")
     seat = detect(os.environ)
     if seat and seat.size > 1:
-        _runtime.require_unstarted()
-    _runtime.configure(request, int(os.environ.get("JAXPAR_CPU_DEVICES", 0)) or cpu_devices)
+        _devices.require_unstarted()
+    _devices.configure(request, int(os.environ.get("JAXPAR_CPU_DEVICES", 0)) or cpu_devices)
     claim = GpuClaim.of(request, os.environ)
     if seat and seat.size > 1:
         address = seat.coordinator(os.environ)
         members = _meet(address, token_for(address[0], os.environ), seat.rank, seat.size, claim, timeouts)
         _start_jax(members, _own_gpus(members, seat.rank, claim, request), timeouts)
     elif cloud_tpu:
-        rank, size, coordinator = _runtime.join_cloud_tpu(timeouts.stall)
+        rank, size, coordinator = _devices.join_cloud_tpu(timeouts.stall)
         if size > 1:
             host, port = parse_address(coordinator, "JAX's coordinator address")
             _compilations.leave_out_source_lines()  # The token's broadcast is the job's first program.
             _meet((host, port + 1), token_from_first_host(), rank, size, None, timeouts)
     elif claim and claim.numbers:
-        _runtime.limit_gpus(claim.numbers)
+        _devices.limit_gpus(claim.numbers)
     if membership.link is not None:
         _compilations.leave_out_source_lines()
         _compilations.count_as_slow_work()
         _compilations.keep_only_if_shared()
         with _activity.waiting_for("the first collective"):
-            _runtime.connect_cpus()
-    _runtime.require_platform(request.platform)
-    if _runtime.is_cpu_only(request):
+            _devices.connect_cpus()
+    _devices.require_platform(request.platform)
+    if _devices.is_cpu_only(request):
         keep_freed_memory()
 
 
@@ -121,7 +121,7 @@ def _own_gpus(
 ) -> list[int] | None:
     sharers = [other for other, member in enumerate(members) if member == members[rank]]
     gpus = claim.share(sharers.index(rank), len(sharers)) if claim else None
-    if gpus == [] and not _runtime.is_cpu_only(request):
+    if gpus == [] and not _devices.is_cpu_only(request):
         raise InputError(
             f"{len(sharers)} processes on this host have fewer than {len(sharers)} GPUs to share. Start fewer, let "
             "them see more, or set JAXPAR_DEVICES=cpu."
@@ -138,7 +138,7 @@ def _start_jax(members: list[dict[str, Any]], gpus: list[int] | None, timeouts: 
             port = spare.getsockname()[1]
     port = exchange("the start of JAX", port)[0]
     with _activity.waiting_for("JAX to start on all ranks", slow=True):
-        _runtime.join((members[0]["address"], port), rank, len(members), members[rank]["address"], gpus, timeouts.stall)
+        _devices.join((members[0]["address"], port), rank, len(members), members[rank]["address"], gpus, timeouts.stall)
 
 
 def _end_job_on_uncaught_error(link: Link) -> None:

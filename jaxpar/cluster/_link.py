@@ -1,6 +1,8 @@
-"""A rank's connection to the hub. Its threads run whatever the main thread is stuck in, and end the process for it."""
+"""A rank's connection to the hub, and the values that cross it. Its threads run even if the main thread is stuck."""
 
 import contextlib
+import dataclasses
+import gc
 import logging
 import os
 import queue
@@ -8,18 +10,29 @@ import sys
 import sysconfig
 import threading
 import time
-from pathlib import Path
+from collections import deque
+from collections.abc import Callable, Iterable
+from pathlib import Path, PurePath
 from typing import Any, NoReturn
 
+import msgpack
+
 from jaxpar import _activity
+from jaxpar._errors import InputError
 from jaxpar.cluster._environment import Address
 from jaxpar.cluster._stalls import HEARTBEAT_SECONDS, Timeouts, died, frozen, lost
-from jaxpar.cluster._values import exchange_in_pieces
 from jaxpar.cluster._wire import connect, frame, is_unanswered, read
 
 _log = logging.getLogger("jaxpar")
 _LIBRARIES = (str(Path(__file__).parent.parent), *(sysconfig.get_path(name) for name in ("stdlib", "purelib")), "<")
 _COMPUTING_CORES = 0.1  # Heartbeats and a progress bar take far less.
+_TUPLE, _SET, _PATH, _ARRAY, _SCALAR, _BIG_INTEGER = range(6)
+_KINDS: dict[int, Callable[..., Any]] = {
+    _TUPLE: lambda *items: items,
+    _SET: lambda *items: set(items),
+    _PATH: Path,
+    _BIG_INTEGER: lambda digits: int(digits, 16),
+}
 
 
 class Link:
@@ -105,10 +118,18 @@ class Link:
 
 def _user_code() -> str:
     """The innermost line of the program's own code that the main thread is in."""
-    frame_: Any = sys._current_frames().get(threading.main_thread().ident or 0)
-    while frame_ is not None and frame_.f_code.co_filename.startswith(_LIBRARIES):
-        frame_ = frame_.f_back
-    return "" if frame_ is None else f"{Path(frame_.f_code.co_filename).name}, line {frame_.f_lineno}"
+    collects = gc.isenabled()
+    gc.disable()  # On Python 3.11 a collection during the walk lets the main thread run on, and free its frames.
+    try:
+        inner: Any = sys._current_frames()[threading.main_thread().ident or 0]
+        while inner.f_code.co_filename.startswith(_LIBRARIES):
+            inner = inner.f_back
+        return f"{Path(inner.f_code.co_filename).name}, line {inner.f_lineno}"
+    except (AttributeError, KeyError):  # No frame is the user's. Whatever the cause, the heartbeats must go on.
+        return ""
+    finally:
+        if collects:
+            gc.enable()
 
 
 def _exit(message: str | None, status: int) -> NoReturn:
@@ -124,3 +145,93 @@ def _exit(message: str | None, status: int) -> NoReturn:
             _log.debug("%s", message)
         sys.stdout.flush()
     os._exit(status)
+
+
+def encode(value: Any) -> list[memoryview]:
+    """A value as bytes: its outline, and then each array straight from its own memory, so that few copies exist."""
+    arrays: list[memoryview] = []
+    packer = msgpack.Packer(
+        default=lambda each: _plain(each, arrays), strict_types=True, autoreset=False, unicode_errors="surrogateescape"
+    )
+    packer.pack(value)
+    return [packer.getbuffer(), *arrays]
+
+
+def decode(parts: Iterable[Any]) -> Any:
+    """Arrays take over the memory of their parts."""
+    outline, *arrays = parts
+
+    def restored(items: list[Any]) -> Any:
+        if not items or not isinstance(items[0], msgpack.ExtType):
+            return items
+        if (kind := items[0].code) in _KINDS:
+            return _KINDS[kind](*items[1:])
+        import numpy as np
+
+        _, number, dtype, shape = items
+        array = np.ndarray(shape, np.dtype(dtype), arrays[number])
+        return array[()] if kind == _SCALAR else array
+
+    return msgpack.unpackb(outline, list_hook=restored, strict_map_key=False, unicode_errors="surrogateescape")
+
+
+def _plain(value: Any, arrays: list[memoryview]) -> Any:
+    """What msgpack lacks becomes a list that starts with a mark of its kind."""
+
+    def marked(kind: int, *items: Any) -> list[Any]:
+        return [msgpack.ExtType(kind, b""), *items]
+
+    if hasattr(value, "__array__"):
+        import numpy as np
+
+        array = np.asarray(value, order="C")
+        if not array.dtype.hasobject and not array.dtype.names:
+            dtype = array.dtype.str if array.dtype.isbuiltin != 2 else array.dtype.name  # bfloat16 has only a name.
+            arrays.append(array.reshape(-1).view(np.uint8).data)
+            return marked(_SCALAR if isinstance(value, np.generic) else _ARRAY, len(arrays) - 1, dtype, [*array.shape])
+    if isinstance(value, tuple | set | frozenset):
+        return marked(_TUPLE if isinstance(value, tuple) else _SET, *value)
+    if isinstance(value, PurePath):
+        return marked(_PATH, str(value))
+    if isinstance(value, int):
+        return marked(_BIG_INTEGER, hex(value))
+    plain: Any
+    for plain in (dict, list, str, float):
+        if isinstance(value, plain):
+            return plain(value)
+    hint = " For a dataclass, send dataclasses.asdict(value)." if dataclasses.is_dataclass(value) else ""
+    raise InputError(
+        f"A {type(value).__name__} can't be sent to other hosts. Send numbers, strings, bytes, paths or arrays, "
+        f"in lists, tuples, sets or dicts.{hint}"
+    )
+
+
+def exchange_in_pieces(value: Any, exchange: Callable[[Any], list[Any]], piece_bytes: int) -> list[Any]:
+    """Every rank's value, by as many calls of `exchange` as the largest needs. A small one takes one."""
+    unsent = deque(encode(value))
+    sizes, pieces = zip(*exchange([[len(part) for part in unsent], _take(unsent, piece_bytes)]), strict=True)
+    received = [[bytearray(size) for size in each] for each in sizes]
+    unfilled = [deque(memoryview(part) for part in parts) for parts in received]
+    while True:
+        for rooms, piece in zip(unfilled, pieces, strict=True):
+            for data in piece:
+                _advance(rooms, len(data))[:] = data
+        if not any(unfilled):
+            return [decode(received.pop(0)) for _ in sizes]
+        pieces = tuple(exchange(_take(unsent, piece_bytes)))
+
+
+def _take(parts: deque[memoryview], room: int) -> list[bytes]:
+    piece = []
+    while parts and room:
+        piece.append(bytes(_advance(parts, room)))
+        room -= len(piece[-1])
+    return piece
+
+
+def _advance(parts: deque[memoryview], size: int) -> memoryview:
+    """Takes up to `size` bytes off the first part."""
+    first = parts.popleft()
+    if len(first) > size:
+        parts.appendleft(first[size:])
+    return first[:size]

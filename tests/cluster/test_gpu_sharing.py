@@ -3,7 +3,7 @@
 import pytest
 
 import jaxpar
-from jaxpar.cluster import _runtime
+from jaxpar.cluster import _devices
 from jaxpar.cluster._devices import DeviceRequest, GpuClaim
 from jaxpar.cluster._join import _own_gpus
 from tests.cluster import jobs
@@ -71,9 +71,9 @@ def test_the_launchers_choice_holds_unless_the_user_lists_gpus(variable):
 
 
 def test_too_few_gpus_are_refused_unless_jax_will_use_none(monkeypatch):
-    monkeypatch.setattr(_runtime, "is_cpu_only", lambda request: True)
+    monkeypatch.setattr(_devices, "is_cpu_only", lambda request: True)
     assert opened(None, [seeing("3")] * 2) == [None, None]
-    monkeypatch.setattr(_runtime, "is_cpu_only", lambda request: False)
+    monkeypatch.setattr(_devices, "is_cpu_only", lambda request: False)
     with pytest.raises(jaxpar.InputError, match="2 processes on this host have fewer than 2 GPUs"):
         opened(None, [seeing("3")] * 2)
 

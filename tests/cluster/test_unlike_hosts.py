@@ -8,7 +8,7 @@ import pytest
 
 import jaxpar
 from experiments.shared.cli import main
-from jaxpar.cluster import _compilations, _runtime
+from jaxpar.cluster import _compilations, _devices
 from tests.cluster import jobs, program
 from tests.toy import assert_close, make_data, make_trainer, weights
 
@@ -112,7 +112,7 @@ def test_asking_for_a_pod_where_there_is_none(monkeypatch):
         raise ValueError("coordinator_address should be defined.")
 
     monkeypatch.setattr(jax.distributed, "initialize", finds_nothing)
-    monkeypatch.setattr(_runtime, "require_unstarted", lambda: None)
+    monkeypatch.setattr(_devices, "require_unstarted", lambda: None)
     with pytest.raises(jaxpar.InputError, match="JAX finds no Cloud TPU slice"):
         jaxpar.init(cloud_tpu=True)
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxpar
-from jaxpar.cluster._values import encode, exchange_in_pieces
+from jaxpar.cluster._link import encode, exchange_in_pieces
 from tests.cluster import jobs
 
 ATOMS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()

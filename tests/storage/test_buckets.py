@@ -6,7 +6,7 @@ import time
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load
 
 import jaxpar
 from jaxpar.__main__ import main
@@ -49,9 +49,8 @@ def test_everything_that_takes_a_folder_takes_a_bucket(cloud, request, tmp_path,
         assert_close(np.array(predicted.arrays), np.array(undisturbed.model(data["x"])))
     assert jaxpar.load_predictions(f"{folder}/predictions").arrays.shape == (40, 3)
 
-    assert main(["export", run, "model.safetensors", "--checkpoint", "latest"]) == 0
-    assert_close(load_file("model.safetensors"), weights(trainer.model), atol=0)
-    assert main(["export", run, f"{folder}/model.safetensors"]) == 2 and "to a disk" in capsys.readouterr().err
+    assert main(["export", run, f"{folder}/model.safetensors", "--checkpoint", "latest"]) == 0
+    assert_close(load((Location.of(folder) / "model.safetensors").read()), weights(trainer.model), atol=0)
     assert main(["report", run]) == 0
     assert b"val/accuracy" in (Location.of(run) / "report.html").read()
     capsys.readouterr()
@@ -112,7 +111,8 @@ def test_an_experiment_trains_resumes_and_evaluates_in_a_bucket(s3, tmp_path, mo
     assert scores == commands.run(capsys, "digits", *digits) and not list(tmp_path.iterdir())
     assert commands.run(capsys, "digits", "eval", "--out", s3, "--checkpoint", "latest", "--devices", 1) == scores
     assert commands.run(capsys, "digits", "predict", "--out", s3)["predictions"] == "predictions"
-    assert "on a disk" in commands.refusal(capsys, "digits", "predict", "--out", s3, "--predictions", f"{s3}-rows")
+    commands.run(capsys, "digits", "predict", "--out", s3, "--predictions", f"{s3}-rows")
+    assert "predictions.json" in Location.of(f"{s3}-rows").names()
     started = commands.run(capsys, "digits", *digits, "--start-from", f"{s3}/checkpoints/5")
     assert started["loss"] < scores["loss"]
 
