@@ -112,7 +112,7 @@ def test_an_experiment_trains_resumes_and_evaluates_in_a_bucket(s3, tmp_path, mo
     assert commands.run(capsys, "digits", "eval", "--out", s3, "--checkpoint", "latest", "--devices", 1) == scores
     assert commands.run(capsys, "digits", "predict", "--out", s3)["predictions"] == "predictions"
     commands.run(capsys, "digits", "predict", "--out", s3, "--predictions", f"{s3}-rows")
-    assert "predictions.json" in Location.of(f"{s3}-rows").names()
+    assert "predictions.csv" in Location.of(f"{s3}-rows").names()
     started = commands.run(capsys, "digits", *digits, "--start-from", f"{s3}/checkpoints/5")
     assert started["loss"] < scores["loss"]
 

@@ -24,7 +24,7 @@ from tests.cluster import jobs
 
 BODY = bytes(range(256)) * 1000
 SHA256 = hashlib.sha256(BODY).hexdigest()
-FETCH = "import sys, jaxpar; print('asking', flush=True); print(jaxpar.cluster.fetch(sys.argv[1]))"
+FETCH = "import sys, jaxpar.cluster; print('asking', flush=True); print(jaxpar.cluster.fetch(sys.argv[1]))"
 
 
 @pytest.fixture
