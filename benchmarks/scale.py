@@ -50,7 +50,7 @@ def _rows_read_by_first_host(batch_size: int, devices: int) -> int:
     source, placement = _CountedRows(batch_size), Placement("sharded", devices, batch_size, 1)
     placement.host_devices = range(DEVICES_PER_HOST)
     loader = Loader(source, placement, seed=0, workers=0, collate=None, one_shape=True, skip_limit=0)
-    next(loader.batches(schedule_for(source, batch_size, seed=0, shuffle=True).plans(0, 0)))
+    next(loader.batches(schedule_for(source, batch_size, seed=0, shuffle=True).picks(0, 0)))
     return source.reads
 
 
@@ -59,7 +59,7 @@ def sampler_start(examples: int) -> dict[str, Any]:
     tracemalloc.start()
     start = time.perf_counter()
     schedule = schedule_for(range(examples), 8192, seed=0, shuffle=True)
-    next(schedule.plans(*schedule.locate(5 * examples // (2 * 8192))))
+    next(schedule.picks(*schedule.locate(5 * examples // (2 * 8192))))
     seconds, peak = time.perf_counter() - start, tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     return {"seconds": seconds, "peak bytes": peak}

@@ -21,9 +21,9 @@ def resume(folder: str) -> tuple[float, float]:
     before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
     source = jaxpar.data.shards(folder, length=TOKENS)
     schedule = schedule_for(source, BATCH_SIZE, seed=0, shuffle=True)
-    plan = next(schedule.plans(*schedule.locate(len(source) // BATCH_SIZE // 2)))
+    pick = next(schedule.picks(*schedule.locate(len(source) // BATCH_SIZE // 2)))
     assert len(source) == FILES * EXAMPLES_EACH and source.files()
-    assert all(len(source[index]["tokens"]) == TOKENS for index in plan.indices[: BATCH_SIZE // 8])  # One host of 8.
+    assert all(len(source[index]["tokens"]) == TOKENS for index in pick.indices[: BATCH_SIZE // 8])  # One host of 8.
     return time.perf_counter() - start, (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) / 1024
 
 

@@ -66,6 +66,7 @@ EXAMPLES = {
     "gan": lambda found: abs(found["radius"] - 2) < 0.2 and found["spread"] < 0.3,
     "teacher": lambda found: found["last loss"] < found["first loss"] / 2 and found["accuracy"] > 0.85,
     "codebook": lambda found: found["error"] < found["variance"] / 3,
+    "fixmatch": lambda found: found["fixmatch"] > max(0.9, found["labelled alone"]),
 }
 
 
