@@ -264,8 +264,6 @@ def skipped_steps(totals: Totals) -> int:
 
 
 def check_faults(totals: Totals) -> None:
-    if not totals._index.faults:
-        return
     for (name, text), count in zip(totals._index.faults, totals._vectors[1][_FAULTS:], strict=False):
         if count:
             raise InputError(f"The metric {name!r} met {count} {text}")

@@ -1,13 +1,14 @@
-"""Optimizers by name, groups of parameters with optimizers of their own, and schedule-free optimizers' weights."""
+"""Optimizers by name, groups of parameters, and schedules: functions of the number of updates made so far."""
 
 import inspect
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import optax
 
-from jaxpar._errors import InputError, check_choice
+from jaxpar._errors import InputError, check_choice, check_count
 from jaxpar._trees import PyTree, matching, named_leaves
 
 _NAMES = ("adafactor", "adagrad", "adam", "adamw", "lamb", "lars", "lion", "nadam", "radam", "rmsprop", "sgd")
@@ -103,14 +104,6 @@ def _clipping(clip_norm: float) -> optax.GradientTransformation:
     return optax.clip_by_global_norm(clip_norm)
 
 
-def learning_rate_in(optimizer_state: PyTree) -> jax.Array | None:
-    """The rate of the latest update, if the optimizer keeps it (`optax.inject_hyperparams`); of the default group."""
-    for name, leaf in named_leaves(optimizer_state).items():
-        if name.endswith("hyperparams/learning_rate"):
-            return leaf
-    return None
-
-
 def evaluation_inputs(weights: Iterable[str], state: Iterable[str]) -> dict[str, tuple[str, str]]:
     """For each weight that a schedule-free optimizer updates, the names of its `z` and of `b1` in the `state`.
 
@@ -134,3 +127,71 @@ def evaluation_weights(
         name: ((weights[name] - (1 - state[b1]) * state[z]) / state[b1]).astype(weights[name].dtype)
         for name, (z, b1) in inputs.items()
     }
+
+
+def step_decay(
+    rate: float, milestones: Sequence[int] = (), *, every: int | None = None, factor: float = 0.1, floor: float = 0.0
+) -> optax.Schedule:
+    """Multiplies `rate` by `factor` at each milestone, or once `every` so many steps, down to `floor`."""
+    check_count("every", every, optional=True)
+    if milestones and every:
+        raise InputError("step_decay takes milestones or every, not both.")
+
+    def schedule(step: Any) -> jax.Array:
+        drops = step // every if every else jnp.sum(step >= jnp.asarray(milestones))
+        return jnp.maximum(rate * factor ** jnp.asarray(drops, float), floor)
+
+    return schedule
+
+
+def cosine(rate: float, total: int, *, floor: float = 0.0) -> optax.Schedule:
+    """Falls from `rate` to `floor` over `total` steps, along half a cosine, and stays there."""
+    check_count("total", total)
+    return lambda step: _glide(rate, floor, step / total)
+
+
+def warmup(schedule: optax.ScalarOrSchedule, length: int, *, start: float = 0.0) -> optax.Schedule:
+    """Multiplies a rate or a schedule by a ramp that rises from `start` to 1 over the first `length` steps."""
+    check_count("length", length, 0)
+
+    def warmed(step: Any) -> jax.Array:
+        ramp = jnp.where(step < length, start + (1 - start) * step / max(length, 1), 1.0)
+        return ramp * (schedule(step) if callable(schedule) else schedule)
+
+    return warmed
+
+
+class OneCycle(NamedTuple):
+    rate: optax.Schedule
+    momentum: optax.Schedule
+
+
+def one_cycle(peak: float, total: int, *, rise: float = 0.3, momentum: tuple[float, float] = (0.95, 0.85)) -> OneCycle:
+    """PyTorch's `OneCycleLR`, which `optax.cosine_onecycle_schedule` is not.
+
+    The rate climbs from `peak / 25` for the share `rise` of `total` steps, then falls to `peak / 250,000` and stays.
+    The momentum moves from the first value of `momentum` to the second and back.
+    """
+    check_count("total", total)
+    if not 0 < rise < 1:
+        raise InputError(f"rise must lie between 0 and 1, not {rise}.")
+    top = rise * total - 1
+
+    def cycle(first: float, middle: float, last: float) -> optax.Schedule:
+        def schedule(step: Any) -> jax.Array:
+            falling = _glide(middle, last, (step - top) / (total - 1 - top))
+            return jnp.where(step <= top, _glide(first, middle, step / top), falling) if top > 0 else falling
+
+        return schedule
+
+    return OneCycle(cycle(peak / 25, peak, peak / 25e4), cycle(momentum[0], momentum[1], momentum[0]))
+
+
+def per_epoch(schedule: optax.Schedule, steps_per_epoch: int) -> optax.Schedule:
+    """Turns a schedule of the epoch into one of the step, constant within each epoch."""
+    check_count("steps_per_epoch", steps_per_epoch)
+    return lambda step: schedule(step // steps_per_epoch)
+
+
+def _glide(start: float, end: float, progress: Any) -> jax.Array:
+    return end + (start - end) * (1 + jnp.cos(jnp.pi * jnp.clip(progress, 0, 1))) / 2

@@ -3,7 +3,6 @@
 from jaxpar.report._callbacks import Callback, Callbacks, EarlyStopping, Logs
 from jaxpar.report._clients import MLflow, WandB
 from jaxpar.report._logbook import Logbook
-from jaxpar.report._media import Loggable, own_record
 from jaxpar.report._page import GENERATOR, page
 from jaxpar.report._progress import (
     CALLBACKS,
@@ -17,6 +16,5 @@ from jaxpar.report._progress import (
     Stopwatch,
     describe_time,
 )
-from jaxpar.report._records import cell_text, find_metric, read_records, summary
-from jaxpar.report._summary import RunSummary
-from jaxpar.report._sweep import Sweep, read_runs
+from jaxpar.report._records import Loggable, cell_text, find_metric, own_record, read_records, summary
+from jaxpar.report._summary import RunSummary, Sweep, read_runs

@@ -73,14 +73,14 @@ class _WandBRun(TrackerRun):
         return dict(self._known["newest"])
 
     def send(self, lines: Sequence[Line]) -> None:
-        first, newest = self._known["rows"], {name: line.step for line in lines for name in line.values}
+        first, newest = self._known["rows"], {name: step for step, values in lines for name in values}
         known = self._known | {"rows": first + len(lines), "newest": self._known["newest"] | newest}
         self._note.write(known)  # First, so a kill in between can't lead to a step that is sent twice.
         self._known = known
         # W&B's own step must grow with each call, while a training step may have several lines.
-        for row, line in enumerate(lines, first):
-            steps = dict.fromkeys(["step", *map(_marker, line.values)], line.step)
-            self._run.log({name: self._shown(x) for name, x in line.values.items()} | steps, step=row, commit=True)
+        for row, (step, values) in enumerate(lines, first):
+            steps = dict.fromkeys(["step", *map(_marker, values)], step)
+            self._run.log({name: self._shown(x) for name, x in values.items()} | steps, step=row, commit=True)
 
     def _shown(self, value: float | str | bytes) -> Any:
         if isinstance(value, str):
@@ -195,7 +195,7 @@ class _MLflowRun(TrackerRun):
 
     def send(self, lines: Sequence[Line]) -> None:
         now, metrics = int(1000 * time.time()), []
-        for step, name, value in ((line.step, *item) for line in lines for item in line.values.items()):
+        for step, name, value in ((step, *item) for step, values in lines for item in values.items()):
             if isinstance(value, bytes):
                 self._client.log_image(self._id, Image.open(io.BytesIO(value)), key=name, step=step, synchronous=True)
             elif isinstance(value, str):

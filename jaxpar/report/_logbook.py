@@ -19,7 +19,6 @@ from jaxpar import cluster
 from jaxpar._activity import doing
 from jaxpar._errors import InputError
 from jaxpar.report._callbacks import Callbacks
-from jaxpar.report._media import store_image
 from jaxpar.report._page import page
 from jaxpar.report._records import (
     METRICS,
@@ -29,10 +28,10 @@ from jaxpar.report._records import (
     curve_values,
     record_in,
     start_of_lines_after,
+    store_image,
     summary,
 )
-from jaxpar.report._summary import STATE_FILE, TIME_FILE, RunSummary
-from jaxpar.report._sweep import Sweep
+from jaxpar.report._summary import STATE_FILE, TIME_FILE, RunSummary, Sweep
 from jaxpar.runs import Catalog
 from jaxpar.storage import Confirm, Location, Log
 
@@ -66,12 +65,7 @@ class Logbook:
         self._reached = max(Catalog(self._folder).steps(), default=0) if self._folder and self._trackers else 0
 
     def add(self, kind: str, record: Record) -> None:
-        """Records one line.
-
-        Args:
-            kind: "train" for a logging interval, "epoch", "eval" for a validation inside an epoch, "log" for the
-                user's own values, or "end" for an epoch that the run stops inside. That one stays until it goes on.
-        """
+        """Records a line of one of the kinds that docs/formats.md lists. An "end" line stays until training goes on."""
         self._reached = max(self._reached, record["step"])
         if len(record) > _MANY_VALUES and not self._has_warned:
             self._has_warned = True
@@ -81,12 +75,11 @@ class Logbook:
                 *(len(record), list(record)[len(record) // 2]),
             )
         for tracker in self._trackers:  # First, since one that opens reads the file for what it lacks.
-            tracker._open(self._folder, self._config)
-            tracker._add(kind, record)
+            tracker._add(self._folder, self._config, kind, record)
         if self._folder and self._metrics:
-            if kind != "log" and self._end is not None:
-                self._filter_lines(self._end - 1, lambda record: record["kind"] != "end")
             if kind != "log":
+                if self._end is not None:
+                    self._filter_lines(self._end - 1, lambda record: record["kind"] != "end")
                 self._end = record["step"] if kind == "end" else None
             images = {name: x for name, x in record.items() if isinstance(x, bytes)} if kind == "log" else {}
             with doing("storing an image", patient=True) if images else contextlib.nullcontext():

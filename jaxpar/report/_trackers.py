@@ -12,24 +12,19 @@ import threading
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal
 
 from jaxpar._activity import doing
 from jaxpar._errors import InputError, import_extra, shorten
-from jaxpar.report._media import stored_image
-from jaxpar.report._records import Record, curve_values, read_records, split_metrics
+from jaxpar.report._records import Record, curve_values, read_records, split_metrics, stored_image
 from jaxpar.storage import Location, strict_json
 
 Outcome = Literal["finished", "interrupted", "superseded"]
+Line = tuple[int, dict[str, Any]]  # A step, and its values by the names of their curves.
 
 _log = logging.getLogger("jaxpar")
 _PAUSE_SECONDS, _CLOSING_SECONDS = 2.0, 60.0
 _LINES_AT_ONCE, _MOST_CLASSES = 200, 1000
-
-
-class Line(NamedTuple):
-    step: int
-    values: dict[str, Any]
 
 
 class Note:
@@ -88,12 +83,14 @@ class Tracker(ABC):
         self._key, self._holders[key] = key, self
         atexit.register(self._close)
 
-    def _add(self, kind: str, record: Record) -> None:
+    def _add(self, folder: Location | None, config: Record, kind: str, record: Record) -> None:
+        self._open(folder, config)
         if self._run:
             self._run.add(kind, record)
 
     def _close(self, outcome: Outcome = "finished") -> None:
-        run, self._run, self._key, _ = self._run, None, None, self._holders.pop(self._key, None)
+        self._holders.pop(self._key, None)
+        run, self._run, self._key = self._run, None, None
         atexit.unregister(self._close)
         if run:
             run.close(outcome)
@@ -132,17 +129,17 @@ class TrackerRun(ABC):
             [loss] = self.renamed({"train/loss": 0})
             records = read_records(folder, after=self._newest.get(loss, 0) - 1)
             lines = _unsent((self._line(record.pop("kind"), record) for record in records), self._newest)
-            while some := [_with_images(folder, line) for line in itertools.islice(lines, _LINES_AT_ONCE)]:
+            while some := [(step, _with_images(folder, x)) for step, x in itertools.islice(lines, _LINES_AT_ONCE)]:
                 self.send(some)
         self._thread = threading.Thread(target=self._work, name="jaxpar-tracker", daemon=True)
         self._thread.start()
 
     def add(self, kind: str, record: Record) -> None:
-        line = self._line(kind, record)
-        if name := next((name for name in line.values if self._newest.get(name, -1) >= line.step), None):
+        step, values = self._line(kind, record)
+        if name := next((name for name in values if self._newest.get(name, -1) >= step), None):
             text = "%s has %s up to step %d already. It keeps those values, and gets new ones after that step."
             self._warn_once(text, name, self._newest[name])
-        self._waiting.extend(_unsent([line], self._newest))
+        self._waiting.extend(_unsent([(step, values)], self._newest))
 
     def _line(self, kind: str, record: Record) -> Line:
         if len(record) > _MOST_CLASSES and kind != "log":
@@ -150,7 +147,7 @@ class TrackerRun(ABC):
             record = {name: value for name, value in record.items() if not name.startswith(large)}
             if large:
                 self._warn_once("%s isn't sent %s: it has over %d values.", shorten(large), _MOST_CLASSES)
-        return Line(int(record["step"]), self.renamed(curve_values(kind, record)))
+        return int(record["step"]), self.renamed(curve_values(kind, record))
 
     def _warn_once(self, text: str, *values: object) -> None:
         if text not in self._warned:
@@ -192,15 +189,15 @@ class TrackerRun(ABC):
 
 def _unsent(lines: Iterable[Line], newest: dict[str, int]) -> Iterator[Line]:
     """Of each line, the values that are newer than their curve's `newest` step, which is moved on."""
-    for line in lines:
-        if values := {name: value for name, value in line.values.items() if newest.get(name, -1) < line.step}:
-            newest.update(dict.fromkeys(values, line.step))
-            yield Line(line.step, values)
+    for step, values in lines:
+        if new := {name: value for name, value in values.items() if newest.get(name, -1) < step}:
+            newest.update(dict.fromkeys(new, step))
+            yield step, new
 
 
-def _with_images(folder: Location, line: Line) -> Line:
-    values = {name: stored_image(folder, x) if isinstance(x, dict) else x for name, x in line.values.items()}
-    return Line(line.step, {name: value for name, value in values.items() if value is not None})
+def _with_images(folder: Location, values: Record) -> dict[str, Any]:
+    loaded = {name: stored_image(folder, x) if isinstance(x, dict) else x for name, x in values.items()}
+    return {name: value for name, value in loaded.items() if value is not None}
 
 
 def _cause(error: Exception) -> str:

@@ -1,26 +1,16 @@
 """The one owner of a run's progress: its epochs, its history, and the running means of its steps' metrics."""
 
 import contextlib
-import dataclasses
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from typing import Any
 
+from jaxpar import metrics
 from jaxpar._errors import InputError
 from jaxpar.data import Feed, Loaded
-from jaxpar.metrics import (
-    Totals,
-    add_into,
-    by_step,
-    check_faults,
-    from_vectors,
-    gradient_norms,
-    readings,
-    skipped_steps,
-    to_vectors,
-)
+from jaxpar.metrics import Totals
 from jaxpar.report import ProgressReport, summary
 from jaxpar.runs import History
 from jaxpar.trainer._skips import Skips
@@ -67,8 +57,8 @@ class StepLogs(Mapping[str, float]):
 
     @cached_property
     def _totals(self) -> Mapping[str, float]:
-        totals = by_step(self._on_devices)[0]
-        return _with_own(totals, gradient_norms(totals))
+        totals = metrics.by_step(self._on_devices)[0]
+        return _with_own(totals, metrics.gradient_norms(totals))
 
     def __getitem__(self, name: str) -> float:
         return self._place[name] if name in self._place else self._totals[name]
@@ -97,7 +87,7 @@ class Journal:
         self.load({})
 
     def load(self, stored: Mapping[str, Any]) -> None:
-        known = {each.name for each in dataclasses.fields(_Progress)}
+        known = {each.name for each in fields(_Progress)}
         self._progress = _Progress(**{name: value for name, value in stored.items() if name in known})
         self._history.load(stored)
         self.unreadable = Unreadable(self._tolerance.unreadable_examples, dict(self._progress.unreadable))
@@ -150,28 +140,30 @@ class Journal:
 
     def add(self, steps: Sequence[Loaded], totals: Totals) -> None:
         """Takes in the next steps that the devices have finished."""
-        each = by_step(totals)[: len(steps)]
+        each = metrics.by_step(totals)[: len(steps)]
         self._report.advance(sum(len(loaded.pick.indices) for loaded in steps), each[-1], steps=len(steps))
         for loaded, step_totals in zip(steps, each, strict=True):
             self._add_step(loaded, step_totals)
 
     def _add_step(self, loaded: Loaded, totals: Totals) -> None:
         self._step, self._step_epoch, progress = self._step + 1, loaded.epoch, self._progress
-        check_faults(totals)
-        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if skipped_steps(totals) else 0
+        metrics.check_faults(totals)
+        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if metrics.skipped_steps(totals) else 0
         if progress.skipped_in_a_row:
-            self._skips.see(self._step, loaded, progress.skipped_in_a_row, readings(totals).get("loss_scale"))
+            self._skips.see(self._step, loaded, progress.skipped_in_a_row, metrics.readings(totals).get("loss_scale"))
             progress.fault = self._skips.fault
         if self._latest is None:
-            self._sums: dict[str, Any] = {span: from_vectors(sums, totals) for span, sums in progress.sums.items()}
+            self._sums: dict[str, Any] = {
+                span: metrics.from_vectors(sums, totals) for span, sums in progress.sums.items()
+            }
             progress.sums = {}
         self._latest = totals
         for span in ("epoch", "interval"):
-            self._sums[span] = add_into(self._sums.get(span), totals)
+            self._sums[span] = metrics.add_into(self._sums.get(span), totals)
         if self._step % self._log_every == 0:
             record = self._record(self._sums.pop("interval"))
             self._report.line(record)
-            own = {**gradient_norms(totals), "examples_per_second": self._report.examples_per_second()}
+            own = {**metrics.gradient_norms(totals), "examples_per_second": self._report.examples_per_second()}
             self._log("train", _with_own(record, own))
 
     def open_record(self, *, validates: bool, ends_epoch: bool) -> None:
@@ -213,11 +205,11 @@ class Journal:
         progress.epoch, progress.unreadable = self.epoch, sorted(self.unreadable.reasons.items())
         progress.position = self.position
         if self._latest is not None:
-            progress.sums = {span: to_vectors(totals) for span, totals in self._sums.items()}
+            progress.sums = {span: metrics.to_vectors(totals) for span, totals in self._sums.items()}
             # The sums are missing if an error came with an epoch's first step.
             recorded = "epoch" not in self._sums or [self._step] == [x["step"] for x in self._history.recent[-1:]]
             progress.unfinished = None if recorded else self._record(self._sums["epoch"])
 
     def _record(self, totals: Totals) -> dict[str, float]:
         assert self._latest is not None
-        return {"step": self._step, "epoch": self._step_epoch, **totals, **readings(self._latest)}
+        return {"step": self._step, "epoch": self._step_epoch, **totals, **metrics.readings(self._latest)}

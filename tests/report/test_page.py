@@ -14,7 +14,7 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix
 
 from jaxpar.__main__ import main
-from jaxpar.report._chart import Curve, chart, confusion
+from jaxpar.report._page import Curve, chart, confusion
 from jaxpar.report._records import split_metrics
 from jaxpar.report._summary import Overview
 from tests import toy
