@@ -10,13 +10,13 @@ from jaxpar.models._blocks import (
     has_fused_kernel,
     plain_attention,
 )
+from jaxpar.models._files import read_weights, write_weights
 from jaxpar.models._folders import load, save
 from jaxpar.models._gpt2 import Gpt2, Gpt2Config, Prefix
 from jaxpar.models._pickles import read_pickle
 from jaxpar.models._resnet import ConvNorm, ResNet, ResNetClassifier
 from jaxpar.models._state_dicts import from_torch, to_torch
 from jaxpar.models._tokenizer import load_tokenizer
-from jaxpar.models._weights import read_weights, write_weights
 
 __all__ = [
     "Bert",

@@ -5,15 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 
 from jaxpar._errors import InputError
 from jaxpar.models._blocks import Block, BlockConfig, Table, check_room, dense, dropout, layer_norm, places_of
 from jaxpar.models._config import HARMLESS, Classes, Config, Origin, class_names, keeps_head, labels_for_config
-from jaxpar.models._source import Source
-from jaxpar.models._state_dicts import bare_names, fill
-from jaxpar.models._weights import weights_of
+from jaxpar.models._files import Source, weights_of
+from jaxpar.models._state_dicts import Tensors, bare_names, fill
 from jaxpar.storage import PathLike
 
 # Each layer of a block, with its name in BERT and in DistilBERT.
@@ -95,11 +93,7 @@ class BertConfig:
 
 
 class Bert(nnx.Module):
-    """BERT or DistilBERT. With `classes`, a count or a list of names, it has a head that classifies whole texts.
-
-    Attributes:
-        classes: The name of each output.
-    """
+    """BERT or DistilBERT. With `classes`, a count or a list of names, it has a head that classifies whole texts."""
 
     def __init__(self, config: BertConfig, classes: Classes | None, rngs: nnx.Rngs) -> None:
         width = config.block.width
@@ -183,10 +177,7 @@ class Bert(nnx.Module):
         return stored | own | {"architectures": [name]} | labels_for_config(self.classes)
 
 
-def load_bert(
-    source: Source, stored: Config, classes: Classes | None, rngs: nnx.Rngs
-) -> tuple[Bert, dict[str, np.ndarray]]:
-    """The model in eval mode, and the tensors that it was loaded from."""
+def load_bert(source: Source, stored: Config, classes: Classes | None, rngs: nnx.Rngs) -> tuple[Bert, Tensors]:
     config = BertConfig._from_json(stored)
     check_room(config.block, config.layers, config.vocabulary + config.positions)
     tensors = bare_names(weights_of(source), f"{stored.values['model_type']}.")
@@ -209,7 +200,6 @@ def load_bert(
     replaced = " classifier.*" if own else ""
     further = "".join(f" *.layer.{number}.*" for number in range(config.layers, len(tensors) // 16))
     fill(layers, tensors, source, "embeddings.*_ids" + replaced, _OTHER_HEADS + further)
-    model.eval()
     return model, tensors
 
 

@@ -236,6 +236,3 @@ def _cudnn_attention(
     queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
     attended = jax.nn.dot_product_attention(queries, keys, values, mask=mask, is_causal=causal, implementation="cudnn")
     return attended.swapaxes(1, 2)
-
-
-_has_fused_kernel, _fused_attention, _plain_attention = (lambda: has_fused_kernel()), fused_attention, plain_attention

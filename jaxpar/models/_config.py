@@ -34,11 +34,7 @@ class Config:
         self.values, self.place, self._read = values, place, set[str]()
 
     def get(self, keys: str, default: Any) -> Any:
-        """A setting, which must be of the same kind as `default`; null counts as absent.
-
-        Args:
-            keys: Its key, or several with spaces between them, of which the first that is present counts.
-        """
+        """The first of these `keys`, which spaces part, that isn't absent or null. It must be of `default`'s kind."""
         self._read.update(keys.split())
         key = next((key for key in keys.split() if self.values.get(key) is not None), None)
         if key is None:

@@ -13,13 +13,12 @@ from flax import nnx
 from jaxpar._errors import InputError, check_choice, check_count, shorten
 from jaxpar.models._bert import Bert, load_bert
 from jaxpar.models._config import Classes, Config, matches
+from jaxpar.models._files import WEIGHT_FILES, Source, weights_of, write_weights
 from jaxpar.models._gpt2 import Gpt2, load_gpt2
 from jaxpar.models._resnet import ResNetClassifier
 from jaxpar.models._resnet_files import load_resnet, resnet_files
-from jaxpar.models._source import Source
 from jaxpar.models._state_dicts import to_torch
 from jaxpar.models._tokenizer import TOKENIZER_FILES, tokenizer_files, vocabulary_files
-from jaxpar.models._weights import WEIGHT_FILES, weights_of, write_weights
 from jaxpar.storage import Location, PathLike, writing
 
 _TRANSFORMERS: dict[str, Callable[..., Any]] = {"bert": load_bert, "distilbert": load_bert, "gpt2": load_gpt2}
@@ -49,7 +48,9 @@ def load(
     """
     rngs = nnx.Rngs(0) if rngs is None else rngs
     if isinstance(source, Mapping):
-        return load_resnet(None, Config({}, ""), source, classes, rngs)
+        model: Any = load_resnet(None, Config({}, ""), source, classes, rngs)
+        model.eval()
+        return model
     folder = Source(source, revision)
     stored, files = folder.config(), {}
     kind = stored.get("model_type", "resnet")
@@ -69,6 +70,7 @@ def load(
     config = json.dumps({key: value for key, value in stored.values.items() if not matches(key, outdated)})
     dtype = max(tensors.values(), key=np.size).dtype.name
     model.origin = dataclasses.replace(model.origin, config=config, files=tuple(files.items()), dtype=dtype)
+    model.eval()
     return model
 
 

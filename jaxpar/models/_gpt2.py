@@ -12,13 +12,11 @@ from flax import nnx
 from jaxpar._errors import InputError
 from jaxpar.models._blocks import Block, BlockConfig, Table, check_room, layer_norm, places_of, segment_mask
 from jaxpar.models._config import HARMLESS, Classes, Config, Origin
-from jaxpar.models._source import Source
-from jaxpar.models._state_dicts import bare_names, fill
-from jaxpar.models._weights import weights_of
+from jaxpar.models._files import Source, weights_of
+from jaxpar.models._state_dicts import Tensors, bare_names, fill
 from jaxpar.storage import PathLike
 
-Attend = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]
-"""From a layer's number, queries, keys and values to what the queries see."""
+Attend = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]  # From a layer's number, queries, keys and values.
 
 # Each size, with its keys in config.json, of which the first counts and the last is the usual one, and its default.
 _KEYS = {
@@ -176,10 +174,7 @@ class Gpt2(nnx.Module):
         return {"bos_token_id": self.config.end_token} | stored | own
 
 
-def load_gpt2(
-    source: Source, stored: Config, classes: Classes | None, _: nnx.Rngs
-) -> tuple[Gpt2, dict[str, np.ndarray]]:
-    """The model in eval mode, and the tensors that it was loaded from."""
+def load_gpt2(source: Source, stored: Config, classes: Classes | None, _: nnx.Rngs) -> tuple[Gpt2, Tensors]:
     if classes is not None:
         raise InputError(f"{source} is a GPT-2, which predicts tokens. Leave classes out.")
     config = Gpt2Config._from_json(stored)
@@ -192,5 +187,4 @@ def load_gpt2(
     further = "".join(f" h.{number}.*" for number in range(config.layers, len(tensors) // 12))
     other_heads = "score.* classifier.* qa_outputs.* multiple_choice_head.*"
     fill(model.torch_layers()["transformer"], tensors, source, "*.attn.bias *.attn.masked_bias", other_heads + further)
-    model.eval()
     return model, tensors

@@ -169,9 +169,7 @@ class Preprocessing(NamedTuple):
 class ResNetClassifier(nnx.Module):
     """Maps normalised images, `[batch, height, width, 3]`, to logits; with no `classes`, to pooled features.
 
-    Attributes:
-        classes: The name of each output. It may be given as a count.
-        preprocessing: How its images are made: `size`, `crop_fraction`, `interpolation`, `mean`, `std` and `squash`.
+    `classes` is a count or a list of names. The attribute `preprocessing` says how its images are made.
     """
 
     def __init__(self, backbone: ResNet, classes: Classes | None, rngs: nnx.Rngs) -> None:

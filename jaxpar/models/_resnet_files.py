@@ -10,8 +10,8 @@ from flax import nnx
 
 from jaxpar._errors import InputError, shorten
 from jaxpar.models._config import HARMLESS, Classes, Config, Origin, class_names, keeps_head, labels_for_config, matches
+from jaxpar.models._files import Source
 from jaxpar.models._resnet import ARCHITECTURES, Preprocessing, ResNet, ResNetClassifier, new_head
-from jaxpar.models._source import Source
 from jaxpar.models._state_dicts import from_torch
 
 _FILTERS = ("nearest", "lanczos", "bilinear", "bicubic", "box", "hamming")  # In the order of Pillow's numbers.
@@ -35,7 +35,7 @@ _HARMLESS_IN_TIMM = """
 def load_resnet(
     source: Source | None, stored: Config, tensors: Mapping[str, np.ndarray], classes: Classes | None, rngs: nnx.Rngs
 ) -> ResNetClassifier:
-    """The model in eval mode. Its tensors tell its sizes, and its config, if it has one, must agree."""
+    """The tensors tell the model's sizes, and its config, if it has one, must agree."""
     tensors = {name.removeprefix("resnet."): tensor for name, tensor in tensors.items()}
     layout, origin = "transformers" if _STEM in tensors else "timm", source or "the state dict"
     stem = tensors.get(_STEM, tensors.get("conv1.weight"))
@@ -62,7 +62,6 @@ def load_resnet(
         stored.refuse_rest(HARMLESS, _HARMLESS, _HARMLESS_IN_TIMM, _OF_A_SIZE)
     mark = _mark(tensors[f"{norm}.running_mean"], tensors[f"{head}.bias"] if keeps and own else 0)
     model.origin = Origin(layout=layout, size=model.preprocessing.size, mark=mark)
-    model.eval()
     return model
 
 

@@ -16,6 +16,8 @@ from jaxpar.models._config import matches
 
 _log = logging.getLogger("jaxpar")
 
+Tensors = Mapping[str, np.ndarray]
+
 _NORM_NAMES = {"weight": "scale", "bias": "bias", "running_mean": "mean", "running_var": "var"}
 _COUNTER = "num_batches_tracked"
 
@@ -60,9 +62,7 @@ def to_torch(layers: Any, dtype: DTypeLike | None = np.float32) -> dict[str, np.
     return tensors
 
 
-def from_torch(
-    layers: Any, tensors: Mapping[str, np.ndarray], *, ignore: Sequence[str] = (), origin: object = "the state dict"
-) -> None:
+def from_torch(layers: Any, tensors: Tensors, *, ignore: Sequence[str] = (), origin: object = "the state dict") -> None:
     """Loads a state dict in place, also into a model from `nnx.eval_shape`.
 
     A missing, misshapen, quantised or unexpected tensor is an `InputError`, and then nothing is loaded. A linear layer
@@ -102,20 +102,15 @@ def from_torch(
             variable.set_value(jnp.asarray(np.array(part, variable.dtype, order="C")))
 
 
-def fill(layers: Any, tensors: Mapping[str, np.ndarray], origin: object, harmless: str, left_out: str) -> None:
-    """Loads a model of transformers. Each tensor is used, matches a glob in one of the two texts, or is refused.
-
-    Args:
-        harmless: Tensors that hold nothing learnt, such as masks.
-        left_out: Tensors that the model has no use for, such as the heads of other tasks. They are named.
-    """
+def fill(layers: Any, tensors: Tensors, origin: object, harmless: str, left_out: str) -> None:
+    """Loads the tensors. An unused one is refused, unless a glob calls it `harmless`, or `left_out` with a warning."""
     from_torch(layers, tensors, ignore=f"{harmless} {left_out}".split(), origin=origin)
     used = {entry.name for entry in _entries(layers, "")}
     if unused := [name for name in tensors if name not in used and not matches(name, harmless)]:
         _log.warning("The model has no use for these tensors of %s, which are left out: %s.", origin, shorten(unused))
 
 
-def bare_names(tensors: Mapping[str, np.ndarray], prefix: str) -> dict[str, np.ndarray]:
+def bare_names(tensors: Tensors, prefix: str) -> dict[str, np.ndarray]:
     """Takes the base model's prefix off, and renames the `gamma` and `beta` of old norms."""
     names = (re.sub(r"\.gamma$", ".weight", re.sub(r"\.beta$", ".bias", name)) for name in tensors)
     return {name.removeprefix(prefix): tensor for name, tensor in zip(names, tensors.values(), strict=True)}

@@ -12,7 +12,7 @@ from typing import Any
 
 from jaxpar._errors import InputError, import_extra
 from jaxpar.models._config import Config
-from jaxpar.models._source import Source
+from jaxpar.models._files import Source
 from jaxpar.storage import PathLike
 
 _VOCABULARIES = (("tokenizer.json",), ("vocab.txt",), ("vocab.json", "merges.txt"))

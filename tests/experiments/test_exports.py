@@ -158,6 +158,23 @@ def test_transformers_loads_an_imagenet_export_with_its_preprocessing(capsys, tm
     assert model.config.id2label == {0: "cat", 1: "chien é"}
 
 
+@pytest.mark.external
+def test_imagenet_sees_what_the_image_processor_of_its_weights_makes(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    jaxpar.models.save(jaxpar.models.load(random_tensors("hf", classes=2)), tmp_path / "model")
+    (tmp_path / "model/preprocessor_config.json").write_text('{"size": 384, "do_normalize": false, "resample": 2}')
+    data = images(tmp_path / "data")
+
+    experiment, model = runner._from_weights("imagenet", {"weights": str(tmp_path / "model"), "data": str(data)})
+
+    processor = transformers.ConvNextImageProcessorPil.from_pretrained(tmp_path / "model")
+    inputs = processor(Image.open(data / "val/cat/4.png"), return_tensors="pt")
+    expected = transformers.ResNetForImageClassification.from_pretrained(tmp_path / "model")(**inputs).logits.detach()
+    model.eval()
+    pixels = experiment.test_data()[0]["image"][None]
+    np.testing.assert_allclose(nnx.jit(lambda model: model(pixels))(model), expected, atol=1e-4)
+
+
 def test_export_never_writes_another_format_under_a_name_nor_over_a_file(capsys, tmp_path):
     weights = save_tensors(tmp_path / "w.safetensors", random_tensors())
     export = ["imagenet", "export", "--weights", weights, "--data", tmp_path]
