@@ -147,7 +147,7 @@ class Store:
 
     def _stored_scores(self) -> dict[int, Score | None]:
         plain = on_first_rank(lambda: [(step, x and vars(x)) for step, x in self.catalog.scores().items()])
-        return {step: score and Score(**score) for step, score in plain}
+        return {step: Score(**score) if score else None for step, score in plain}
 
     def is_among_best(self, step: int, score: Score) -> bool:
         return step in ranked(self._scores | {step: score})[: self.policy.keep_best]

@@ -321,7 +321,7 @@ class Fit:
 
     def _score(self, record: dict[str, float]) -> Score | None:
         try:
-            return self.run and self.run.score(record, self.validate)
+            return self.run.score(record, self.validate) if self.run else None
         except InputError:  # A mistyped metric shouldn't cost the epoch. All hosts get here together.
             self._save(None, wait=True)
             raise

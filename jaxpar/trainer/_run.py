@@ -173,7 +173,7 @@ class Run:
             # A program may train in stages. What counts is how the run was described until it reached this limit.
             stages = (x for x in self._old["changes"] if "before" in x)
             ended = (x["before"] for x in stages if any(end is not None and end <= x[unit] for end, unit in limits))
-            changes = list(changes_between(next(ended, self._old), self._new))
+            changes = list(changes_between(old := next(ended, self._old), self._new))
             if refused := [x.text for x in changes if x.alters == "weights" or (x.alters and not validates)]:
                 raise InputError(
                     f"The run in {self.folder} has no step left to take, and this program has "
@@ -182,6 +182,8 @@ class Run:
                 )
             if changes and not validates:
                 _log.warning("This program has %s.", shorten((x.text for x in changes), 10, "; "))
+            if old["contents"].get("traced_by") not in (None, self._new["contents"].get("traced_by")):
+                _log.warning("The run was made with other libraries or devices, so its loss can't be compared.")
 
         on_first_rank(check)
 

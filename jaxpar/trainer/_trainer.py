@@ -194,7 +194,7 @@ class Trainer:
         self._fit = Fit(
             *(engine, journal, self._run, self._logbook, self._callbacks, timetable, validation),
             new_feed=lambda: Feed(schedule, loader(), limit, engine.step, journal.position),
-            profile=None if profile is None else Profile(profile, self._run and self._run.folder),
+            profile=None if profile is None else Profile(profile, self._run.folder if self._run else None),
         )
         try:
             self._fit(fingerprints)

@@ -131,6 +131,7 @@ def test_another_dropout_rate_is_refused_or_recorded_under_any_jax(tmp_path, sai
     config["contents"] |= {"traced_by": "other libraries", "loss": {"terms": "their trace"}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     fit(0.25, 1)
+    assert "its loss can't be compared" in said[0]
     with pytest.raises(jaxpar.InputError, match=r"dropout/rate \(0.25 in the run, 0.5 here\)"):
         fit(0.5, 1)
     fit(0.5, 2)
