@@ -88,13 +88,15 @@ def _in_chunks(x: jax.Array, kernel: jax.Array, geometry: _Geometry, most_chunks
     chunks = max(count for count in range(1, min(most_chunks, rows) + 1) if rows % count == 0) if most_chunks else 1
     copies = jnp.broadcast_to(kernel, (devices, *kernel.shape))
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)  # The shifted copies aren't kept for the backward pass.
     def product(number: jax.Array | int) -> jax.Array:
         # Cut here: to reshape `x` for the loop, XLA would compute it a second time.
         cut = by_device.reshape(devices, chunks, -1, *x.shape[1:])
         chunk = jax.lax.dynamic_index_in_dim(cut, number, 1, keepdims=False)
         return jax.vmap(lambda own, copy: _as_product(own, copy, geometry))(chunk, copies)
 
+    # The shifted copies aren't kept for the backward pass, except under JAX's next remat, which can't be transposed.
+    if not jax.config.values.get("jax_remat3"):
+        product = jax.checkpoint(product, prevent_cse=False)
     y = jax.lax.map(product, jnp.arange(chunks)) if chunks > 1 else product(0)[None]
     return jax.lax.collapse(y.swapaxes(0, 1).reshape(devices, rows, *y.shape[3:]), 0, 2)
 
