@@ -78,7 +78,8 @@ class Lm(Experiment[LmSettings]):
         if length > self.config.positions:
             raise jaxpar.InputError(f"--length is {length}, but the model reads at most {self.config.positions}.")
         if self.settings.pack:
-            return jaxpar.data.pack(documents, length, ("inputs", "targets", *more_fields))
+            measure = True if self.settings.epochs else None  # A schedule over epochs needs the number of rows.
+            return jaxpar.data.pack(documents, length, ("inputs", "targets", *more_fields), measure=measure)
         return jaxpar.data.map(documents, partial(data.one_to_a_row, length))
 
     def train_data(self) -> Any:

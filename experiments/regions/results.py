@@ -70,11 +70,12 @@ class Results:
 
     def write(self, file: Path) -> None:
         """Whole or not at all, one line for each image in the split's order."""
-        partial = file.with_name(file.name + ".partial")
-        with partial.open("w", encoding="utf-8", errors="backslashreplace") as lines:
+        with (
+            jaxpar.cluster.writing(file.parent, replace=True) as folder,
+            (folder / file.name).open("w", encoding="utf-8", errors="backslashreplace") as lines,
+        ):
             for index in range(len(self.split)):
                 lines.write(json.dumps(self.entry(index), ensure_ascii=False) + "\n")
-        partial.replace(file)
 
     def write_for_chexbert(self, folder: Path) -> None:
         """The readable images' reports and, if they have any, their references, as two tables with the same rows."""

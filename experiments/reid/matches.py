@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+import jaxpar
 from experiments.reid.market import UNKNOWN
 from experiments.reid.ranking import Embedded, rankings
 from experiments.shared.pixels import read_pixels, resize
@@ -21,9 +22,8 @@ def write_embeddings(queries: Embedded, gallery: Embedded, folder: Path) -> None
     for split, embedded in {"query": queries, "gallery": gallery}.items():
         names = [embedded.people.name(row) for row in range(len(embedded.features))]
         arrays |= {split: embedded.features, f"{split}_files": np.array(names)}
-    draft = folder / ".embeddings.partial.npz"
-    np.savez(draft, **arrays)
-    draft.replace(folder / "embeddings.npz")
+    with jaxpar.cluster.writing(folder, replace=True) as draft:
+        np.savez(draft / "embeddings.npz", **arrays)
 
 
 def write_matches(queries: Embedded, gallery: Embedded, count: int, folder: Path) -> None:

@@ -3,6 +3,7 @@
 import csv
 import re
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 import jaxpar
@@ -48,12 +49,11 @@ def unquoted(cell: str) -> str:
 
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Writes a table whole or not at all. Text that a spreadsheet would run as a formula gets a leading `'`."""
-    partial = path.with_name(path.name + ".partial")
-    with partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-        writer = csv.writer(file)
-        writer.writerow(map(_inert, header))
-        writer.writerows(map(_inert, row) for row in rows)
-    partial.replace(path)
+    with (
+        jaxpar.cluster.writing(path.parent, replace=True) as folder,
+        (folder / path.name).open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+    ):
+        csv.writer(file).writerows(map(_inert, row) for row in chain([header], rows))
 
 
 def _inert(cell: object) -> object:
