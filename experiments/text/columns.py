@@ -164,10 +164,10 @@ def _are_numbers(cells: list[str]) -> bool:
 
 
 def _label_at_an_end(table: Table, places: list[int]) -> int | None:
-    """Of the first and the last column, returns the only one with numbers, or with each value twice on average."""
-    ends = {place: _cells(table, place) for place in (places[0], places[-1])}
-    found = [place for place, cells in ends.items() if _are_numbers(cells) or 2 * len(set(cells)) <= len(cells)]
-    return found[0] if len(found) == 1 < len(ends) else None
+    """Returns the only column with numbers, or with each value twice on average, if that is the first or the last."""
+    columns = {place: _cells(table, place) for place in places}
+    found = [place for place, cells in columns.items() if _are_numbers(cells) or 2 * len(set(cells)) <= len(cells)]
+    return found[0] if len(places) > 1 and found in (places[:1], places[-1:]) else None
 
 
 def _as_texts(table: Table, places: list[int]) -> list[int]:

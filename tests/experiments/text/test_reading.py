@@ -96,6 +96,7 @@ def test_prediction_needs_no_labels(tmp_path, contents, name):
         ("source,label\nweb,1\nbook,0", {}, "holds the text.*'source'.*--text-column"),
         ("text,category,sentiment\ngood,film,1\nbad,book,0", {}, "holds the label"),
         ("good\tyes\nbad\tno", {}, "holds the label"),
+        ("a\tyes\tok\nb\tno\tok\nc\tyes\tok\nd\tno\tok", {}, "holds the label"),
         ("text,label\nwords,polarity\ngood,yes\nbad,no", {}, "first row, line 2 .* If it holds units"),
         ("text,stars,year\ngood,5,1999\nbad,1,2001", {}, "holds the label.*'stars', 'year'.*--label-column"),
         ("good\nbad", {}, "holds the label: it has 1 column"),
