@@ -29,7 +29,11 @@ _DEVICES_TO_CHECK = 4
 # The settings that `Trainer`, `check` and `plan` all take, under the same names.
 _STEP = ("batch_size", "accumulate", "strategy", "fsdp_group", "seed", "precision", "matmul_precision", "remat")
 # Runs that were stored before one of these facts was recorded have the model that its value here describes.
-_FORMER_FACTS = {"imagenet": {"layout": None, "view": {}}, "reid": {"stem_relu": True}, "video": {"shift_every": 1}}
+_FORMER_FACTS: dict[str, dict[str, Any]] = {
+    "imagenet": {"layout": None, "view": {}},
+    "reid": {"stem_relu": True},
+    "video": {"shift_every": 1},
+}
 _TRACKERS = {"wandb": jaxpar.WandB, "mlflow": jaxpar.MLflow}
 _XLA_COUNT_FLAG = "xla_force_host_platform_device_count"
 
@@ -216,8 +220,8 @@ def _export(name: str, experiment: Experiment[Any], model: nnx.Module) -> dict[s
     if jaxpar.cluster.rank() == 0:
         to = str(settings.to)
         folder, _, file = to.rpartition("/") if "://" in to and Path(to).suffix == ".safetensors" else (to, "", "")
-        with _staged(folder, replace=settings.overwrite) as local:
-            experiment.export(model, Export(str(local / file), settings.overwrite, description))
+        with _staged(folder, replace=settings.overwrite) as staged:
+            experiment.export(model, Export(str(staged / file), settings.overwrite, description))
     return {"export": settings.to}
 
 
