@@ -120,7 +120,7 @@ class Run:
                     if cluster.world_size() == 1:
                         with contextlib.suppress(OSError):
                             self.newest = self._store.newest_step()
-                    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                         raise OSError(
                             f"The disk is full ({error.strerror}). The checkpoints in {self.folder} are whole, so "
                             "free some space, and the same command goes on from them."

@@ -9,7 +9,7 @@ import numpy as np
 from jaxpar._activity import doing
 from jaxpar._errors import InputError, check_count
 from jaxpar.cluster import on_first_rank
-from jaxpar.data import Mixture, as_source, is_array, is_field, quick_fingerprint
+from jaxpar.data import as_source, is_array, is_field, quick_fingerprint
 
 Scores = Mapping[str, float]
 
@@ -49,7 +49,7 @@ class Validation:
         self._ask, self._evaluate = ask, evaluate
         self._named = {prefix: each if _is_function(each) else as_source(each) for prefix, each in named.items()}
         self.averaged = tuple(f"{name}/" for name, each in self._named.items() if ema and not _is_function(each))
-        if any(isinstance(each, Mixture) for each in self._named.values()):
+        if any(getattr(each, "is_endless", False) for each in self._named.values()):
             raise InputError("A mixture has no end, so it can't be val. Pass a dict of its sources.")
 
     def __call__(self) -> dict[str, float]:

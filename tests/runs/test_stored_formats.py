@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 import jaxpar
 from jaxpar.__main__ import main
-from jaxpar.data._shuffle import Permutation
+from jaxpar.data._order import Permutation
 from tests.runs.test_reruns import ONES, line
 from tests.toy import Net, assert_close, logits_of, make_trainer, weights
 

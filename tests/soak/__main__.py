@@ -90,6 +90,8 @@ class Run:
             folder.symlink_to(elsewhere)
             self._behind_links |= contents(elsewhere)
         else:
+            if Path(self._out).is_symlink():
+                return
             Path(self._out).rename(elsewhere)
             if kind == "move":
                 self._out = elsewhere

@@ -132,7 +132,7 @@ class Trap:
         if not target.exists():
             return
         if fault.kind == "move away":
-            Path(self._out).rename(moved := f"{self._out}-moved-{os.urandom(4).hex()}")
+            Path(self._out).resolve().rename(moved := f"{self._out}-moved-{os.urandom(4).hex()}")
         else:
             target.delete()
         if fault.kind in name:
