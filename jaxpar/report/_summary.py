@@ -78,7 +78,7 @@ class Overview:
         if kind != "log":
             self.last.pop("end", None)
         for key, scope in scopes.items():
-            if isinstance(value := record[key], str | dict):
+            if isinstance(value := record[key], (str, dict)):
                 self._add_sample(key, step, value[:_LONGEST_SAMPLE] if isinstance(value, str) else value)
             elif key in known or len(known) < _MOST_CURVES:
                 if key not in known:
@@ -112,7 +112,7 @@ def matrix_classes(cells: list[str]) -> list[str]:
 
 def _extend(series: Series, step: int, value: Any) -> None:
     series["last"], points = [step, value], series["points"]
-    if not (isinstance(value, int | float) and math.isfinite(value)):
+    if not (isinstance(value, (float, int)) and math.isfinite(value)):
         return
     if not points or value < series["lowest"][1]:
         series["lowest"] = series["last"]
