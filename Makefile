@@ -8,26 +8,23 @@ PYTEST := $(BIN)/python -m pytest $(PYTEST_FLAGS)
 # Most of PyTorch is never imported, so it is compiled to bytecode on use, which must then be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-rest test-promises test-compiler test-exhaustive lint constraints
+.PHONY: demo test test-rest test-promises test-compiler lint constraints
 
 demo: $(VENV)/.has-jaxpar
 	$(BIN)/python -m experiments digits --devices 4
 
 test: $(VENV)/.has-tools
-	$(PYTEST) -m "not (external or slow or exhaustive or compiler)"
+	$(PYTEST) -m "not (external or slow or compiler)"
 
 test-rest: $(VENV)/.has-references
-	$(PYTEST) -m "(external or (slow and not promise)) and not (exhaustive or compiler)"
+	$(PYTEST) -m "(external or (slow and not promise)) and not compiler"
 
 # An empty XLA_FLAGS gives the compiler that users get; tests/conftest.py otherwise turns its optimiser off.
 test-promises: $(VENV)/.has-tools
-	XLA_FLAGS= $(PYTEST) -m "promise and not (external or exhaustive or compiler)"
+	XLA_FLAGS= $(PYTEST) -m "promise and not (external or compiler)"
 
 test-compiler: $(VENV)/.has-plan
-	JAXPAR_REQUIRE_COMPILER=1 $(PYTEST) -m "compiler and not exhaustive"
-
-test-exhaustive: $(VENV)/.has-tools
-	$(PYTEST) -m exhaustive
+	JAXPAR_REQUIRE_COMPILER=1 $(PYTEST) -m "compiler"
 
 lint: $(VENV)/.has-tools
 	$(BIN)/ruff check .

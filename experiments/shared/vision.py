@@ -10,6 +10,7 @@ import optax
 from flax import nnx
 
 import jaxpar
+from experiments.shared.config import holds_results
 from experiments.shared.experiment import Experiment, RunLength
 from experiments.shared.layers import at_least_float32, resnet
 from experiments.shared.resnet_weights import ResNetWeights
@@ -42,7 +43,8 @@ class VisionExperiment(Experiment[V]):
             found = {"arch": self.pretrained.arch, "width": self.pretrained.width, "view": self.pretrained.view}
         if settings.freeze and not self.weights:
             raise jaxpar.InputError("--freeze would keep random weights. Give --weights too.")
-        if not self.APPLIES_VIEW and {"mean", "std"} & set(found.get("view", {})):
+        is_new = not (settings.out and holds_results(settings.out))  # A stored run goes on as it began.
+        if is_new and not self.APPLIES_VIEW and {"mean", "std"} & set(found.get("view", {})):
             raise jaxpar.InputError(f"{self.weights} needs another normalisation than ImageNet's. Use other weights.")
         arch, width = settings.arch or found.get("arch", "resnet50"), settings.width or found.get("width", 64)
         return {"arch": arch, "width": width} | ({"view": found.get("view", {})} if self.APPLIES_VIEW else {})

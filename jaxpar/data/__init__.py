@@ -8,7 +8,7 @@ from jaxpar.data._collate import is_field
 from jaxpar.data._feed import Feed, Limit, agree_on_batch, agree_on_examples, training_source
 from jaxpar.data._fingerprints import data_fingerprint, quick_fingerprint
 from jaxpar.data._loader import Collate, Loaded, Loader, Workers, load_examples, map_on
-from jaxpar.data._mix import Mixture, mix, zip
+from jaxpar.data._mix import mix, zip
 from jaxpar.data._native import native
 from jaxpar.data._pack import pack
 from jaxpar.data._processes import Processes

@@ -105,9 +105,6 @@ class Schedule(ABC):
     def picks(self, epoch: int, number: int = 0, *, until_epoch: int | None = None) -> Iterator[Pick]:
         """Yields training steps from the given place on. No two rows share a position, even with the same example."""
 
-    def plans(self, *args: Any, **options: Any) -> Iterator[Pick]:  # OLD NAME
-        return self.picks(*args, **options)
-
     @abstractmethod
     def single_pass(self) -> Iterator[Pick]:
         """Yields each example once. Its position is its index, so its draws don't depend on the batch size."""
