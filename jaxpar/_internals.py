@@ -92,7 +92,10 @@ def write_with_orbax(folder: Path, arrays: Mapping[str, Any], *, chunk_bytes: in
             array = await tensorstore.open(spec, create=True, open=True, context=context)
             await array.write(value, can_reference_source_data_indefinitely=True)
 
-        await asyncio.gather(*map(write_one, values, infos, args))
+        # All must have ended before the loop closes, or each of the others prints a traceback.
+        for error in await asyncio.gather(*map(write_one, values, infos, args), return_exceptions=True):
+            if error:
+                raise error
 
     with private_names_of("orbax-checkpoint"):
         from orbax.checkpoint._src.serialization.tensorstore_utils import build_array_write_spec
