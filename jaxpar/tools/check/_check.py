@@ -67,7 +67,7 @@ def check(
     no_optimizer = dict.fromkeys(loss, optax.identity()) if isinstance(loss, Mapping) else optax.identity()
     model = called(model) if is_builder(model) else model
     description = StepDescription.of(model, optimizer or no_optimizer, loss, chosen)
-    source = training_source(data, sampler=sampler)
+    source = training_source(data, sampler=sampler, alone=True)
     schedule = schedule_for(source, chosen.batch_size, chosen.seed, shuffle=True, sampler=sampler)
 
     def load(pick: Pick) -> PyTree:

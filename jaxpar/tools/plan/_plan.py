@@ -104,7 +104,7 @@ def plan(
     """
     step, target = StepOptions.of(options), Hardware.parse(hardware)
     placement, numbers = step.placement(absent_devices(target)), step.numbers
-    source = training_source(data, sampler=sampler)
+    source = training_source(data, sampler=sampler, alone=True)
     schedule = schedule_for(source, step.batch_size, step.seed, shuffle=False, sampler=sampler)
     rows, examples = _first_rows(source, schedule, collate)
 
