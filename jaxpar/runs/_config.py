@@ -1,7 +1,7 @@
 """A run's `config.json`, which says what the run is, and how a rerun's description of itself differs from it.
 
 A description has the "settings", the user's "metadata", the "model"'s shapes, and under "contents" digests of what no
-setting shows. Only what both descriptions know is compared, so a new setting needs no migration.
+setting shows. Only the digests that both descriptions have are compared, so a new one needs no migration.
 """
 
 import functools
@@ -16,6 +16,7 @@ import jaxpar
 from jaxpar._errors import InputError, shorten
 from jaxpar._trees import shape_differences
 from jaxpar.runs._migration import FORMAT_VERSION, present_config
+from jaxpar.steps import StepOptions
 from jaxpar.storage import Location, PathLike
 
 Config = dict[str, Any]
@@ -29,7 +30,7 @@ _FIXED = {
     "seed": "seed",
     "epoch_steps": "number of steps in the first epoch (drop_last or sampler)",
 }
-# It may change these without a word. A change of any other, present or future, is said and recorded.
+# A rerun may change these with no warning. A change of any other setting is warned of and recorded.
 _FREE = {"devices", "device_kind", "processes", "workers", "strategy", "fsdp_group", "fsdp_axes", "remat", "files"}
 _FREE |= {"checkpoints", "tolerance", "epochs", "steps", "validation", "log_every"}
 _FREE |= {"val_every_steps", "val_every_epochs"}
@@ -86,7 +87,8 @@ class Change(NamedTuple):
 
 def changes_between(old: Config, new: Config) -> Iterator[Change]:
     """Finds all that a rerun has changed, apart from what it may not change at all."""
-    was, now = old["settings"], new["settings"]
+    # A run that is older than an option of the step was trained with that option's default.
+    was, now = StepOptions(batch_size=1).settings() | old["settings"], new["settings"]
     for key in (key for key in was if key not in {*_FREE, *_FIXED, *_OF_EXACT_RUNS, "optimizer"}):
         # `accumulate` is how a run is fitted into another machine's memory.
         yield from (Change(x, None if key == "accumulate" else "weights") for x in _others({key: was[key]}, now))

@@ -16,7 +16,7 @@ _MOMENTUM = "scalars/batch_norm_momentum"
 def present_config(stored: dict[str, Any]) -> dict[str, Any]:
     """Adds the parts of `config.json` that an earlier format lacks."""
     if stored["format_version"] < 3 and "settings" in stored:
-        settings = {"lanes": None, **stored["settings"]}
+        settings = dict(stored["settings"])
         if files := settings.get("files"):
             settings["files"] = {key.replace("lanes= and w", "strands= and w"): x for key, x in files.items()}
         return {"contents": {}, "changes": [], **stored, "settings": settings}

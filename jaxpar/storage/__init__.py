@@ -10,8 +10,8 @@ Other packages hold a `Location` and never ask what kind it is. Each of these ex
 - `_log.py`: files that grow. `_fetch.py`: the cache, with downloads and unpacked archives.
 
 To add a back end, such as `az://`, write a subclass of `Store` in `_stores.py` and give it a row in `STORES` there.
-Runs, predictions, exports and shards then all take its addresses. If obstore has a client for it, subclass `Bucket`,
-which needs only `connect`. tests/storage/test_stores.py adds `mem://` in this way.
+Runs, predictions, exports and shards then all take its addresses. tests/storage/test_stores.py adds `mem://` in this
+way. If obstore has a client for the back end, subclass `Bucket` instead, which needs only `connect`.
 """
 
 from jaxpar.storage._claim import claimed

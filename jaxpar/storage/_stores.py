@@ -58,10 +58,11 @@ class Entry(NamedTuple):
 class Store:
     """A bucket or a server, whose files have keys such as `runs/a/config.json`. A subclass is a back end.
 
-    It implements the six methods from `stat` to `delete`. Each makes one attempt, and raises FileNotFoundError for a
-    missing file, `Passing` for a fault that may pass, and `Refused` for any other.
+    It implements the six methods from `stat` to `delete`, which several threads may call at once. Each makes one
+    attempt, and raises FileNotFoundError for a missing file. `translated` sorts the other errors of its client.
     """
 
+    variables: tuple[str, ...] = ()  # How the names of the environment variables that configure it begin.
     is_read_only = False  # Such a store has only `stat` and `read`.
     advice = "Check that the bucket exists, and that this host's credentials may list, read, write and delete there."
 
@@ -72,10 +73,11 @@ class Store:
         self._silent_since: float | None = None
 
     def stat(self, key: str) -> Entry:
+        """Returns the file's size and version without reading it."""
         raise NotImplementedError
 
     def read(self, key: str, span: tuple[int, int] | None = None) -> tuple[bytes, Entry]:
-        """The whole file or the bytes of a half-open range, and the file's entry at that moment."""
+        """Returns the file or a half-open range of it, which may pass its end, and the entry of the whole file."""
         raise NotImplementedError
 
     def entries(self, prefix: str) -> list[Entry]:
@@ -87,10 +89,11 @@ class Store:
         raise NotImplementedError
 
     def copy(self, key: str, target: str) -> None:
-        """Copies in one step on the server, so that nothing is written once `key` has been deleted."""
+        """Replaces `target` in one step. It must fail if `key` is gone, which stops a job that was taken over."""
         raise NotImplementedError
 
     def delete(self, key: str) -> None:
+        """Deletes the file. For a missing one it may raise or do nothing."""
         raise NotImplementedError
 
     def database(self, prefix: str) -> tensorstore.KvStore:
@@ -239,6 +242,8 @@ def _entry(meta: Any) -> Entry:
 class S3(Bucket):
     """Settings come from AWS's variables, then from its profile files. With no keys, the machine's role is used."""
 
+    variables = ("AWS_",)
+
     def __init__(self, scheme: str, name: str) -> None:
         super().__init__(scheme, name)
         self._profile_name, self._profile = _aws_profile()
@@ -311,6 +316,8 @@ def _aws_profile() -> tuple[str, dict[str, str]]:
 class Google(Bucket):
     """Both clients find Google's application default credentials by themselves."""
 
+    variables = ("STORAGE_EMULATOR_",)
+
     def __init__(self, scheme: str, name: str) -> None:
         super().__init__(scheme, name)
         if emulator := _variable("STORAGE_EMULATOR_HOST"):
@@ -337,7 +344,7 @@ STORES: dict[str, type[Store]] = {"s3": S3, "gs": Google, "http": Web, "https": 
 
 def store_at(scheme: str, name: str) -> Store:
     """A process keeps one store for an address, with its connections, for as long as the settings stay the same."""
-    settings = [(key, os.environ[key]) for key in os.environ if key.startswith(("AWS_", "STORAGE_EMULATOR_"))]
+    settings = [(key, os.environ[key]) for key in os.environ if key.startswith(STORES[scheme].variables)]
     return _store(scheme, name, os.getpid(), frozenset(settings))
 
 

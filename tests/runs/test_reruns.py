@@ -8,7 +8,6 @@ import pytest
 from flax import nnx
 
 import jaxpar
-from jaxpar.steps import StepOptions
 from tests.toy import Net, assert_close, make_data, make_trainer, weights
 
 ONES = {"x": np.ones(8, np.float32)}
@@ -170,13 +169,14 @@ def test_the_same_loss_in_other_words_and_on_other_devices_is_no_change(tmp_path
     assert len(said) == 2 and all("Nothing to train" in each for each in said)
 
 
-def test_a_new_step_option_is_compared_once_the_run_has_it(tmp_path, said, monkeypatch):
+def test_a_run_that_is_older_than_a_step_option_had_its_default(tmp_path, said):
     line(out=tmp_path).fit(ONES, steps=1)
-    settings = StepOptions.settings
-    for steps, value in ((2, 1), (3, 2)):
-        monkeypatch.setattr(StepOptions, "settings", lambda self, value=value: {**settings(self), "novel": value})
-        line(out=tmp_path).fit(ONES, steps=steps)
-    assert len(said) == 1 and "another novel (1 in the run, 2 here)" in said[0]
+    for steps, value in ((2, None), (3, "highest")):
+        config = json.loads((tmp_path / "config.json").read_text())
+        del config["settings"]["matmul_precision"]
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        line(out=tmp_path, matmul_precision=value).fit(ONES, steps=steps)
+    assert len(said) == 1 and "another matmul_precision (None in the run, highest here)" in said[0]
 
 
 class Lazy:
