@@ -25,7 +25,7 @@ def is_public(name):
     _, first, *rest = name.split(".")
     if first in jaxpar._PACKAGES and rest:
         return rest[0] in importlib.import_module(f"jaxpar.{first}").__all__
-    return first in jaxpar.__all__
+    return first in (*jaxpar.__all__, "__version__")
 
 
 def test_experiments_use_only_public_names():

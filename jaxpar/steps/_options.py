@@ -28,6 +28,7 @@ _GROWTH_INTERVAL = 2000
 _LARGEST_SCALE = 2.0**24
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+# Marks an option that `config.json` can't hold as it is. `settings` records `exact` by its number of lanes.
 _NOT_A_SETTING = {"is_setting": False}
 
 
@@ -79,7 +80,7 @@ class Precision:
         return LossScale(np.float32(2**15), np.int32(0)) if self.name == "float16" else None
 
     def stored_type(self, weight: Any, *, frozen: bool = False) -> np.dtype:
-        """Floats are kept in at least float32, where small updates aren't rounded away. Frozen ones get none."""
+        """Floats are kept in at least float32, where small updates survive. Frozen weights keep their own type."""
         dtype = weight.dtype if hasattr(weight, "dtype") else np.asarray(weight).dtype
         if jnp.issubdtype(dtype, jnp.floating) and (self.name == "float64" or not frozen):
             dtype = np.float64 if self.name == "float64" or dtype == np.float64 else np.float32

@@ -43,7 +43,7 @@ def gradients_of(
 ) -> tuple[Sums, Weights]:
     """Returns the whole batch's loss, gradients and metrics, and the statistics that it leaves.
 
-    If the phase's loss only wraps another to watch it, that one is `reviewed` and decides which rows both are given.
+    If `check` has wrapped the phase's loss, `reviewed` is the original, which decides whether padding is removed.
     """
 
     def of_all_devices(forward: Forward, state: TrainState, batch: Batch) -> tuple[Sums, Weights]:
@@ -86,7 +86,7 @@ def _accumulate(phase: Phase, forward: Forward, state: TrainState, batch: Batch)
     weights, totals = each_microbatch(weigh, batch)
     weights = axis.sum({name: each.sum() for name, each in weights.items()})
 
-    # Each microbatch finds the user's own variables as the step did, so that they move once. Only sums add up.
+    # Each microbatch starts from the values that the user's variables had before the step. Only `+=` updates add up.
     written = forward.reviewer.survey(phase.call, state, batch).written
     own = {name: stat for name, stat in state.stats.items() if name in written}
 
@@ -135,7 +135,7 @@ def updated(forward: Forward, state: TrainState, batch: Batch) -> tuple[TrainSta
     finite: list[jax.Array] = []
     phases, norms = forward.description.phases, []
 
-    def so_far() -> TrainState:  # A function, so that a backend which branches leaves a skipped update undone.
+    def so_far() -> TrainState:  # Deferred, so that under `lax.cond` a skipped step doesn't compute the update.
         return state
 
     for phase in phases:
