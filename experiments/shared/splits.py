@@ -28,14 +28,16 @@ SPLIT_NAMES = {
 _SPLIT_OF = {word: split for split, words in SPLIT_NAMES.items() for word in words}
 _NOTES = re.compile(r"readme|licen[cs]e|copying|notice|changelog|citation|requirements", re.IGNORECASE)
 # What public sets keep beside their splits.
-_BESIDE = re.compile(r"unsup|unlabel|sample_?submission|(labels|classes|vocab|merges)\.|.*\.json$", re.IGNORECASE)
+_BESIDE = re.compile(
+    r"unsup|unlabel|eval(uation)?(?![a-z])|sample_?submission|(labels|classes|vocab|merges)\.|.*\.json$", re.IGNORECASE
+)
 
 T = TypeVar("T", bound=Any)
 
 
 def splits_named(name: str) -> set[str]:
     """Returns the splits that a name such as `val_10.list`, `train-00001.parquet` or `testlist01.txt` has words for."""
-    words = {word.removesuffix("list") for word in re.split(r"[^a-z]+", name.lower())}
+    words = {re.sub(r"(list|set|data)$", "", word) for word in re.split(r"[^a-z]+", name.lower())}
     return {_SPLIT_OF[word] for word in words & _SPLIT_OF.keys()}
 
 
@@ -90,14 +92,27 @@ def has_suffix(name: str, suffixes: Collection[str]) -> bool:
 
 
 def files_below(root: Path, suffixes: Collection[str]) -> list[Path]:
-    paths = (Path(folder, name) for folder, _, names in os.walk(root) for name in names if has_suffix(name, suffixes))
-    return sorted(path for path in paths if not any(part[0] in "._" for part in path.relative_to(root).parts))
+    """Follows links, unless they lead back up. `shards` can't see a table's log in a list, so that is refused here."""
+    paths: list[Path] = []
+    for name, folders, names in os.walk(root, followlinks=True):
+        folder = Path(name)
+        if {"_delta_log", ".hoodie"} & set(folders) or any(folder.glob("metadata/*.metadata.json")):
+            raise jaxpar.InputError(
+                f"{folder} is a Delta, Hudi or Iceberg table, which also keeps the files that were removed from it. "
+                "Export its rows as Parquet."
+            )
+        real = folder.resolve()
+        folders[:] = [x for x in folders if x[0] not in "._" and not real.is_relative_to((folder / x).resolve())]
+        paths += [folder / x for x in names if x[0] not in "._" and has_suffix(x, suffixes)]
+    return sorted(paths)
 
 
 def by_path(files: Iterable[Path], root: Path) -> dict[str, list[Path]]:
     """Sorts files by the split in their path, as in `val/0.tar`. If none has `train`, those with no split are that."""
     splits: dict[str, list[Path]] = {}
-    for file in (file for file in files if not _NOTES.fullmatch(file.stem)):
+    for file in files:
+        if _NOTES.fullmatch(re.split(r"[._-]", file.name)[0] if file.suffix.lower() == ".txt" else file.stem):
+            continue
         parts = file.relative_to(root).parts
         named = list(map(splits_named, parts))
         # A name with several splits, such as `train_test_split`, leaves the choice to the rest of the path.
@@ -105,6 +120,8 @@ def by_path(files: Iterable[Path], root: Path) -> dict[str, list[Path]]:
         if len(found) > 1:
             raise jaxpar.InputError(f"The path of {file} names the splits {' and '.join(found)}. Make it name one.")
         splits.setdefault(found[0] if found else "beside" if any(map(_BESIDE.match, parts)) else "", []).append(file)
+    for split, own in splits.items():  # A file is read once, whatever links lead to it.
+        splits[split] = sorted({file.resolve(): file for file in own}.values())
     beside, unnamed = splits.pop("beside", []), splits.pop("", [])
     if unnamed and "train" in splits:
         raise jaxpar.InputError(

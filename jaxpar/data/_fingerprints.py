@@ -6,6 +6,7 @@ Two sets of digests are compared by the keys that both have. Runs store them, so
 import contextlib
 import json
 import os
+import re
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -24,7 +25,7 @@ _SECONDS = 2.0
 _MOST_BYTES = 1 << 28
 
 
-def data_fingerprint(source: Any) -> dict[str, str]:
+def data_fingerprint(source: Any, *, is_collated: bool = False) -> dict[str, str]:
     """For a prediction folder: digests all that is in memory, and a sample of what has to be loaded."""
     digests = _outline(source)
     base = unmapped(source)
@@ -32,6 +33,10 @@ def data_fingerprint(source: Any) -> dict[str, str]:
         digests["arrays"] = fingerprint(base.columns)
     elif isinstance(base, list | tuple) and all(is_field(x) or is_array(x) for x in jax.tree.leaves(base[0])):
         digests["examples"] = fingerprint([fingerprint(example) for example in base])
+    if is_collated and digests.keys() & {"arrays", "examples"}:
+        texts = (x for x in jax.tree.leaves(base[0]) if isinstance(x, str))
+        if any(re.search(r"\w\.[a-zA-Z]\w{1,7}$", text) for text in texts):
+            digests["names files"] = "yes"  # The collate function may load them, so rows need checksums.
     if source is not base or digests.keys() <= {"length", "files"}:
         first = range(min(len(source), 3))
         for index in first if "files" in digests else sorted({*first, *_spread(len(source), 2 * _SAMPLE)}):
@@ -76,7 +81,7 @@ def _of_list(examples: Sequence[Any]) -> str | None:
         for start in range(0, len(examples), 256):
             if time.monotonic() > deadline:
                 return None
-            pieces.append(storage.digest(json.dumps(examples[start : start + 256], default=digest)))
+            pieces.append(storage.digest(json.dumps(examples[start : start + 256], default=digest, sort_keys=True)))
         return storage.digest(pieces, 32)
     return None
 

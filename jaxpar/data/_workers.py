@@ -6,6 +6,7 @@ import logging
 import os
 import queue
 import threading
+import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection, Generator, Iterable
 from concurrent.futures import Future, wait
@@ -19,6 +20,8 @@ _PATIENCE_SECONDS = 120
 _EXIT_SECONDS = 10
 
 _unfinished: set[Future[Any]] = set()
+# Reads that were under way when another of their map failed. They may go on asking a dead server for minutes.
+_given_up: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unfinished.clear)
 
@@ -31,7 +34,7 @@ def _let_reads_finish() -> None:
 
 def let_reads_end() -> None:
     """Waits for the reads that have been asked for. No more start until a loader is asked for its next batch."""
-    _wait_for(_unfinished.copy())
+    _wait_for([future for future in _unfinished.copy() if future not in _given_up])
 
 
 def _wait_for(reads: Collection[Future[Any]]) -> None:
@@ -74,6 +77,9 @@ def ordered_map(fn: Callable[[T], R], items: Iterable[T], workers: int) -> Gener
                 return
             _wait_for([pending[0]])
             yield pending.popleft().result()
+    except Exception:
+        _given_up.update(pending)
+        raise
     finally:
         for future in pending:
             future.cancel()

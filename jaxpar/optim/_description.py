@@ -27,7 +27,7 @@ _MOST_PARTS = 2000
 
 def parts_of(optimizer: optax.GradientTransformation) -> list[str]:
     """Each transformation and schedule, such as `scale_by_adam(b1=0.9, b2=0.999)`. Stored runs hold these texts."""
-    parts = ((_name(value), _numbers(inner)) for value, inner in _walk(optimizer.update))
+    parts = ((_name(value), _numbers(inner, with_arrays=False)) for value, inner in _walk(optimizer.update))
     return [f"{name}({', '.join(f'{key}={x}' for key, x in found)})" for name, found in parts if name]
 
 
@@ -104,7 +104,9 @@ def _schedule_settings(key: str, schedule: optax.Schedule) -> list[tuple[str, An
     peak = next((x for _, x in pairs if abs(x - peak) < 1e-3 * peak), peak)  # It may lie between two steps.
     if not all(str(getattr(value, "__module__", "")).startswith(_OWN) for value, _ in parts):
         samples = ", ".join(f"{value:.4g}" for value in values[: len(marks)])  # The user's own code may do anything.
-        return [(key, peak), (f"{key}.schedule", f"{samples} at steps 0, 1, 10, 100 and so on")]
+        means = ", ".join(f"{span.mean():.4g}" for span in np.split(values[-2000:], [100, 1000, 1250, 1500, 1750]))
+        samples += " at steps 0, 1, 10, 100 and so on"
+        return [(key, peak), (f"{key}.schedule", samples), (f"{key}.stage_means", means)]
     kind = " + ".join(name.removesuffix("_schedule") for value, _ in parts if (name := _name(value)))
     others = [(f"{key}.{name}", number) for name, number in pairs if number != peak]
     lists = [(name, x) for _, inner in parts for name, x in inner.items() if isinstance(x, list | tuple) and x]
@@ -150,7 +152,12 @@ def _inside(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from getattr(value, "__dict__", {}).items()
 
 
-def _numbers(variables: Mapping[Any, Any]) -> Iterator[tuple[Any, Any]]:
+def _numbers(variables: Mapping[Any, Any], *, with_arrays: bool = True) -> Iterator[tuple[Any, Any]]:
     for name, value in variables.items():
         pairs = value.items() if isinstance(value, dict) and len(value) < 20 else [(name, value)]
-        yield from ((key, each) for key, each in pairs if isinstance(each, numbers.Real))
+        for key, each in pairs:
+            is_scalar = isinstance(each, jax.Array | np.ndarray) and not each.shape and "key" not in str(each.dtype)
+            if isinstance(each, numbers.Real):
+                yield key, each
+            elif with_arrays and is_scalar:
+                yield key, float(f"{each.item().real:.7g}")

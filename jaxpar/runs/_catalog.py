@@ -329,7 +329,8 @@ class Catalog:
 
     def _prune(self, step: int) -> None:
         names = [] if self.at(step).is_link() else self.at(step).names()
-        if added := [x for x in names if not x.startswith((".", "arrays", "progress-", MANIFEST)) and PARTIAL not in x]:
+        own = r"\..*|arrays|(arrays|progress)-[0-9a-f]{12}|checkpoint\.json"
+        if added := [x for x in names if not re.fullmatch(own, x) and PARTIAL not in x]:
             place = self.set_aside(step)
             _log.warning("jaxpar didn't write %s, so the old checkpoint is kept as %s.", shorten(added), place)
         else:

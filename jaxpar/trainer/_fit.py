@@ -96,6 +96,8 @@ class Fit:
                     self._end_at_once()
                 else:
                     self._go()
+                    if self.run and any(map(self.callbacks.has, ("on_start", "on_step", "on_eval", "on_epoch"))):
+                        self.run.note_data(fingerprints)
             signal = self._signal()
         if signal:
             kept = "The run is saved; the same command continues it." if self.run else "Nothing is saved without out."

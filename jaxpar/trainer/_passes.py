@@ -164,7 +164,7 @@ class Pass:
 
     def _fingerprint(self, first: Pick) -> dict[str, str]:
         if first.examples is None:
-            return data_fingerprint(self._source)
+            return data_fingerprint(self._source, is_collated=self._collate is not None)
         return {"length": "unknown", "first example": digest(first.examples[0])}
 
     def _predict(

@@ -136,6 +136,11 @@ class Run:
         with doing("comparing the data and the loss with the run's", slow=True):
             for name, compute in data.items():
                 contents[name] = compute()
+                states = old["contents"].get(f"{name}_states", [])
+                if any(not differ(state, contents[name]) for state in states):
+                    contents[name] = old["contents"][name]  # The run's own callbacks made it so.
+                elif states and differ(old["contents"][name], contents[name]):
+                    contents[f"{name}_states"] = []
                 if differ(old["contents"].get(name), contents[name]) and differ(contents[name], compute()):
                     contents[name] = {}  # Data that draws its own random numbers differs even from itself.
             if data and "example" in old["contents"]:
@@ -143,6 +148,11 @@ class Run:
         new = {**self._own, "settings": {**self._own["settings"], **fit_settings}, "contents": contents}
         self._old, self._new = None if self.newest is None else stored, json.loads(strict_json(new))
         is_revalidated = differ(old["contents"].get("validation"), contents.get("validation"))
+        if (self._store.policy.best_by or "loss").endswith("loss"):  # Another loss has another scale.
+            scored = "loss" if contents.get("eval_loss", {}).get("terms") == "those of the loss" else "eval_loss"
+            was, now = (each.get(scored, {}).get("terms") for each in (old["contents"], contents))
+            is_comparable = old["contents"].get("traced_by") == contents.get("traced_by")
+            is_revalidated |= bool(is_comparable and was and now and was != now)
         edition = old["contents"].get("validation_edition", 0) + is_revalidated
         self._config = {
             **self._new,
@@ -159,6 +169,19 @@ class Run:
             with doing("recording the loss", patient=True):
                 self._config["contents"] |= self._trace(example_of(batch))
                 self._write_config()
+
+    def note_data(self, data: Fingerprints) -> None:
+        """Records what callbacks have made of the data, so that a rerun which finds it so takes it for the same."""
+
+        def note() -> None:
+            contents = self._config["contents"]
+            for name, compute in data.items() if self._old is None else ():
+                if differ(contents[name], now := compute()):
+                    contents[f"{name}_states"] = [*contents.get(f"{name}_states", [])[-50:], now]
+                    self._write_config()
+
+        with doing("recording the data", slow=True):
+            on_first_rank(note)
 
     def refuse_changes(self, *, validates: bool) -> None:
         """For a `fit` with no step left to take: raises if the run's results aren't what this program would give.
@@ -184,6 +207,8 @@ class Run:
                 _log.warning("This program has %s.", shorten((x.text for x in changes), 10, "; "))
             if old["contents"].get("traced_by") not in (None, self._new["contents"].get("traced_by")):
                 _log.warning("The run was made with other libraries or devices, so its loss can't be compared.")
+            elif not old["contents"].get("loss", {}).get("terms"):
+                _log.warning("The run holds no record of its loss, so that can't be compared with this program's.")
 
         on_first_rank(check)
 

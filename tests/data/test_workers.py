@@ -2,6 +2,11 @@
 
 import subprocess
 import sys
+import threading
+
+import pytest
+
+from jaxpar.data._workers import let_reads_end, ordered_map
 
 PROGRAM = """
 import itertools, threading, time
@@ -37,3 +42,20 @@ def test_a_blocked_read_does_not_keep_the_process_alive():
     done = run("threading.Event().wait()", "_workers._EXIT_SECONDS = 0.1")
 
     assert (done.returncode, done.stdout) == (0, "")
+
+
+@pytest.mark.timeout(20)
+def test_a_read_that_a_failed_listing_left_behind_holds_up_no_loader():
+    begun, released = threading.Event(), threading.Event()
+
+    def read(number):
+        if number:
+            begun.set()
+            return released.wait()
+        begun.wait()
+        raise OSError("refused")
+
+    with pytest.raises(OSError, match="refused"):
+        list(ordered_map(read, range(2), 2))
+    let_reads_end()
+    released.set()

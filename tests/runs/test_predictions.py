@@ -111,6 +111,21 @@ def test_a_folder_is_refused_once_one_row_of_an_npy_has_changed(tmp_path):
         predict()
 
 
+def test_a_folder_is_refused_once_a_file_that_collate_loads_has_changed(tmp_path):
+    files = [str(tmp_path / f"{number}.npy") for number in range(20)]
+    for file in files:
+        np.save(file, np.ones(2, np.float32))
+
+    def predict():
+        options = {"collate": lambda names: np.stack(list(map(np.load, names))), "out": tmp_path / "out"}
+        return make_trainer(batch_size=4).predict(files, lambda _, batch: batch.sum(1), **options)
+
+    assert set(predict().arrays) == set(predict().arrays) == {2}
+    np.save(files[12], np.zeros(2, np.float32))
+    with pytest.raises(jaxpar.InputError, match="example 12 has changed"):
+        predict()
+
+
 def test_another_function_with_outputs_of_the_same_shape_is_refused(tmp_path):
     trainer = make_trainer()
     trainer.predict(DATA, logits_of, out=tmp_path)

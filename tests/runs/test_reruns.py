@@ -2,6 +2,7 @@
 
 import json
 
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -167,6 +168,49 @@ def test_the_same_loss_in_other_words_and_on_other_devices_is_no_change(tmp_path
     for options in ({"devices": 3, "strategy": "pmap"}, {"devices": 2, "strategy": "fsdp", "remat": "hidden"}):
         make_trainer(loss=reworded, out=tmp_path, **options).fit(data, steps=1)
     assert len(said) == 2 and all("Nothing to train" in each for each in said)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [lambda x: optax.sgd(jnp.float32(1 / x)), lambda x: optax.sgd(lambda step: jnp.where(step < x, 0.1, 0.001))],
+    ids=["a JAX scalar", "a milestone"],
+)
+def test_a_finished_run_is_refused_to_a_rate_that_is_hard_to_see(tmp_path, optimizer):
+    for _ in range(2):
+        line(optimizer(30), out=tmp_path).fit(ONES, steps=1)
+    with pytest.raises(jaxpar.InputError, match="learning_rate"):
+        line(optimizer(15), out=tmp_path).fit(ONES, steps=1)
+
+
+def test_scores_of_another_loss_are_not_ranked_with_the_earlier_ones(tmp_path):
+    line(out=tmp_path).fit(ONES, epochs=1, val=ONES)
+    line(loss=lambda params, batch: slope(params, batch) + 100, out=tmp_path).fit(ONES, epochs=2, val=ONES)
+    assert jaxpar.load_weights({"w": 0.0}, tmp_path)["w"] == pytest.approx(-0.4)
+
+
+def test_data_that_the_runs_own_callback_changes_is_still_its_data(tmp_path):
+    class Curriculum(jaxpar.Callback):
+        def __init__(self):
+            self.data = {"x": np.ones(8, np.float32)}
+
+        def on_epoch(self, trainer, logs):
+            self.data["x"] += 1
+
+        def state_dict(self):
+            return self.data["x"]
+
+        def load_state_dict(self, state):
+            self.data["x"][:] = state
+
+    for callback in (Curriculum(), Curriculum()):
+        trainer = line(out=tmp_path, callbacks=[callback])
+        trainer.fit(callback.data, epochs=2)
+    assert trainer.model["w"] == pytest.approx(-0.6) and not jaxpar.read_config(tmp_path)["changes"]
+
+
+def test_the_order_of_an_examples_keys_is_no_change_of_the_data(tmp_path):
+    for example in ({"x": 1.0, "y": 2.0}, {"y": 2.0, "x": 1.0}):
+        assert line(out=tmp_path).fit([example] * 8, steps=1)[-1]["step"] == 1
 
 
 def test_a_run_that_is_older_than_a_step_option_had_its_default(tmp_path, said):

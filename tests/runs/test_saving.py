@@ -358,11 +358,12 @@ def test_a_full_disk_is_said_in_one_line(tmp_path, caplog):
     assert not [record for record in caplog.records if record.levelno > 20]
 
 
-def test_a_file_of_the_users_in_an_old_checkpoint_is_not_deleted(tmp_path):
+@pytest.mark.parametrize("name", ["notes.txt", "arrays.npz"])
+def test_a_file_of_the_users_in_an_old_checkpoint_is_not_deleted(tmp_path, name):
     line(out=tmp_path, checkpoints=jaxpar.Checkpoints(keep_latest=1)).fit(ONES, epochs=1)
-    (tmp_path / "checkpoints/2/notes.txt").write_text("mine")
+    (tmp_path / "checkpoints/2" / name).write_text("mine")
     line(out=tmp_path).fit(ONES, epochs=2)
-    assert steps_in(tmp_path) == [4] and (tmp_path / "checkpoints/set-aside/2.1/notes.txt").read_text() == "mine"
+    assert steps_in(tmp_path) == [4] and (tmp_path / "checkpoints/set-aside/2.1" / name).read_text() == "mine"
 
 
 def test_the_best_checkpoint_gives_the_weights_that_were_scored(tmp_path, capsys):

@@ -67,6 +67,8 @@ def test_hidden_files_and_notes_are_named_and_a_glob_matches_whole_names(root, t
         ({"b.npy": "1"}, "differ in format"),
         ({"_delta_log/0.json": 1}, "Delta"),
         ({"metadata/v1.metadata.json": 1}, "Iceberg"),
+        ({"test.jsonl": 1}, "several splits"),
+        ({"trainset.jsonl": 1, "testData.jsonl": 2}, "several splits"),
         ({"label=0/b.jsonl": 1}, "different columns"),
         ({"train-0.jsonl": 1, "test-0.jsonl": 2}, "several splits"),
         ({"split=train/0.jsonl": 1, "split=val/0.jsonl": 2}, "several splits"),

@@ -44,7 +44,7 @@ _NOTE = re.compile(
 _HIDDEN = re.compile(r"(^|/)([._]|lost\+found)")
 _TABLE = re.compile(r"(|.*/)(_delta_log/|\.hoodie/|metadata/[^/]*\.metadata\.json)")  # Delta, Hudi and Iceberg.
 _SPLIT = re.compile(
-    r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id|idation)?|dev|eval(?:uation)?|unsupervised)(?![a-z])"
+    r"(?<![a-z])(train(?:ing)?|test(?:ing)?|val(?:id|idation)?|dev|eval(?:uation)?|unsupervised)(?:set|data)?(?![a-z])"
 )
 _RANGE = re.compile(r"\{(\d+)\.\.(\d+)\}")
 _MOST_FILES = 10_000_000
@@ -178,8 +178,8 @@ def _data_among(folder: str, listed: list[Entry], format: str | None) -> list[En
             f"{folder} holds {shorten(each.name for each in unclear)} beside shards such as {plain[0].name}, and "
             f"that may be data too. Choose the files with a glob, such as **/*.{plain[0].name.rpartition('.')[2]}."
         )
-    named = ((_SPLIT.findall(each.name.lower()), each) for each in data)
-    if len(splits := {words[-1][:3]: each.name for words, each in named if words}) > 1:
+    named = ((_SPLIT.findall(each.name.lower()) or ["train"], each) for each in data)  # As `data` beside `test` is.
+    if len(splits := {words[-1][:3]: each.name for words, each in named}) > 1:
         raise InputError(
             f"{folder} holds several splits, such as {' and '.join(splits.values())}. Choose one with a glob or its "
             "folder. To read them all as one, give a glob or a list that names them."

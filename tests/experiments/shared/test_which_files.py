@@ -60,6 +60,7 @@ def read_by_text(root):
         (["train_test_split/train.parquet"], "train_test_split/test.parquet", []),
         (["train_test_split/train.jsonl"], "train_test_split/test.jsonl", []),
         (["train-0.parquet"], "test-0.parquet", ["unsupervised-0.parquet", "README.txt", "LICENSE.txt"]),
+        (["trainset.jsonl"], "testData.jsonl", ["LICENSE-MIT.txt", "README.en.txt", "eval.jsonl"]),
         (["train.csv"], "test.parquet", ["train.xlsx", "old"]),
         (["train-0.jsonl", "train-1.jsonl"], "test.jsonl", []),
     ],
@@ -77,6 +78,7 @@ def test_each_file_goes_to_its_own_split_or_is_named(tmp_path, caplog, read, tra
     ("names", "cause"),
     [
         (["train.txt", "extra.jsonl"], "extra.jsonl names no split"),
+        (["train/0.parquet", "train/_delta_log/0.json"], "is a Delta"),
         (["train_test.parquet"], "names the splits test and train"),
         (["test/train-0.parquet"], "names the splits test and train"),
         (["train.csv", "train.parquet"], "train.csv and .*train.parquet"),
@@ -87,6 +89,13 @@ def test_a_file_of_doubtful_split_is_refused(tmp_path, read, names, cause):
     write(tmp_path, names)
     with pytest.raises(jaxpar.InputError, match=cause):
         read(tmp_path)
+
+
+def test_links_are_followed_and_each_file_is_read_once(tmp_path):
+    write(tmp_path, ["elsewhere/v2.jsonl", "data/test.jsonl"])
+    (tmp_path / "elsewhere/latest.jsonl").symlink_to("v2.jsonl")
+    (tmp_path / "data/train").symlink_to("../elsewhere")
+    assert [document["text"] for document in Corpus(str(tmp_path / "data"), None).train()] == ["v2.jsonl"] * 2
 
 
 def class_folders(root):

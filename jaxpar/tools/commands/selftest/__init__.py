@@ -48,6 +48,7 @@ def selftest(out: Path, devices: str | None = None, cpu_devices: int | None = No
     def write() -> None:
         report["seconds"] = round(time.monotonic() - start, 1)
         try:
+            out.resolve().parent.stat()  # A mistyped folder is refused, not made.
             write_atomically(out.resolve(), json.dumps(report, indent=2) + "\n")
         except OSError as error:
             raise InputError(f"Can't write {out}: {error.strerror or error}. Give another --out.") from None
