@@ -20,6 +20,7 @@ import weakref
 import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -160,7 +161,7 @@ class Store:
         A second save of one step writes only the arrays that have changed.
         """
         step, arrays = int(np.asarray(state.step)), stored_arrays(state)
-        if step != self._step or self.has_failed:
+        if step != self._step or any(cluster.gather(self.has_failed)):  # Waiting takes all hosts.
             self.wait()
         if (last := self._step) is not None and not self._running:
             with doing("looking for the last checkpoint", patient=True):
@@ -243,7 +244,10 @@ class Store:
                 name, share = save.shares.popitem()
                 name = f"{name}/{_arrays.host_folder(jax.process_index())}"
                 with self.catalog.file(save.step, name).filling() as path:
-                    files |= {f"{name}/{file}": crc for file, crc in _arrays.write(path, share).items()}
+                    # TensorStore would make a deleted folder again, without the files that it had written there.
+                    (witness := path / PARTIAL).touch()
+                    files |= {f"{name}/{x}": crc for x, crc in _arrays.write(path, share).items() if x != PARTIAL}
+                    witness.unlink()
                 del share
         except Exception as error:
             if begun.is_remote or begun.exists():
@@ -351,8 +355,12 @@ def _cause_of_failure(work: concurrent.futures.Future[None]) -> str | None:
     cause = ""
     if error := work.exception():
         _log.debug("A save failed.", exc_info=error)
-        cause = _GONE if isinstance(error, FileNotFoundError) else " ".join(str(error).split())[:400] or repr(error)
+        cause = " ".join(str(error).split())[:400] or repr(error)
+        # A folder that is deleted while it is being made gives FileExistsError.
+        has_vanished = isinstance(error, FileExistsError) and not Path(error.filename).is_file()
         # TensorStore passes the system's error on only as text.
+        if has_vanished or isinstance(error, FileNotFoundError) or "No such file or directory" in str(error):
+            cause = _GONE
         if full := re.search("No space left on device|Disk quota exceeded|File too large", str(error)):
             cause = f"the disk is full ({full[0]}). Free some space"
     return next(filter(None, cluster.gather(cause)), None)
