@@ -51,6 +51,7 @@ from jaxpar.storage import Location, digest, for_each
 
 _LEAST_SHARED = 1 << 16  # The bytes from which a frozen weight is stored once for all checkpoints.
 _GRACE_SECONDS, _LONGEST_PAUSE_SECONDS = 30.0, 0.5
+_MOST_FAILURES = 5  # After this many saves in a row have lost their files, the run ends rather than go on unsaved.
 _GONE = "its files were moved or deleted while it was written"
 _log = logging.getLogger("jaxpar")
 
@@ -91,6 +92,7 @@ class Store:
         self._given_up = threading.Event()
         self._scores: dict[int, Score | None] = {}
         self._own_steps: set[int] = set()
+        self._failures_in_a_row = 0
         self._files: dict[str, int] = {}  # On rank 0, the checksums of the files that the next checkpoint may name too.
         self._forget()
 
@@ -244,10 +246,7 @@ class Store:
                 name, share = save.shares.popitem()
                 name = f"{name}/{_arrays.host_folder(jax.process_index())}"
                 with self.catalog.file(save.step, name).filling() as path:
-                    # TensorStore would make a deleted folder again, without the files that it had written there.
-                    (witness := path / PARTIAL).touch()
-                    files |= {f"{name}/{x}": crc for x, crc in _arrays.write(path, share).items() if x != PARTIAL}
-                    witness.unlink()
+                    files |= {f"{name}/{file}": crc for file, crc in _arrays.write(path, share).items()}
                 del share
         except Exception as error:
             if begun.is_remote or begun.exists():
@@ -297,6 +296,7 @@ class Store:
                 cause = _cause_of_failure(written)
                 save.deadline = time.monotonic() + _GRACE_SECONDS
                 if not (cause := cause or _cause_of_failure(committed)):
+                    self._failures_in_a_row = 0
                     continue
                 self._given_up.set()
                 concurrent.futures.wait([future for each in running for future in each[1:]])
@@ -306,7 +306,8 @@ class Store:
                 on_first_rank(functools.partial(self._tidy, save, is_gone=cause == _GONE))
             except (OSError, InputError) as error:
                 cause = str(error) if cause == _GONE else cause
-            if cause != _GONE:
+            self._failures_in_a_row += 1
+            if cause != _GONE or self._failures_in_a_row > _MOST_FAILURES:
                 raise OSError(
                     f"The checkpoint of step {save.step} couldn't be saved in {self.catalog.folder}: "
                     f"{cause.rstrip('.')}. The earlier checkpoints are whole, and the same command goes on from them."
@@ -356,8 +357,8 @@ def _cause_of_failure(work: concurrent.futures.Future[None]) -> str | None:
     if error := work.exception():
         _log.debug("A save failed.", exc_info=error)
         cause = " ".join(str(error).split())[:400] or repr(error)
-        # A folder that is deleted while it is being made gives FileExistsError.
-        has_vanished = isinstance(error, FileExistsError) and not Path(error.filename).is_file()
+        # A folder that is deleted while it is being made gives FileExistsError, as does a broken link in its place.
+        has_vanished = isinstance(error, FileExistsError) and not Path(error.filename).is_symlink()
         # TensorStore passes the system's error on only as text.
         if has_vanished or isinstance(error, FileNotFoundError) or "No such file or directory" in str(error):
             cause = _GONE

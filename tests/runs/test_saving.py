@@ -358,6 +358,14 @@ def test_a_full_disk_is_said_in_one_line(tmp_path, caplog):
     assert not [record for record in caplog.records if record.levelno > 20]
 
 
+def test_a_run_whose_saves_keep_vanishing_ends_rather_than_go_on_unsaved(tmp_path, monkeypatch):
+    monkeypatch.setattr("jaxpar.runs._arrays.write_with_orbax", lambda folder, *_, **__: shutil.rmtree(folder))
+    trainer = line(out=tmp_path, checkpoints=jaxpar.Checkpoints(every_steps=1))
+    with pytest.raises(OSError, match="couldn't be saved"):
+        trainer.fit(ONES, steps=100)
+    assert trainer.step < 10
+
+
 @pytest.mark.parametrize("name", ["notes.txt", "arrays.npz"])
 def test_a_file_of_the_users_in_an_old_checkpoint_is_not_deleted(tmp_path, name):
     line(out=tmp_path, checkpoints=jaxpar.Checkpoints(keep_latest=1)).fit(ONES, epochs=1)

@@ -54,7 +54,7 @@ class Run:
                 Fault.draw_for_files(self._rng, self._store == "disk") for _ in range(0 if self._frozen else 6)
             ]
             if fault.rank:  # Only rank 0 knows to wait until what was taken away has been saved again.
-                for_files = [each for each in for_files if each.kind == "delete a side file"]
+                for_files = [each for each in for_files if not each.is_destructive]
             self.starts.append(start := Start(self._out, *topology, strategy, fault, for_files))
             self._wake_the_frozen(start)
             start.wait(lambda: start.is_left_frozen)

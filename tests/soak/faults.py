@@ -46,6 +46,11 @@ class Fault:
     free_bytes: int = 0
     side_file: str = ""
 
+    @property
+    def is_destructive(self):
+        """Whether the run can't be resumed until its next save has made up for this fault of its files."""
+        return self.kind != "delete a side file" or self.side_file == "config.json"
+
     @classmethod
     def draw(cls, rng, processes):
         moment = rng.choice([*MOMENTS, "save"])
@@ -128,13 +133,13 @@ class Trap:
 
     def _disturb_files(self, fault):
         name = {"delete checkpoints": "checkpoints", "delete frozen weights": "checkpoints/frozen", "move away": ""}
-        target, moved = Location.of(f"{self._out}/{name.get(fault.kind, fault.side_file)}"), None
+        target, moved = Location.of(self._out) / name.get(fault.kind, fault.side_file), None  # A link, not its target.
         if not target.exists():
             return
         if fault.kind == "move away":
             Path(self._out).resolve().rename(moved := f"{self._out}-moved-{os.urandom(4).hex()}")
         else:
             target.delete()
-        if fault.kind in name:
+        if fault.is_destructive:
             self._quiet_until = self.step + UNSAVED
         tell("files", kind=fault.kind, moment=fault.moment, step=self.step, moved=moved)
