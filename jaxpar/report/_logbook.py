@@ -157,18 +157,22 @@ class Logbook:
         self._metrics.flush()
         if not (start := start_of_lines_after(self._metrics, after)):
             return
-        kept = []
-        for _, line in self._metrics.lines(start):
-            record, line = record_in(line), line.removesuffix(b"\n") + b"\n"
-            if record and stays(record):
-                kept.append(line)
-            elif removed and line.strip():
-                removed.append(line)
+        first_gone, kept = None, []
+        for position, line in self._metrics.lines(start):
+            record, is_whole = record_in(line), line.endswith(b"\n")
+            if not (does_stay := bool(record and stays(record))) or not is_whole:
+                first_gone = first_gone or position  # The lines before it are never cut, so no kill can lose them.
+            if does_stay and first_gone:
+                kept.append(line.removesuffix(b"\n") + b"\n")
+            elif not does_stay and removed and line.strip():
+                removed.append(line.removesuffix(b"\n") + b"\n")
         if removed:
             removed.close()
-        self._metrics.cut(start)
-        self._metrics.pin()
-        self._metrics.append(b"".join(kept))
+        if first_gone:
+            self._metrics.cut(first_gone)
+            self._metrics.pin()
+            self._metrics.append(b"".join(kept))
+            self._metrics.flush()
 
     def flush(self) -> None:
         """Returns once the files hold every record. A checkpoint is made final only after that."""

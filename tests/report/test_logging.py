@@ -11,7 +11,7 @@ from PIL import Image
 
 import jaxpar
 from jaxpar.__main__ import main
-from jaxpar.report import own_record
+from jaxpar.report import Callbacks, Logbook, own_record, read_records
 from jaxpar.storage import Location
 from tests.report.test_page import Page, pictures
 from tests.runs.test_reruns import ONES, line
@@ -151,3 +151,18 @@ def test_removing_the_views_of_a_run_during_fit_loses_no_step(tmp_path):
     line(out=tmp_path, callbacks=[Tidy()]).fit(ONES, steps=6, log_every=1)
     assert [each["step"] for each in lines_of(tmp_path) if each["kind"] == "train"] == [1, 2, 3, 4, 5, 6]
     assert line(out=tmp_path).step == 6 and any((tmp_path / "tensorboard").iterdir())
+
+
+def test_a_kill_after_the_last_line_is_taken_back_loses_no_line_before_it(gcs):
+    def logbook():
+        return Logbook(Location.of(gcs), Callbacks([], Location), {})
+
+    stopped, resumed = logbook(), logbook()
+    for kind in ("train", "end"):
+        stopped.add(kind, {"step": 34, "epoch": 1, "loss": 1.0})
+    stopped.close_files()
+    resumed.rewind(34, is_validating=False)
+    resumed.add("train", {"step": 36, "epoch": 1, "loss": 1.0})  # It isn't flushed, as when the job is killed now.
+    stored = [(record["kind"], record["step"]) for record in read_records(Location.of(gcs))]
+    resumed.close_files()
+    assert stored[0] == ("train", 34) and ("end", 34) not in stored
