@@ -18,10 +18,12 @@ R = TypeVar("R")
 _log = logging.getLogger("jaxpar")
 _PATIENCE_SECONDS = 120
 _EXIT_SECONDS = 10
+_THREAD = "jaxpar-loader"
 
 _unfinished: set[Future[Any]] = set()
-# Reads that were under way when another of their map failed. They may go on asking a dead server for minutes.
-_given_up: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+# Reads that nobody waits for: those inside another read, which is waited for itself, and those that were under way
+# when another of their map failed, since they may go on asking a dead server for minutes.
+_unawaited: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_unfinished.clear)
 
@@ -34,7 +36,7 @@ def _let_reads_finish() -> None:
 
 def let_reads_end() -> None:
     """Waits for the reads that have been asked for. No more start until a loader is asked for its next batch."""
-    _wait_for([future for future in _unfinished.copy() if future not in _given_up])
+    _wait_for([future for future in _unfinished.copy() if future not in _unawaited])
 
 
 def _wait_for(reads: Collection[Future[Any]]) -> None:
@@ -63,13 +65,15 @@ def ordered_map(fn: Callable[[T], R], items: Iterable[T], workers: int) -> Gener
                     future.set_exception(error)
 
     for _ in range(workers):
-        threading.Thread(target=work, name="jaxpar-loader", daemon=True).start()
+        threading.Thread(target=work, name=_THREAD, daemon=True).start()
     items = iter(items)
     pending: deque[Future[R]] = deque()
     try:
         while True:
             for item in itertools.islice(items, workers + 2 - len(pending)):
                 pending.append(Future())
+                if threading.current_thread().name == _THREAD:
+                    _unawaited.add(pending[-1])
                 _unfinished.add(pending[-1])
                 pending[-1].add_done_callback(_unfinished.discard)
                 tasks.put((item, pending[-1]))
@@ -78,7 +82,7 @@ def ordered_map(fn: Callable[[T], R], items: Iterable[T], workers: int) -> Gener
             _wait_for([pending[0]])
             yield pending.popleft().result()
     except Exception:
-        _given_up.update(pending)
+        _unawaited.update(pending)
         raise
     finally:
         for future in pending:

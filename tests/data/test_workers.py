@@ -50,8 +50,7 @@ def test_a_read_that_a_failed_listing_left_behind_holds_up_no_loader():
 
     def read(number):
         if number:
-            begun.set()
-            return released.wait()
+            return list(ordered_map(lambda _: begun.set() or released.wait(), [0], 1))
         begun.wait()
         raise OSError("refused")
 

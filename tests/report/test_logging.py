@@ -153,7 +153,7 @@ def test_removing_the_views_of_a_run_during_fit_loses_no_step(tmp_path):
     assert line(out=tmp_path).step == 6 and any((tmp_path / "tensorboard").iterdir())
 
 
-def test_a_kill_after_the_last_line_is_taken_back_loses_no_line_before_it(gcs):
+def test_a_kill_after_the_last_line_is_taken_back_loses_no_line_before_it(gcs):  # noqa: F811
     def logbook():
         return Logbook(Location.of(gcs), Callbacks([], Location), {})
 
