@@ -109,7 +109,9 @@ class Run:
         if reference["best"][0] <= self._taken_until:
             result["best"] = reference["best"]
         if self._moved:  # The lines from before a move went with the folder.
-            lines = [*itertools.chain(*map(lines_of, self._moved)), *result["metrics.jsonl"]]
+            # A folder that was moved just after a resume still has the last line of the start before.
+            moved = [line for folder in self._moved for line in lines_of(folder) if not line or line["kind"] != "end"]
+            lines = [*moved, *result["metrics.jsonl"]]
             if all(line in reference["metrics.jsonl"] for line in lines):
                 result["metrics.jsonl"] = [line for line in reference["metrics.jsonl"] if line in lines]
         if changed := [name for name, x in reference.items() if result[name] != x]:
