@@ -10,6 +10,7 @@ import json
 import logging
 import math
 import re
+import shutil
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -380,3 +381,13 @@ class Catalog:
         self._entries.pop(step, None)
         self._damaged.pop(step, None)
         return target
+
+    def replace_link(self, step: int) -> None:
+        """Puts a copy in the place of a checkpoint that is a link, so that a kill in its next save leaves one."""
+        if (link := self.at(step)).is_link():
+            copy = self.folder / f"{step}{PARTIAL}"
+            assert link.local and copy.local
+            copy.delete()
+            shutil.copytree(link.local, copy.local)
+            self.set_aside(step)
+            copy.rename(link)

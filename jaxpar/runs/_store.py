@@ -175,9 +175,9 @@ class Store:
             self.wait()
             place, score, same = on_first_rank(lambda: str(self.catalog.set_aside(step))), None, set()
             _log.warning("The weights have changed since step %d was scored, so that one is now %s.", step, place)
-        if step == self._step and on_first_rank(self.catalog.at(step).is_link):
-            on_first_rank(lambda: str(self.catalog.set_aside(step)))
-            same = set()
+        if step == self._step:
+            with doing("copying a linked checkpoint", patient=True):
+                on_first_rank(lambda: self.catalog.replace_link(step))
         described, fresh = self._assign(arrays, same, {WEIGHTS + name for name in state.frozen}, token)
         with waiting_for(f"the start of the save of step {step}", slow=True):
             shares = {folder: share for folder, each in fresh.items() if (share := _arrays.copy_to_host(each))}

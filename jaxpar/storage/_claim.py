@@ -151,7 +151,7 @@ class _Lease:
             with contextlib.suppress(OSError, InputError):
                 self._file.write(self._sign_of_life())
 
-    def _outlast(self, file: Location) -> bool:
+    def _outlast(self, file: Location, *, has_changed: bool = False) -> bool:
         """Waits until the last holder has gone, and returns whether it released the folder itself."""
         holder = _holder_in(file)
         if holder.get("released") or (holder.get("machine") == this_machine() and has_ended(holder["pid"])):
@@ -164,8 +164,10 @@ class _Lease:
             time.sleep(0.5)
             if (now := _holder_in(file)).get("released"):
                 return True
-            if now != holder:
+            if now != holder and has_changed:
                 raise _Taken
+            if now != holder:  # One renewal may have been on its way when the holder froze.
+                return self._outlast(file, has_changed=True)
         return False
 
 

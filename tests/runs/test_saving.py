@@ -358,6 +358,17 @@ def test_a_full_disk_is_said_in_one_line(tmp_path, caplog):
     assert not [record for record in caplog.records if record.levelno > 20]
 
 
+def test_a_linked_checkpoint_stays_if_its_second_save_fails(tmp_path, monkeypatch):
+    run = tmp_path / "run"
+    line(out=run).fit(ONES, epochs=2)
+    (run / "checkpoints/4").rename(tmp_path / "elsewhere")
+    (run / "checkpoints/4").symlink_to(tmp_path / "elsewhere")
+    with monkeypatch.context() as patched, pytest.raises(OSError, match="couldn't be saved"):
+        patched.setattr("jaxpar.runs.Catalog.commit", lambda *_: 1 / 0)
+        line(out=run).save()
+    assert line(out=run).step == 4
+
+
 def test_a_run_whose_saves_keep_vanishing_ends_rather_than_go_on_unsaved(tmp_path, monkeypatch):
     monkeypatch.setattr("jaxpar.runs._arrays.write_with_orbax", lambda folder, *_, **__: shutil.rmtree(folder))
     trainer = line(out=tmp_path, checkpoints=jaxpar.Checkpoints(every_steps=1))
