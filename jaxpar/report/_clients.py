@@ -58,9 +58,10 @@ class _WandBRun(TrackerRun):
         self._wandb, self._run, self._note = wandb, run, note
         rows, newest, folders = known.get("rows", 0), known.get("newest", {}), known.get("folders", [])
         if run.offline:  # Then the rows are in the client's folders until somebody uploads them.
-            if not all(Path(folder).exists() for folder in folders):
+            own = str(Path(run.dir).parent.absolute())  # It is named by the second, so it may have a lost one's name.
+            if own in folders or not all(Path(folder).exists() for folder in folders):
                 rows, newest, folders = 0, {}, []
-            folders = [*folders, str(Path(run.dir).parent.absolute())]
+            folders = [*folders, own]
         else:  # The summary of a resumed run has the last value that the server got under each name.
             if (arrived := run.summary.get("_step", -1) + 1) < rows:
                 newest = {name: min(step, run.summary.get(_marker(name), -1)) for name, step in newest.items()}
