@@ -11,7 +11,7 @@ import numpy as np
 
 import jaxpar
 from benchmarks.timing import Comparison, interleave
-from experiments.regions.language.search import Search, Sentences, Starts
+from jaxpar.lm import Search, Starts
 from jaxpar.models import Gpt2, load, load_tokenizer
 
 WEIGHTS = "distilbert/distilgpt2"
@@ -37,14 +37,14 @@ def generator(model: Gpt2, search: Search) -> Callable[[list[list[int]]], list[l
     """A function from prompts to their continuations, each up to its end token."""
 
     @jax.jit
-    def continued(model: Gpt2, prompts: jax.Array, lengths: jax.Array) -> Sentences:
-        return search(model, Starts.after(model, prompts, lengths))
+    def continued(model: Gpt2, prompts: jax.Array, lengths: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return search(model, Starts.after(model, prompts, lengths))[:2]
 
     def generate(prompts: list[list[int]]) -> list[list[int]]:
         lengths = np.array([len(prompt) for prompt in prompts], np.int32)
         padded = np.array([prompt + [0] * (lengths.max() - len(prompt)) for prompt in prompts], np.int32)
         found = jax.device_get(continued(model, padded, lengths))
-        return [tokens[:length].tolist() for tokens, length in zip(found.tokens, found.lengths, strict=True)]
+        return [tokens[:length].tolist() for tokens, length in zip(*found, strict=True)]
 
     return generate
 
@@ -66,7 +66,7 @@ def run(rounds: int) -> list[Comparison]:
         return timed
 
     with jax.default_device(jax.devices("cpu")[0]):  # The peer runs on the CPU too.
-        ours = generator(load(WEIGHTS), Search(full_stop, BEAMS, MAX_TOKENS, SLOTS))
+        ours = generator(load(WEIGHTS), Search((full_stop,), MAX_TOKENS, BEAMS, slots=SLOTS))
         runs = {
             "jaxpar": contender("jaxpar", lambda: ours(prompts)),
             "transformers": contender("transformers", lambda: theirs(prompts, PEER_BATCH_SIZE)),

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jaxpar._errors import InputError, NonFiniteError, import_extra
 
 if TYPE_CHECKING:
-    from jaxpar import cluster, data, metrics, models, nn, optim, parallel
+    from jaxpar import cluster, data, lm, metrics, models, nn, optim, parallel
     from jaxpar.cluster import init
     from jaxpar.exact import Exact
     from jaxpar.metrics import Mean
@@ -44,6 +44,7 @@ __all__ = [
     "data",
     "import_extra",
     "init",
+    "lm",
     "load_predictions",
     "load_weights",
     "metrics",
@@ -55,7 +56,7 @@ __all__ = [
     "read_config",
 ]
 
-_PACKAGES = ("cluster", "data", "metrics", "models", "nn", "optim", "parallel")
+_PACKAGES = ("cluster", "data", "lm", "metrics", "models", "nn", "optim", "parallel")
 _HOMES = {
     "tools.check": ("CheckReport", "check"),
     "tools.plan": ("Plan", "plan"),

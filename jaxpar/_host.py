@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import mmap
 import os
 import platform
 from collections.abc import Iterator
@@ -35,6 +36,18 @@ def release_freed_memory() -> None:
     """Returns freed memory to the system after rare and large work, whose holes a step's buffers seldom fit."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+class MappedFile(mmap.mmap):
+    """A file of weights that is mapped for reading, so that a host needs to hold only the part that it is using."""
+
+
+def release_pages(array: object) -> None:
+    """If this array views a `MappedFile`, lets go of what has been read of that. It can be read again at any time."""
+    while hasattr(array, "base"):
+        array = array.base
+    if isinstance(array, MappedFile) and hasattr(array, "madvise"):
+        array.madvise(mmap.MADV_DONTNEED)
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxpar._errors import InputError, shorten
+from jaxpar._host import release_pages
 
 PyTree = Any
 
@@ -67,4 +68,5 @@ def fingerprint(tree: PyTree) -> str:
         for start in range(0, array.shape[0], rows):
             piece = np.asarray(array[start : start + rows])
             digest.update(repr(piece.tolist()).encode() if piece.dtype == object else piece.tobytes())
+        release_pages(array)
     return digest.hexdigest()[:32]

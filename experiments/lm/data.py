@@ -2,80 +2,37 @@
 
 import re
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import jaxpar
-from experiments.shared.splits import SPLIT_NAMES, fingerprint, report_splits, shard_splits
+from experiments.shared.corpus import Corpus
+from experiments.shared.splits import SPLIT_NAMES
 from experiments.shared.tables import read_table
 from experiments.shared.text_files import decoded, read_text
 
 _COLUMNS = ("tokens", "input_ids", "text", "content", "sentence", "document")
 _SHARDS = (".parquet", ".jsonl", ".jsonl.gz", ".json.gz", ".ndjson", ".npy", ".bin", ".tfrecord", ".array_record")
 _WHOLE = (".txt", ".tsv", ".csv", ".json")
-_MOST_HELD_OUT = 1000
 
 Encode = Callable[[str], Sequence[int]]
 
 
-class Corpus:
+def corpus(
+    location: str, column: str | None, val: str | None, encoding: str | None, splits: Collection[str] = SPLIT_NAMES
+) -> Corpus:
     """The documents of each split, as dicts with one field: a text or its tokens."""
+    return Corpus(location, _SHARDS + _WHOLE, _Reader(column, encoding), val, splits)
 
-    def __init__(
-        self,
-        location: str,
-        column: str | None,
-        val: str | None = None,
-        encoding: str | None = None,
-        splits: Collection[str] = SPLIT_NAMES,
-    ) -> None:
-        """Only the `splits` are used."""
-        self._location, self._column, self._encoding = location, column, encoding
-        found = shard_splits(location, _SHARDS + _WHOLE, val)
-        self._files = {split: _without_notes(found[split]) for split in splits if split in found}
-        if not found:
-            raise jaxpar.InputError(f"{location} is not, and holds no, file ending in {', '.join(_SHARDS + _WHOLE)}.")
-        report_splits(Path(location).expanduser(), self._files)
 
-    @cached_property
-    def all_training(self) -> Any:
-        if "train" not in self._files:
-            raise jaxpar.InputError(f"{self._location} has no train split, only {' and '.join(self._files)}.")
-        return self._open(self._files["train"])
+class _Reader:
+    def __init__(self, column: str | None, encoding: str | None) -> None:
+        self._column, self._encoding = column, encoding
 
-    @property
-    def _held_out(self) -> int:
-        """Data with no other split gives up its last documents."""
-        if list(self._files) != ["train"]:
-            return 0
-        if len(self.all_training) < 2:
-            raise jaxpar.InputError(f"{self._location} has too few documents to hold some out. Give --val-data.")
-        return min(-(-len(self.all_training) // 10), _MOST_HELD_OUT)
-
-    def train(self) -> Any:
-        return self.all_training[: -self._held_out] if self._held_out else self.all_training
-
-    def val(self) -> Any:
-        if self._held_out:
-            return self.all_training[-self._held_out :]
-        return self._open(self._files["val"]) if "val" in self._files else None
-
-    @property
-    def digest(self) -> str:
-        """Recognises the training documents, wherever they have been moved."""
-        documents = self.all_training
-        return fingerprint([str(len(documents)), *(repr(documents[index]) for index in (0, -1))])
-
-    def test(self, trained_on: str | None) -> Any:
-        """`trained_on` is the `digest` of a run's data."""
-        if trained_on and list(self._files) == ["train"] and trained_on == self.digest:
-            return self.val()
-        return self._open(next(self._files[split] for split in ("test", "val", "train") if split in self._files))
-
-    def _open(self, files: Any) -> Any:
+    def __call__(self, files: Any) -> Any:
         names = files if isinstance(files, list) else [files]
         whole = [name for name in names if str(name).lower().endswith(_WHOLE)]
         if 0 < len(whole) < len(names):
@@ -87,8 +44,6 @@ class Corpus:
             found = jaxpar.data.shards(files)
             if len(found):
                 found = jaxpar.data.shards(files, columns=[self._choose(list(found[0]), found.describe(0))])
-        if not len(found):
-            raise jaxpar.InputError(f"{names[0]} holds no documents.")
         return found
 
     def _texts(self, file: Path) -> list[str]:
@@ -110,11 +65,6 @@ class Corpus:
             f"{origin} has the columns {', '.join(columns)}, and none named {' or '.join(wanted)}. Name the text's as "
             "--text-column or, if that record is no document, remove it."
         )
-
-
-def _without_notes(files: Any) -> Any:
-    """Beside files of other formats, one in JSON describes them."""
-    return ([file for file in files if file.suffix.lower() != ".json"] or files) if isinstance(files, list) else files
 
 
 def shifted(documents: Any, encode: Encode, end: int, vocabulary: int) -> Any:

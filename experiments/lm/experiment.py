@@ -16,6 +16,7 @@ from experiments.lm import data
 from experiments.lm.memory import require_room
 from experiments.lm.settings import LmSettings
 from experiments.lm.tokenizers import BYTES, write_tokenizer
+from experiments.shared.corpus import Corpus
 from experiments.shared.experiment import Experiment, RunLength
 from experiments.shared.export import Export
 from experiments.shared.text_files import write_csv
@@ -38,9 +39,9 @@ class Lm(Experiment[LmSettings]):
         return Gpt2Config(**self.facts["decoder"])
 
     @cached_property
-    def corpus(self) -> data.Corpus:
+    def corpus(self) -> Corpus:
         settings = self.settings
-        return data.Corpus(str(settings.data), settings.text_column, settings.val_data, settings.encoding)
+        return data.corpus(str(settings.data), settings.text_column, settings.val_data, settings.encoding)
 
     def pretrained_facts(self) -> dict[str, Any]:
         weights = self.weights
@@ -85,7 +86,7 @@ class Lm(Experiment[LmSettings]):
     def train_data(self) -> Any:
         settings = self.settings
         further = [
-            data.Corpus(location, settings.text_column, None, settings.encoding, ["train"]).all_training
+            data.corpus(location, settings.text_column, None, settings.encoding, ["train"]).all_training
             for location in settings.mix
         ]
         sources = [self._rows(self._shifted(documents)) for documents in (self.corpus.train(), *further)]

@@ -21,7 +21,6 @@ from experiments.regions.detector.model import DetectorConfig
 from experiments.regions.inference import Describe, described
 from experiments.regions.language.bert_score import BertScore
 from experiments.regions.language.merges import learn_merges
-from experiments.regions.language.search import Search
 from experiments.regions.language.vocabulary import Vocabulary
 from experiments.regions.loss import report_loss
 from experiments.regions.model import ReportModel
@@ -232,7 +231,13 @@ class Regions(Experiment[RegionsSettings]):
     def _results(self, trainer: jaxpar.Trainer, split: Split, folder: Path | None) -> Iterator[Results]:
         settings, vocabulary, similarity = self.settings, self.vocabulary, self.similarity
         most_tokens = settings.max_tokens - settings.as_original  # The original's limit counts the start token.
-        search = Search(vocabulary.end_token, settings.beams, most_tokens, settings.slots, settings.as_original)
+        search = jaxpar.lm.Search(
+            (vocabulary.end_token,),
+            most_tokens,
+            settings.beams,
+            slots=settings.slots,
+            counts_start=settings.as_original,
+        )
         names, images, drawn = self.facts["regions"], self._images(split), None
         picked = picked_places(settings.regions, names)
         describe = Describe(search, settings.shuffle_features, picked)

@@ -16,8 +16,8 @@ from flax import nnx
 
 import jaxpar
 from experiments.regions.data.examples import Images
-from experiments.regions.language.search import Search
 from experiments.regions.model import ReportModel, findings, standardised
+from jaxpar.lm import Search
 
 log = logging.getLogger("jaxpar.experiments")
 

@@ -1,4 +1,4 @@
-"""`python -m experiments NAME [train|eval|predict|export|check|plan] [FLAGS]`.
+"""`python -m experiments NAME [train|eval|predict|generate|export|check|plan] [FLAGS]`.
 
 A setting comes from the first of: a flag, the `--config` file, the saved run (for `eval` and `predict`), its default.
 JAX is imported only once the arguments are known to be good, so help and typing mistakes are answered at once.
@@ -26,6 +26,7 @@ COMMANDS = {
     "train": "train, or resume the run in --out, then evaluate on the test data (the default)",
     "eval": "evaluate the run in --out, with its saved settings, or else --weights",
     "predict": "write the predictions of the run in --out, or else of --weights",
+    "generate": "for sft, dpo and grpo: answer --prompt, or else the prompts in --data as predict does",
     "export": "write the model of the run in --out to --to, in its original's layout",
     "check": "test that one train step gives one result on one device and several, padded and not",
     "plan": "compile the train step for --hardware, and tell whether it fits",
@@ -92,6 +93,8 @@ def parse(arguments: Sequence[str]) -> tuple[str, str, dict[str, Any]]:
     _require_known("command", command, list(COMMANDS))
 
     settings_type = catalog.settings_type(name)
+    if command == "generate" and not hasattr(settings_type, "prompt"):
+        raise jaxpar.InputError(f"{name} has no generate command. Use predict.")
     given = flagged = _parse_flags(name, settings_type, flags)
     if given.get("config") is not None:
         given = read_config_file(Path(given["config"]).expanduser(), settings_type) | given

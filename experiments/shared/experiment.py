@@ -165,6 +165,13 @@ class Experiment(ABC, Generic[S]):
         """Further arguments of `fit`, such as `drop_last` or `sampler`."""
         return {}
 
+    def before_training(self, trainer: jaxpar.Trainer, test: Any) -> None:
+        """Is called before a run's first step, with `test_data`. It isn't called when a run is resumed."""
+
+    def generate(self, trainer: jaxpar.Trainer) -> dict[str, Any] | None:
+        """The answer to a prompt among the flags. With None, the `generate` command does what `predict` does."""
+        return None
+
     def evaluate(self, trainer: jaxpar.Trainer, data: Any) -> dict[str, float]:
         """The final metrics, on `test_data`."""
         return trainer.evaluate(data)

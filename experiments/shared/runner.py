@@ -1,4 +1,4 @@
-"""`train`, `eval`, `predict`, `export`, `check` and `plan`, for any experiment."""
+"""`train`, `eval`, `predict`, `generate`, `export`, `check` and `plan`, for any experiment."""
 
 import json
 import logging
@@ -65,6 +65,8 @@ def run(name: str, command: str, given: dict[str, Any]) -> Any:
     trainer = _trainer(experiment, model, optax.identity(), accumulate=min(settings.accumulate, settings.batch_size))
     if command == "eval":
         return experiment.evaluate(trainer, experiment.test_data())
+    if command == "generate" and (answer := experiment.generate(trainer)):
+        return answer
     target = settings.predictions if settings.predicts_to_bucket else _predictions_folder(settings)
     with _staged(str(target), replace=True) as folder:
         return experiment.predict(trainer, folder) | {"predictions": str(target)}
@@ -137,6 +139,8 @@ def _train(name: str, experiment: Experiment[Any]) -> dict[str, float]:
         ),
         metadata={"experiment": name, "settings": saved_values(settings), "facts": facts},
     )
+    if trainer.step == 0:
+        experiment.before_training(trainer, test)
     trainer.fit(
         train,
         epochs=settings.epochs,
@@ -196,7 +200,11 @@ def _from_run(name: str, given: dict[str, Any], out: str) -> tuple[Experiment[An
         saved["facts"].pop("pretrained", None)  # The flag says where the tokenizer is now.
     experiment = _restored(name, saved, given, f"the run in {out}")
     settings = experiment.settings
-    return experiment, jaxpar.load_weights(experiment.model(nnx.Rngs(settings.seed)), out, settings.checkpoint)
+
+    def build() -> nnx.Module:  # Given as a function, it is loaded in slices.
+        return experiment.model(nnx.Rngs(settings.seed))
+
+    return experiment, jaxpar.load_weights(build if settings.strategy == "fsdp" else build(), out, settings.checkpoint)
 
 
 def _restored(name: str, saved: dict[str, Any], given: dict[str, Any], origin: str) -> Experiment[Any]:

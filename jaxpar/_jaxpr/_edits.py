@@ -192,6 +192,9 @@ class Gathering:
                 equations.extend(edited)
                 latest = None
                 return left
+            elif nest_of(equation) is Nest.WHILE:
+                equations.extend(self._looped(equation, given))
+                latest = None
             elif (axis := self._axis_after(equation, given)) is not None:
                 equations.append(equation)
                 return [axis]
@@ -228,6 +231,15 @@ class Gathering:
         edited, left = self._follow(body, entering, recomputed=False)
         left = [None if axis is None else axis + (place >= carried) for place, axis in enumerate(left)]
         return self._gathered(with_blocks(call, [edited]), before), left
+
+    def _looped(self, loop: Equation, given: list[SplitAxis]) -> Equations:
+        """A `while_loop`, such as that of generation, gathers the weights that its body reads anew in each turn."""
+        first = loop.params["cond_nconsts"]
+        read = range(first, first + loop.params["body_nconsts"])
+        entering = [axis if place in read else None for place, axis in enumerate(given)]
+        body = self._follow(loop.params["body_jaxpr"], entering[first:], recomputed=True)[0]
+        before = [None if place in read else axis for place, axis in enumerate(given)]
+        return self._gathered(loop.replace(params=loop.params | {"body_jaxpr": body}), before)
 
     def _axis_after(self, equation: Equation, given: list[SplitAxis]) -> SplitAxis:
         """The split axis of the result, if each device can make its slice of that from its own."""

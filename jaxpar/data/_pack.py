@@ -32,6 +32,7 @@ STREAMED = "the streamed packing"  # Its name in `files`, which tells how a stor
 _MOST_MEASURED = 10_000  # `fit` streams more documents than this. New runs would get other rows if it changed.
 _MOST_TOKENS = 1 << 24
 _UNREADABLE = -1
+_TRAINED = "trained"
 _PART = 2048  # How many documents a worker measures at a time, unless a block has more.
 _CHUNK = 16  # How many documents of a stream a worker reads at a time. They come from one strand.
 _STRAND_TOKENS = 1 << 20  # How many tokens are shuffled together, for a source that has no windows of its own.
@@ -40,20 +41,30 @@ _IN_THIS_THREAD: MapInOrder = functools.partial(ordered_map, workers=0)
 Piece = tuple[int, int, int]
 """A document, and a range of its tokens."""
 Document = list[np.ndarray]
-"""One array for each field that is packed."""
+"""One array for each field that is packed. After those that were asked for comes `trained`, if it has that."""
 
 
-def pack(source: Any, length: int, field: str | Sequence[str] = "tokens", *, measure: bool | None = None) -> Any:
+def pack(
+    source: Any,
+    length: int,
+    field: str | Sequence[str] = "tokens",
+    *,
+    measure: bool | None = None,
+    split: bool | None = None,
+) -> Any:
     """Rows of `length` tokens, with `segments` and `positions`. No token is lost.
 
     A document that fits a row stays whole; a longer one is cut into pieces. `segments` numbers a row's documents or
     pieces from 1, and is 0 on padding. `positions` counts from 0 in each. Mask attention and the loss by `segments`.
 
     Args:
-        field: The documents' field of tokens, or several fields with a value for each token. Others are left out.
+        field: The documents' field of tokens, or several fields with a value for each token. Others are left out,
+            except for the `trained` that `jaxpar.lm.chat` gives.
         measure: Whether `fit` reads all documents first. It then knows the number of rows, and each host reads only
             its own. Otherwise it starts at once, and every host packs all documents as they come. By default it
             measures up to 10,000 documents. `len`, indexing, a sampler, `evaluate` and `predict` always measure.
+        split: Whether a document that is longer than a row is cut, or else refused. By default only conversations,
+            which have `trained`, are refused, since an answer would lose its question.
     """
     check_count("length", length)
     if length > _MOST_TOKENS:
@@ -63,7 +74,7 @@ def pack(source: Any, length: int, field: str | Sequence[str] = "tokens", *, mea
     fields = (field,) if isinstance(field, str) else tuple(field)
     if not fields or {"segments", "positions"} & set(fields):
         raise InputError(f"pack needs a field of tokens other than 'segments' and 'positions', not {field!r}.")
-    source, packer = as_source(source, may_be_empty=True), _Packer(int(length), fields, measure)
+    source, packer = as_source(source, may_be_empty=True), _Packer(int(length), fields, measure, split)
     if isinstance(source, Stream):
         if measure:
             raise InputError("pack can't measure an iterable. Leave out measure=, or read the files with shards.")
@@ -82,8 +93,9 @@ def pack(source: Any, length: int, field: str | Sequence[str] = "tokens", *, mea
 class _Packer:
     """Holds the arguments of `pack`, and makes rows of a window of documents."""
 
-    def __init__(self, length: int, fields: tuple[str, ...], measure: bool | None) -> None:
-        self.length, self.fields, self._measure = length, fields, measure
+    def __init__(self, length: int, fields: tuple[str, ...], measure: bool | None, split: bool | None) -> None:
+        self.length, self.fields, self._measure, self._split = length, fields, measure, split
+        self._names = tuple(dict.fromkeys((*fields, _TRAINED)))
         # A window leaves half a row empty on average, and is held in memory.
         self.window_tokens = length * min(max(_STRAND_TOKENS // length, 64), 256)
 
@@ -96,12 +108,17 @@ class _Packer:
             document = {self.fields[0]: document}
         if missing := [name for name in self.fields if name not in document]:
             raise SourceError(f"pack needs the field {missing[0]!r}, but a document has {list(document)}. Pass field=.")
-        arrays = [np.atleast_1d(document[name]) for name in self.fields]
-        for name, array in zip(self.fields, arrays, strict=True):
+        arrays = [np.atleast_1d(document[name]) for name in self._names if name in document]
+        for name, array in zip(self._names, arrays, strict=False):
             if array.dtype.kind in "SU":
                 raise SourceError(f"pack needs numbers, but {name!r} is text. Tokenise it first, with jaxpar.data.map.")
             if array.dtype.kind not in "biuf" or array.shape != (len(arrays[0]),):
                 raise ValueError(f"{name!r} needs one number per token, but is {array.dtype}{list(array.shape)}")
+        if len(arrays[0]) > self.length and not (_TRAINED not in document if self._split is None else self._split):
+            raise SourceError(
+                f"{where_is(source, index) or f'Document {index}'} has {len(arrays[0])} tokens, but a row has "
+                f"{self.length}. Make the rows longer, shorten or remove that document, or let pack cut it: split=True."
+            )
         return arrays
 
     def arrange(self, lengths: Sequence[int]) -> list[list[Piece]]:
@@ -132,9 +149,11 @@ class _Packer:
 
     def row(self, pieces: Sequence[Piece], documents: Sequence[Document]) -> dict[str, np.ndarray]:
         counts = np.array([stop - start for _, start, stop in pieces])
+        if len(set(map(len, documents))) > 1:
+            raise SourceError(f"Only some of the documents have {_TRAINED!r}. Give the others one that is all true.")
         filled = {
             name: np.concatenate([arrays[n][a:b] for (_, a, b), arrays in zip(pieces, documents, strict=True)])
-            for n, name in enumerate(self.fields)
+            for n, name in enumerate(self._names[: len(documents[0])])
         }
         filled["segments"] = np.repeat(np.arange(1, len(pieces) + 1), counts)
         filled["positions"] = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)

@@ -1,7 +1,7 @@
 """The layers that encoders and decoders share.
 
-A block runs in two halves, `project` and `finish`, and keys and values pass through the caller in between. That is
-where a decoder joins them to its cache, or puts further slots in front of them.
+A block runs in two halves, `project` and `finish`, and keys and values can pass through the caller in between. That is
+where a language model joins them to its cache, or puts further slots in front of them.
 """
 
 import functools
@@ -26,6 +26,7 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "gelu_new": functools.partial(jax.nn.gelu, approximate=True),
     "gelu_pytorch_tanh": functools.partial(jax.nn.gelu, approximate=True),
     "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
 }
 
 _INIT = nnx.initializers.truncated_normal(0.02)
@@ -53,10 +54,13 @@ class BlockConfig:
 
 
 def check_room(block: BlockConfig, layers: int, table_rows: int) -> None:
+    require_room(4 * block.width * (table_rows + layers * (4 * block.width + 2 * block.feed_forward)))
+
+
+def require_room(needed: int) -> None:
     """Refuses a model that the default device can't hold, unless it is only traced, as for shards or a plan."""
-    count = block.width * (table_rows + layers * (4 * block.width + 2 * block.feed_forward))
     if not isinstance(probe := jnp.zeros(1), jax.core.Tracer):
-        check_fits(4 * count, [probe.device])
+        check_fits(needed, [probe.device])
 
 
 def check_fits(needed: int, devices: Sequence[Any]) -> None:
@@ -69,8 +73,8 @@ def check_fits(needed: int, devices: Sequence[Any]) -> None:
         )
 
 
-def dense(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
-    return nnx.Linear(inputs, outputs, kernel_init=_INIT, rngs=rngs)
+def dense(inputs: int, outputs: int, rngs: nnx.Rngs, **options: Any) -> nnx.Linear:
+    return nnx.Linear(inputs, outputs, kernel_init=_INIT, rngs=rngs, **options)
 
 
 def layer_norm(config: BlockConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -83,14 +87,9 @@ def dropout(rate: float) -> nnx.Dropout:
     return Dropout(rate, deterministic=True)
 
 
-def segment_mask(segments: jax.Array) -> jax.Array:
-    """From `[rows, length]` to a `mask` under which packed documents don't see each other, nor the padding."""
-    return segments[:, None, :, None] == segments[:, None, None, :]
-
-
-def places_of(tokens: jax.Array, positions: int) -> jax.Array:
+def places_of(tokens: jax.Array, positions: int | None) -> jax.Array:
     """Numbers the tokens of a row, and refuses a row that is longer than the table of positions."""
-    if tokens.shape[-1] > positions:
+    if positions is not None and tokens.shape[-1] > positions:
         raise InputError(f"The rows have {tokens.shape[-1]} tokens, but the model reads at most {positions}. Cut them.")
     return jnp.arange(tokens.shape[-1])
 
@@ -102,8 +101,8 @@ class UnknownId(InputError):
 class Table(nnx.Module):
     """An embedding table. Unlike `nnx.Embed`, it follows the trainer's `precision`, casting only the rows it reads."""
 
-    def __init__(self, rows: int, width: int, rngs: nnx.Rngs) -> None:
-        self.embedding = nnx.Param(_INIT(rngs.params(), (rows, width), jnp.float32))
+    def __init__(self, rows: int, width: int, rngs: nnx.Rngs, stored_type: Any = jnp.float32) -> None:
+        self.embedding = nnx.Param(_INIT(rngs.params(), (rows, width), stored_type))
         self.dtype = None
 
     def __call__(self, ids: jax.Array) -> jax.Array:
@@ -136,9 +135,12 @@ class Block(nnx.Module):
         self.dropout = dropout(config.dropout)
         self.attention_dropout = dropout(config.attention_dropout)
 
-    def __call__(self, x: jax.Array, mask: jax.Array | None, *, causal: bool = False) -> jax.Array:
-        """Plain self-attention over `[batch, length, width]`; `mask` and `causal` are as in `attend`."""
-        return self.finish(x, self.attend(*self.project(x), mask, causal=causal))
+    def __call__(
+        self, x: jax.Array, mask: jax.Array | None, *, causal: bool = False, attend: Callable[..., Any] | None = None
+    ) -> jax.Array:
+        """Self-attention over `[batch, length, width]`: the caller's, or else `attend` with `mask` and `causal`."""
+        attend = attend or functools.partial(self.attend, mask=mask, causal=causal)
+        return self.finish(x, attend(*self.project(x)))
 
     def project(self, x: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """`[..., length, width]` to queries, keys and values, each `[..., heads, length, width / heads]`."""
@@ -165,7 +167,7 @@ class Block(nnx.Module):
         """
         # The kernel's own dropout would draw other masks on other topologies.
         drops = self.attention_dropout.rate > 0 and not self.attention_dropout.deterministic
-        if not drops and _fits_fused_kernel(queries, keys, values) and has_fused_kernel():
+        if not drops and fits_fused_kernel(queries, keys, values) and has_fused_kernel():
             fused, plain = (functools.partial(way, causal=causal) for way in (fused_attention, plain_attention))
             return jax.lax.platform_dependent(queries, keys, values, mask, cuda=fused, default=plain)
         return plain_attention(queries, keys, values, mask, causal, self.attention_dropout)
@@ -209,13 +211,14 @@ def has_fused_kernel() -> bool:
     return is_nvidia and float(device.compute_capability) >= 8 and is_tuned()
 
 
-def _fits_fused_kernel(queries: jax.Array, keys: jax.Array, values: jax.Array) -> bool:
+def fits_fused_kernel(queries: jax.Array, keys: jax.Array, values: jax.Array) -> bool:
     *leading, length, width = queries.shape
     return (
         queries.dtype == keys.dtype == values.dtype
         and queries.dtype in (jnp.bfloat16, jnp.float16)
         and len(leading) == 2
-        and keys.shape == values.shape == (*leading, keys.shape[-2], width)
+        and keys.shape == values.shape == (leading[0], *keys.shape[1:3], width)
+        and leading[1] % keys.shape[1] == 0
         and width in range(8, 129, 8)
         and length % 2 == keys.shape[-2] % 2 == 0
     )
@@ -224,15 +227,22 @@ def _fits_fused_kernel(queries: jax.Array, keys: jax.Array, values: jax.Array) -
 def fused_attention(
     queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array | None, causal: bool
 ) -> jax.Array:
-    ways = (functools.partial(way, causal=causal) for way in (_cudnn_attention, plain_attention))
+    ways = (functools.partial(way, causal=causal) for way in (cudnn_attention, plain_attention))
     return unless_mapped(*ways)(queries, keys, values, mask)
 
 
-def _cudnn_attention(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, mask: jax.Array | None, causal: bool
+def cudnn_attention(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    mask: jax.Array | None,
+    causal: bool,
+    scale: float | None = None,
 ) -> jax.Array:
     if mask is not None:  # The kernel broadcasts over rows and heads only.
         mask = jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, (1, 1, queries.shape[-2], keys.shape[-2])))
     queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
-    attended = jax.nn.dot_product_attention(queries, keys, values, mask=mask, is_causal=causal, implementation="cudnn")
+    attended = jax.nn.dot_product_attention(
+        queries, keys, values, mask=mask, scale=scale, is_causal=causal, implementation="cudnn"
+    )
     return attended.swapaxes(1, 2)

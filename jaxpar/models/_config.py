@@ -74,6 +74,7 @@ class Origin:
     Attributes:
         config: Its config.json, without what describes a head that was replaced.
         files: The name and content of its tokenizer's files, its chat templates and its settings for generation.
+        address: The `Source.address` of its files, as long as it has their weights.
         dtype: The type of the weights in its files.
         size: For a ResNet, the side of the images that its files name.
         mark: For a ResNet, a sum of weights as they were loaded, which tells whether it has been trained since.
@@ -84,6 +85,7 @@ class Origin:
     config: str = field(default="{}", repr=False)
     files: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
     layout: str | None = None
+    address: tuple[str, str | None] | None = field(default=None, repr=False)
     dtype: str = field(default="float32", repr=False)
     size: int = field(default=224, repr=False)
     mark: float = field(default=0.0, repr=False, compare=False)
@@ -92,6 +94,11 @@ class Origin:
 
 def matches(name: str, globs: str) -> bool:
     return any(fnmatch.fnmatchcase(name, glob) for glob in globs.split())
+
+
+def token_ids(given: Any) -> tuple[int, ...]:
+    """transformers' files give one id, a list of them, or null."""
+    return () if given is None else tuple(np.ravel(given).tolist())
 
 
 def class_names(classes: Classes | None) -> tuple[str, ...]:

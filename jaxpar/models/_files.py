@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import mmap
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -10,10 +11,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from jaxpar._errors import InputError, import_extra, shorten
+from jaxpar._host import MappedFile, release_pages
 from jaxpar.models._config import Config
 from jaxpar.models._pickles import Refused, explaining, read_torch_file
 from jaxpar.storage import Location, PathLike
@@ -30,6 +33,7 @@ WEIGHT_FILES = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _WRAPPED = re.compile(r"(module\.|_orig_mod\.)*")  # By DistributedDataParallel and by torch.compile.
 
 
@@ -52,12 +56,25 @@ class Source:
     def __str__(self) -> str:
         return self._location
 
+    @property
+    def address(self) -> tuple[str, str | None]:
+        """Its absolute path or its hub name, and its revision."""
+        return (str(self.path.absolute()), None) if self.path else (self._name, self._revision)
+
     def find(self, name: str) -> Path | None:
         """The file `name`, or None if the model has none."""
         if self.path is None:
             return self._download(name)
         file = (self.path if self.path.is_dir() else self.path.parent) / name
         return file if file.is_file() else None
+
+    def or_base(self, file: str) -> "Source":
+        """The model that it belongs to, if it is a PEFT adapter and lacks this file. Otherwise it is itself."""
+        if self.find(file) or not (adapter := self.config(ADAPTER_CONFIG)).values:
+            return self
+        if not (name := adapter.get("base_model_name_or_path", "")):
+            raise InputError(f"{adapter.place} names no model. Give it as jaxpar.models.load(adapter, base=...).")
+        return Source(name, None if Path(name).exists() else adapter.get("revision", ""))
 
     def contents(self, *names: str) -> dict[str, bytes]:
         """The bytes of those of these files that it has. A glob finds files in a local folder only."""
@@ -143,9 +160,10 @@ def read_weights(path: PathLike) -> dict[str, np.ndarray]:
     return weights_of(Source(path))
 
 
-def weights_of(source: Source) -> dict[str, np.ndarray]:
+def weights_of(source: Source, *, mapped: bool = False) -> dict[str, np.ndarray]:
+    """With `mapped`, the tensors of a safetensors file are read-only views of it, which are read when they are used."""
     file = _weights_file(source)
-    arrays = _shards(source, file) if file.suffix == ".json" else _read(file)
+    arrays = _shards(source, file, mapped) if file.suffix == ".json" else _read(file, mapped)
     if not arrays:
         raise InputError(f"{file} holds no named tensors. Save the model's state_dict().")
     prefix = min((match[0] for name in arrays if (match := _WRAPPED.match(name))), key=len)
@@ -165,7 +183,7 @@ def _weights_file(source: Source) -> Path:
     raise source.lacks("model.safetensors or pytorch_model.bin", advice)
 
 
-def _shards(source: Source, index: Path) -> dict[str, np.ndarray]:
+def _shards(source: Source, index: Path, mapped: bool) -> dict[str, np.ndarray]:
     places = read_json(index).get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(n, str) and n == Path(n).name for n in places.values()):
         raise InputError(f"{index} is no index of shards, whose weight_map names a file beside it for each tensor.")
@@ -174,7 +192,7 @@ def _shards(source: Source, index: Path) -> dict[str, np.ndarray]:
         file = source.find(name)
         if file is None:
             raise source.lacks(f"{name}, which its index lists", "Download it again.")
-        arrays |= {key: array for key, array in _read(file).items() if places.get(key, name) == name}
+        arrays |= {key: array for key, array in _read(file, mapped).items() if places.get(key, name) == name}
     if missing := [key for key in places if key not in arrays]:
         raise InputError(
             f"The shards of {source} lack {shorten(missing, 3)}, which its index lists. Download it again."
@@ -182,14 +200,24 @@ def _shards(source: Source, index: Path) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _read(file: Path) -> dict[str, np.ndarray]:
+def _read(file: Path, mapped: bool) -> dict[str, np.ndarray]:
     with explaining(file, "weights that can be read"), file.open("rb") as opened:
         start = opened.read(16)
         if start.startswith(b"version https:"):
             raise Refused("is only Git LFS's pointer to the weights. Run: git lfs pull")
         if start[7:9] != b"\0{":  # Safetensors start with the length of a JSON object.
             return read_torch_file(file)
-        return dict(sorted(safetensors.numpy.load_file(file).items()))
+        with safetensors.safe_open(file, "numpy") as checked:  # The library can't give views, but it checks the header.
+            names = sorted(checked.keys())
+        content, end = MappedFile(opened.fileno(), 0, access=mmap.ACCESS_READ), 8 + int.from_bytes(start[:8], "little")
+        header, types = json.loads(content[8:end]), {code: name for name, code in _TYPES.items()}
+
+        def tensor(entry: dict[str, Any]) -> np.ndarray:
+            view = np.ndarray(entry["shape"], jnp.dtype(types[entry["dtype"]]), content, end + entry["data_offsets"][0])
+            release_pages(view)
+            return view if mapped else view.copy()
+
+        return {name: tensor(header[name]) for name in names}
 
 
 def write_weights(

@@ -1,8 +1,8 @@
 """GPT-2 on the shared blocks. Whatever comes before the first token, such as a prompt, is a `Prefix`."""
 
-from collections.abc import Callable
+import functools
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +10,13 @@ import numpy as np
 from flax import nnx
 
 from jaxpar._errors import InputError
-from jaxpar.models._blocks import Block, BlockConfig, Table, check_room, layer_norm, places_of, segment_mask
+from jaxpar.models._attention import Look
+from jaxpar.models._blocks import Block, BlockConfig, Table, check_room, layer_norm, places_of
 from jaxpar.models._config import HARMLESS, Classes, Config, Origin
 from jaxpar.models._files import Source, weights_of
+from jaxpar.models._language import Attend, LanguageModel, Outline, Prefix
 from jaxpar.models._state_dicts import Tensors, bare_names, fill
 from jaxpar.storage import PathLike
-
-Attend = Callable[[int, jax.Array, jax.Array, jax.Array], jax.Array]  # From a layer's number, queries, keys and values.
 
 # Each size, with its keys in config.json, of which the first counts and the last is the usual one, and its default.
 _KEYS = {
@@ -67,21 +67,7 @@ class Gpt2Config:
         return BlockConfig(**sizes, norm_first=True, dropout=0.0, attention_dropout=0.0)
 
 
-class Prefix(NamedTuple):
-    """Keys and values that every token of a row sees.
-
-    Attributes:
-        keys: For each layer, `[rows, heads, length, width / heads]`.
-        values: The values that belong to them, in the same shapes.
-        mask: `[rows, length]`, False on padding.
-    """
-
-    keys: list[jax.Array]
-    values: list[jax.Array]
-    mask: jax.Array
-
-
-class Gpt2(nnx.Module):
+class Gpt2(LanguageModel):
     """Maps tokens to the logits of the next ones. It has no dropout."""
 
     def __init__(self, config: Gpt2Config, rngs: nnx.Rngs) -> None:
@@ -106,14 +92,13 @@ class Gpt2(nnx.Module):
             prefix: Keys and values that all tokens see first. They take up no position.
             segments: With `positions`, as `jaxpar.data.pack` gives them. A token sees only its own segment.
         """
-        mask = None if segments is None else segment_mask(segments)
         positions = places_of(tokens, self.config.positions) if positions is None else positions
         if prefix is not None:
+            mask = None if segments is None else segments[:, None, :, None] == segments[:, None, None, :]
             return self.logits(tokens, positions, self._after(prefix, tokens.shape, mask))
-        x = self.words(tokens) + self.positions(positions)
-        for block in self.blocks:
-            x = block(x, mask, causal=True)
-        return self._head(x)
+        if segments is not None:
+            return self._scored(self.features(tokens, segments, positions))
+        return self.logits(tokens, positions, lambda layer, *x: self.blocks[layer].attend(*x, None, causal=True))
 
     def _after(self, prefix: Prefix, shape: tuple[int, ...], mask: jax.Array | None) -> Attend:
         rows, length = shape
@@ -128,28 +113,22 @@ class Gpt2(nnx.Module):
 
         return attend
 
-    def logits(self, tokens: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
-        """`[rows, length]` to `[rows, length, vocabulary]` in at least float32, with the caller's attention."""
+    @property
+    def outline(self) -> Outline:
+        config = self.config
+        return Outline(
+            [Look((config.width // config.heads) ** -0.5)] * config.layers, config.positions, (config.end_token,)
+        )
+
+    @property
+    def output(self) -> Table:
+        return self.words
+
+    def through(self, tokens: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
         x = self.words(tokens) + self.positions(positions)
         for layer, block in enumerate(self.blocks):
-            x = block.finish(x, attend(layer, *block.project(x)))
-        return self._head(x)
-
-    def _head(self, x: jax.Array) -> jax.Array:
-        logits = self.words.attend(self.norm(x))
-        return logits.astype(jnp.promote_types(logits.dtype, jnp.float32))
-
-    def read(self, tokens: jax.Array, lengths: jax.Array) -> Prefix:
-        """The first `lengths` tokens of each row as a prefix."""
-        prefix = Prefix([], [], jnp.arange(tokens.shape[1]) < lengths[:, None])
-
-        def attend(layer: int, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
-            prefix.keys.append(keys)
-            prefix.values.append(values)
-            return self.blocks[layer].attend(queries, keys, values, jnp.tri(tokens.shape[1], dtype=bool))
-
-        self.logits(tokens, jnp.arange(tokens.shape[1]), attend)  # Under `jax.jit`, the unused logits cost nothing.
-        return prefix
+            x = block(x, None, attend=functools.partial(attend, layer))
+        return self.norm(x)
 
     def torch_layers(self) -> dict[str, Any]:
         """Its layers under the names of transformers' `GPT2LMHeadModel`, whose `lm_head` is tied to `wte`."""

@@ -6,12 +6,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxpar._errors import InputError, shorten
+from jaxpar._host import release_pages
 from jaxpar.models._config import matches
 
 _log = logging.getLogger("jaxpar")
@@ -40,6 +42,19 @@ class _Entry(NamedTuple):
         joined = (*leading, last * len(self.layers))
         return tuple(joined[axis] for axis in self.order) if self.order else joined
 
+    @property
+    def dtype(self) -> np.dtype:
+        is_merged = self.attribute == "kernel" and any(isinstance(x, nnx.LoRA | nnx.LoRALinear) for x in self.layers)
+        return jnp.promote_types(self.variables[0].dtype, np.float32) if is_merged else self.variables[0].dtype
+
+    def tensor(self, dtype: DTypeLike | None) -> np.ndarray:
+        parts = [np.asarray(variable[...]) for variable in self.variables]
+        if self.attribute == "kernel":
+            parts = [with_lora(part, layer) for part, layer in zip(parts, self.layers, strict=True)]
+        tensor = np.concatenate(parts, -1)
+        release_pages(self.variables[0].get_value())
+        return np.ascontiguousarray(tensor.transpose(self.order) if self.order else tensor, dtype or self.dtype)
+
 
 def to_torch(layers: Any, dtype: DTypeLike | None = np.float32) -> dict[str, np.ndarray]:
     """A state dict with PyTorch's names and shapes, and LoRA merged into its layer.
@@ -52,14 +67,17 @@ def to_torch(layers: Any, dtype: DTypeLike | None = np.float32) -> dict[str, np.
     """
     tensors = {}
     for entry in _entries(layers, ""):
-        parts = [np.asarray(variable[...], dtype) for variable in entry.variables]
-        if entry.attribute == "kernel":
-            parts = [_with_lora(part, layer) for part, layer in zip(parts, entry.layers, strict=True)]
-        tensor = np.concatenate(parts, -1)
-        tensors[entry.name] = np.ascontiguousarray(tensor.transpose(entry.order) if entry.order else tensor)
+        tensors[entry.name] = entry.tensor(dtype)
         if entry.attribute == "var":
             tensors[entry.name.removesuffix("running_var") + _COUNTER] = np.zeros((), np.int64)
     return tensors
+
+
+def one_by_one(layers: Any, dtype: DTypeLike | None) -> tuple[dict[str, Any], Iterator[tuple[str, np.ndarray]]]:
+    """Like `to_torch`, as the `tensors` and `values` of `write_weights`, so that one tensor is in memory at a time."""
+    entries = list(_entries(layers, ""))
+    shapes = {entry.name: jax.ShapeDtypeStruct(entry.shape, dtype or entry.dtype) for entry in entries}
+    return shapes, ((entry.name, entry.tensor(dtype)) for entry in entries)
 
 
 def from_torch(layers: Any, tensors: Tensors, *, ignore: Sequence[str] = (), origin: object = "the state dict") -> None:
@@ -73,6 +91,14 @@ def from_torch(layers: Any, tensors: Tensors, *, ignore: Sequence[str] = (), ori
         ignore: Globs over the names of tensors that may go unused.
         origin: What a message calls the tensors, such as their file.
     """
+    for variable, part in _parts_for(layers, tensors, ignore, origin):
+        variable.set_value(jnp.asarray(np.array(part, variable.dtype, order="C")))
+
+
+def _parts_for(
+    layers: Any, tensors: Tensors, ignore: Sequence[str], origin: object
+) -> Iterator[tuple[Any, np.ndarray]]:
+    """Checks all tensors, and then yields each variable with a view of its part of them."""
     entries = {entry.name: entry for entry in _entries(layers, "")}
 
     def fits(entry: _Entry) -> bool:
@@ -98,8 +124,13 @@ def from_torch(layers: Any, tensors: Tensors, *, ignore: Sequence[str] = (), ori
     for name, entry in entries.items():
         tensor = np.asarray(tensors[name]).reshape(entry.shape)
         tensor = tensor.transpose(np.argsort(entry.order)) if entry.order else tensor
-        for variable, part in zip(entry.variables, np.split(tensor, len(entry.layers), -1), strict=True):
-            variable.set_value(jnp.asarray(np.array(part, variable.dtype, order="C")))
+        yield from zip(entry.variables, np.split(tensor, len(entry.layers), -1), strict=True)
+
+
+def attach(layers: Any, tensors: Tensors, origin: object, harmless: str) -> None:
+    """Like `from_torch`, but the tensors themselves become the weights, in their own type, and nothing is read."""
+    for variable, part in _parts_for(layers, tensors, harmless.split(), origin):
+        variable.set_value(part)
 
 
 def fill(layers: Any, tensors: Tensors, origin: object, harmless: str, left_out: str) -> None:
@@ -153,9 +184,10 @@ def _without_lora(layer: Any) -> Any:
     return layer.base_module if isinstance(layer, nnx.LoRA) else layer
 
 
-def _with_lora(kernel: np.ndarray, layer: Any) -> np.ndarray:
+def with_lora(kernel: np.ndarray, layer: Any) -> np.ndarray:
+    """The sum is at least float32, since 16 bits would round most of an adapter's change off."""
     lora = layer.lora if isinstance(layer, nnx.LoRALinear) else layer
     if not isinstance(lora, nnx.LoRA):
         return kernel
     change = np.asarray(lora.lora_a[...], np.float32) @ np.asarray(lora.lora_b[...], np.float32)
-    return (kernel + change).astype(kernel.dtype)
+    return kernel.astype(jnp.promote_types(kernel.dtype, np.float32)) + change * getattr(lora, "factor", 1)

@@ -48,7 +48,7 @@ def load_tokenizer(source: PathLike, *, revision: str | None = None) -> Any:
     refuses each setting beside them. The result is a `tokenizers.Tokenizer` before version 1 of that package, and from
     then on has the same methods for encoding.
     """
-    tokenizers, files = _package(), Source(source, revision)
+    tokenizers, files = _package(), Source(source, revision).or_base(_SETTINGS[0])
     is_old = tokenizers.__version__.startswith("0.")
     try:
         definition = _definition(files) | {"padding": None, "truncation": None}

@@ -17,6 +17,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxpar._errors import InputError, check_count, shorten
+from jaxpar._host import release_pages
 from jaxpar._trees import PyTree
 from jaxpar.backend import tuning_for
 from jaxpar.parallel._collectives import Axis
@@ -328,7 +329,15 @@ def place(value: Any, sharding: jax.sharding.Sharding, dtype: DTypeLike | None =
     ):
         return jax.device_put(jnp.array(value, dtype), sharding)
     on_host = np.asarray(value)
-    return jax.make_array_from_callback(on_host.shape, sharding, lambda index: np.array(on_host[index], dtype))
+    placed = jax.make_array_from_callback(on_host.shape, sharding, lambda index: _copy(on_host[index], dtype))
+    release_pages(on_host)
+    return placed
+
+
+def _copy(part: np.ndarray, dtype: DTypeLike | None) -> np.ndarray:
+    copy = _aligned(np.shape(part), np.dtype(dtype or part.dtype))
+    copy[...] = part
+    return copy
 
 
 def spread_over(value: np.ndarray, devices: Sequence[Any]) -> jax.Array:

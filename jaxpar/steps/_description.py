@@ -261,8 +261,9 @@ def initial_state(
     shapes = state_shapes(description, placement, weights)
 
     def placed(value: Any, like: jax.ShapeDtypeStruct, reuse: bool = False) -> jax.Array:
-        if reuse and isinstance(value, jax.Array) and (value.sharding, value.dtype) == (like.sharding, like.dtype):
-            return value
+        may_stay = reuse and isinstance(value, jax.Array) and value.dtype == like.dtype
+        if may_stay and value.sharding.is_equivalent_to(like.sharding, value.ndim):
+            return jax.device_put(value, like.sharding)
         return place(value, like.sharding, like.dtype)
 
     def all_placed(values: Mapping[str, Any], like: Weights, reuse: bool = False) -> Weights:

@@ -381,3 +381,8 @@ class Trainer:
         with self._engine.precision.scope():
             weights = jax.tree.map(self._engine.placement.to_this_host, state.weights)
             return self._description.architecture.ordinary(weights)
+
+
+def engine_of(trainer: Trainer) -> Engine:
+    """Lets `jaxpar.lm.generate` run passes on a trainer's weights where they are."""
+    return trainer._engine

@@ -63,10 +63,10 @@ def test_what_a_cpu_cannot_measure_is_never_passed(monkeypatch):
 
 @pytest.mark.slow
 def test_the_attention_part_passes_a_right_kernel_and_fails_one_that_drops_the_mask(monkeypatch):
-    kernels, right = cudnn.stand_in(monkeypatch), _blocks._cudnn_attention
+    kernels, right = cudnn.stand_in(monkeypatch), _blocks.cudnn_attention
     assert {result["status"] for result in results(checks.attention).values()} == {"passed"} and kernels
 
-    monkeypatch.setattr(_blocks, "_cudnn_attention", lambda *arrays, causal: right(*arrays[:3], None, causal))
+    monkeypatch.setattr(_blocks, "cudnn_attention", lambda *arrays, causal: right(*arrays[:3], None, causal))
     assert dict(checks.attention())["padding"]()["status"] == "failed"
 
 

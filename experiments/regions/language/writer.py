@@ -8,8 +8,8 @@ import optax
 from flax import nnx
 
 import jaxpar
-from experiments.regions.language.search import Search, Starts
 from experiments.regions.layers import Mlp, linear, take
+from jaxpar.lm import Search, Starts
 from jaxpar.models import Gpt2, Prefix
 
 _SHORTEST_BUCKET = 24
@@ -80,7 +80,7 @@ class Writer(nnx.Module):
         def on_one_device(writer: Writer, features: jax.Array, selected: jax.Array) -> tuple[jax.Array, jax.Array]:
             zeros = jnp.zeros(selected.size, jnp.int32)
             prefix = writer.condition(features.reshape(selected.size, -1))
-            found = search(writer.gpt2, Starts(prefix, zeros + search.end_token, zeros, selected.reshape(-1)))
+            found = search(writer.gpt2, Starts(prefix, zeros + search.stop[0], zeros, selected.reshape(-1)))
             return found.tokens.reshape(*selected.shape, -1), found.lengths.reshape(selected.shape)
 
         tokens, lengths = jaxpar.parallel.per_device(on_one_device, self)(features, selected)

@@ -9,10 +9,10 @@ from benchmarks import generation
 from experiments.regions import from_coco
 from experiments.regions.experiment import Regions
 from experiments.regions.language.bert_score import BertScore
-from experiments.regions.language.search import Search
 from experiments.regions.language.writer import Writer
 from experiments.regions.settings import RegionsSettings
 from experiments.shared.cli import parse
+from jaxpar.lm import Search
 from jaxpar.models import load
 from tests.experiments.regions.tiny import FLAGS
 
@@ -45,7 +45,7 @@ def test_beam_search_gives_the_tokens_of_transformers(small_gpt2):
 
     expected = generation_transformers.generator(folder, beams=4, end_token=end, max_tokens=8)(prompts, 20)
 
-    assert generation.generator(load(folder), Search(end, 4, 8, slots=3))(prompts) == expected
+    assert generation.generator(load(folder), Search((end,), 8, 4, slots=3))(prompts) == expected
     assert {row[-1] == end for row in expected} == {True, False}  # Some end, and some reach the limit.
 
 

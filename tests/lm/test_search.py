@@ -6,7 +6,8 @@ import jax
 import numpy as np
 import pytest
 
-from experiments.regions.language.search import Search, Starts, top_k
+from jaxpar.lm import Search, Starts
+from jaxpar.lm._choices import top_k
 from jaxpar.models import Gpt2Config, Prefix
 from tests.experiments.regions.tiny import random_gpt2
 
@@ -52,7 +53,7 @@ def plain_search(model, prefix, row, beams, limit=MAX_TOKENS, counts_start=False
 
 @functools.cache
 def compiled(beams, slots):
-    return jax.jit(Search(END, beams, MAX_TOKENS, slots))
+    return jax.jit(Search((END,), MAX_TOKENS, beams, slots=slots))
 
 
 def search(model, prefix, wanted, beams, slots):
@@ -62,7 +63,7 @@ def search(model, prefix, wanted, beams, slots):
     return [tokens[:length].tolist() for tokens, length in zip(found.tokens, found.lengths, strict=True)], found.work
 
 
-@pytest.mark.parametrize(("beams", "slots"), [(1, 3), (4, 4)])
+@pytest.mark.parametrize(("beams", "slots"), [(1, 3), (4, 4), (4, None)])
 def test_sentences_equal_those_of_a_plain_search(model, prefix, beams, slots):
     wanted = np.arange(ROWS) % 5 != 1
     expected = [plain_search(model, prefix, row, beams)[0] if wanted[row] else [] for row in range(ROWS)]
@@ -77,7 +78,7 @@ def test_counting_the_start_token_favours_sentences_that_are_cut_off(model, pref
     starts = Starts(prefix, zeros + END, zeros, np.ones(ROWS, bool))
     usual, expected = ([plain_search(model, prefix, row, 4, limit, old)[0] for row in range(ROWS)] for old in (0, 1))
 
-    found = jax.device_get(jax.jit(Search(END, 4, limit, 2, counts_start=True))(model, starts))
+    found = jax.device_get(jax.jit(Search((END,), limit, 4, slots=2, counts_start=True))(model, starts))
 
     assert [tokens[:n].tolist() for tokens, n in zip(found.tokens, found.lengths, strict=True)] == expected != usual
 

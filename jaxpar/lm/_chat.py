@@ -1,0 +1,221 @@
+"""Conversations as tokens, by the model's own chat template, with the assistant's tokens marked.
+
+A template says nothing of where a turn is, and may rewrite earlier turns when later ones come. So a conversation is
+rendered a second time, with a mark at the end of each of the assistant's texts. The marks count only if the rest is the
+same text. A turn that can't be found in this way is refused, never guessed.
+"""
+
+import datetime
+import functools
+import itertools
+import json
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from jaxpar._errors import InputError, import_extra
+from jaxpar.models import Source, load_tokenizer, token_ids
+from jaxpar.storage import PathLike
+
+Messages = Sequence[Mapping[str, Any]]
+
+_MARK = "\ufdd0"  # Unicode keeps this character for a program's own use.
+# The day that Llama 3's template falls back on. Today's date would give a resumed run other tokens.
+_TODAY = datetime.datetime(2024, 7, 26)
+
+
+def chat(source: PathLike, *, template: str | None = None, revision: str | None = None, **variables: Any) -> "Chat":
+    """The function from a conversation to `{"tokens", "trained"}`, for a model's folder or hub name.
+
+    Args:
+        template: The text of a Jinja template to use instead of the model's own, as a base model needs.
+        variables: For the template, such as `enable_thinking=False` or `date_string="1 May 2027"`.
+    """
+    files = Source(source, revision).or_base("tokenizer_config.json")
+    settings = {**files.config("special_tokens_map.json").values, **files.config("tokenizer_config.json").values}
+    file = files.find("chat_template.jinja")
+    stored = template or (file.read_text("utf-8-sig") if file else settings.get("chat_template"))
+    templates = {each["name"]: each["template"] for each in stored} if isinstance(stored, list) else {"default": stored}
+    if not template and (file := files.find("additional_chat_templates/tool_use.jinja")):
+        templates["tool_use"] = file.read_text("utf-8-sig")
+    if not templates.get("default"):
+        raise files.lacks("chat template", "Take its instruction-tuned version, or give a template of your own.")
+    named = {
+        key: x.get("content") if isinstance(x, dict) else x for key, x in settings.items() if key.endswith("_token")
+    }
+    ends = [
+        token_ids(files.config(name).values.get("eos_token_id")) for name in ("generation_config.json", "config.json")
+    ]
+    return Chat(str(files), templates, {key: x for key, x in named.items() if x} | variables, ends[0] or ends[1])
+
+
+class Chat:
+    """What `chat` returns. Call it with a conversation, or give it to `jaxpar.data.map`.
+
+    Attributes:
+        tokenizer: The model's tokenizer, whose `decode` turns generated tokens into text.
+        stop: The ids that end a turn of the assistant, for `generate`.
+    """
+
+    def __init__(self, source: str, templates: dict[str, str], variables: dict[str, Any], ends: Sequence[int]) -> None:
+        self._source, self._templates, self._variables = source, templates, variables
+        self.tokenizer = load_tokenizer(source)
+        question = [{"role": "user", "content": "?"}]
+        asked = self._text(question)
+        self._header = self._text(question, add_generation_prompt=True).removeprefix(asked)
+        tail = self._text([*question, {"role": "assistant", "content": _MARK}]).partition(_MARK)[2]
+        added = json.loads(self.tokenizer.to_str())["added_tokens"]
+        special = {token["id"]: token["content"] for token in added if token["special"]}
+        enders = [token for token in self.encode(tail) if token in special][:1]
+        self._has_ender, self._has_tail = bool(enders), bool(tail)
+        own = self.tokenizer.token_to_id(variables.get("eos_token", ""))
+        self.stop: tuple[int, ...] = tuple(dict.fromkeys([*enders, *ends, *token_ids(own)]))
+        self._enders = re.compile("|".join(re.escape(special[token]) for token in self.stop if token in special))
+        self._arguments = source, templates, variables, ends
+
+    def __reduce__(self) -> tuple[Any, ...]:  # For loader processes. A tokenizer can't always be pickled.
+        return Chat, self._arguments
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a text, with no token added."""
+        # JSON can spell half of an emoji, which no tokenizer accepts.
+        return list(self.tokenizer.encode(re.sub("[\ud800-\udfff]", "\ufffd", text), add_special_tokens=False).ids)
+
+    def prompt(self, messages: Messages, *, tools: Any = None) -> list[int]:
+        """The tokens after which the assistant answers this conversation."""
+        return self.encode(self._text(_checked(messages), tools, add_generation_prompt=True))
+
+    def __call__(
+        self, messages: Messages | Mapping[str, Any], _: Any = None, /, *, first: int = 0, tools: Any = None
+    ) -> dict[str, np.ndarray]:
+        """`trained` is true on the assistant's tokens and on the token that ends each of its turns.
+
+        Args:
+            messages: A list of `{"role", "content"}`, or a record that has one as "messages", and perhaps "tools".
+            first: The messages before this one are only read. For a prompt and a completion, it is the prompt's length.
+        """
+        if isinstance(messages, Mapping) and "messages" in messages:
+            messages, tools = messages["messages"], tools or messages.get("tools")
+        conversation = _checked(messages)
+        turns = [place for place, each in enumerate(conversation) if each["role"] == "assistant" and place >= first]
+        if not turns:
+            roles = ", ".join(dict.fromkeys(each["role"] for each in conversation[first:]))
+            raise InputError(f'There is nothing to train on: no message has the role "assistant", only {roles}.')
+        text = self._text(conversation, tools)
+        tokens = self.encode(text)
+        trained, done, anchor = np.zeros(len(tokens), bool), 0, (0, 0)
+
+        def count(end: int) -> int:
+            """How many tokens lie wholly before this character. Tokenising can start anew at a special token."""
+            part = self.encode(text[anchor[0] : end])
+            return anchor[1] + _shared(part, tokens[anchor[1] : anchor[1] + len(part)])
+
+        ends = self._ends_of_texts(conversation, turns, tools, text)
+        for place in turns:
+            start, done = self._span(conversation, place, tools, text, done, ends.get(place))
+            begin, ender = count(start), self._enders.search(text, done) if self._has_ender else None
+            last = count(ender.end()) if ender else count(done) + self._has_tail
+            is_next_turn = ender and self._header.strip() and self._header in text[done : ender.start()]
+            if last <= begin or (self._has_ender and (not ender or is_next_turn or tokens[last - 1] not in self.stop)):
+                self._lost(place, "has no token that ends it")
+            trained[begin:last] = True
+            if ender:
+                done, anchor = ender.end(), (ender.start(), last - 1)
+        return {"tokens": np.array(tokens, np.int32), "trained": trained}
+
+    def _ends_of_texts(self, messages: list[Any], turns: list[int], tools: Any, text: str) -> dict[int, int]:
+        """By a message's place, where its content ends in `text`. One that the template leaves out isn't there."""
+        marked = list(messages)
+        for place in turns:
+            if body := (content := messages[place].get("content") or "").rstrip():
+                marked[place] = messages[place] | {"content": f"{body}{_MARK}{place}{_MARK}{content[len(body) :]}"}
+        pieces = re.split(rf"{_MARK}(\d+){_MARK}", self._text(marked, tools))
+        if "".join(pieces[::2]) != text:
+            return {}
+        return dict(zip(map(int, pieces[1::2]), np.cumsum(list(map(len, pieces[::2]))).tolist(), strict=False))
+
+    def _span(
+        self, messages: list[Any], place: int, tools: Any, text: str, done: int, end: int | None
+    ) -> tuple[int, int]:
+        """Where in `text` this turn starts, and up to where it surely goes. The one before it ends at `done`."""
+        content = (messages[place].get("content") or "").strip()
+        if end is not None:
+            start = end - _shared(content[::-1], text[done:end][::-1])
+            # What the template puts between the header and the content, such as empty thoughts, is the model's to say.
+            header = text.rfind(self._header, done, start + len(self._header) - 1) if self._header else -1
+            if start < end:
+                return start if header < 0 else header + len(self._header), end
+        elif place and (not content or messages[place].get("tool_calls")):
+            before = self._text(messages[:place], tools, add_generation_prompt=True)
+            if text.startswith(before):
+                return len(before), len(before)
+        self._lost(place, "can't be found")
+
+    def _lost(self, place: int, fault: str) -> NoReturn:
+        raise InputError(
+            f"In what the chat template of {self._source} makes of this conversation, the assistant's message {place} "
+            f"{fault}, so its tokens can't be marked. Change that message, or give another template."
+        )
+
+    def _text(self, messages: Messages, tools: Any = None, *, add_generation_prompt: bool = False) -> str:
+        template = self._templates.get("tool_use" if tools else "default", self._templates["default"])
+        compiled = _compiled(template)
+        given = {
+            "messages": messages,
+            "tools": tools,
+            "documents": None,
+            "add_generation_prompt": add_generation_prompt,
+        }
+        try:
+            given["tools"] = json.loads(tools) if isinstance(tools, str) else tools or None  # Parquet holds it as text.
+            return str(compiled.render(self._variables | given))
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise InputError(f"The chat template of {self._source} fails on this conversation: {error}") from None
+
+
+def _shared(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """How many items both start with."""
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
+
+
+def _checked(messages: Any) -> list[dict[str, Any]]:
+    """The messages, with content in parts joined, and without the empty fields that a table's columns add."""
+    is_list = isinstance(messages, Sequence | np.ndarray) and not isinstance(messages, str) and len(messages)
+    if not is_list or not all(isinstance(each, Mapping) and isinstance(each.get("role"), str) for each in messages):
+        raise InputError(
+            f'A conversation is a list of messages like {{"role": "user", "content": "Hi"}}, not {messages!r:.80}. '
+            'ShareGPT\'s "from" and "value" must be renamed, and its "human" and "gpt" become "user" and "assistant".'
+        )
+    checked = [{key: x for key, x in each.items() if x is not None} for each in messages]
+    for place, message in enumerate(checked):
+        parts = message.get("content", "" if message.get("tool_calls") else None)
+        if isinstance(parts, list) and all(isinstance(x, Mapping) and isinstance(x.get("text"), str) for x in parts):
+            parts = "".join(part["text"] for part in parts)
+        if not isinstance(parts, str):
+            raise InputError(f'Message {place} needs a text as its "content", but has {parts!r:.60}.')
+        message["content"] = parts
+    return checked
+
+
+@functools.lru_cache(maxsize=16)
+def _compiled(template: str) -> Any:
+    """A template comes with a download, so it runs in Jinja's sandbox, with what transformers gives it."""
+    sandbox = import_extra("jinja2.sandbox", "hub", "A chat template")
+
+    def refuse(message: str) -> NoReturn:
+        raise ValueError(message)
+
+    environment = sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals |= {"raise_exception": refuse, "strftime_now": lambda form: _TODAY.strftime(form)}
+    # transformers' tags around the assistant's text become a block that does nothing.
+    plain = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", template)
+    try:
+        return environment.from_string(plain)
+    except Exception as error:
+        raise InputError(f"The chat template is no Jinja template that can be read: {error}") from None

@@ -1,0 +1,123 @@
+"""`sft`, `dpo` and `grpo` from the command line, on tiny random models."""
+
+import json
+import logging
+import math
+import signal
+
+import numpy as np
+import pytest
+
+import jaxpar
+from experiments.shared.texts import preference
+from jaxpar.tools.commands.digest import Snapshot
+from tests.experiments.shared.commands import python, refusal, run
+from tests.experiments.tuning.files import flags, record, said, written
+
+ONE_LAYER = {"num_hidden_layers": 1}
+
+
+@pytest.mark.slow
+def test_a_model_is_tuned_asked_exported_and_aligned(tmp_path, capsys, caplog):
+    records = [{"messages": said("user", str(n)) + said("assistant", "ok")} for n in range(40)]
+    given, out = flags("sft", tmp_path, records, dtype="bfloat16"), ["--out", tmp_path / "run", "--devices", 2]
+    before = run(capsys, "sft", "eval", *given, "--devices", 1)
+    with caplog.at_level(logging.INFO, "jaxpar"):
+        after = run(
+            capsys, "sft", *given, *out, "--lora", 8, "--epochs", 30, "--learning-rate", 0.03, "--eval-every-epochs", 99
+        )
+    assert "5,120 of 18,896 weights learn." in caplog.text and "Before training: loss " in caplog.text
+    assert (before["tokens"], after["tokens"]) == (40 * 3, 4 * 3) and after["loss"] < before["loss"] / 2
+
+    assert run(capsys, "sft", "generate", *out, "--max-tokens", 5)["accuracy"] == 1
+    lines = (tmp_path / "run-predictions" / "answers.jsonl").read_text().splitlines()
+    assert json.loads(lines[0]) == {"prompt": said("user", "36"), "answer": "ok", "expected": "ok"}
+    held_out = written(tmp_path / "held.jsonl", records[36:])
+    for name, more in (("merged", []), ("adapter", ["--adapter"])):
+        run(capsys, "sft", "export", *out, "--to", tmp_path / name, *more)
+        again = run(
+            capsys, "sft", "eval", "--weights", tmp_path / name, "--data", held_out, "--length", 64, "--devices", 1
+        )
+        assert again["loss"] == pytest.approx(after["loss"], rel=1e-4)
+
+    pairs = written(tmp_path / "pairs.jsonl", [record("dpo", n) for n in range(10)])
+    aligned = ["--out", tmp_path / "aligned", "--devices", 2]
+    scores = run(
+        capsys, "dpo", "--weights", tmp_path / "run", "--data", pairs, *aligned, "--steps", 4, "--learning-rate", 1e-3
+    )
+    assert scores["loss"] < math.log(2) and scores["accuracy"] == 1
+    assert run(capsys, "dpo", "generate", *aligned, "--prompt", "7", "--max-tokens", 5) == {"answer": "ok"}
+    assert "started from another" in refusal(capsys, "dpo", "export", *aligned, "--to", tmp_path / "no", "--adapter")
+
+
+KILLED = """
+import os, signal, sys, jaxpar
+from experiments.shared import cli, tuning
+
+class Kill(jaxpar.Callback):
+    def on_step(self, trainer, logs):
+        if trainer.step == 2:
+            trainer.save()
+        if trainer.step == 3:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+options = tuning.Tuning.trainer_options
+tuning.Tuning.trainer_options = lambda self: options(self) | {"callbacks": [Kill()]}
+tuning.Tuning.before_training = lambda *_: None
+cli.main(sys.argv[1:])
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.promise
+@pytest.mark.parametrize("recipe", ["sft", "dpo", "grpo"])
+def test_an_exact_run_has_one_digest_on_one_and_four_devices_and_across_a_kill(recipe, tmp_path, capsys):
+    given = [recipe, *flags(recipe, tmp_path, **ONE_LAYER), "--exact", 4, "--steps", 4, "--batch-size", 5]
+    given += ["--learning-rate", 0.01, *["--lora", 2] * (recipe != "sft")]
+    assert python("-c", KILLED, *given, "--devices", 1, "--out", tmp_path / "killed").returncode == -signal.SIGKILL
+    scores = [run(capsys, *given, "--devices", 4, "--out", tmp_path / name) for name in ("killed", "whole")]
+    killed, whole = (Snapshot(tmp_path / name, "latest").digest for name in ("killed", "whole"))
+    assert killed == whole and scores[0] == scores[1]
+    start, end = Snapshot(tmp_path / "killed", 2).digest, killed
+    assert start != end
+
+
+@pytest.mark.slow
+def test_grpo_raises_its_reward_with_split_weights_and_a_broken_reward_stops_it(tmp_path, capsys, caplog):
+    given = ["grpo", *flags("grpo", tmp_path, **ONE_LAYER), "--devices", 2, "--strategy", "fsdp", "--log-every", 1]
+    run(capsys, *given, "--steps", 24, "--learning-rate", 0.05, "--out", tmp_path / "run")
+    lines = map(json.loads, (tmp_path / "run" / "metrics.jsonl").read_text().splitlines())
+    rewards = [line["reward"] for line in lines if line["kind"] == "train"]
+    assert np.mean(rewards[-4:]) > np.mean(rewards[:4]) + 2
+    assert "Give --reward" in refusal(capsys, "grpo", "eval", "--out", tmp_path / "run")
+    broken = ["--reward", f"{tmp_path}/rewards.py:broken"]
+    assert "has the reward" in refusal(capsys, *given, *broken, "--steps", 30, "--out", tmp_path / "run")
+    assert run(capsys, "grpo", "eval", "--out", tmp_path / "run", *broken, "--devices", 2)["reward"] is None
+    assert "failed on the answers to" in caplog.text and "ZeroDivisionError" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("recipe", "bad", "more", "message"),
+    [
+        ("sft", {"messages": said("user", "a")}, [], "nothing to train on"),
+        ("sft", {"prompt": "a", "completion": ""}, [], "completion is empty"),
+        ("sft", {"prompt": "a", "completion": "b" * 70}, [], "72 tokens, more than --length 64"),
+        ("sft", {"prompt": "a" * 70, "completion": "b"}, ["--cut"], "Nothing is left to train on"),
+        ("sft", {"conversations": []}, [], "has the fields conversations, but needs messages"),
+        ("dpo", {"chosen": "a", "rejected": "b"}, [], "both answers must start with it"),
+        ("grpo", {"prompt": "a" * 70}, [], "prompt has 70 tokens"),
+    ],
+)
+def test_a_bad_record_is_named_before_training(recipe, bad, more, message, tmp_path, capsys):
+    records = [record(recipe, n) for n in range(6)]
+    error = refusal(capsys, recipe, *flags(recipe, tmp_path, [*records[:3], bad, *records[3:]]), *more, "--devices", 1)
+    assert message in error and "line 4" in error
+
+
+def test_a_prompt_that_both_answers_start_with_is_found():
+    assert preference({"chosen": "It is blue.", "rejected": "It is green."}) == ("It is", " blue.", " green.")
+    question, answers = said("user", "?"), [said("assistant", text) for text in "ab"]
+    whole = {"prompt": "?", "chosen": question + answers[0], "rejected": question + answers[1]}
+    assert preference(whole) == (question, *answers)
+    with pytest.raises(jaxpar.InputError, match="both be texts"):
+        preference({"chosen": "a", "rejected": answers[0]})
