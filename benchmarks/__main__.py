@@ -28,6 +28,7 @@ Name = Literal[
     "shards",
     "sst2",
     "generation",
+    "language",
     "scale",
     "compiled",
     "profile",

@@ -5,11 +5,14 @@ import ctypes
 import mmap
 import os
 import platform
+import threading
+import time
 from collections.abc import Iterator
 
 from jaxpar._errors import check_choice
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8
+_TRIMMER, _LARGE_GROWTH = "jaxpar-heap", 1 << 28
 
 
 def is_tuned() -> bool:
@@ -30,6 +33,23 @@ def keep_freed_memory() -> None:
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
         libc.mallopt(_M_ARENA_MAX, 1)  # A thread's own arena would still map each block above 64 MB anew.
+        if not any(thread.name == _TRIMMER for thread in threading.enumerate()):
+            threading.Thread(target=_trim_after_growth, args=(libc,), name=_TRIMMER, daemon=True).start()
+
+
+def _trim_after_growth(libc: ctypes.CDLL) -> None:
+    """Gives the heap's holes back whenever it has grown by much, before the new part has been filled.
+
+    glibc often can't reuse the hole of an aligned block for the next step's, so the peak would be a multiple of it.
+    """
+    libc.sbrk.restype, libc.sbrk.argtypes = ctypes.c_void_p, [ctypes.c_ssize_t]
+    trimmed = libc.sbrk(0)
+    while True:
+        time.sleep(0.1)
+        if libc.sbrk(0) > trimmed + _LARGE_GROWTH:
+            release_freed_memory()
+            trimmed = libc.sbrk(0)
+        trimmed = min(trimmed, libc.sbrk(0))
 
 
 def release_freed_memory() -> None:

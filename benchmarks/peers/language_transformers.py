@@ -8,15 +8,15 @@ import torch
 from transformers import AutoModelForCausalLM
 
 
-def lora_step(weights: str, rank: int, rate: float) -> Callable[[np.ndarray], float]:
+def lora_step(weights: str, rank: int, rate: float) -> Callable[..., float]:
     import peft
 
     base = AutoModelForCausalLM.from_pretrained(weights, dtype=torch.float32)
     model = peft.get_peft_model(base, peft.LoraConfig(r=rank, lora_alpha=rank, target_modules="all-linear")).train()
     optimizer = torch.optim.AdamW([x for x in model.parameters() if x.requires_grad], rate, fused=True)
 
-    def step(tokens: np.ndarray) -> float:
-        loss = model(rows := torch.tensor(tokens), labels=rows, use_cache=False).loss
+    def step(tokens: np.ndarray, trained: np.ndarray) -> float:
+        loss = model(torch.tensor(tokens), labels=torch.tensor(np.where(trained, tokens, -100)), use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -34,8 +34,8 @@ class Dpo(Tuning[DpoSettings]):
 
     def loss(self, model: Any, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
         def likelihoods(model: Decoder) -> jax.Array:
-            losses = jaxpar.lm.token_losses(model, jax.lax.collapse(batch["tokens"], 0, 2))
-            return -(losses.reshape(batch["tokens"].shape) * batch["trained"]).sum(-1)
+            tokens, trained = (jax.lax.collapse(batch[name], 0, 2) for name in ("tokens", "trained"))
+            return -jaxpar.lm.token_losses(model, tokens, where=trained).sum(-1).reshape(-1, 2)
 
         reference = jaxpar.lm.without_adapters(model) if self.settings.lora else model.reference
         chosen, rejected = self.settings.beta * (likelihoods(model) - likelihoods(reference)).T

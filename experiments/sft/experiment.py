@@ -23,8 +23,8 @@ class Sft(Tuning[SftSettings]):
         return jaxpar.data.pack(self.examples(records), self.settings.length, measure=measure)
 
     def loss(self, model: Decoder, batch: dict[str, jax.Array], ctx: jaxpar.Context) -> Any:
-        losses = jaxpar.lm.token_losses(model, batch["tokens"], batch["segments"], batch["positions"])
         counted = batch["trained"] & (batch["positions"] > 0)
+        losses = jaxpar.lm.token_losses(model, batch["tokens"], batch["segments"], batch["positions"], where=counted)
         return jaxpar.Mean(losses, counted), {"tokens": jaxpar.metrics.Sum(counted.sum(-1))}
 
 

@@ -263,7 +263,9 @@ class Gathering:
         """Lists a gather for each of the equation's split inputs, and then the equation on their results."""
         before, inputs = [], list(equation.invars)
         if self.in_turn and not equation.effects and any(axis is not None for axis in given):
-            first = int(nest_of(equation) is Nest.COND)  # jax 0.10 can't differentiate an index that passed a barrier.
+            # JAX can't differentiate a branch's index, or a constant of a custom rule, that has passed a barrier.
+            first = equation.params.get("num_consts", 0) if nest_of(equation) is Nest.CUSTOM else 0
+            first += nest_of(equation) is Nest.COND
             before.append(equation_of(lambda *arrays: jax.lax.optimization_barrier(arrays), inputs[first:], equation))
             inputs[first:] = before[-1].outvars
         for place, axis in enumerate(given):

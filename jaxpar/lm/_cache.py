@@ -14,45 +14,47 @@ from jaxpar.models import Look, Softmax, grouped, masked, mixed
 
 
 class LayerCache(NamedTuple):
-    """Both are `[slots, pages, key heads, steps of a page * beams, depth]`."""
+    """Both are `[slots, key heads, steps * beams, depth]`."""
 
     keys: jax.Array
     values: jax.Array
 
     @classmethod
-    def empty(cls, slots: int, pages: int, entries: int, like: jax.Array) -> "LayerCache":
-        _, heads, _, depth = like.shape
-        zeros = jnp.zeros((slots, pages, heads, entries, depth), like.dtype)
+    def empty(cls, slots: int, entries: int, like: jax.Array) -> "LayerCache":
+        zeros = jnp.zeros((slots, like.shape[1], entries, like.shape[3]), like.dtype)
         return cls(zeros, zeros)
 
     @jax.jit
     def written(self, step: jax.Array, keys: jax.Array, values: jax.Array) -> "LayerCache":
         """With `[slots, key heads, beams, depth]` stored at `step`, which is one for all slots or one for each."""
-        beams = keys.shape[2]
-        page = self.keys.shape[3] // beams
 
-        def write(pages: jax.Array, step: jax.Array, new: jax.Array) -> jax.Array:
-            zero = jnp.zeros_like(step)
-            start = *[zero] * (pages.ndim - 4), step // page, zero, step % page * beams, zero
-            return jax.lax.dynamic_update_slice(pages, jnp.expand_dims(new, -4), start)
+        def write(old: jax.Array, step: jax.Array, new: jax.Array) -> jax.Array:
+            return jax.lax.dynamic_update_slice_in_dim(old, new, step * keys.shape[2], old.ndim - 2)
 
         put = jax.vmap(write) if step.ndim else write
         return LayerCache(put(self.keys, step, keys), put(self.values, step, values))
 
-    @functools.partial(jax.jit, static_argnames="look")
+    @functools.partial(jax.jit, static_argnames=("look", "page"))
     def attend(
-        self, queries: jax.Array, look: Look, step: jax.Array, lineage: jax.Array, prefix: tuple[jax.Array, ...]
+        self,
+        queries: jax.Array,
+        look: Look,
+        page: int,
+        step: jax.Array,
+        lineage: jax.Array,
+        prefix: tuple[jax.Array, ...],
     ) -> jax.Array:
         """Softmax attention over the prefix and the pages that any slot has reached, added up page by page.
 
         Args:
             queries: `[slots, heads, beams, depth]`, as is the result.
+            page: How many steps are read at a time.
             step: `[slots]`.
             lineage: `[slots, beams, the steps of all pages]` beams; -1 for the steps to come.
             prefix: Keys and values, `[slots, key heads, length, depth]`, and their mask, `[slots, length]`.
         """
         (slots, _, beams, _), (keys, values, present) = queries.shape, prefix
-        by_group, page = grouped(queries, keys), self.keys.shape[3] // beams
+        by_group = grouped(queries, keys)
 
         def add(sums: Softmax, keys: jax.Array, values: jax.Array, sees: jax.Array) -> Softmax:
             return sums.add(masked(look.scores(by_group, keys), sees[:, None, None]), functools.partial(mixed, values))
@@ -61,12 +63,12 @@ class LayerCache(NamedTuple):
             ancestors = jax.lax.dynamic_slice_in_dim(lineage, number * page, page, axis=2)
             near = look.reaches(step[:, None, None] - number * page - jnp.arange(page))
             sees = (near[..., None] & (ancestors[..., None] == jnp.arange(beams))).reshape(slots, beams, -1)
-            keys, values = (jax.lax.dynamic_index_in_dim(array, number, 1, keepdims=False) for array in self)
+            keys, values = (jax.lax.dynamic_slice_in_dim(x, number * page * beams, page * beams, 2) for x in self)
             return add(sums, keys, values, sees)
 
         behind = step[:, None] + jax.lax.cumsum(present.astype(jnp.int32), 1, reverse=True)
         sums = add(Softmax.empty(by_group), keys, values, (present & look.reaches(behind))[:, None])
-        if self.keys.shape[1] == 1:
+        if lineage.shape[2] == page:
             sums = add_page(0, sums)
         else:
             sums = jax.lax.fori_loop(jnp.zeros((), step.dtype), step.max() // page + 1, add_page, sums)

@@ -4,8 +4,8 @@ The gradient of a token's features is the mean of the table's rows under its sof
 pass adds that mean up as it goes, so a frozen table, as under LoRA, needs no logit to be computed twice.
 """
 
-import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxpar._errors import InputError
-from jaxpar.models import LanguageModel, Softmax, capped, masked, require_language_model, through_cap
+from jaxpar._jaxpr import vouching
+from jaxpar.models import LanguageModel, Softmax, capped, masked, require_language_model, summed_outer, through_cap
 
 _MOST_WORDS, _FEWEST_PARTS = 2048, 4
+_SHARES_OF_A_ROW = (8, 2, 1)  # A row's first eighth is computed, or its first half, or all.
 
 
 def token_losses(
@@ -24,6 +26,7 @@ def token_losses(
     segments: jax.Array | None = None,
     positions: jax.Array | None = None,
     *,
+    where: jax.Array | None = None,
     temperature: float = 1.0,
 ) -> jax.Array:
     """`[rows, length]`: each token's negative log-likelihood, given those before it in its segment.
@@ -32,6 +35,8 @@ def token_losses(
 
     Args:
         segments: With `positions`, as `jaxpar.data.pack` gives them. By default, each row is one document.
+        where: The tokens whose loss is wanted, such as `trained`. The others get 0, and if they are at least half of
+            each row, most of their logits are never computed.
         temperature: Divides the logits, as it does when tokens are drawn.
     """
     require_language_model(model, "token_losses")
@@ -41,11 +46,22 @@ def token_losses(
     table = jnp.asarray(model.output.embedding[...], features.dtype)
     parts = max(math.ceil(len(table) / _MOST_WORDS), _FEWEST_PARTS)
     head = _Head(math.ceil(len(table) / parts), model.outline.logit_cap, temperature)
-    following = _cross_entropy(head, features, table, jnp.roll(tokens, -1, 1))
-    counts = jnp.arange(tokens.shape[1]) > 0
+    counts = jnp.broadcast_to(jnp.arange(tokens.shape[1]) > 0, tokens.shape)
     if segments is not None:
         counts &= (segments > 0) & (segments == jnp.roll(segments, 1, 1))
-    return jnp.where(counts, jnp.roll(following, 1, 1), 0)
+    if where is None:
+        following = _cross_entropy(head, features, table, jnp.roll(tokens, -1, 1), None)
+        return jnp.where(counts, jnp.roll(following, 1, 1), 0)
+    counts &= jnp.asarray(where, bool)
+    wanted_first = jnp.argsort(~counts, axis=1, stable=True)
+    features = _along(features, (wanted_first - 1) % tokens.shape[1])
+    with vouching():  # How many places are computed changes no wanted loss.
+        losses = _cross_entropy(head, features, table, _along(tokens, wanted_first), counts.sum(1).max())
+    return jnp.where(counts, _along(losses, (counts.cumsum(1) - 1) % tokens.shape[1]), 0)
+
+
+def _along(x: jax.Array, places: jax.Array) -> jax.Array:
+    return jax.vmap(lambda row, own: row.at[own].get(mode="promise_in_bounds"))(x, places.astype(jnp.int32))
 
 
 class _Head(NamedTuple):
@@ -70,44 +86,57 @@ class _Head(NamedTuple):
         return through_cap(of_logits, logits * self.temperature, self.cap) / self.temperature
 
 
-def _forward(head: _Head, features: jax.Array, table: jax.Array, targets: jax.Array) -> tuple[jax.Array, Any]:
-    def add(carry: tuple[Softmax, jax.Array], start: jax.Array) -> tuple[Any, None]:
-        words, rows, logits = head.part(features, table, start)
-
-        def mix(weights: jax.Array) -> jax.Array:
-            narrow = head.to_products(weights, logits).astype(rows.dtype)
-            return jnp.matmul(narrow, rows, preferred_element_type=weights.dtype)
-
-        # Picked from the same products as the sum, so that rounding can't make a loss negative.
-        place = jnp.clip(targets - words[0], 0, head.size - 1)[..., None]
-        own = jnp.where(targets[..., None] >= start, jnp.take_along_axis(logits, place, -1, mode="clip"), carry[1])
-        return (carry[0].add(logits, mix), own), None
-
-    empty = Softmax.empty(features)
-    sums, own = jax.lax.scan(add, (empty, empty.weight), head.starts(table))[0]
-    slopes = sums.mean - head.to_products(jnp.take(table, targets, 0).astype(own.dtype), own)
-    losses = jnp.where(targets < len(table), (sums.log_total - own)[..., 0], jnp.nan)
-    return losses, (features, table, targets, sums.log_total, slopes)
+def _over_first(count: jax.Array | None, fn: Callable[..., Any], *arrays: jax.Array) -> Any:
+    """`fn` of `[rows, length, ...]` arrays, which may be cut off anywhere after their first `count` places."""
+    if count is None:
+        return fn(*arrays)
+    lengths = [math.ceil(arrays[0].shape[1] / share) for share in _SHARES_OF_A_ROW]
+    ways = [lambda *arrays, length=length: fn(*(x[:, :length] for x in arrays)) for length in lengths]
+    return jax.lax.switch((count > jnp.array(lengths[:-1])).sum(), ways, *arrays)
 
 
-def _backward(head: _Head, kept: Any, of_losses: jax.Array) -> tuple[jax.Array, jax.Array, None]:
-    features, table, targets, log_total, slopes = kept
+def _forward(
+    head: _Head, features: jax.Array, table: jax.Array, targets: jax.Array, count: jax.Array | None
+) -> tuple[jax.Array, Any]:
+    def summed(some: jax.Array, wanted: jax.Array) -> list[jax.Array]:
+        def add(carry: tuple[Softmax, jax.Array], start: jax.Array) -> tuple[Any, None]:
+            words, rows, logits = head.part(some, table, start)
 
-    def of_part(_: None, start: jax.Array) -> tuple[None, jax.Array]:
-        words, _, logits = head.part(features, table, start)
-        of_logits = (jnp.exp(logits - log_total) - (words == targets[..., None])) * of_losses[..., None]
-        narrow = head.to_products(of_logits, logits).astype(table.dtype)
-        return None, jnp.einsum("rlv,rld->vd", narrow, features)
+            def mix(weights: jax.Array) -> jax.Array:
+                narrow = head.to_products(weights, logits).astype(rows.dtype)
+                return jnp.matmul(narrow, rows, preferred_element_type=weights.dtype)
+
+            # Picked from the same products as the sum, so that rounding can't make a loss negative.
+            own = jnp.take_along_axis(logits, (wanted - words[0])[..., None], -1, mode="clip")
+            return (carry[0].add(logits, mix), jnp.where(wanted[..., None] >= start, own, carry[1])), None
+
+        empty = Softmax.empty(some)
+        sums, own = jax.lax.scan(add, (empty, empty.weight), head.starts(table))[0]
+        slopes = sums.mean - head.to_products(jnp.take(table, wanted, 0).astype(own.dtype), own)
+        rest = (0, 0), (0, features.shape[1] - some.shape[1]), (0, 0)
+        return [jnp.pad(x, rest) for x in (sums.log_total, own, slopes)]
+
+    log_total, own, slopes = _over_first(count, summed, features, targets)
+    losses = jnp.where(targets < len(table), (log_total - own)[..., 0], jnp.nan)
+    return losses, (features, table, targets, count, log_total, slopes)
+
+
+def _backward(head: _Head, kept: Any, of_losses: jax.Array) -> tuple[jax.Array, jax.Array, None, None]:
+    features, table, targets, count, log_total, slopes = kept
+
+    def of_parts(some: jax.Array, wanted: jax.Array, log_total: jax.Array, of_losses: jax.Array) -> jax.Array:
+        def of_part(start: jax.Array) -> jax.Array:
+            words, _, logits = head.part(some, table, start)
+            of_logits = (jnp.exp(logits - log_total) - (words == wanted[..., None])) * of_losses[..., None]
+            return summed_outer(some, head.to_products(of_logits, logits).astype(table.dtype)).T
+
+        return jax.lax.map(of_part, head.starts(table))
 
     # If the table is frozen, nothing reads this, and the compiler drops it.
-    parts = jax.lax.scan(of_part, None, head.starts(table))[1]
+    parts = _over_first(count, of_parts, features, targets, log_total, of_losses)
     of_table = jnp.concatenate([parts[:-1].reshape(-1, table.shape[1]), parts[-1, -len(table) % head.size :]])
-    return (slopes * of_losses[..., None]).astype(features.dtype), of_table, None
+    return (slopes * of_losses[..., None]).astype(features.dtype), of_table, None, None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _cross_entropy(head: _Head, features: jax.Array, table: jax.Array, targets: jax.Array) -> jax.Array:
-    return _forward(head, features, table, targets)[0]
-
-
+_cross_entropy = jax.custom_vjp(lambda head, x, table, ids, count: _forward(head, x, table, ids, count)[0], (0,))
 _cross_entropy.defvjp(_forward, _backward)

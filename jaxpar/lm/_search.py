@@ -146,7 +146,7 @@ class Search:
         return count, math.ceil(self.max_tokens / count)
 
     def _empty_caches(self, slots: int, prefix: Prefix) -> list[LayerCache]:
-        return [LayerCache.empty(slots, self._pages[0], self._pages[1] * self.beams, keys) for keys in prefix.keys]
+        return [LayerCache.empty(slots, math.prod(self._pages) * self.beams, keys) for keys in prefix.keys]
 
     def _started(self, starts: Starts, caches: list[LayerCache]) -> _Slots:
         """A slot for each of these rows. What is in the `caches` is hidden by the new lineage."""
@@ -211,7 +211,7 @@ class Search:
         def attend(layer: int, queries: jax.Array, keys: jax.Array, values: jax.Array) -> jax.Array:
             caches[layer] = caches[layer].written(place, keys, values)
             own_prefix = prefix.keys[layer], prefix.values[layer], prefix.mask
-            return caches[layer].attend(queries, looks[layer], slots.step, lineage, own_prefix)
+            return caches[layer].attend(queries, looks[layer], self._pages[1], slots.step, lineage, own_prefix)
 
         logits = model.logits(slots.last, (starts.position + slots.step)[:, None], attend)
         slots = slots._replace(step=slots.step + 1, lineage=lineage, caches=caches)

@@ -10,6 +10,7 @@ from jaxpar.models._blocks import (
     fused_attention,
     has_fused_kernel,
     plain_attention,
+    summed_outer,
 )
 from jaxpar.models._config import token_ids
 from jaxpar.models._decoder import Decoder

@@ -177,7 +177,9 @@ def _backward(look: Look, size: int, kept: Any, of_result: jax.Array) -> tuple[A
     queries, keys, values, segments, result, log_total = kept
     wide = log_total.dtype
     average = (of_result.astype(wide) * result).sum(-1, keepdims=True)
-    onto_keys = functools.partial(jnp.einsum, "rhgqk,rhgqd->rhkd", preferred_element_type=wide)
+
+    def onto_keys(weights: jax.Array, x: jax.Array) -> jax.Array:
+        return _blocks.summed_outer(x, weights.astype(x.dtype), 2, preferred_element_type=wide).mT
 
     def add(sums: list[jax.Array], pair: Any) -> tuple[list[jax.Array], None]:
         own, other = (functools.partial(_tile, start=start, size=size) for start in pair)
@@ -187,8 +189,8 @@ def _backward(look: Look, size: int, kept: Any, of_result: jax.Array) -> tuple[A
         of_scores = through_cap(weights * (of_weights - own(average)), scores, look.cap) * look.scale
         parts = (
             mixed(other(keys), of_scores),
-            onto_keys(of_scores.astype(keys.dtype), own(queries)),
-            onto_keys(weights.astype(values.dtype), own(of_result)),
+            onto_keys(of_scores, own(queries)),
+            onto_keys(weights, own(of_result)),
         )
         places = zip(sums, parts, (*pair, pair[1]), strict=True)
         return [_with_tile(x, _tile(x, start, size) + part, start) for x, part, start in places], None

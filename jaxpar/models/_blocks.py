@@ -73,8 +73,49 @@ def check_fits(needed: int, devices: Sequence[Any]) -> None:
         )
 
 
-def dense(inputs: int, outputs: int, rngs: nnx.Rngs, **options: Any) -> nnx.Linear:
-    return nnx.Linear(inputs, outputs, kernel_init=_INIT, rngs=rngs, **options)
+def dense(inputs: int, outputs: int, rngs: nnx.Rngs) -> nnx.Linear:
+    return nnx.Linear(inputs, outputs, kernel_init=_INIT, rngs=rngs)
+
+
+class Projection(nnx.Linear):
+    """A linear layer whose kernel is `[outputs, inputs]`, as in PyTorch's files, so that loading moves nothing."""
+
+    def __init__(self, inputs: int, outputs: int, rngs: nnx.Rngs, **options: Any) -> None:
+        def start(key: jax.Array, shape: Any, dtype: Any) -> jax.Array:
+            return _INIT(key, shape[::-1], dtype)
+
+        super().__init__(inputs, outputs, kernel_init=start, rngs=rngs, **options)  # type: ignore[arg-type]
+
+    def __call__(self, x: jax.Array, out_sharding: None = None) -> jax.Array:
+        dtype = self.dtype or jnp.result_type(x, self.kernel.dtype)
+        y = times_rows(jnp.asarray(x, dtype), jnp.asarray(self.kernel[...], dtype))
+        return y if self.bias is None else y + jnp.asarray(self.bias[...], dtype)
+
+
+def times_rows(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    """`x @ matrix.T`. For the single token of each row that generation takes, a CPU gets the matrix on the left."""
+    return _for_one_token(x, matrix) if x.ndim == 3 and x.shape[1] == 1 and is_tuned() else _product(x, matrix)
+
+
+def _product(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    return jax.lax.dot_general(x, matrix, (((x.ndim - 1,), (1,)), ((), ())))
+
+
+@jax.jit
+def _for_one_token(x: jax.Array, matrix: jax.Array) -> jax.Array:
+    def turned(x: jax.Array, matrix: jax.Array) -> jax.Array:  # Its library copies the right side for each product.
+        return jax.lax.optimization_barrier(matrix @ jax.lax.optimization_barrier(x[:, 0].T)).T[:, None]
+
+    return jax.lax.platform_dependent(x, matrix, cpu=turned, default=_product)
+
+
+def summed_outer(thin: jax.Array, wide: jax.Array, shared: int = 0, **options: Any) -> jax.Array:
+    """`[*shared axes, ..., a]` and `[*shared axes, ..., b]` to `[*shared axes, a, b]`, added over the other axes.
+
+    Only `thin` is transposed. Left to choose, a CPU's compiler transposes `wide`, and then takes a slow kernel.
+    """
+    thin, wide = (jax.lax.collapse(x, shared, x.ndim - 1) for x in (thin, wide))
+    return jax.lax.optimization_barrier(jnp.matmul(jax.lax.optimization_barrier(thin.mT), wide, **options))
 
 
 def layer_norm(config: BlockConfig, rngs: nnx.Rngs) -> nnx.LayerNorm:
@@ -116,7 +157,8 @@ class Table(nnx.Module):
 
     def attend(self, x: jax.Array) -> jax.Array:
         """`[..., width]` to a score for each row of the table: the output layer of a model with tied weights."""
-        return jnp.einsum("...d,vd->...v", jnp.asarray(x, self.dtype), jnp.asarray(self.embedding[...], self.dtype))
+        dtype = self.dtype or jnp.result_type(x, self.embedding.dtype)
+        return times_rows(jnp.asarray(x, dtype), jnp.asarray(self.embedding[...], dtype))
 
 
 class Block(nnx.Module):

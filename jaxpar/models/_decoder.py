@@ -11,7 +11,7 @@ import numpy as np
 from flax import nnx
 
 from jaxpar._errors import InputError
-from jaxpar.models._blocks import ACTIVATIONS, Table, dense, places_of, require_room
+from jaxpar.models._blocks import ACTIVATIONS, Projection, Table, places_of, require_room
 from jaxpar.models._config import Classes, Config, Origin
 from jaxpar.models._decoder_config import ATTENTION, FEED_FORWARD, DecoderConfig, Rotary
 from jaxpar.models._files import Source, weights_of
@@ -34,11 +34,19 @@ class Norm(nnx.RMSNorm):
         return _normalised(x, self.scale[...], self.epsilon, self.offset)
 
 
+# The backward pass computes this function and the next again, which is cheaper than keeping their parts.
 @functools.partial(jax.jit, static_argnums=(2, 3))
+@functools.partial(jax.checkpoint, static_argnums=(2, 3))
 def _normalised(x: jax.Array, scale: jax.Array, epsilon: float, offset: float) -> jax.Array:
     wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
     wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + epsilon)
     return (wide * (offset + scale.astype(wide.dtype))).astype(x.dtype)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(jax.checkpoint, static_argnums=0)
+def _gated(activation: str, gate: jax.Array, x: jax.Array) -> jax.Array:
+    return ACTIVATIONS[activation](gate) * x
 
 
 @jax.jit
@@ -57,8 +65,8 @@ class DecoderBlock(nnx.Module):
     """Self-attention and a gated feed-forward network. Each has a norm before it, and in a Gemma one after it too."""
 
     def __init__(self, config: DecoderConfig, rngs: nnx.Rngs) -> None:
-        def linear(name: str, inputs: int, outputs: int) -> nnx.Linear:
-            return dense(inputs, outputs, rngs, use_bias=name in config.biased, param_dtype=config.dtype)
+        def linear(name: str, inputs: int, outputs: int) -> Projection:
+            return Projection(inputs, outputs, rngs, use_bias=name in config.biased, param_dtype=config.dtype)
 
         def norm(width: int, is_wanted: bool = True) -> Any:
             return Norm(width, config, rngs) if is_wanted else None
@@ -85,7 +93,7 @@ class DecoderBlock(nnx.Module):
         y = attend(_rotated(queries, rotation), _rotated(keys, rotation), heads(self.v_proj(y)))
         x += _if_any(self.after_attention, self.o_proj(y.swapaxes(1, 2).reshape(*x.shape[:2], -1)))
         y = self.before_feed_forward(x)
-        y = self.down_proj(ACTIVATIONS[self.activation](self.gate_proj(y)) * self.up_proj(y))
+        y = self.down_proj(_gated(self.activation, self.gate_proj(y), self.up_proj(y)))
         return x + _if_any(self.after_feed_forward, y)
 
     def torch_layers(self) -> dict[str, Any]:

@@ -181,6 +181,9 @@ def _scalings(stored: Config, family: str) -> dict[str, Config]:
     """The rotary settings of each kind of layer. transformers 5 stores them in other keys than 4 did."""
     older, newer = stored.get("rope_scaling", {}), stored.get("rope_parameters", {})
     if family == "gemma3_text":
+        Config(older, f"the rope_scaling in {stored.place}").require(
+            type=older.get("rope_type")
+        )  # transformers skips it.
         Config(newer, f"the rope_parameters in {stored.place}").refuse_rest(_FULL, _SLIDING)
         given = {
             _FULL: {"rope_theta": stored.get("rope_theta", 1e6)} | (newer.get(_FULL) or {}) | older,

@@ -13,6 +13,7 @@ import numpy as np
 from flax import nnx
 
 from jaxpar._errors import InputError, check_choice, check_count, shorten
+from jaxpar.models._blocks import summed_outer
 from jaxpar.models._config import Config
 from jaxpar.models._decoder import Decoder
 from jaxpar.models._files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, weights_of
@@ -37,7 +38,21 @@ class Lora(nnx.LoRA):
         assert callable(self.base_module)
         y = self.base_module(x)
         first, second = (matrix[...].astype(y.dtype) for matrix in (self.lora_a, self.lora_b))
-        return y + (x.astype(y.dtype) @ first * self.factor) @ second
+        return y + _through(x.astype(y.dtype), first * self.factor, second)
+
+
+def _forward(x: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Array, Any]:
+    return (thin := x @ first) @ second, (x, first, thin, second)
+
+
+def _backward(kept: Any, of_result: jax.Array) -> tuple[jax.Array, ...]:
+    x, first, thin, second = kept
+    of_thin = of_result @ second.T
+    return of_thin @ first.T, summed_outer(of_thin, x).T, summed_outer(thin, of_result)
+
+
+_through = jax.custom_vjp(lambda x, first, second: x @ first @ second)
+_through.defvjp(_forward, _backward)
 
 
 def _parts(model: nnx.Module, kind: type) -> list[tuple[Any, str, Any]]:

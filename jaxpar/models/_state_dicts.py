@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 
 from jaxpar._errors import InputError, shorten
 from jaxpar._host import release_pages
+from jaxpar.models._blocks import Projection
 from jaxpar.models._config import matches
 
 _log = logging.getLogger("jaxpar")
@@ -163,7 +164,9 @@ def _entries(layer: Any, prefix: str) -> Iterator[_Entry]:
     plain = _without_lora(layers[0])
     if isinstance(plain, nnx.Linear | nnx.Conv):
         rank = len(plain.kernel.shape)
-        order = None if isinstance(layer, list) else (rank - 1, rank - 2, *range(rank - 2))
+        order = (
+            None if isinstance(layer, list) or isinstance(plain, Projection) else (rank - 1, rank - 2, *range(rank - 2))
+        )
         yield _Entry(f"{prefix}weight", layers, "kernel", order)
         names = {"bias": "bias"}
     elif isinstance(plain, nnx.BatchNorm | nnx.LayerNorm | nnx.GroupNorm | nnx.RMSNorm):
@@ -190,4 +193,5 @@ def with_lora(kernel: np.ndarray, layer: Any) -> np.ndarray:
     if not isinstance(lora, nnx.LoRA):
         return kernel
     change = np.asarray(lora.lora_a[...], np.float32) @ np.asarray(lora.lora_b[...], np.float32)
+    change = change.T if isinstance(_without_lora(layer), Projection) else change
     return kernel.astype(jnp.promote_types(kernel.dtype, np.float32)) + change * getattr(lora, "factor", 1)

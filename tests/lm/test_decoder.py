@@ -60,14 +60,18 @@ def test_unpacked_rows_of_16_bits_go_to_cudnn_and_packed_ones_never(monkeypatch)
 
 @pytest.mark.promise
 @pytest.mark.parametrize(
-    ("family", "settings"), [("llama", {"vocab_size": 258}), ("gemma2", {"final_logit_softcapping": 2.0})]
+    ("family", "settings", "wanted"),
+    [("llama", {"vocab_size": 258}, None), ("gemma2", {"final_logit_softcapping": 2.0}, [1, 4, 5]), ("qwen3", {}, [2])],
 )
-def test_token_losses_and_their_gradients_are_those_of_all_logits(family, settings):
+def test_token_losses_and_their_gradients_are_those_of_all_logits(family, settings, wanted):
     model = tiny.decoder(family, num_hidden_layers=1, **settings)
     rng, segments = np.random.default_rng(0), np.array([[1, 1, 1, 2, 2, 0, 0], [1, 2, 2, 2, 2, 2, 3]])
     tokens, weights = rng.integers(0, 258, segments.shape), rng.normal(size=segments.shape)
     tokens[0, 1:3] = 257, 194  # The last word, and one where two parts overlap.
     counts = np.array([[0, 1, 1, 0, 1, 0, 0], [0, 0, 1, 1, 1, 1, 0]])
+
+    where = None if wanted is None else np.isin(np.arange(7), wanted) & np.ones((2, 1), bool)
+    counts *= True if where is None else where
 
     def plain(model):
         logits = model(tokens, segments=segments)[:, :-1] / 0.7
@@ -78,7 +82,7 @@ def test_token_losses_and_their_gradients_are_those_of_all_logits(family, settin
     def with_gradients(losses):
         return jax.jit(jax.grad(lambda model: (((x := losses(model)) * weights).sum(), x), has_aux=True))(model)
 
-    found = with_gradients(lambda model: lm.token_losses(model, tokens, segments, temperature=0.7))
+    found = with_gradients(lambda model: lm.token_losses(model, tokens, segments, where=where, temperature=0.7))
     for one, other in zip(jax.tree.leaves(found), jax.tree.leaves(with_gradients(plain)), strict=True):
         np.testing.assert_allclose(one, other, atol=5e-5, rtol=1e-4)
 

@@ -142,7 +142,7 @@ OTHER_VALUES = {
     **{"id2label": ({"0": "a"},), "label2id": ({"a": 0},), "problem_type": ("regression",)},
 }
 OLD_SCALINGS = [
-    {"type": "linear", "factor": 3.0},
+    {"rope_type": "linear", "factor": 3.0},
     {"type": "dynamic", "factor": 2.0},
     YARN | {"beta_fast": 2, "beta_slow": 0.1, "truncate": False, "mscale": 2.0, "mscale_all_dim": 0.5},
     YARN | {"attention_factor": 0.7},

@@ -13,16 +13,16 @@ def broken(completions):
 """
 
 
-def said(role, content):
+def turn(role, content):
     return [{"role": role, "content": content}]
 
 
 def record(recipe, n):
-    prompt, answer = said("user", f"{n}+{n}?" + "!" * (n % 5)), said("assistant", str(2 * n))
+    prompt, answer = turn("user", f"{n}+{n}?" + "!" * (n % 5)), turn("assistant", str(2 * n))
     if recipe == "sft":
         return {"messages": prompt + answer} if n % 2 else {"prompt": prompt, "completion": answer}
     if recipe == "dpo":
-        return {"prompt": prompt, "chosen": answer, "rejected": said("assistant", "no" * (1 + n % 3))}
+        return {"prompt": prompt, "chosen": answer, "rejected": turn("assistant", "no" * (1 + n % 3))}
     return {"prompt": prompt, "wanted": "aeiouAEIOU0123456789"}
 
 

@@ -1,7 +1,6 @@
 """`sft`, `dpo` and `grpo` from the command line, on tiny random models."""
 
 import json
-import logging
 import math
 import signal
 
@@ -9,29 +8,30 @@ import numpy as np
 import pytest
 
 import jaxpar
+from experiments.shared.cli import main
 from experiments.shared.texts import preference
 from jaxpar.tools.commands.digest import Snapshot
 from tests.experiments.shared.commands import python, refusal, run
-from tests.experiments.tuning.files import flags, record, said, written
+from tests.experiments.tuning.files import flags, record, turn, written
 
 ONE_LAYER = {"num_hidden_layers": 1}
 
 
 @pytest.mark.slow
-def test_a_model_is_tuned_asked_exported_and_aligned(tmp_path, capsys, caplog):
-    records = [{"messages": said("user", str(n)) + said("assistant", "ok")} for n in range(40)]
+def test_a_model_is_tuned_asked_exported_and_aligned(tmp_path, capsys):
+    records = [{"messages": turn("user", str(n)) + turn("assistant", "ok")} for n in range(40)]
     given, out = flags("sft", tmp_path, records, dtype="bfloat16"), ["--out", tmp_path / "run", "--devices", 2]
     before = run(capsys, "sft", "eval", *given, "--devices", 1)
-    with caplog.at_level(logging.INFO, "jaxpar"):
-        after = run(
-            capsys, "sft", *given, *out, "--lora", 8, "--epochs", 30, "--learning-rate", 0.03, "--eval-every-epochs", 99
-        )
-    assert "5,120 of 18,896 weights learn." in caplog.text and "Before training: loss " in caplog.text
+    rates = ["--lora", 8, "--epochs", 30, "--learning-rate", 0.03, "--eval-every-epochs", 99, "--save-every-epochs", 99]
+    assert main(list(map(str, ["sft", *given, *out, *rates, "--json"]))) == 0
+    printed = "".join(output := capsys.readouterr())
+    after = json.loads(output.out.splitlines()[-1])
+    assert "4,480 of 18,256 weights learn." in printed and "Before training: loss " in printed
     assert (before["tokens"], after["tokens"]) == (40 * 3, 4 * 3) and after["loss"] < before["loss"] / 2
 
     assert run(capsys, "sft", "generate", *out, "--max-tokens", 5)["accuracy"] == 1
     lines = (tmp_path / "run-predictions" / "answers.jsonl").read_text().splitlines()
-    assert json.loads(lines[0]) == {"prompt": said("user", "36"), "answer": "ok", "expected": "ok"}
+    assert json.loads(lines[0]) == {"prompt": turn("user", "36"), "answer": "ok", "expected": "ok"}
     held_out = written(tmp_path / "held.jsonl", records[36:])
     for name, more in (("merged", []), ("adapter", ["--adapter"])):
         run(capsys, "sft", "export", *out, "--to", tmp_path / name, *more)
@@ -83,7 +83,7 @@ def test_an_exact_run_has_one_digest_on_one_and_four_devices_and_across_a_kill(r
 
 
 @pytest.mark.slow
-def test_grpo_raises_its_reward_with_split_weights_and_a_broken_reward_stops_it(tmp_path, capsys, caplog):
+def test_grpo_raises_its_reward_with_split_weights_and_a_broken_reward_stops_it(tmp_path, capsys, said):
     given = ["grpo", *flags("grpo", tmp_path, **ONE_LAYER), "--devices", 2, "--strategy", "fsdp", "--log-every", 1]
     run(capsys, *given, "--steps", 24, "--learning-rate", 0.05, "--out", tmp_path / "run")
     lines = map(json.loads, (tmp_path / "run" / "metrics.jsonl").read_text().splitlines())
@@ -93,13 +93,13 @@ def test_grpo_raises_its_reward_with_split_weights_and_a_broken_reward_stops_it(
     broken = ["--reward", f"{tmp_path}/rewards.py:broken"]
     assert "has the reward" in refusal(capsys, *given, *broken, "--steps", 30, "--out", tmp_path / "run")
     assert run(capsys, "grpo", "eval", "--out", tmp_path / "run", *broken, "--devices", 2)["reward"] is None
-    assert "failed on the answers to" in caplog.text and "ZeroDivisionError" in caplog.text
+    assert any("failed on the answers to" in message for message in said)
 
 
 @pytest.mark.parametrize(
     ("recipe", "bad", "more", "message"),
     [
-        ("sft", {"messages": said("user", "a")}, [], "nothing to train on"),
+        ("sft", {"messages": turn("user", "a")}, [], "nothing to train on"),
         ("sft", {"prompt": "a", "completion": ""}, [], "completion is empty"),
         ("sft", {"prompt": "a", "completion": "b" * 70}, [], "72 tokens, more than --length 64"),
         ("sft", {"prompt": "a" * 70, "completion": "b"}, ["--cut"], "Nothing is left to train on"),
@@ -116,7 +116,7 @@ def test_a_bad_record_is_named_before_training(recipe, bad, more, message, tmp_p
 
 def test_a_prompt_that_both_answers_start_with_is_found():
     assert preference({"chosen": "It is blue.", "rejected": "It is green."}) == ("It is", " blue.", " green.")
-    question, answers = said("user", "?"), [said("assistant", text) for text in "ab"]
+    question, answers = turn("user", "?"), [turn("assistant", text) for text in "ab"]
     whole = {"prompt": "?", "chosen": question + answers[0], "rejected": question + answers[1]}
     assert preference(whole) == (question, *answers)
     with pytest.raises(jaxpar.InputError, match="both be texts"):

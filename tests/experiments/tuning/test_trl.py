@@ -11,7 +11,7 @@ from experiments.grpo.experiment import objective
 from experiments.sft.experiment import Sft
 from experiments.sft.settings import SftSettings
 from jaxpar import models
-from tests.experiments.tuning.files import record, said, written
+from tests.experiments.tuning.files import record, turn, written
 from tests.lm import tiny
 
 pytestmark = pytest.mark.external
@@ -54,7 +54,7 @@ def assert_same_step(base, theirs, model, loss, data, collate=None, **options):
 
 @pytest.mark.parametrize("kind", ["conversations", "texts"])
 def test_sft(base, kind):
-    turns = [said("user", "?" * n) + said("assistant", str(7**n)) for n in range(1, 6)]
+    turns = [turn("user", "?" * n) + turn("assistant", str(7**n)) for n in range(1, 6)]
     records = [{"messages": turns[n] + turns[n - 1] * (n % 2)} for n in range(5)]
     records = (
         records if kind == "conversations" else [{"prompt": "?" * n, "completion": str(7**n)} for n in range(1, 6)]
