@@ -29,6 +29,7 @@ Name = Literal[
     "sst2",
     "generation",
     "language",
+    "context",
     "scale",
     "compiled",
     "profile",

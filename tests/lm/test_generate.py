@@ -1,5 +1,7 @@
 """Generation against a loop that has no cache, and against itself on other devices and in other batches."""
 
+import json
+
 import jax
 import numpy as np
 import optax
@@ -8,6 +10,7 @@ import pytest
 import jaxpar
 from jaxpar import lm
 from jaxpar.lm import _choices, _search
+from tests.cluster import jobs
 from tests.lm import tiny
 
 PROMPTS = [np.random.default_rng(n).integers(0, 12, n).tolist() for n in (3, 1, 11, 7, 2)]
@@ -46,6 +49,24 @@ def test_a_draw_depends_on_the_seed_and_the_prompts_place_alone(model):
         model, optax.sgd(1), lambda model, batch: 0, batch_size=2, devices=2, exact=jaxpar.Exact(2)
     )
     assert draw(trainer) == texts
+
+
+ON_HOSTS = """
+import json, sys, jaxpar
+jaxpar.init()
+folder, prompts = sys.argv[1], json.loads(sys.argv[2])
+texts = jaxpar.lm.generate(jaxpar.models.load(folder), prompts, max_tokens=8, temperature=2, seed=1, strategy="fsdp")
+open(f"{folder}/{jaxpar.cluster.rank()}.txt", "w").write(json.dumps(texts))
+"""
+
+
+@pytest.mark.slow
+def test_two_hosts_with_split_weights_both_get_the_texts_of_one_device(model, tmp_path):
+    jaxpar.models.save(model, tmp_path)
+    with jobs.Job([*jobs.launcher(2, 2), "-c", ON_HOSTS, tmp_path, json.dumps(PROMPTS)], tmp_path / "log") as job:
+        assert job.finish() == 0, job.output
+    expected = lm.generate(model, PROMPTS, max_tokens=8, temperature=2, seed=1, devices=1)
+    assert [json.loads((tmp_path / f"{rank}.txt").read_text()) for rank in range(2)] == [expected] * 2
 
 
 @pytest.mark.parametrize(("most", "share", "kept"), [(None, 1, 4), (3, 1, 3), (None, 0.75, 2), (3, 0.5, 1)])
