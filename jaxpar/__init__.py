@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from jaxpar._errors import InputError, NonFiniteError, import_extra
 
 if TYPE_CHECKING:
-    from jaxpar import cluster, data, lm, metrics, models, nn, optim, parallel
+    from jaxpar import cluster, data, lm, metrics, models, nn, optim, parallel, pytorch
     from jaxpar.cluster import init
     from jaxpar.exact import Exact
     from jaxpar.metrics import Mean
@@ -53,10 +53,11 @@ __all__ = [
     "optim",
     "parallel",
     "plan",
+    "pytorch",
     "read_config",
 ]
 
-_PACKAGES = ("cluster", "data", "lm", "metrics", "models", "nn", "optim", "parallel")
+_PACKAGES = ("cluster", "data", "lm", "metrics", "models", "nn", "optim", "parallel", "pytorch")
 _HOMES = {
     "tools.check": ("CheckReport", "check"),
     "tools.plan": ("Plan", "plan"),

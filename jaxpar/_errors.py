@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 from types import ModuleType
 
-_LIBRARIES = ("jaxpar", "jax", "flax", "optax", "equinox", "numpy")
+_LIBRARIES = ("jaxpar", "jax", "flax", "optax", "equinox", "numpy", "torch")
 
 
 class InputError(ValueError):

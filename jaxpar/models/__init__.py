@@ -7,6 +7,7 @@ from jaxpar.models._blocks import (
     BlockConfig,
     UnknownId,
     check_fits,
+    fits_fused_kernel,
     fused_attention,
     has_fused_kernel,
     plain_attention,

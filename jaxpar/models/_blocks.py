@@ -234,12 +234,15 @@ def plain_attention(
     mask: jax.Array | None,
     causal: bool,
     drop: Callable[[jax.Array], jax.Array] = lambda weights: weights,
+    bias: jax.Array | None = None,
 ) -> jax.Array:
     if causal:
         earlier = jnp.tri(queries.shape[-2], keys.shape[-2], dtype=bool)
         mask = earlier if mask is None else mask & earlier
     scores = jnp.einsum("...qd,...kd->...qk", queries * queries.shape[-1] ** -0.5, keys)
     scores = scores.astype(jnp.promote_types(scores.dtype, jnp.float32))
+    if bias is not None:
+        scores += bias
     if mask is not None:
         scores = jnp.where(mask, scores, jnp.finfo(scores.dtype).min)
     weights = jax.nn.softmax(scores).astype(values.dtype)

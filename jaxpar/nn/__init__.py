@@ -14,7 +14,7 @@ from jaxpar.nn._adopt import (
     pin_eval,
     without_state,
 )
-from jaxpar.nn._batch_norm import BatchNorm
+from jaxpar.nn._batch_norm import BatchNorm, NormWeights, normalise
 from jaxpar.nn._dropout import Dropout
 from jaxpar.nn._hooks import marking, parts_named, watching
 from jaxpar.parallel import batch_rows, mask_rows

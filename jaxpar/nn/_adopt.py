@@ -78,11 +78,7 @@ def adopt(model: nnx.Module, mode: Mode) -> None:
         for stock, ours in ((nnx.BatchNorm, BatchNorm), (nnx.Dropout, Dropout)):
             if isinstance(part, stock) and not isinstance(part, ours):
                 object.__setattr__(part, "__class__", ours if type(part) is stock else _rebased(type(part), ours))
-        if (
-            mode.convolution
-            and isinstance(part, nnx.Conv)
-            and part.conv_general_dilated is jax.lax.conv_general_dilated
-        ):
+        if mode.convolution and vars(part).get("conv_general_dilated") is jax.lax.conv_general_dilated:
             part.conv_general_dilated = mode.convolution
         if isinstance(part, nnx.MultiHeadAttention) and part.dropout_rate > 0:
             part.attention_fn = AttentionByRow(part.attention_fn)

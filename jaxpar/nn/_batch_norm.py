@@ -83,9 +83,11 @@ def normalise(
     elif training:
         batch_mean, batch_var, count = batch_statistics(x, features, mask, rows, where, layer.axis_name, variance)
         momentum = momentum_of(layer.momentum, rows, x.dtype)
+        is_unbiased = getattr(layer, "is_unbiased", False)  # PyTorch keeps that variance, and Flax the biased one.
+        kept_var = batch_var * (count / jnp.maximum(count - 1, 1)) if is_unbiased else batch_var
         weights = weights._replace(
             mean=_tracked(weights.mean, batch_mean, count, momentum),
-            var=_tracked(weights.var, batch_var, count, momentum),
+            var=_tracked(weights.var, kept_var, count, momentum),
         )
         mean, var = jnp.where(count > 0, batch_mean, mean), jnp.where(count > 0, batch_var, var)
 

@@ -253,7 +253,8 @@ class _NnxModule(Architecture):
         self._stream_counts = [name for name in leaves if isinstance(holders[name], nnx.RngCount)]
 
         params = {name: holder for name, holder in holders.items() if isinstance(holder, nnx.Param)}
-        candidates = {name: holder for name, holder in params.items() if _can_learn(leaves[name])}
+        learn = {name for name, holder in params.items() if holder.get_metadata().get("requires_grad", True)}
+        candidates = {name: holder for name, holder in params.items() if name in learn and _can_learn(leaves[name])}
         # A norm in eval mode stays there unless a filter picks its parameters, or those that it would have.
         norms = {
             path: {"/".join(map(str, (*path, name))) for name in ("scale", "bias")}

@@ -20,7 +20,10 @@ ONE_LAYER = {"num_hidden_layers": 1}
 @pytest.mark.slow
 def test_a_model_is_tuned_asked_exported_and_aligned(tmp_path, capsys):
     records = [{"messages": turn("user", str(n)) + turn("assistant", "ok")} for n in range(40)]
-    given, out = flags("sft", tmp_path, records, dtype="bfloat16", hidden_size=64, **ONE_LAYER), ["--out", tmp_path / "run", "--devices", 2]
+    given, out = (
+        flags("sft", tmp_path, records, dtype="bfloat16", hidden_size=64, **ONE_LAYER),
+        ["--out", tmp_path / "run", "--devices", 2],
+    )
     before = run(capsys, "sft", "eval", *given, "--devices", 1)
     rates = ["--lora", 8, "--epochs", 30, "--learning-rate", 0.03, "--eval-every-epochs", 99, "--save-every-epochs", 99]
     assert main(list(map(str, ["sft", *given, *out, *rates, "--json"]))) == 0
