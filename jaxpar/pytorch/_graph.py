@@ -12,10 +12,10 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch.utils.checkpoint
 from torch.utils import _pytree as pytree
 
 from jaxpar._errors import InputError, users_line
+from jaxpar.pytorch._functions import traced_apply
 from jaxpar.pytorch._layers import LAYERS
 from jaxpar.pytorch._operations import ELEMENTWISE, OPERATIONS
 
@@ -155,20 +155,13 @@ def _refusal(missing: list[Any]) -> InputError:
 
 @contextlib.contextmanager
 def _explaining() -> Iterator[None]:
-    def refuse(function: Any, *_: Any, **__: Any) -> None:
-        raise InputError(
-            f"{function.__name__} at {users_line()} has a backward pass of its own, which a trace would lose. Write "
-            "it with detach(): `x + (f(x) - x).detach()` has the value of f and the gradient of x."
-        )
-
     loggers = [logging.getLogger(name) for name in logging.root.manager.loggerDict if name.startswith("torch.")]
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.enable_grad())
         for logger in loggers:  # They would print the whole graph before each error.
             stack.enter_context(mock.patch.object(logger, "disabled", True))
-        stack.enter_context(mock.patch.object(torch.autograd.Function, "apply", classmethod(refuse)))
-        stack.enter_context(mock.patch.object(torch.utils.checkpoint.CheckpointFunction, "apply", _recomputed))
+        stack.enter_context(mock.patch.object(torch.autograd.Function, "apply", classmethod(traced_apply)))
         try:
             yield
         except InputError:
@@ -179,8 +172,3 @@ def _explaining() -> Iterator[None]:
             if "DataDependent" in type(error).__name__ or "data-dependent" in cause:
                 cause = "Python's own code reads a value of the data. Keep it a tensor, and choose with torch.where"
             raise InputError(f"The module can't be traced at {users_line(frames)}: {cause.rstrip('.')}.") from error
-
-
-def _recomputed(function: Callable[..., Any], _: bool, *args: Any) -> Any:
-    """Stands in for `torch.utils.checkpoint`, whose job is that of the trainer's `remat`."""
-    return function(*args)

@@ -23,13 +23,17 @@ Array = jax.Array
 
 
 class Site(NamedTuple):
-    """`dtype`, `convolution` and `stream` are those of a `Run`. `free` tells which axes of the result hold the rows."""
+    """`dtype`, `convolution` and `stream` are those of a `Run`.
+
+    `free` tells which axes of the result hold the rows, and `given` which axes of the first argument do.
+    """
 
     dtype: Any
     convolution: Callable[..., Any]
     stream: Any
     drops: bool
     free: Sequence[bool]
+    given: Sequence[bool]
 
     def cast(self, *arrays: Any) -> list[Any]:
         """The arrays in the type of products. None stays None."""
@@ -51,6 +55,16 @@ class Site(NamedTuple):
         own = shape[axis] // len(rows.keys), *shape[:axis], *shape[axis + 1 :]
         by_row = jax.vmap(lambda key: draw(jax.random.fold_in(key, salt), own))(rows.keys)
         return jnp.moveaxis(jax.lax.collapse(by_row, 0, 2), 0, axis)
+
+
+def _squeeze(site: Site, x: Array, dim: Any = None) -> Array:
+    """A device may hold a single row, whose axis must stay."""
+    axes = range(x.ndim) if dim is None or not x.ndim else [dim] if isinstance(dim, int) else dim
+    return x.squeeze(tuple(axis for axis in axes if x.shape[axis] == 1 and not site.given[axis]))
+
+
+def _by_expert(site: Site, x: Array, weights: Array, offs: Array) -> Array:
+    return jax.lax.ragged_dot(*site.cast(x, weights), jnp.diff(offs, prepend=0))
 
 
 def _linear(site: Site, x: Array, weight: Array, bias: Any = None) -> Array:
@@ -215,6 +229,8 @@ LAYERS: dict[str, Callable[..., Any]] = {
     **WINDOWS,
     **dict.fromkeys(("matmul", "mm", "bmm"), lambda site, x, y: jnp.matmul(*site.cast(x, y))),
     **dict.fromkeys(("addmm", "baddbmm"), _add_product),
+    **dict.fromkeys(("_grouped_mm", "grouped_mm_fallback"), _by_expert),
+    "squeeze": _squeeze,
     "linear": _linear,
     "embedding": _embedding,
     "convolution": convolution,

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxpar.pytorch._functions import with_backward
 from jaxpar.pytorch._values import ChannelsLast, Selected, Untranslatable, channels_last
 
 Array = jax.Array
@@ -109,8 +110,10 @@ def _total(is_mean: bool) -> Callable[..., Array]:
     return total
 
 
-def _extreme(reduce: Callable[..., Array], find: Callable[..., Array]) -> Callable[..., Any]:
-    def extreme(x: Array, dim: int | None = None, keepdim: bool = False) -> Any:
+def _extreme(reduce: Callable[..., Array], find: Callable[..., Array], of_two: Any) -> Callable[..., Any]:
+    def extreme(x: Array, dim: Any = None, keepdim: bool = False) -> Any:
+        if isinstance(dim, jax.Array):  # `torch.max` also takes two tensors.
+            return of_two(x, dim)
         if dim is None:
             return reduce(x)
         places = find(x, dim, keepdims=True)  # Of equal values, only the first gets a gradient.
@@ -179,9 +182,11 @@ def _expand(x: Array, sizes: Sequence[int]) -> Array:
     return jnp.broadcast_to(x, [old if new == -1 else new for old, new in zip(own, sizes, strict=True)])
 
 
-def _squeeze(x: Array, dim: Any = None) -> Array:
-    axes = range(x.ndim) if dim is None or not x.ndim else [dim] if isinstance(dim, int) else dim
-    return x.squeeze(tuple(axis for axis in axes if x.shape[axis] == 1))
+def _restrided(x: Array, size: Sequence[int], *_: Any) -> Array:
+    """PyTorch does this to the result of a global pool, to note that its channels come last."""
+    if tuple(size) != x.shape or x.ndim < 4 or math.prod(size[2:]) > 1:
+        raise Untranslatable("reads memory by strides. Use unfold, or slices")
+    return x
 
 
 def _pad(x: Array, pad: Sequence[int], value: Any = 0) -> Array:
@@ -264,6 +269,7 @@ def _reduced(losses: Array, weight: Any, reduction: int) -> Array:
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "sym_size": lambda x, dim: x.shape[dim],
+    "with_backward": with_backward,
     "sym_numel": lambda x: x.size,
     "arange": jnp.arange,
     "full": lambda size, value: jnp.full(size, value),
@@ -275,9 +281,9 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
         lambda x, size: x.reshape(size) if isinstance(size, list) else jax.lax.bitcast_convert_type(x, str(size)[6:]),
     ),
     "permute": lambda x, dims: x.transpose(dims),
+    "as_strided": _restrided,
     "expand": _expand,
     "repeat": jnp.tile,
-    "squeeze": _squeeze,
     "unsqueeze": jnp.expand_dims,
     "flip": lambda x, dims: jnp.flip(x, tuple(dims)),
     "roll": lambda x, shifts, dims=(): jnp.roll(x, tuple(shifts), tuple(dims) or None),
@@ -304,11 +310,12 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "mean": _total(is_mean=True),
     **{name: _reduction(getattr(jnp, name)) for name in ("amax", "amin", "argmax", "argmin", "any", "all", "prod")},
     "logsumexp": _reduction(jax.nn.logsumexp),
-    "max": _extreme(jnp.max, jnp.argmax),
-    "min": _extreme(jnp.min, jnp.argmin),
+    "max": _extreme(jnp.max, jnp.argmax, jnp.maximum),
+    "min": _extreme(jnp.min, jnp.argmin, jnp.minimum),
     "var": _variance,
     "linalg_vector_norm": _norm,
     "_cdist_forward": lambda x, y, p, _: _norm(x[..., :, None, :] - y[..., None, :, :], p, -1),
+    "histc": lambda x, bins, min, max: jnp.histogram(x, bins, (min, max))[0],
     "cumsum": jnp.cumsum,
     "cumprod": jnp.cumprod,
     "sort": _sort,

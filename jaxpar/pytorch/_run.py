@@ -105,8 +105,9 @@ class Run:
             args[0] = args[0].astype(wanted)
         if name in OPERATIONS:
             return _typed(OPERATIONS[name](*args, **kwargs), wanted, is_cast)
-        free = [isinstance(size, torch.SymInt) for size in getattr(like, "shape", ())]
-        site = Site(self.dtype, self.convolution, self.stream, self.draws is None, free)
+        shapes = (getattr(getattr(x, "meta", {}).get("val"), "shape", ()) for x in (node, node.args[0]))
+        free = ([isinstance(size, torch.SymInt) for size in shape] for shape in shapes)
+        site = Site(self.dtype, self.convolution, self.stream, self.draws is None, *free)
         return _typed(LAYERS[name](site, *args, **kwargs), wanted, is_cast)
 
     def _type_for(self, dtype: torch.dtype) -> Any:

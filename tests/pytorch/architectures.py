@@ -141,7 +141,87 @@ FIRST = {
     "albert": hf("AlbertForMaskedLM", SMALL | {"embedding_size": 8}),
     "opt": hf("OPTForCausalLM", SMALL | {"ffn_dim": 24, "word_embed_proj_dim": 16}),
 }
-ARCHITECTURES = FIRST
+MOE = GROUPED | {"num_local_experts": 2, "num_experts_per_tok": 1}
+SECOND = {
+    "vgg11": vision("vgg11"),
+    "tv_vit": (
+        lambda: pytest.importorskip("torchvision").models.VisionTransformer(32, 8, 1, 2, 16, 24, num_classes=3),
+        {"x": floats(3, 32, 32)},
+    ),
+    "tv_densenet": (
+        lambda: pytest.importorskip("torchvision").models.DenseNet(4, (1, 1), 8, num_classes=3),
+        {"x": floats(3, 32, 32)},
+    ),
+    "tv_swin_v2": (
+        lambda: pytest.importorskip("torchvision").models.SwinTransformer(
+            [4, 4],
+            8,
+            [2],
+            [2],
+            [4, 4],
+            num_classes=3,
+            block=pytest.importorskip("torchvision").models.swin_transformer.SwinTransformerBlockV2,
+        ),
+        {"x": floats(3, 32, 32)},
+    ),
+    "test_mambaout": timm("test_mambaout"),
+    "test_convnext2": timm("test_convnext2"),
+    "test_efficientnet_evos": timm("test_efficientnet_evos"),
+    "cait": timm("cait_xxs24_224", **TINY_VIT),
+    "eva02": timm("eva02_tiny_patch14_224", **TINY_VIT),
+    "xcit": timm("xcit_nano_12_p8_224", **TINY_VIT),
+    "mixer": (lambda: pytest.importorskip("timm").models.MlpMixer(3, 32, 3, 8, 1, 16), {"x": floats(3, 32, 32)}),
+    "poolformer": (
+        lambda: pytest.importorskip("timm").models.MetaFormer(3, 3, depths=(1, 1), dims=(8, 16)),
+        {"x": floats(3, 32, 32)},
+    ),
+    "deberta": hf(
+        "DebertaV2ForSequenceClassification",
+        SMALL | {"relative_attention": True, "pos_att_type": ["c2p", "p2c"], "pooler_hidden_size": 16},
+    ),
+    "electra": hf("ElectraForPreTraining", SMALL | {"embedding_size": 8}),
+    "mpnet": hf("MPNetForMaskedLM", SMALL),
+    "modernbert": hf(
+        "ModernBertForMaskedLM", SMALL | {"pad_token_id": 0, "num_hidden_layers": 2, "local_attention": 4}
+    ),
+    "convbert": hf("ConvBertForMaskedLM", SMALL | {"embedding_size": 16, "conv_kernel_size": 3}),
+    "gpt_neox": hf("GPTNeoXForCausalLM", SMALL),
+    "bloom": hf("BloomForCausalLM", {"vocab_size": 40, "hidden_size": 16, "n_layer": 1, "n_head": 2}),
+    "phi3": hf("Phi3ForCausalLM", GROUPED),
+    "qwen3": hf("Qwen3ForCausalLM", GROUPED),
+    "mixtral": hf("MixtralForCausalLM", MOE),
+    "marian": hf("MarianMTModel", BOTH | {"pad_token_id": 0, "decoder_start_token_id": 0}, PAIR),
+    "speech2text": hf(
+        "Speech2TextForConditionalGeneration",
+        BOTH | {"input_feat_per_channel": 6, "conv_channels": 8, "max_source_positions": 16},
+        {"input_features": floats(16, 6), "decoder_input_ids": IDS},
+    ),
+    "hubert": hf("HubertForSequenceClassification", SOUND, {"input_values": floats(120)}),
+    "wavlm": hf("WavLMForCTC", SOUND, {"input_values": floats(120)}),
+    "dinov2": hf("Dinov2ForImageClassification", PATCHES | {"image_size": 48}, PICTURE),
+    "timesformer": hf(
+        "TimesformerForVideoClassification", PATCHES | {"num_frames": 2}, {"pixel_values": floats(2, 3, 32, 32)}
+    ),
+    "glpn": hf(
+        "GLPNForDepthEstimation",
+        {
+            "num_encoder_blocks": 2,
+            "depths": [1, 1],
+            "sr_ratios": [2, 1],
+            "hidden_sizes": [8, 16],
+            "patch_sizes": [7, 3],
+            "strides": [4, 2],
+            "num_attention_heads": [1, 2],
+            "mlp_ratios": [2, 2],
+            "decoder_hidden_size": 8,
+        },
+        PICTURE,
+    ),
+    "yolos": hf(
+        "YolosForObjectDetection", SMALL | {"image_size": [32, 32], "patch_size": 8, "num_detection_tokens": 3}, PICTURE
+    ),
+}
+ARCHITECTURES = FIRST | SECOND
 
 
 def without_dropout(module):

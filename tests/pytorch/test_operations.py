@@ -121,6 +121,7 @@ GROUPS = {
     ]
     + [
         "x.max()",
+        "x.min(p)",
         "x.max(1, True)[0]",
         "x.min(-1)[0]",
         "x.min(-1)[1]",
@@ -134,6 +135,7 @@ GROUPS = {
         "F.normalize(x * (i[..., :1] > 0), dim=-1) * 1e-6",
         "x.norm(1, 1)",
         "(i > 1).sum()",
+        "i.float().histc(4, 0, 3)",
     ]
     + [
         "x.sort(dim=1, descending=True, stable=True)[1]",

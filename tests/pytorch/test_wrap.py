@@ -1,0 +1,154 @@
+"""What a wrapped module means under a trainer: its modes, its draws, the step's options, and what is refused."""
+
+import copy
+import random
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+import jaxpar
+from jaxpar.pytorch import state_dict, wrap
+from tests.pytorch.architectures import assert_same_step
+
+torch = pytest.importorskip("torch")
+F, nn = torch.nn.functional, torch.nn
+pytestmark = pytest.mark.external
+
+rng = np.random.default_rng(0)
+DATA = {"x": rng.normal(size=(11, 3, 4, 4)).astype(np.float32), "label": rng.integers(0, 6, 11)}
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        ctx.save_for_backward(x)
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -ctx.factor * gradient * ctx.saved_tensors[0].cos(), None
+
+
+class Net(nn.Module):
+    """It has tied and frozen weights, a norm that is kept in eval mode, stopped gradients, and its own loss."""
+
+    def __init__(self, rate=0.0):
+        super().__init__()
+        torch.manual_seed(0)
+        self.blocks = nn.Sequential(nn.Conv2d(3, 6, 3), nn.BatchNorm2d(6), nn.ReLU(), nn.Dropout2d(rate))
+        self.fixed, self.first, self.second = nn.BatchNorm1d(6).eval(), nn.Linear(6, 6), nn.Linear(6, 6)
+        self.second.weight, self.rate = self.first.weight, rate
+        self.first.bias.requires_grad = False
+        self.register_buffer("calls", torch.zeros(()))
+
+    def forward(self, x, label=None):
+        y = self.fixed(F.adaptive_avg_pool2d(self.blocks(x), 1).squeeze())
+        with torch.no_grad():
+            target = self.second(y)
+            self.calls += self.training
+        y = F.dropout(self.first(y), self.rate, self.training) + target * y.detach() + Reversed.apply(y, 0.5)
+        if self.training and self.rate:  # Stochastic depth.
+            y = y * y.new_empty(y.shape[0], 1).bernoulli_(1 - self.rate)
+        logits = self.second(y)
+        return {"logits": logits, "loss": None if label is None else F.cross_entropy(logits, label)}
+
+
+def per_row(model, batch):
+    return optax.softmax_cross_entropy_with_integer_labels(model(batch["x"])["logits"], batch["label"])
+
+
+def trained(model, loss=per_row, **options):
+    trainer = jaxpar.Trainer(model, optax.sgd(0.1), loss, batch_size=8, quiet=True, **options)
+    trainer.fit(DATA, epochs=1, shuffle=False)
+    return trainer
+
+
+def assert_close(found, expected, atol=1e-5):
+    assert list(found) == list(expected)
+    for name, tensor in found.items():
+        torch.testing.assert_close(tensor, expected[name], atol=atol, rtol=0, msg=name)
+
+
+@pytest.fixture(scope="module")
+def steady():
+    """A wrapped module, and what two steps of PyTorch make of it."""
+    module = copy.deepcopy(start := Net())
+    for rows in (slice(8), slice(8, None)):
+        module.zero_grad()
+        module(**{name: torch.tensor(x[rows]) for name, x in DATA.items()})["loss"].backward()
+        torch.optim.SGD(module.parameters(), 0.1).step()
+    return wrap(start), module
+
+
+def test_two_steps_and_the_predictions_are_those_of_pytorch(steady):
+    model, module = steady
+    trainer = trained(model, lambda model, batch: model(**batch)["loss"], devices=3)
+    assert_close(state_dict(trainer.model), module.state_dict())
+    (fresh := Net()).load_state_dict(state_dict(trainer.model))
+    found = trainer.predict(DATA, lambda model, batch: model(batch["x"])["logits"])
+    np.testing.assert_allclose(found, fresh.eval()(torch.tensor(DATA["x"]))["logits"].detach(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("options", "atol"),
+    [
+        ({"strategy": "pmap", "devices": 8}, 1e-5),
+        ({"strategy": "fsdp", "devices": 2, "remat": "blocks", "ema": jaxpar.Ema(0.5)}, 1e-5),
+        ({"precision": "bfloat16", "devices": 2}, 0.03),
+        ({"precision": "float64", "devices": 1}, 1e-5),
+    ],
+)
+def test_options_of_the_step(steady, options, atol):
+    trainer = trained(steady[0], **options)
+    assert_close(state_dict(trainer.model), steady[1].state_dict(), atol)
+    text = str(trainer.train_step.trace(trainer.state, next(trainer.batches(DATA))).jaxpr) if atol > 1e-5 else "bf16"
+    assert "bf16" in text
+
+
+def test_draws_belong_to_their_rows_so_a_resumed_exact_run_has_the_same_bits(steady, tmp_path):
+    model, exact = wrap(Net(0.3)), {"exact": jaxpar.Exact(4)}
+    whole = state_dict(trained(model, devices=4, **exact).model)
+    first = jaxpar.Trainer(model, optax.sgd(0.1), per_row, batch_size=8, devices=1, out=tmp_path, quiet=True, **exact)
+    first.fit(DATA, steps=1, shuffle=False)
+    assert_close(state_dict(trained(model, devices=4, out=tmp_path, **exact).model), whole, 0)
+    assert (whole["first.weight"] - steady[1].first.weight).abs().max() > 1e-3
+    assert jaxpar.check(model, per_row, DATA, batch_size=8, devices=3).ok
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5", "lstm"])
+def test_a_step_of_an_unedited_architecture(name):
+    assert_same_step(name, devices=[3])
+
+
+class Calls(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.weight, self.count = function, nn.Parameter(torch.ones(3)), 0
+        self.register_buffer("seen", torch.ones(3))
+
+    def forward(self, x):
+        return self.function(self, x * self.weight)
+
+
+def counting(self, x):
+    self.count += 1
+    return x * self.count
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda _, x: x if x.sum() > 0 else -x, r"traced at \S*test_wrap.py:\d+ .*choose with torch.where"),
+        (lambda _, x: x.nonzero().sum() + x.lgamma(), r"- nonzero at \S*test_wrap.py:\d+ .*\n- lgamma at "),
+        (lambda _, x: x[x > 0].sort()[0], r"sort at \S*test_wrap.py:\d+ .*takes x\[mask\]"),
+        (lambda _, x: x * random.random(), r"test_wrap.py:\d+ .*changes whenever Python runs it"),
+        (counting, "changes the Python number count"),
+        (lambda _, x: x + torch.compiler.is_exporting(), r"output 0 is .* in jaxpar, but .* in PyTorch"),
+    ],
+)
+def test_what_cannot_be_right_is_refused(function, message):
+    with pytest.raises(jaxpar.InputError, match=message):
+        jax.eval_shape(wrap(Calls(function)), np.ones((2, 3), np.float32))
