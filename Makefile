@@ -32,8 +32,9 @@ lint: $(VENV)/.has-tools
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
+# PyTorch is pinned where it is installed, since its builds for CPUs and GPUs need other packages.
 constraints:
-	uv pip compile pyproject.toml --universal --python-version 3.11 --no-header --no-annotate --quiet \
+	echo torch | uv pip compile pyproject.toml --excludes - --universal --python-version 3.11 --no-header --no-annotate --quiet \
 		--extra dev --extra hub --extra video --extra regions --extra shards --extra plan --extra references \
 		--extra wandb --extra mlflow --extra meteor --extra dicom --output-file constraints.txt
 

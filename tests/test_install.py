@@ -26,8 +26,8 @@ pytestmark = pytest.mark.timeout(900)
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 EXTRAS = PROJECT["optional-dependencies"]
-# Gigabytes that only their hardware can use, so they are just resolved. Each must bring this package.
-FOR_HARDWARE = {"cuda12": "jax-cuda12-plugin", "cuda13": "jax-cuda13-plugin", "tpu": "libtpu"}
+# They bring gigabytes for accelerators, so they are just resolved. Each must bring this package.
+FOR_HARDWARE = {"cuda12": "jax-cuda12-plugin", "cuda13": "jax-cuda13-plugin", "tpu": "libtpu", "pytorch": "torch"}
 ONE_STEP = """
 import jaxpar, numpy as np, optax
 trainer = jaxpar.Trainer({"w": np.ones(1, "f")}, optax.sgd(1), lambda m, x: m["w"] * x, batch_size=2, callbacks=[%s])

@@ -18,8 +18,13 @@ from tests.experiments.shared.commands import python
 PAGES = {page.name: page for page in [ROOT / "README.md", ROOT / "BUILD_NOTES.md", *sorted(ROOT.glob("docs/*.md"))]}
 
 
+def blocks_of(page, fence="python"):
+    """Those fenced as `py` are fragments, or need more than the page's other code."""
+    return re.findall(rf"^```{fence}\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL)
+
+
 def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text(), re.MULTILINE | re.DOTALL))
+    return "\n".join(blocks_of(page))
 
 
 def last_line(done):
@@ -41,6 +46,20 @@ def test_a_pages_code_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
     assert done.returncode == 0 and "Warning" not in said, done.stderr
 
 
+@pytest.mark.external
+@pytest.mark.parametrize("version", [0, 1], ids=["DDP", "jaxpar"])
+def test_the_readmes_pytorch_script_learns_under_torchrun(version, tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    start, *versions = blocks_of("README.md", "py")[-3:]
+    score = "assert (net.eval()(x).argmax(1) == dataset.tensors[1]).float().mean() > 0.9"
+    (tmp_path / "train.py").write_text(start + versions[version] + score)
+    flags = "--nproc-per-node", 2, "--master-addr", "127.0.0.1", "--master-port", jobs.free_port(3)
+    done = python("-m", "torch.distributed.run", *flags, "train.py")
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_to_files_and_headings(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", PAGES[page].read_text(), flags=re.DOTALL)
@@ -55,7 +74,7 @@ def test_links_lead_to_files_and_headings(page):
 def test_the_api_page_has_every_public_name():
     text = PAGES["api.md"].read_text()
     packages = [jaxpar, jaxpar.cluster, jaxpar.data, jaxpar.metrics, jaxpar.nn, jaxpar.optim, jaxpar.parallel]
-    packages.append(jaxpar.models)
+    packages += [jaxpar.lm, jaxpar.models, jaxpar.pytorch]
     names = [name for package in packages for name in package.__all__]
     names += [name for name in vars(jaxpar.Trainer) if not name.startswith("_")]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", text)] == []
