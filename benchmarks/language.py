@@ -83,7 +83,8 @@ def _compare(tasks: dict[str, dict[str, Any]], target: float, rounds: int) -> It
             yield Figures(
                 "peak MB so far", {name: pool.submit(_peak_megabytes).result() for name, pool in pools.items()}
             )
-        if not np.allclose(*(first[name, next(iter(tasks))] for name in pools), rtol=0, atol=1e-4):
+        ours, theirs = (first[name, next(iter(tasks))] for name in pools)
+        if not np.allclose(ours, theirs, rtol=0, atol=1e-4):
             raise RuntimeError("jaxpar and transformers give different results, so their rates can't be compared.")
 
 

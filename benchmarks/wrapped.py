@@ -42,7 +42,7 @@ class Pair(NamedTuple):
 
 
 def resnet(rows: int, size: int) -> Pair:
-    module = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
+    module = transformers.ResNetForImageClassification(transformers.ResNetConfig.from_dict({"num_labels": 1000}))
     tensors = {name: tensor.numpy() for name, tensor in module.state_dict().items()}
     x = np.random.default_rng(0).normal(size=(rows, 3, size, size)).astype(np.float32)
     return Pair(
@@ -98,7 +98,7 @@ def run(rounds: int) -> list[Comparison]:
 if __name__ == "__main__":
     for title, build in {"ResNet-50": lambda: resnet(512, 224), "GPT-2": lambda: gpt2(16, 1024)}.items():
         for side, (model, loss, data) in build().sides().items():
-            options = {"batch_size": len(data["x"]), "precision": "bfloat16", "hardware": "h100:8"}
+            options: dict[str, Any] = {"batch_size": len(data["x"]), "precision": "bfloat16", "hardware": "h100:8"}
             plan = jaxpar.plan(model, optax.sgd(1e-4, 0.9), loss, data, **options)
             print(
                 f"{title}, {side}: {plan.memory_per_device:,} bytes, {sum(x.sent for x in plan.traffic):,} sent",

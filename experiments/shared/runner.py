@@ -204,7 +204,8 @@ def _from_run(name: str, given: dict[str, Any], out: str) -> tuple[Experiment[An
     def build() -> nnx.Module:  # Given as a function, it is loaded in slices.
         return experiment.model(nnx.Rngs(settings.seed))
 
-    return experiment, jaxpar.load_weights(build if settings.strategy == "fsdp" else build(), out, settings.checkpoint)
+    model: Any = build if settings.strategy == "fsdp" else build()
+    return experiment, jaxpar.load_weights(model, out, settings.checkpoint)
 
 
 def _restored(name: str, saved: dict[str, Any], given: dict[str, Any], origin: str) -> Experiment[Any]:

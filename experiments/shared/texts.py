@@ -89,7 +89,7 @@ def preference(record: Record) -> tuple[Any, Any, Any]:
     """The prompt, the chosen and the rejected answer. With no prompt of their kind, it is what both start with."""
     if not has(record, "chosen", "rejected"):
         raise wrong_fields(record, "chosen and rejected")
-    prompt, chosen, rejected = (record.get(field) for field in ("prompt", "chosen", "rejected"))
+    prompt, chosen, rejected = record.get("prompt"), record["chosen"], record["rejected"]
     if type(chosen) is not type(rejected) or not isinstance(chosen, str | list):
         raise jaxpar.InputError("Its chosen and rejected must both be texts, or both lists of messages.")
     if type(prompt) is type(chosen):

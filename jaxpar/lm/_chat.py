@@ -37,8 +37,9 @@ def chat(source: PathLike, *, template: str | None = None, revision: str | None 
     files = Source(source, revision).or_base("tokenizer_config.json")
     settings = {**files.config("special_tokens_map.json").values, **files.config("tokenizer_config.json").values}
     file = files.find("chat_template.jinja")
-    stored = template or (file.read_text("utf-8-sig") if file else settings.get("chat_template"))
-    templates = {each["name"]: each["template"] for each in stored} if isinstance(stored, list) else {"default": stored}
+    stored: Any = template or (file.read_text("utf-8-sig") if file else settings.get("chat_template"))
+    listed = stored if isinstance(stored, list) else [{"name": "default", "template": stored}]
+    templates = {each["name"]: each["template"] for each in listed}
     if not template and (file := files.find("additional_chat_templates/tool_use.jinja")):
         templates["tool_use"] = file.read_text("utf-8-sig")
     if not templates.get("default"):

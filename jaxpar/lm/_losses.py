@@ -99,7 +99,7 @@ def _forward(
     head: _Head, features: jax.Array, table: jax.Array, targets: jax.Array, count: jax.Array | None
 ) -> tuple[jax.Array, Any]:
     def summed(some: jax.Array, wanted: jax.Array) -> list[jax.Array]:
-        def add(carry: tuple[Softmax, jax.Array], start: jax.Array) -> tuple[Any, None]:
+        def add(carry: tuple[Softmax, jax.Array], start: Any) -> tuple[Any, None]:
             words, rows, logits = head.part(some, table, start)
 
             def mix(weights: jax.Array) -> jax.Array:

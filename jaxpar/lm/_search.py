@@ -223,6 +223,7 @@ class Search:
 
     def _one_after(self, logits: jax.Array, now: jax.Array, slots: _Slots, starts: Starts) -> _Slots:
         if self.temperature:
+            assert starts.keys is not None
             keys = jax.vmap(jax.random.fold_in)(starts.keys, slots.step)
             token = drawn(logits[:, 0] / self.temperature, keys, self.top_k, self.top_p)
         else:

@@ -84,7 +84,7 @@ class Projection(nnx.Linear):
         def start(key: jax.Array, shape: Any, dtype: Any) -> jax.Array:
             return _INIT(key, shape[::-1], dtype)
 
-        super().__init__(inputs, outputs, kernel_init=start, rngs=rngs, **options)  # type: ignore[arg-type]
+        super().__init__(inputs, outputs, kernel_init=start, rngs=rngs, **options)
 
     def __call__(self, x: jax.Array, out_sharding: None = None) -> jax.Array:
         dtype = self.dtype or jnp.result_type(x, self.kernel.dtype)

@@ -19,8 +19,8 @@ from jaxpar.models._config import Classes, Config, matches
 from jaxpar.models._decoder import Decoder, load_decoder
 from jaxpar.models._decoder_config import FAMILIES
 from jaxpar.models._files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_FILES, Source, weights_of, write_weights
-from jaxpar.models._gpt2 import load_gpt2
-from jaxpar.models._language import LanguageModel, require_language_model
+from jaxpar.models._gpt2 import Gpt2, load_gpt2
+from jaxpar.models._language import require_language_model
 from jaxpar.models._lora import adapter_files, load_adapter
 from jaxpar.models._resnet import ResNetClassifier
 from jaxpar.models._resnet_files import load_resnet, resnet_files
@@ -148,7 +148,7 @@ def save(
         dtype: The type to round the weights to. By default none is rounded, so merged ones are float32.
         overwrite: Whether to replace another model in that folder.
     """
-    if not isinstance(model, ResNetClassifier | Bert | LanguageModel):
+    if not isinstance(model, ResNetClassifier | Bert | Gpt2 | Decoder):
         raise InputError(
             f"save takes a Decoder, a ResNetClassifier, a Bert or a Gpt2, not a {type(model).__name__}. If that holds "
             "one, pass it; for other layers, jaxpar.models.to_torch gives the tensors."

@@ -1,4 +1,4 @@
-"""`torch.autograd.Function`s. A trace would keep their forward pass alone, so it gets a mark that names the backward."""
+"""`torch.autograd.Function`s. A trace keeps only their forward pass, so it gets a mark that names the backward."""
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace

@@ -79,7 +79,7 @@ class Graph:
         with _explaining():
             program = torch.export.export(flat, tuple(inputs), dynamic_shapes=(shapes,) if any(free) else None)
             _mark_stopped_gradients(program)
-            table = torch.export.default_decompositions().materialize()
+            table: dict[Any, Any] = torch.export.default_decompositions().materialize()
             kept = {op: rule for op, rule in table.items() if op.__name__.partition(".")[0] not in KNOWN}
             program = _without_checks(program.run_decompositions(kept))
             if missing := _missing(program):  # PyTorch may know how to write these with others.

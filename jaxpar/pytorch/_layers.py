@@ -64,7 +64,8 @@ def _squeeze(site: Site, x: Array, dim: Any = None) -> Array:
 
 
 def _by_expert(site: Site, x: Array, weights: Array, offs: Array) -> Array:
-    return jax.lax.ragged_dot(*site.cast(x, weights), jnp.diff(offs, prepend=0))
+    x, weights = site.cast(x, weights)
+    return jax.lax.ragged_dot(x, weights, jnp.diff(offs, prepend=0))
 
 
 def _linear(site: Site, x: Array, weight: Array, bias: Any = None) -> Array:
@@ -100,7 +101,7 @@ def _batch_norm(
 def _any_batch_norm(site: Site, x: Any, scale: Any, bias: Any, *rest: Any) -> tuple[Any, ...]:
     """It may have no running statistics."""
     channels = x.array.shape[-1] if isinstance(x, ChannelsLast) else x.shape[1]
-    running = [jnp.zeros(channels), jnp.ones(channels)] if len(rest) == 3 else []
+    running: list[Any] = [jnp.zeros(channels), jnp.ones(channels)] if len(rest) == 3 else []
     return _batch_norm(site, x, scale, bias, *running, *rest)
 
 
@@ -207,12 +208,12 @@ def _recurrent(cell: Callable[..., list[Array]], site: Site, x: Array, first: An
 
 
 def _integers(site: Site, *bounds_and_size: Any) -> Array:
-    low, high, size = (0, *bounds_and_size)[-3:]
-    return site.drawn(lambda key, shape: jax.random.randint(key, shape, low, high), size)
+    low, high = (0, *bounds_and_size)[-3:-1]
+    return site.drawn(lambda key, shape: jax.random.randint(key, shape, low, high), bounds_and_size[-1])
 
 
 _uniform, _normal = jax.random.uniform, jax.random.normal
-DRAWS: dict[str, Callable[..., Any]] = {
+DRAWS: dict[str, Any] = {
     "rand": lambda site, size: site.drawn(_uniform, size),
     "randn": lambda site, size: site.drawn(_normal, size),
     "rand_like": lambda site, x: site.drawn(_uniform, x.shape),
@@ -237,7 +238,7 @@ LAYERS: dict[str, Callable[..., Any]] = {
     "native_dropout": lambda site, x, p, train: (x if train is False else site.dropped(x, p), None),
     "_native_batch_norm_legit": _any_batch_norm,
     "_native_batch_norm_legit_functional": _batch_norm,
-    "_native_batch_norm_legit_no_training": lambda site, *x: _batch_norm(site, *x[:5], False, *x[5:]),
+    "_native_batch_norm_legit_no_training": lambda site, *x: _any_batch_norm(site, *x[:5], False, *x[5:]),
     "native_layer_norm": _layer_norm,
     "native_group_norm": _group_norm,
     "instance_norm": _instance_norm,

@@ -1,4 +1,4 @@
-"""A module's graphs, one for each mode and form of arguments. Each is made when it is first needed, and then checked."""
+"""A module's graphs, one for each mode and form of arguments. Each is made and checked when it is first needed."""
 
 import contextlib
 import functools

@@ -28,7 +28,7 @@ def channels_last(x: Any, rank: int | None = None) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Selected:
-    """`array[mask]`, whose size would depend on the data. So all of `array` is kept, with the mask of its first axes."""
+    """`array[mask]`, whose size would depend on the data. All of `array` is kept, with the mask of its first axes."""
 
     array: jax.Array
     mask: jax.Array

@@ -122,7 +122,7 @@ def _adaptive_max(x: jax.Array, sizes: Sequence[int]) -> jax.Array:
 def _targets(x: jax.Array, sizes: Any, factors: Sequence[Any]) -> list[tuple[int, int, float]]:
     """For each axis: its old size, its new size, and the step between new entries, counted in old ones."""
     olds, factors = x.shape[1:-1], factors[0] if factors and isinstance(factors[0], list) else factors
-    factors = [*factors, *[None] * len(olds)][: len(olds)]
+    factors = [*factors, *[0] * len(olds)][: len(olds)]
     news = sizes or [math.floor(old * factor) for old, factor in zip(olds, factors, strict=True)]
     return [
         (old, new, 1 / factor if factor else old / new) for old, new, factor in zip(olds, news, factors, strict=True)

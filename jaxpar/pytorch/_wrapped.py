@@ -56,7 +56,7 @@ class Wrapped(Part):
         return graph.result_of(outputs)
 
 
-def _at(model: Wrapped, name: str) -> Any:
+def _at(model: Any, name: str) -> Any:
     """The part or the variable of this name in PyTorch. A submodule that has no tensors has no part."""
     return functools.reduce(lambda part, step: part and vars(part).get(step), name.split("."), model)
 
@@ -79,7 +79,7 @@ def wrap(module: Any) -> Wrapped:
 
 
 def state_dict(model: Wrapped) -> dict[str, Any]:
-    """The present weights and buffers of a wrapped model, such as `trainer.model`, for the module's `load_state_dict`."""
+    """The present weights and buffers of a wrapped model or of `trainer.model`, for the module's `load_state_dict`."""
     if not isinstance(model, Wrapped):
         raise InputError(f"state_dict takes what wrap gave, or trainer.model, not a {type(model).__name__}.")
     return model._traced.state_dict(lambda name: np.asarray(_at(model, name).get_value()))

@@ -11,7 +11,7 @@ torch = pytest.importorskip("torch")
 F, nn = torch.nn.functional, torch.nn
 pytestmark = pytest.mark.external
 
-# Expressions of `x`, [3, 4, 6, 6], which has zeros and ties; of `p`, the same from 0.1 to 0.9; and of integers `i` below 4.
+# Expressions of `x`, [3, 4, 6, 6], with zeros and ties; of `p`, from 0.1 to 0.9; and of integers `i` below 4.
 UNARY = (
     "sin cos tan sinh cosh tanh exp expm1 floor ceil trunc sign round atan asinh abs neg erf sigmoid relu isnan isinf"
 )

@@ -19,7 +19,8 @@ pytestmark = pytest.mark.external
 # TRL finds the assistant's tokens by these tags. jaxpar doesn't read them.
 TAGGED = tiny.CHATML.replace(
     "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>",
-    "<|im_start|>{{ m.role + '\\n' }}{% if m.role == 'assistant' %}{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}",
+    "<|im_start|>{{ m.role + '\\n' }}{% if m.role == 'assistant' %}"
+    "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}",
 )
 
 
