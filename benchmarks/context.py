@@ -33,7 +33,12 @@ def lora_plan(length: int, **changes: Any) -> jaxpar.Plan:
         return jaxpar.Mean(jaxpar.lm.token_losses(model, **batch), batch["positions"] > 0)
 
     rows = jaxpar.data.pack([np.ones(length // 2, np.int32)] * 2, length)
-    options: dict[str, Any] = {"batch_size": 1, "precision": "bfloat16", "remat": "blocks/*", "trainable": nnx.LoRAParam}
+    options: dict[str, Any] = {
+        "batch_size": 1,
+        "precision": "bfloat16",
+        "remat": "blocks/*",
+        "trainable": nnx.LoRAParam,
+    }
     return jaxpar.plan(build, optax.adamw(1e-4), loss, rows, hardware="h100:1", **options)
 
 

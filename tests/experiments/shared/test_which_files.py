@@ -9,7 +9,7 @@ import jaxpar
 from experiments.cifar.readers import find_splits
 from experiments.imagenet.experiment import Imagenet
 from experiments.imagenet.settings import ImagenetSettings
-from experiments.lm.data import Corpus
+from experiments.lm.data import corpus
 from experiments.partseg.experiment import Partseg
 from experiments.partseg.settings import PartsegSettings
 from experiments.regions.experiment import Regions
@@ -44,8 +44,8 @@ def named_as_left_out(caplog):
 
 
 def read_by_lm(root):
-    corpus = Corpus(str(root), None)
-    return [{document["text"] for document in split} for split in (corpus.train(), corpus.test(None))]
+    found = corpus(str(root), None, None, None)
+    return [{document["text"] for document in split} for split in (found.train(), found.test(None))]
 
 
 def read_by_text(root):
@@ -95,7 +95,9 @@ def test_links_are_followed_and_each_file_is_read_once(tmp_path):
     write(tmp_path, ["elsewhere/v2.jsonl", "data/test.jsonl"])
     (tmp_path / "elsewhere/latest.jsonl").symlink_to("v2.jsonl")
     (tmp_path / "data/train").symlink_to("../elsewhere")
-    assert [document["text"] for document in Corpus(str(tmp_path / "data"), None).train()] == ["v2.jsonl"] * 2
+    assert [document["text"] for document in corpus(str(tmp_path / "data"), None, None, None).train()] == [
+        "v2.jsonl"
+    ] * 2
 
 
 def class_folders(root):
