@@ -41,7 +41,7 @@ def traced_apply(function: Any, *args: Any) -> Any:
     """Stands in for `Function.apply` while a module is traced."""
     if function is torch.utils.checkpoint.CheckpointFunction:  # Its job is that of the trainer's `remat`.
         return args[0](*args[2:])
-    if function.__module__.startswith("torch._library"):  # It belongs to one operation, which the trace will name.
+    if function.__module__.startswith("torch._"):  # It belongs to one operation, which the trace will name.
         return _APPLY(function, *args)
     learns = tuple(torch.is_tensor(x) and x.is_floating_point() for x in args)
     saved: list[Any] = []

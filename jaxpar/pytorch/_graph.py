@@ -17,6 +17,7 @@ from torch.utils import _pytree as pytree
 from jaxpar._errors import InputError, users_line
 from jaxpar.pytorch._functions import traced_apply
 from jaxpar.pytorch._layers import LAYERS
+from jaxpar.pytorch._loops import RefusingLongLoops
 from jaxpar.pytorch._operations import ELEMENTWISE, OPERATIONS
 
 KNOWN = {*ELEMENTWISE, *OPERATIONS, *LAYERS}
@@ -45,6 +46,8 @@ def name_of(node: Any) -> str | None:
 
 def line_of(node: Any) -> str:
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    if frames and frames[-1][0].startswith("<eval_with_key>"):  # PyTorch has lost the user's line.
+        return "a line inside of torch.while_loop"
     return users_line((file, int(line)) for file, line in reversed(frames))
 
 
@@ -57,7 +60,8 @@ class Flat(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         args, kwargs = self._arguments(tensors)
-        leaves, structure = pytree.tree_flatten(self.module(*args, **kwargs))
+        with RefusingLongLoops() if torch.compiler.is_exporting() else contextlib.nullcontext():
+            leaves, structure = pytree.tree_flatten(self.module(*args, **kwargs))
         # Any other object, such as a cache of transformers, would hold the tensors of the trace.
         plain = [x if isinstance(x, int | float | str) else ... if torch.is_tensor(x) else None for x in leaves]
         self._note((plain, structure))
@@ -135,15 +139,17 @@ def _mark_stopped_gradients(program: Any) -> None:
 
 
 def _without_checks(program: Any) -> Any:
-    for node in [node for node in program.graph.nodes if (name_of(node) or "").startswith(_CHECKS)]:
-        program.graph.erase_node(node)
-    program.graph.eliminate_dead_code()
-    program.graph_module.recompile()
+    for module in program.graph_module.modules():
+        for node in [node for node in module.graph.nodes if (name_of(node) or "").startswith(_CHECKS)]:
+            module.graph.erase_node(node)
+        module.graph.eliminate_dead_code()
+        module.recompile()
     return program
 
 
 def _missing(program: Any) -> list[Any]:
-    return [node for node in program.graph.nodes if name_of(node) not in (None, *KNOWN)]
+    nodes = (node for module in program.graph_module.modules() for node in module.graph.nodes)
+    return [node for node in nodes if (name := name_of(node)) and name not in KNOWN]
 
 
 def _refusal(missing: list[Any]) -> InputError:
@@ -155,7 +161,8 @@ def _refusal(missing: list[Any]) -> InputError:
 
 @contextlib.contextmanager
 def _explaining() -> Iterator[None]:
-    loggers = [logging.getLogger(name) for name in logging.root.manager.loggerDict if name.startswith("torch.")]
+    names = ["torch.export._trace", *logging.root.manager.loggerDict]
+    loggers = [logging.getLogger(name) for name in names if name.startswith("torch.")]
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.enable_grad())

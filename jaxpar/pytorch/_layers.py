@@ -41,12 +41,17 @@ class Site(NamedTuple):
         dtype = self.dtype if self.dtype and jnp.issubdtype(dtype, jnp.floating) else dtype
         return [None if x is None else x.astype(dtype) for x in arrays]
 
+    def random_stream(self) -> Any:
+        if self.stream is None:
+            raise Untranslatable("draws in a loop, where each round would get the same numbers. Draw before the loop")
+        return self.stream
+
     def dropped(self, x: Array, rate: float) -> Array:
-        return Dropout(rate)(x, deterministic=False, rngs=self.stream) if rate and self.drops else x
+        return Dropout(rate)(x, deterministic=False, rngs=self.random_stream()) if rate and self.drops else x
 
     def drawn(self, draw: Callable[..., Array], shape: Sequence[int]) -> Array:
         """Draws for each row from its own key, or else from one that the whole batch shares."""
-        rows, key = current_rows(), self.stream()
+        rows, key = current_rows(), self.random_stream()()
         if rows is None or rows.keys is None or True not in self.free:
             return draw(key, shape)
         axis, salt = list(self.free).index(True), jax.random.bits(key, dtype=jnp.uint32)
@@ -219,7 +224,7 @@ DRAWS: dict[str, Any] = {
     "rand_like": lambda site, x: site.drawn(_uniform, x.shape),
     "randn_like": lambda site, x: site.drawn(_normal, x.shape),
     "randint": _integers,
-    "randperm": lambda site, count: jax.random.permutation(site.stream(), count),
+    "randperm": lambda site, count: jax.random.permutation(site.random_stream()(), count),
     "bernoulli": lambda site, x, p=None: (site.drawn(_uniform, x.shape) < (x if p is None else p)).astype(x.dtype),
     "uniform": lambda site, x, low=0, high=1: low + (high - low) * site.drawn(_uniform, x.shape),
     "normal_functional": lambda site, x, mean=0, std=1: mean + std * site.drawn(_normal, x.shape),

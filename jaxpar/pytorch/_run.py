@@ -3,7 +3,7 @@
 import functools
 import operator
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -56,7 +56,7 @@ class Run:
     Attributes:
         dtype: The type of products and convolutions, as under autocast. None leaves each that of its inputs.
         convolution: Stands for `jax.lax.conv_general_dilated`.
-        stream: Gives a key for each random operation.
+        stream: Gives a key for each random operation. A loop has none.
         within: Runs an operation as a part of the submodules with these names, from the outermost.
         draws: For a comparison with PyTorch, its random draws by their nodes' names. Dropout is then off.
     """
@@ -68,21 +68,24 @@ class Run:
     draws: Mapping[str, Any] | None = None
 
     def __call__(self, graph: Graph, tensors: Mapping[str, Any], arrays: Sequence[Any]) -> tuple[list[Any], Any]:
-        nodes, given = list(graph.program.graph.nodes), iter(arguments_of(graph, tensors, arrays, to_numpy))
-        values: dict[Any, Any] = {}
-        for node in nodes[:-1]:
-            if node.op == "placeholder":
-                values[node] = jnp.asarray(next(given))
-                continue
+        given = map(jnp.asarray, arguments_of(graph, tensors, arrays, to_numpy))
+        return results_of(graph, self._outputs(graph.program.graph_module, *given))
+
+    def _outputs(self, module: Any, *arguments: Any) -> Any:
+        *nodes, last = module.graph.nodes
+        values = dict(zip((node for node in nodes if node.op == "placeholder"), arguments, strict=True))
+        for node in (node for node in nodes if node.op == "get_attr"):  # The test or the body of a loop.
+            values[node] = functools.partial(replace(self, stream=None)._outputs, getattr(module, node.target))
+        for node in (node for node in nodes if node.op == "call_function"):
             args, kwargs = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
             paths = [path.removeprefix("module.") for path, _ in node.meta.get("nn_module_stack", {}).values()]
             try:
                 values[node] = self.within(paths[2:], functools.partial(self._result, node, list(args), dict(kwargs)))
             except Untranslatable as error:
                 raise InputError(f"The module's {name_of(node) or 'code'} at {line_of(node)} {error}.") from None
-        for node in (node for node in nodes[-1].args[0] if isinstance(values[node], Selected)):
+        for node in (node for node in last.all_input_nodes if isinstance(values[node], Selected)):
             raise InputError(f"The module's code at {line_of(node)} {_SELECTION}.")
-        return results_of(graph, [_plain(values[node]) for node in nodes[-1].args[0]])
+        return _plain(torch.fx.node.map_arg(last.args[0], values.__getitem__))
 
     def _result(self, node: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         if (name := name_of(node)) is None:

@@ -152,3 +152,43 @@ def counting(self, x):
 def test_what_cannot_be_right_is_refused(function, message):
     with pytest.raises(jaxpar.InputError, match=message):
         jax.eval_shape(wrap(Calls(function)), np.ones((2, 3), np.float32))
+
+
+def in_a_loop(body, x):
+    return torch.while_loop(lambda step, x: step < 3, lambda step, x: (step + 1, body(x)), (torch.tensor(0), x))[1]
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda _, x: sum(x for _ in range(10**9)), r"repeats \S*test_wrap.py:\d+ .* more than 200 times"),
+        (lambda _, x: in_a_loop(torch.sin, x), "No gradient passes"),
+        (lambda _, x: x * in_a_loop(torch.rand_like, x.detach()), "rand_like at .*Draw before the loop"),
+        (lambda _, x: x * in_a_loop(torch.lgamma, x.detach()), "- lgamma at a line inside of torch.while_loop"),
+    ],
+)
+def test_loops_that_cannot_be_run_are_refused(function, message):
+    with pytest.raises(jaxpar.InputError, match=message):
+        jax.grad(lambda x: wrap(Calls(function))(x).sum())(np.ones((2, 3), np.float32))
+
+
+def test_a_loop_may_choose_by_values_that_learn():
+    def chosen(_, x):
+        return x.gather(1, in_a_loop(lambda y: (y * 3).cos(), x).argmax(1, keepdim=True))
+
+    module, x = Calls(chosen), rng.normal(size=(5, 3)).astype(np.float32)
+    trainer = jaxpar.Trainer(wrap(module), optax.sgd(1), lambda model, x: model(x)[:, 0], batch_size=5, devices=3)
+    trainer.fit(x, epochs=1)
+    places = np.cos(3 * np.cos(3 * np.cos(3 * x))).argmax(1)
+    np.testing.assert_allclose(state_dict(trainer.model)["weight"], 1 - (x * np.eye(3)[places]).mean(0), atol=1e-6)
+
+
+def test_many_layers_are_no_long_loop():
+    model = wrap(nn.Sequential(*(nn.Hardtanh(-n, n) for n in range(203, 1, -1))))
+    np.testing.assert_array_equal(model(np.array([[-5, 1, 5]], np.float32)), [[-2, 1, 2]])
+
+
+def test_a_loss_module_of_its_own(steady):
+    criterion = wrap(nn.CrossEntropyLoss())
+    trainer = trained(steady[0], lambda model, batch: criterion(model(batch["x"])["logits"], batch["label"]), devices=3)
+    assert_close(state_dict(trainer.model), steady[1].state_dict())
