@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 
 import jaxpar
 
@@ -176,6 +177,12 @@ GROUPS = {
             "attend(x, p[:, :2], x[:, :2], p.masked_fill(i > 2, -torch.inf), enable_gqa=True)",
         ),
     ],
+    "memory": [
+        "torch.empty_strided((6,), (1,)).fill_(2) * x",
+        "torch.empty_like(x.transpose(1, 2)).copy_(p.transpose(1, 2))",
+        "F.adaptive_avg_pool2d(x, 1).as_strided((3, 4, 1, 1), (4, 1, 4, 4))",
+        "torch.ops.aten.lift_fresh_copy(x)",
+    ],
     "windows": [
         *(
             "F.conv2d(x, p[:2, :2, :3, :2], p[0, 0, 0, :2], 2, (1, 0), (1, 2), 2)",
@@ -279,6 +286,32 @@ def test_operations(group):
         rng.uniform(0.1, 0.9, (3, 4, 6, 6)).astype(np.float32),
     )
     assert_same(Expressions(texts), ([x] * len(texts), [p] * len(texts)), [rng.integers(0, 4, x.shape)], texts)
+
+
+def test_draws_have_the_distributions_of_pytorch():
+    texts = [f"torch.{name}" for name in ("rand(x.shape)", "randn(x.shape)", "rand_like(x)", "randn_like(x)")]
+    texts += ["torch.randint(2, 5, x.shape)", "torch.randperm(x.numel())", "p.bernoulli()", "F.dropout(p, 0.3)"]
+    texts += [f"x.clone().{name}" for name in ("bernoulli_(0.2)", "uniform_(1, 3)", "normal_(1, 2)", "exponential_(2)")]
+    module, inputs = Expressions(texts), [np.full((4, 5000), 0.6, np.float32)] * len(texts)
+    torch.manual_seed(0)
+    expected = module(*[list(map(torch.tensor, inputs))] * 2, None)
+    for text, ours, theirs in zip(texts, jaxpar.pytorch.wrap(module)(inputs, inputs, None), expected, strict=True):
+        assert scipy.stats.ks_2samp(np.ravel(ours).round(5), theirs.numpy().ravel().round(5)).statistic < 0.02, text
+
+
+def test_running_statistics():
+    module, x = nn.BatchNorm1d(4, momentum=0.3), np.random.default_rng(0).normal(1, 2, (3, 4, 2)).astype(np.float32)
+    (model := jaxpar.pytorch.wrap(module))(x)
+    module(torch.tensor(x))
+    torch.testing.assert_close(jaxpar.pytorch.state_dict(model), module.state_dict())
+
+
+def test_products_by_expert():
+    from transformers.integrations import moe  # noqa: F401 (It defines the operation for a CPU.)
+
+    text = "torch.ops.transformers.grouped_mm_fallback(x, p, (i + 0).int())"
+    x, p = (np.random.default_rng(0).normal(size=shape).astype(np.float32) for shape in ((7, 8), (3, 8, 4)))
+    assert_same(Expressions([text]), ([x], [p]), [np.array([2, 2, 7])])
 
 
 @pytest.mark.parametrize(
