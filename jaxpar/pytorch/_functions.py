@@ -12,7 +12,7 @@ import torch.utils.checkpoint
 from jaxpar._errors import InputError, users_line
 from jaxpar.pytorch._wrapped import wrap
 
-_APPLY = vars(torch.autograd.Function)["apply"].__func__
+_APPLY = vars(torch.autograd.Function)["apply"]
 _backwards: list[Callable[..., Any]] = []  # An operation's arguments can't hold a function, so it has its number.
 
 
@@ -42,7 +42,7 @@ def traced_apply(function: Any, *args: Any) -> Any:
     if function is torch.utils.checkpoint.CheckpointFunction:  # Its job is that of the trainer's `remat`.
         return args[0](*args[2:])
     if function.__module__.startswith("torch._"):  # It belongs to one operation, which the trace will name.
-        return _APPLY(function, *args)
+        return _APPLY.__get__(None, function)(*args)
     learns = tuple(torch.is_tensor(x) and x.is_floating_point() for x in args)
     saved: list[Any] = []
     ctx = SimpleNamespace(needs_input_grad=learns, save_for_backward=lambda *tensors: saved.extend(tensors))

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import torch
 
 from jaxpar.pytorch._functions import with_backward
 from jaxpar.pytorch._loops import while_loop
@@ -30,9 +31,19 @@ def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Array:
 
 
 def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
-    """At a bound, the whole gradient goes to `x`. Bounds of 64 bits mean no bound."""
-    x = x if min is None or (isinstance(min, int) and min < -(2**31)) else jnp.where(x < min, min, x)
-    return x if max is None or (isinstance(max, int) and max >= 2**31) else jnp.where(x > max, max, x)
+    """A bound of 64 bits is none. At a bound, `x` gets all of the gradient, but from PyTorch 2.14 on none or half."""
+    for bound, extreme, is_beyond in ((min, jnp.maximum, jnp.less), (max, jnp.minimum, jnp.greater)):
+        if bound is None or (isinstance(bound, int) and not -(2**31) <= bound < 2**31):
+            continue
+        if torch.__version__ < "2.14":
+            x = jnp.where(is_beyond(x, bound), bound, x)
+        else:
+            x = (
+                extreme(x, bound)
+                if isinstance(bound, Array)
+                else jnp.where(is_beyond(x, bound) | (x == bound), bound, x)
+            )
+    return x
 
 
 def _elu(x: Array, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Array:

@@ -61,6 +61,7 @@ GROUPS = {
         "(i - 3).div(2, rounding_mode='trunc')",
         "x.clamp(0, 1)",
         "x.clamp(max=p)",
+        "x.clamp(min=p.round() + p - p.detach())",
         "torch.where(x > 0, x, p)",
         "x.masked_fill(i > 1, -1e9)",
     ],
