@@ -18,6 +18,7 @@ from jaxpar.pytorch._tensors import to_numpy, to_tensor
 _RATES = {"native_dropout": (1, "p"), "scaled_dot_product_attention": (4, "dropout_p")}
 _RATES |= dict.fromkeys(("lstm", "gru", "rnn_tanh", "rnn_relu"), (5, "dropout"))
 _TOLERANCE, _JITTER, _ROOM_FOR_JITTER = 2e-3, 1e-6, 30
+_MOST = 2**20  # Of a larger result, such as a language model's logits, about this many entries are compared.
 
 
 class _Replayable(torch.fx.Interpreter):
@@ -111,7 +112,8 @@ def compare(
 
 def _labelled(outputs: Sequence[Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
     results = {f"the module's output {number}": x for number, x in enumerate(outputs)}
-    return results | {f"the buffer {name}": x for name, x in buffers.items()}
+    results |= {f"the buffer {name}": x for name, x in buffers.items()}
+    return {label: x if x.size <= _MOST else x.ravel()[:: x.size // _MOST | 1].copy() for label, x in results.items()}
 
 
 def _finite(x: np.ndarray) -> np.ndarray:

@@ -192,3 +192,9 @@ def test_a_loss_module_of_its_own(steady):
     criterion = wrap(nn.CrossEntropyLoss())
     trainer = trained(steady[0], lambda model, batch: criterion(model(batch["x"])["logits"], batch["label"]), devices=3)
     assert_close(state_dict(trainer.model), steady[1].state_dict())
+
+
+def test_a_large_output_is_compared_too():
+    module = Calls(lambda _, x: x.repeat(1, 10**6) + torch.compiler.is_exporting() * torch.arange(3 * 10**6) // 10**6)
+    with pytest.raises(jaxpar.InputError, match=r"output 0 is .* in jaxpar"):
+        jax.eval_shape(wrap(module), np.ones((2, 3), np.float32))
