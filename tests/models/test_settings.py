@@ -50,7 +50,7 @@ def close(found, expected, err_msg):
 
 
 OTHER_VALUES = {
-    **dict.fromkeys(("hidden_act", "activation", "activation_function"), ("relu", "gelu_pytorch_tanh", "silu")),
+    **dict.fromkeys(("hidden_act", "activation", "activation_function"), ("relu", "gelu_pytorch_tanh", "silu", "mish")),
     **dict.fromkeys(("num_attention_heads", "n_heads", "n_head", "num_hidden_layers", "n_layers", "n_layer"), (2,)),
     **dict.fromkeys(("bos_token_id", "pad_token_id", "n_inner", "chunk_size_feed_forward"), (1,)),
     **{"eos_token_id": (3, [3, 4]), "classifier_dropout": (0.3,), "problem_type": ("regression",)},
