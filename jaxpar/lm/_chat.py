@@ -22,6 +22,7 @@ from jaxpar.storage import PathLike
 
 Messages = Sequence[Mapping[str, Any]]
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _MARK = "\ufdd0"  # Unicode keeps this character for a program's own use.
 # The day that Llama 3's template falls back on. Today's date would give a resumed run other tokens.
 _TODAY = datetime.datetime(2024, 7, 26)
@@ -164,6 +165,10 @@ class Chat:
     def _text(self, messages: Messages, tools: Any = None, *, add_generation_prompt: bool = False) -> str:
         template = self._templates.get("tool_use" if tools else "default", self._templates["default"])
         compiled = _compiled(template)
+        for place, role in enumerate(message["role"] for message in messages):
+            # Gemma's template has "model" for the assistant, but a message with that role wouldn't be trained.
+            if role not in _ROLES and (role == "model" or not re.search(f"[\"']{re.escape(role)}[\"']", template)):
+                raise InputError(f"Message {place} has the role {role!r}. Rename it to one of {', '.join(_ROLES)}.")
         given = {
             "messages": messages,
             "tools": tools,

@@ -69,6 +69,8 @@ def test_prompts_completions_and_templates_with_no_special_token(tmp_path):
     [
         (tiny.CHATML, talk("a"), "nothing to train on"),
         (tiny.CHATML, [{"from": "human", "value": "a"}], "ShareGPT"),
+        (tiny.CHATML, [*talk(*"abc"), {"role": "Assistant", "content": "d"}], "Message 3 has the role 'Assistant'"),
+        (tiny.CHATML + "{# 'model' #}", [*talk(*"abc"), {"role": "model", "content": "d"}], "has the role 'model'"),
         (tiny.CHATML, talk([{"type": "image"}], "b"), "Message 0 needs a text"),
         (TRIMS.replace("trim", "truncate(4, end='', leeway=0)"), talk("a", "too long"), "message 1 can't be found"),
         ("{{ raise_exception('Roles must alternate') if messages[2] }}" + TRIMS, talk(*"abcd"), "Roles must alternate"),

@@ -49,6 +49,8 @@ PICTURE, PATCHES = {"pixel_values": floats(3, 32, 32)}, SMALL | {"image_size": 3
 SOUND = SMALL | {"conv_dim": (8, 8), "conv_stride": (4, 2), "conv_kernel": (8, 3), "num_conv_pos_embeddings": 4}
 SOUND |= {"num_conv_pos_embedding_groups": 2, "apply_spec_augment": False, "layerdrop": 0.0}
 WHISPER = BOTH | {"num_mel_bins": 6, "max_source_positions": 8, "pad_token_id": 0}
+PYRAMID = {"num_encoder_blocks": 2, "depths": [1, 1], "sr_ratios": [2, 1], "hidden_sizes": [8, 16], "strides": [4, 2]}
+PYRAMID |= {"patch_sizes": [7, 3], "num_attention_heads": [1, 2], "mlp_ratios": [2, 2], "decoder_hidden_size": 8}
 GROUPED = SMALL | {"num_key_value_heads": 1, "head_dim": 8, "pad_token_id": 0}
 
 
@@ -102,21 +104,7 @@ FIRST = {
         "ASTForAudioClassification", SMALL | {"num_mel_bins": 16, "max_length": 36}, {"input_values": floats(36, 16)}
     ),
     "hf_vit": hf("ViTForImageClassification", PATCHES, PICTURE),
-    "segformer": hf(
-        "SegformerForSemanticSegmentation",
-        {
-            "num_encoder_blocks": 2,
-            "depths": [1, 1],
-            "sr_ratios": [2, 1],
-            "hidden_sizes": [8, 16],
-            "patch_sizes": [7, 3],
-            "strides": [4, 2],
-            "num_attention_heads": [1, 2],
-            "mlp_ratios": [2, 2],
-            "decoder_hidden_size": 8,
-        },
-        PICTURE,
-    ),
+    "segformer": hf("SegformerForSemanticSegmentation", PYRAMID, PICTURE),
     "beit_segmentation": hf(
         "BeitForSemanticSegmentation",
         PATCHES | {"num_hidden_layers": 4, "out_indices": [1, 2, 3, 4], "auxiliary_channels": 8},
@@ -202,21 +190,7 @@ SECOND = {
     "timesformer": hf(
         "TimesformerForVideoClassification", PATCHES | {"num_frames": 2}, {"pixel_values": floats(2, 3, 32, 32)}
     ),
-    "glpn": hf(
-        "GLPNForDepthEstimation",
-        {
-            "num_encoder_blocks": 2,
-            "depths": [1, 1],
-            "sr_ratios": [2, 1],
-            "hidden_sizes": [8, 16],
-            "patch_sizes": [7, 3],
-            "strides": [4, 2],
-            "num_attention_heads": [1, 2],
-            "mlp_ratios": [2, 2],
-            "decoder_hidden_size": 8,
-        },
-        PICTURE,
-    ),
+    "glpn": hf("GLPNForDepthEstimation", PYRAMID, PICTURE),
     "yolos": hf(
         "YolosForObjectDetection", SMALL | {"image_size": [32, 32], "patch_size": 8, "num_detection_tokens": 3}, PICTURE
     ),
