@@ -48,7 +48,10 @@ def _forward(x: jax.Array, first: jax.Array, second: jax.Array) -> tuple[jax.Arr
 def _backward(kept: Any, of_result: jax.Array) -> tuple[jax.Array, ...]:
     x, first, thin, second = kept
     of_thin = of_result @ second.T
-    return of_thin @ first.T, summed_outer(of_thin, x).T, summed_outer(thin, of_result)
+    # Left to choose, a GPU's compiler computes the adapters' gradients last, and keeps all layers' inputs until then.
+    gradients = summed_outer(of_thin, x).T, summed_outer(thin, of_result)
+    of_thin, gradients = jax.lax.optimization_barrier((of_thin, gradients))
+    return of_thin @ first.T, *gradients
 
 
 _through = jax.custom_vjp(lambda x, first, second: x @ first @ second)

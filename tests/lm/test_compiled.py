@@ -17,6 +17,11 @@ def test_twice_the_length_takes_at_most_2_1_times_the_activations():
     assert 1.5 < longer / shorter <= 2.1
 
 
+def test_a_recomputed_layer_with_adapters_keeps_one_array():
+    fewer, more = (lora_plan(8192, num_hidden_layers=count).memory["temporaries"] for count in (2, 4))
+    assert (more - fewer) / 2 < 1.5 * 8192 * LLAMA_3_8B["hidden_size"] * 2
+
+
 def test_weights_and_the_cache_stay_split_while_a_model_generates():
     config = models.DecoderConfig.read(LLAMA_3_8B | {"num_hidden_layers": 8, "vocab_size": 4096})
 
