@@ -16,7 +16,7 @@ from flax import nnx
 import jaxpar
 from benchmarks.timing import Comparison, interleave
 
-MOST_ROUNDS = 9
+MOST_ROUNDS = 21
 _cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 
 

@@ -21,6 +21,11 @@ def convolution(site: Any, x: Any, weight: jax.Array, bias: Any, *settings: Any)
     *sizes, is_transposed, extra, groups = settings
     (strides, padding, gaps), ones = (_each(each, count) for each in sizes), [1] * count
     edges = [(each, each) for each in padding]
+    is_pointwise = math.prod(weight.shape[2:]) == 1 == groups and not any(padding) and not is_transposed
+    if is_pointwise and site.convolution is not jax.lax.conv_general_dilated:  # A CPU is slow to transpose a kernel.
+        x = jax.lax.slice(x, [0] * x.ndim, x.shape, [1, *strides, 1])
+        y = jnp.tensordot(x, weight.reshape(weight.shape[:2]), (-1, -1))
+        return ChannelsLast(y if bias is None else y + bias)
     if is_transposed:  # It is a convolution over the spread input, with the kernel turned around.
         by_group = weight.reshape(groups, -1, *weight.shape[1:]).swapaxes(1, 2)
         weight = jnp.flip(jax.lax.collapse(by_group, 0, 2), tuple(range(2, weight.ndim)))

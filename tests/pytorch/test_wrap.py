@@ -198,3 +198,13 @@ def test_a_large_output_is_compared_too():
     module = Calls(lambda _, x: x.repeat(1, 10**6) + torch.compiler.is_exporting() * torch.arange(3 * 10**6) // 10**6)
     with pytest.raises(jaxpar.InputError, match=r"output 0 is .* in jaxpar"):
         jax.eval_shape(wrap(module), np.ones((2, 3), np.float32))
+
+
+def test_a_strided_convolution_of_single_pixels():
+    module = nn.Sequential(nn.Conv2d(3, 5, 1, (2, 3)), nn.Flatten(2), nn.Conv1d(5, 2, 1, 2, bias=False), nn.Flatten())
+    trainer = trained(wrap(module), lambda model, batch: model(batch["x"]) ** 2, devices=3)
+    for rows in torch.tensor(DATA["x"]).split(8):
+        module.zero_grad()
+        module(rows).square().mean().backward()
+        torch.optim.SGD(module.parameters(), 0.1).step()
+    assert_close(state_dict(trainer.model), module.state_dict())
