@@ -37,12 +37,10 @@ def _clamp(x: Array, min: Any = None, max: Any = None) -> Array:
             continue
         if torch.__version__ < "2.14":
             x = jnp.where(is_beyond(x, bound), bound, x)
+        elif isinstance(bound, Array):
+            x = extreme(x, bound)
         else:
-            x = (
-                extreme(x, bound)
-                if isinstance(bound, Array)
-                else jnp.where(is_beyond(x, bound) | (x == bound), bound, x)
-            )
+            x = jnp.where(is_beyond(x, bound) | (x == bound), bound, x)
     return x
 
 
