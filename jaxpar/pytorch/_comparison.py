@@ -1,5 +1,7 @@
 """Runs a new graph in JAX and the module in PyTorch on the same few rows. A difference is an error."""
 
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -113,7 +115,13 @@ def compare(
 def _labelled(outputs: Sequence[Any], buffers: Mapping[str, Any]) -> dict[str, Any]:
     results = {f"the module's output {number}": x for number, x in enumerate(outputs)}
     results |= {f"the buffer {name}": x for name, x in buffers.items()}
-    return {label: x if x.size <= _MOST else x.ravel()[:: x.size // _MOST | 1].copy() for label, x in results.items()}
+    return {label: x if x.size <= _MOST else _sample(x) for label, x in results.items()}
+
+
+def _sample(x: Any) -> Any:
+    """A step that shared a factor with an axis would skip some of its places altogether, such as whole channels."""
+    step = next(step for step in itertools.count(x.size // _MOST) if math.gcd(step, x.size) == 1)
+    return x.ravel()[::step].copy()
 
 
 def _finite(x: np.ndarray) -> np.ndarray:

@@ -200,6 +200,12 @@ def test_a_large_output_is_compared_too():
         jax.eval_shape(wrap(module), np.ones((2, 3), np.float32))
 
 
+def test_each_channel_of_a_large_output_is_compared():
+    module = Calls(lambda _, x: x.repeat(600_000, 1) + torch.compiler.is_exporting() * torch.tensor([0, 1, 0]))
+    with pytest.raises(jaxpar.InputError, match=r"output 0 is .* in jaxpar"):
+        jax.eval_shape(wrap(module), np.ones((2, 3), np.float32))
+
+
 def test_a_strided_convolution_of_single_pixels():
     module = nn.Sequential(nn.Conv2d(3, 5, 1, (2, 3)), nn.Flatten(2), nn.Conv1d(5, 2, 1, 2, bias=False), nn.Flatten())
     trainer = trained(wrap(module), lambda model, batch: model(batch["x"]) ** 2, devices=3)
