@@ -30,6 +30,7 @@ Name = Literal[
     "generation",
     "language",
     "context",
+    "choices",
     "wrapped",
     "scale",
     "compiled",

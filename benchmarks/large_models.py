@@ -10,7 +10,9 @@ import numpy as np
 import optax
 from flax import nnx
 
-from jaxpar.models import ResNet
+import jaxpar
+from jaxpar.backend import Hardware
+from jaxpar.models import Decoder, DecoderConfig, ResNet
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,16 @@ class Job:
 
     build: Callable[[], nnx.Module]
     optimizer: optax.GradientTransformation
-    loss: Callable[[Any, Any], jax.Array]
-    data: dict[str, np.ndarray]
+    loss: Callable[[Any, Any], Any]
+    data: Any
     rows: int
     strategy: str = "sharded"
+    trainable: Any = None
+
+    def plan(self, hardware: str, **options: Any) -> jaxpar.Plan:
+        options |= {"batch_size": self.rows * Hardware.parse(hardware).count, "trainable": self.trainable}
+        step = self.build, self.optimizer, self.loss, self.data
+        return jaxpar.plan(*step, hardware=hardware, precision="bfloat16", **options)
 
 
 class Stack(nnx.Module):
@@ -136,3 +144,29 @@ LARGE = Job(
     2,
     "fsdp",
 )
+
+
+def _llama(width: int, feed_forward: int, layers: int, heads: int, **more: Any) -> dict[str, Any]:
+    sizes = {"hidden_size": width, "intermediate_size": feed_forward, "num_hidden_layers": layers}
+    shared = {"vocab_size": 128256, "num_key_value_heads": 8, "rope_theta": 500000.0, "dtype": "bfloat16"}
+    return {"model_type": "llama", "num_attention_heads": heads, **sizes, **shared, **more}
+
+
+LLAMA_3_2_1B = _llama(2048, 8192, 16, 32, tie_word_embeddings=True)
+LLAMA_3_8B, LLAMA_3_70B = _llama(4096, 14336, 32, 32), _llama(8192, 28672, 80, 64)
+
+
+def decoder(config: dict[str, Any], length: int, *, lora: bool = False) -> Job:
+    """AdamW on one packed row for each device: for all weights, or for adapters of rank 16."""
+
+    def build() -> Decoder:
+        model = Decoder(DecoderConfig.read(config), nnx.Rngs(0))
+        if lora:
+            jaxpar.lm.lora(model, 16)
+        return model
+
+    def loss(model: Decoder, batch: Any) -> jaxpar.Mean:
+        return jaxpar.Mean(jaxpar.lm.token_losses(model, **batch), batch["positions"] > 0)
+
+    rows = jaxpar.data.pack([np.ones(length // 2, np.int32)] * 2, length)
+    return Job(build, optax.adamw(1e-4), loss, rows, 1, trainable=nnx.LoRAParam if lora else None)

@@ -66,6 +66,12 @@ def shorten(items: Iterable[object], most: int = 5, separator: str = ", ") -> st
     return separator.join(texts[:most]) + rest
 
 
+def in_units(size: float) -> str:
+    """A number of bytes, for a message."""
+    unit, name = next(((unit, name) for unit, name in ((1e9, "GB"), (1e6, "MB")) if size >= unit), (1e3, "kB"))
+    return f"{size / unit:,.2f} {name}"
+
+
 def users_line(frames: Iterable[tuple[str, int | None]] | None = None) -> str:
     """Names the first of these files and lines that is in the user's own code. By default they are the callers'."""
     if frames is None:

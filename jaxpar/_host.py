@@ -22,6 +22,10 @@ def is_tuned() -> bool:
     return setting == "on"
 
 
+def host_memory() -> int:
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from returning the temporaries that XLA frees after every step, and from faulting them in again.
 

@@ -14,7 +14,7 @@ def require_room(config: Gpt2Config, settings: LmSettings) -> None:
     per_layer = 4 * config.width**2 + 2 * config.width * config.feed_forward
     weights = config.layers * per_layer + (config.vocabulary + config.positions) * config.width
     devices = settings.devices or jax.device_count()
-    shares = (settings.fsdp_group or devices) if settings.strategy == "fsdp" else 1
+    shares = (settings.fsdp_group or devices) if settings.strategy in ("auto", "fsdp") else 1
     needed = weights * 4 * (1 if settings.lora else 3) / shares
     if needed > (room := _memory_of_a_device(devices)):
         raise jaxpar.InputError(

@@ -129,7 +129,10 @@ class Partseg(Experiment[PartsegSettings]):
                 f"{len(seen)} test shapes are training shapes too, such as {min(str(file.points) for file in seen)}, "
                 "so the test score would be too high. Remove them from one of the lists."
             )
-        if settings.model == "pointnet" and min(settings.batch_size // settings.accumulate, len(self.train_shapes)) < 2:
+        if (
+            settings.model == "pointnet"
+            and min(settings.batch_size // (settings.accumulate or 1), len(self.train_shapes)) < 2
+        ):
             raise jaxpar.InputError(
                 "PointNet's transform nets normalise across shapes, which fails on one shape at a time. "
                 "Raise --batch-size, lower --accumulate, or use PointNet++."

@@ -27,7 +27,7 @@ log = logging.getLogger("jaxpar.experiments")
 _MOST_EMULATED = 64  # Each device costs threads, so a mistyped count would stall the machine.
 _DEVICES_TO_CHECK = 4
 # The settings that `Trainer`, `check` and `plan` all take, under the same names.
-_STEP = ("batch_size", "accumulate", "strategy", "fsdp_group", "seed", "precision", "matmul_precision", "remat")
+_STEP = ("batch_size", "accumulate", "strategy", "memory", "fsdp_group", "seed", "precision", "matmul_precision")
 # Runs that were stored before one of these facts was recorded have the model that its value here describes.
 _FORMER_FACTS: dict[str, dict[str, Any]] = {
     "imagenet": {"layout": None, "view": {}},
@@ -62,7 +62,9 @@ def run(name: str, command: str, given: dict[str, Any]) -> Any:
     if command == "export":
         return _export(name, experiment, model)
     # This trainer knows nothing of the run's folder, so it can't change it.
-    trainer = _trainer(experiment, model, optax.identity(), accumulate=min(settings.accumulate, settings.batch_size))
+    trainer = _trainer(
+        experiment, model, optax.identity(), accumulate=min(settings.accumulate or 1, settings.batch_size)
+    )
     if command == "eval":
         return experiment.evaluate(trainer, experiment.test_data())
     if command == "generate" and (answer := experiment.generate(trainer)):
@@ -89,6 +91,7 @@ def _options(experiment: Experiment[Any]) -> dict[str, Any]:
     """Returns the options of the experiment's step, and its callbacks."""
     settings = experiment.settings
     options = {key: getattr(settings, key) for key in _STEP}
+    options |= {"remat": settings.remat or bool(settings.remat_level) or None, "remat_level": settings.remat_level}
     return options | {"exact": settings.exact and jaxpar.Exact(settings.exact)} | experiment.trainer_options()
 
 
@@ -204,7 +207,7 @@ def _from_run(name: str, given: dict[str, Any], out: str) -> tuple[Experiment[An
     def build() -> nnx.Module:  # Given as a function, it is loaded in slices.
         return experiment.model(nnx.Rngs(settings.seed))
 
-    model: Any = build if settings.strategy == "fsdp" else build()
+    model: Any = build if settings.strategy in ("auto", "fsdp") else build()
     return experiment, jaxpar.load_weights(model, out, settings.checkpoint)
 
 

@@ -21,8 +21,8 @@ Precision = Literal["float32", "bfloat16", "float16", "float64"]
 Optimizer = Literal["sgd", "adam", "adamw"]
 Schedule = Literal["step", "cosine", "poly"]
 
-_OF_THE_MACHINE = ("devices", "fsdp_group", "hardware", "workers", "worker_processes", "compilation_cache", "cloud_tpu")
-_OF_THE_COMMAND = ("start_from", "checkpoint", "config", "track", "profile")
+_OF_THE_MACHINE = ("devices", "memory", "fsdp_group", "hardware", "workers", "worker_processes", "cloud_tpu")
+_OF_THE_COMMAND = ("start_from", "checkpoint", "config", "track", "profile", "compilation_cache")
 _OF_THE_OUTPUT = ("out", "predictions", "to", "overwrite", "json")
 
 
@@ -56,8 +56,10 @@ class Settings:
     """An earlier run or an export of one, to start from, or to evaluate and predict with."""
     devices: int | None = None
     """How many devices, over all processes; None uses all. With no accelerator, CPU devices are emulated."""
-    strategy: Literal["sharded", "pmap", "fsdp"] = "sharded"
-    """How work is split over the devices. The result is the same."""
+    strategy: Literal["auto", "sharded", "pmap", "fsdp"] = "auto"
+    """How work is split over the devices. The result is the same. auto takes the cheapest way that fits."""
+    memory: Annotated[float | None, tyro.conf.arg(metavar="BYTES")] = None
+    """What a step may use of one device, such as 40e9. None is the device's own limit."""
     fsdp_group: int | None = None
     """For fsdp: split the weights within groups of this many devices, and replicate them across the groups."""
     exact: Annotated[int | None, tyro.conf.arg(metavar="LANES")] = None
@@ -66,8 +68,8 @@ class Settings:
     """For plan: what to compile for, such as h100:8, a100:1024 or v5e:16."""
     batch_size: int = 64
     """Examples per step, over all devices."""
-    accumulate: int = 1
-    """Cut each batch into this many microbatches, to save memory."""
+    accumulate: int | None = None
+    """Cut each batch into this many microbatches, to save memory. None leaves it to --strategy auto."""
     epochs: int | None = 10
     """The run's total length in passes over the data."""
     steps: int | None = None
@@ -80,6 +82,8 @@ class Settings:
     """How many bits a GPU or a TPU keeps in products of float32. None leaves JAX's setting."""
     remat: tuple[str, ...] = ()
     """Recompute the activations of these modules instead of keeping them, such as 'blocks/*'."""
+    remat_level: Literal["light", "full", "host"] | None = None
+    """What recomputed blocks keep. Without --remat, it has the model's blocks found."""
     workers: int | None = None
     """Threads that load examples; None chooses."""
     worker_processes: bool = False

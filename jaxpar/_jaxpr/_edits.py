@@ -1,10 +1,8 @@
 """Edits that save a traced step memory or time. They reach every kind of model alike, and change no result."""
 
 import functools
-import itertools
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +13,6 @@ from jax.extend import core
 from jax.sharding import NamedSharding
 
 from jaxpar._jaxpr.programs import (
-    DIFFERENTIATED,
     Equation,
     Nest,
     Program,
@@ -28,47 +25,16 @@ from jaxpar._jaxpr.programs import (
     parts_of_scan,
     primitive_of,
     rewrite,
-    scope_of,
-    variables,
     with_blocks,
     with_equations,
 )
 
-_RECOMPUTED = "jaxpar_remat"
 SplitAxis = int | None
 Equations = list[Equation]
 
 _ELEMENTWISE = {"convert_element_type", "copy", "stop_gradient", "name", "neg", "abs", "square", "integer_pow"}
 _ELEMENTWISE |= {"add", "sub", "mul", "div"}
 _NEED_NO_GATHER = {"reduce_sum", "reduce_max", "reduce_min"}
-
-
-def recomputing(name: str) -> AbstractContextManager[Any]:
-    """Marks what is traced inside for `recompute_marked`. Neighbouring equations of one name make one stretch."""
-    return jax.named_scope(f"{_RECOMPUTED}:{name}")
-
-
-def recompute_marked(program: Program, *, in_scan: bool = False) -> Program:
-    """Puts each marked stretch of equations under `jax.checkpoint`. Of marks within marks, the outermost counts."""
-
-    def entered(equation: Equation) -> Equation:
-        if (nest := nest_of(equation)) not in DIFFERENTIATED:
-            return equation
-        return with_blocks(equation, [recompute_marked(x, in_scan=nest is Nest.SCAN) for x in blocks_of(equation)])
-
-    last_use = {variable: at for at, equation in enumerate(program.eqns) for variable in variables(equation.invars)}
-    last_use |= dict.fromkeys(variables(bare(program).outvars), len(program.eqns))
-    edited: list[Equation] = []
-    end = 0
-    for mark, group in itertools.groupby(program.eqns, lambda equation: scope_of(equation, _RECOMPUTED)):
-        stretch = list(group)
-        end += len(stretch)
-        if mark is None:
-            edited += map(entered, stretch)
-        else:
-            outputs = [variable for each in stretch for variable in each.outvars if last_use.get(variable, -1) >= end]
-            edited.append(checkpointed(program, stretch, outputs, prevent_cse=not in_scan))
-    return with_equations(program, edited)
 
 
 def with_int32_scatters(program: Program) -> Program:
@@ -187,11 +153,18 @@ class Gathering:
             nonlocal latest
             if all(axis is None for axis in given) or equation.primitive.name in _NEED_NO_GATHER:
                 equations.append(equation)
+            elif equation.primitive.name == "optimization_barrier":
+                equations.append(equation)
+                return given
             elif nest_of(equation) in (Nest.CALL, Nest.REMAT, Nest.SCAN):
                 edited, left = self._enter(equation, given, recomputed)
                 equations.extend(edited)
                 latest = None
                 return left
+            elif nest_of(equation) is Nest.COND and given[0] is None:  # What a branch returns is whole to us.
+                branches = [self._follow(block, given[1:], recomputed)[0] for block in blocks_of(equation)]
+                equations.append(with_blocks(equation, branches))
+                latest = None
             elif nest_of(equation) is Nest.WHILE:
                 equations.extend(self._looped(equation, given))
                 latest = None

@@ -25,6 +25,8 @@ COPIES = {"broadcast_in_dim", "convert_element_type", "copy", "name", "reshape",
 COPIES |= {"reshard", "sharding_constraint", "transpose"}
 """Each of these only moves or casts its first input."""
 
+_PARTS = {"slice", "dynamic_slice", "split", "concatenate", "stack", "unstack", "pad", "iota", "rev", "tile"}
+_SUMS = {"add", "add_any", "sub", "neg", "select_n", "reduce_sum", "reduce_window_sum", "cumsum", "gather", "psum"}
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _BROADCASTING = {"add", "sub", "mul", "div", "rem", "max", "min", "select_n", *_COMPARISONS}
 _ROUNDING = {"add", "sub", "mul", "div", "sqrt", "square", "integer_pow", "convert_element_type"}
@@ -62,6 +64,25 @@ def dimension_of(collective: Equation) -> int:
 def is_cheap(equation: Equation) -> bool:
     """Whether it is quick to compute a second time, and safe even if that should round differently."""
     return equation.primitive.name in _CHEAP
+
+
+def is_fused(equation: Equation) -> bool:
+    """Whether XLA usually computes it inside the operations that read it, so that its result takes no memory."""
+    name = primitive_of(equation)
+    return name in _BY_ENTRY or name in COPIES or name in _PARTS or name.startswith(("random_", "jaxpar"))
+
+
+def is_linear(equation: Equation, differentiated: int) -> bool:
+    """Whether its gradient needs none of its inputs that get one, if there are so many of those."""
+    name = primitive_of(equation)
+    is_scaling = name in ("mul", "div") and differentiated < 2
+    return is_scaling or name in _SUMS or name in COPIES or name in _PARTS or name.startswith(("scatter", "jaxpar"))
+
+
+def multiplies_by_a_matrix(primitive: Any, **params: Any) -> bool:
+    """Whether it is a convolution or a layer's product. Those of attention, which have batch axes, are left out."""
+    is_plain_product = primitive.name == "dot_general" and not params["dimension_numbers"][1][0]
+    return is_plain_product or primitive.name == "conv_general_dilated"
 
 
 def is_division(equation: Equation) -> bool:
@@ -104,7 +125,7 @@ def flops_of(program: Program) -> float:
     def flops(equation: Equation) -> float:
         if not (inner := [sum(map(flops, block.eqns)) for block in blocks_of(equation)]):
             # The zeros that a strided convolution's gradient puts between its inputs aren't multiplied.
-            return _multiplications(equation) / math.prod(equation.params.get("lhs_dilation", ()))
+            return multiplications(equation) / math.prod(equation.params.get("lhs_dilation", ()))
         devices = equation.params["mesh"].size if nest_of(equation) is Nest.SHARD_MAP else 1
         return max(inner) * equation.params.get("length", 1) * devices
 
@@ -121,12 +142,12 @@ def operations_of(program: Program, fast_layout: Any) -> float:
         if is_slow or nest_of(equation) is Nest.WHILE:
             return math.inf
         if not blocks_of(equation):
-            own = _multiplications(equation) or sum(math.prod(shape_of(result)) for result in equation.outvars)
+            own = multiplications(equation) or sum(math.prod(shape_of(result)) for result in equation.outvars)
             total += own * math.prod(each.params.get("length", 1) for each in around)
     return total
 
 
-def _multiplications(equation: Equation) -> float:
+def multiplications(equation: Equation) -> float:
     """The FLOPs of a product or a convolution, and 0 for any other equation."""
     name, numbers = equation.primitive.name, equation.params.get("dimension_numbers", ())
     if name not in ("dot_general", "conv_general_dilated"):

@@ -185,10 +185,13 @@ def evaluate(
     """
     values = Values({atom: constant(atom, value) for atom, value in constants_of(program).items()})
     values.set(bare(program).invars, inputs)
-    for equation in program.eqns:
-        with as_part_of(equation):
-            values.set(equation.outvars, rule(equation, values.of(equation.invars, constant)))
+    values.run(program.eqns, rule, constant)
     return values.of(bare(program).outvars, constant)
+
+
+def eagerly(program: Program, inputs: Sequence[Any]) -> list[Any]:
+    """Runs the program one operation at a time, and lets go of each array after its last use, as Python would."""
+    return jax.core.eval_jaxpr(bare(program), getattr(program, "consts", ()), *inputs)
 
 
 class Values(dict[Variable, Any]):
@@ -199,6 +202,11 @@ class Values(dict[Variable, Any]):
 
     def set(self, variables: Sequence[Variable], values: Sequence[Any]) -> None:
         self.update(zip(variables, values, strict=True))
+
+    def run(self, equations: Iterable[Equation], rule: Rule = bound, constant: Callable[..., Any] = _itself) -> None:
+        for equation in equations:
+            with as_part_of(equation):
+                self.set(equation.outvars, rule(equation, self.of(equation.invars, constant)))
 
 
 def call_again(equation: Equation, inputs: list[Any], run: Callable[..., list[Any]], **options: Any) -> list[Any]:

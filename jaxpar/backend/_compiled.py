@@ -45,6 +45,11 @@ def memory_of(compiled: Any) -> int:
     return memory.argument_size_in_bytes + results + memory.temp_size_in_bytes
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    """Whether XLA's error says so. A TPU's compiler raises it too."""
+    return bool(re.search("RESOURCE_EXHAUSTED|[Oo]ut of memory", str(error)))
+
+
 def collectives_in(text: str, devices: int) -> list[Collective]:
     found, chains = [], set()
     for computation, line, times in _instructions(text):

@@ -5,6 +5,7 @@ import importlib.util
 import os
 import re
 from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +14,15 @@ from unittest import mock
 from jax.experimental import topologies
 
 from jaxpar._errors import InputError
+from jaxpar._host import host_memory
 from jaxpar._jaxpr import Program, flops_of
 
 _GIB = 2**30
 _GPUS_PER_HOST, _MOST_GPUS = 8, 16384
+_SECONDS_PER_HOP = 1e-6
+
+planned_for: ContextVar[str | None] = ContextVar("jaxpar_planned_for", default=None)
+"""The platform of the absent devices that a step is being traced for, if it is."""
 
 # Unless it is told all this, libtpu asks a cloud's metadata server where it is, and reports its uptime.
 _TPU_ALONE = {
@@ -37,11 +43,29 @@ class Chip:
         kind: JAX's `device_kind` for it.
         memory: In bytes.
         peak: Dense bfloat16 FLOP/s.
+        bandwidth: The bytes a second of its memory.
+        link: The bytes a second that it can send to others of its host. For a TPU, it is to those of its slice.
+        network: The bytes a second that it can send to other hosts.
     """
 
     kind: str
     memory: int
     peak: float
+    bandwidth: float
+    link: float
+    network: float
+
+    @property
+    def to_host(self) -> float:
+        """The bytes a second between it and its host's memory, while its neighbours do the same."""
+        return 25e9
+
+    def exchange(self, size: float, times: int, devices: int, stride: int = 1) -> float:
+        """The seconds to gather or to scatter `size` bytes in so many parts, among every `stride`th device."""
+        is_in_a_host = devices * stride <= _GPUS_PER_HOST
+        # Those of the ring that share a host use all their network cards together.
+        rate = self.link if is_in_a_host else min(self.link, 0.8 * self.network * max(_GPUS_PER_HOST // stride, 1))
+        return (devices - 1) * (size / devices / rate + times * _SECONDS_PER_HOP)
 
     @property
     def available(self) -> int:
@@ -56,7 +80,6 @@ class Gpu(Chip):
     capability: int
     cores: int
     gigahertz: float
-    bandwidth: float
     cache_mib: int
 
     @property
@@ -77,15 +100,32 @@ _CUBIC = {4: "2x2x1", 8: "2x2x2", 16: "2x2x4", 32: "2x4x4", 64: "4x4x4", 128: "4
 _CUBIC |= {1024: "8x8x16", 2048: "8x16x16"}
 
 CHIPS: dict[str, Chip] = {
-    "a100": Gpu("NVIDIA A100-SXM4-80GB", 85_100_000_000, 312e12, 8, 108, 1.41, 2.039e12, 40),
-    "a100-40gb": Gpu("NVIDIA A100-SXM4-40GB", 42_300_000_000, 312e12, 8, 108, 1.41, 1.555e12, 40),
-    "h100": Gpu("NVIDIA H100 80GB HBM3", 84_900_000_000, 989e12, 9, 132, 1.98, 3.352e12, 50),
-    "h200": Gpu("NVIDIA H200", 150_000_000_000, 989e12, 9, 132, 1.98, 4.8e12, 50),
-    "b200": Gpu("NVIDIA B200", 191_500_000_000, 2250e12, 10, 148, 1.965, 7.672e12, 126),
-    "v5e": Tpu("TPU v5 lite", 16 * _GIB, 197e12, _FLAT),
-    "v5p": Tpu("TPU v5", 95 * _GIB, 459e12, _CUBIC),
-    "v6e": Tpu("TPU v6 lite", 32 * _GIB, 918e12, _FLAT),
+    "a100": Gpu("NVIDIA A100-SXM4-80GB", 85_100_000_000, 312e12, 2.039e12, 300e9, 25e9, 8, 108, 1.41, 40),
+    "a100-40gb": Gpu("NVIDIA A100-SXM4-40GB", 42_300_000_000, 312e12, 1.555e12, 300e9, 25e9, 8, 108, 1.41, 40),
+    "h100": Gpu("NVIDIA H100 80GB HBM3", 84_900_000_000, 989e12, 3.352e12, 450e9, 50e9, 9, 132, 1.98, 50),
+    "h200": Gpu("NVIDIA H200", 150_000_000_000, 989e12, 4.8e12, 450e9, 50e9, 9, 132, 1.98, 50),
+    "b200": Gpu("NVIDIA B200", 191_500_000_000, 2250e12, 7.672e12, 900e9, 50e9, 10, 148, 1.965, 126),
+    "v5e": Tpu("TPU v5 lite", 16 * _GIB, 197e12, 0.819e12, 200e9, 200e9, _FLAT),
+    "v5p": Tpu("TPU v5", 95 * _GIB, 459e12, 2.765e12, 600e9, 600e9, _CUBIC),
+    "v6e": Tpu("TPU v6 lite", 32 * _GIB, 918e12, 1.64e12, 448e9, 448e9, _FLAT),
 }
+_STAND_INS = {"gpu": CHIPS["a100"], "tpu": CHIPS["v5e"], "cpu": Chip("cpu", 0, 1e11, 2e10, 5e9, 1e9)}
+
+
+def chip_of(device: Any) -> Chip:
+    """The device's chip. For one that isn't listed, a like one stands in, which is enough to compare two steps."""
+    known = (chip for chip in CHIPS.values() if chip.kind == device.device_kind)
+    return next(known, _STAND_INS.get(device.platform, _STAND_INS["gpu"]))
+
+
+def memory_stat(devices: Sequence[Any], name: str) -> list[int]:
+    """One of JAX's figures for these devices' memory, such as "bytes_limit". A CPU has none."""
+    return [stats[name] for device in devices if name in (stats := device.memory_stats() or {})]
+
+
+def capacity_of(devices: Sequence[Any]) -> int:
+    """The most bytes that each of a host's devices can hold. Emulated devices share the host's memory."""
+    return min(memory_stat(devices, "bytes_limit"), default=host_memory() // len(devices))
 
 
 class FlopMeter:

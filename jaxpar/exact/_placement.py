@@ -69,7 +69,7 @@ class ExactPlacement(Placement):
 
     def check_devices(self) -> None:
         """Each process checks its own devices. Between processes, the lanes' parts are only copied, never added."""
-        own = tuple(self.devices[place] for place in self.host_devices[:_CHECKED_LANES])
+        own = tuple(self.own_devices[:_CHECKED_LANES])
         if fault := _fault_of(own, tuple(self.compiler_options.items())):
             machine = source_of_bits(own[0])
             raise InputError(

@@ -17,8 +17,9 @@ from jaxpar.cluster import agree, require_joined
 from jaxpar.exact import Exact
 from jaxpar.lm._search import Search, Starts
 from jaxpar.models import LanguageModel, require_language_model, token_ids
-from jaxpar.steps import Context, StepDescription, StepOptions, Steps, initial_state, state_shapes
-from jaxpar.trainer import Engine, Pass, Tolerance, Trainer, engine_of
+from jaxpar.parallel import Layout
+from jaxpar.steps import Context, StepDescription, StepOptions, Steps
+from jaxpar.trainer import Engine, Pass, Room, Tolerance, Trainer, engine_of, first_state, first_steps, limit_of
 
 _PROMPTS_ON_A_DEVICE = 32
 _SHORTEST_SPLIT = 256  # Below this width, a second compilation costs more than the padding that it saves.
@@ -43,7 +44,7 @@ def generate(
     stop: int | Sequence[int] | None = None,
     batch_size: int | None = None,
     devices: int | Sequence[Any] | None = None,
-    strategy: str = "sharded",
+    strategy: str = "auto",
     fsdp_group: int | None = None,
     precision: str = "float32",
     matmul_precision: str | None = None,
@@ -88,12 +89,36 @@ def generate(
         return []
     engine = engine or _engine_for(model, devices, given)
     layout, state = engine.placement.layout, engine.steps.for_evaluation(engine.state)
-    most, texts = batch_size or _PROMPTS_ON_A_DEVICE * (layout.lanes or layout.devices), dict[int, list[int]]()
+    texts: dict[int, list[int]] = {}
     for places, data in _groups(rows, seed, model.outline.limit):
-        size = math.ceil(len(places) / math.ceil(len(places) / most))
+        size = _batch_size(len(places), batch_size, layout)
         tokens, lengths = Pass(engine, data, size, None, None).predict(state, _continuing(search))
         texts |= {place: text[:length].tolist() for place, text, length in zip(places, tokens, lengths, strict=True)}
     return [texts[place] for place in range(len(rows))]
+
+
+def steps_of_generate(
+    model: LanguageModel,
+    layout: Layout,
+    prompts: Sequence[Sequence[int]],
+    *,
+    max_tokens: int,
+    beams: int = 1,
+    batch_size: int | None = None,
+) -> Iterator[tuple[Callable[..., Any], dict[str, np.ndarray], int]]:
+    """For `plan`: the predict function, the data and the batch size of each step that `generate` would compile."""
+    require_language_model(model, "generate")
+    check_count("batch_size", batch_size, optional=True)
+    search = Search(end_tokens(model), max_tokens, beams, 0.0, None, 1.0)
+    rows = [_prompt(prompt, number, model, max_tokens) for number, prompt in enumerate(prompts)]
+    for places, data in _groups(rows, 0, model.outline.limit):
+        yield _continuing(search), data, _batch_size(len(places), batch_size, layout)
+
+
+def _batch_size(prompts: int, most: int | None, layout: Layout) -> int:
+    """Shares the prompts evenly among the fewest batches."""
+    most = most or _PROMPTS_ON_A_DEVICE * (layout.lanes or layout.devices)
+    return math.ceil(prompts / math.ceil(prompts / most))
 
 
 def _ids(given: Any, what: str, model: LanguageModel) -> np.ndarray:
@@ -160,11 +185,9 @@ def _engine_for(model: LanguageModel, devices: Any, options: dict[str, Any]) -> 
     shapes = tuple(jax.ShapeDtypeStruct(leaf.shape, leaf.dtype) for leaf in leaves)
     steps = _steps(_Setup(structure, shapes, tuple(devices) if np.ndim(devices) else devices, tuple(options.items())))
     description = steps.forward.description
-    with steps.forward.precision.scope():  # Nothing donates this state, so it may share the model's arrays.
-        state = initial_state(
-            description, steps.forward.placement, description.architecture.weights_of(model), owned=True
-        )
-    return Engine(steps, state, Tolerance(), None, quiet=True)
+    # Nothing donates this state, so it may share the model's arrays.
+    state = first_state(steps, description.architecture.weights_of(model), description.options, owned=True)
+    return Engine(steps, state, Room(description, None), Tolerance(), None, quiet=True)
 
 
 @functools.lru_cache(maxsize=4)  # So that the next call, also with other weights, compiles nothing.
@@ -175,9 +198,7 @@ def _steps(setup: _Setup) -> Steps:
         StepDescription.of(model, optax.identity(), _no_loss, options),
         options.placement(setup.devices),
     )
-    with options.numbers.scope():
-        state = state_shapes(description, placement, description.architecture.weights_of(model))
-    return Steps(description, placement, state)
+    return first_steps(description, placement, description.architecture.weights_of(model), limit_of(options, placement))
 
 
 def _no_loss(model: LanguageModel, batch: Any) -> float:

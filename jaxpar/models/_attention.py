@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxpar._jaxpr import kept_by_light_remat
 from jaxpar.backend import unless_mapped
 from jaxpar.models import _blocks
 
@@ -82,7 +83,8 @@ def through_cap(change: jax.Array, scores: jax.Array, cap: float | None) -> jax.
 
 
 def masked(scores: jax.Array, sees: jax.Array) -> jax.Array:
-    return jnp.where(sees, scores, jnp.finfo(scores.dtype).min)
+    # A plain constant would be broadcast once before a loop over tiles, and take as much memory as the scores.
+    return jnp.where(sees, scores, jnp.where(sees, 0, jnp.finfo(scores.dtype).min).astype(scores.dtype))
 
 
 def mixed(values: jax.Array, weights: jax.Array) -> jax.Array:
@@ -169,8 +171,8 @@ def _forward(
         return Softmax(*(_with_tile(x, new, pair[0]) for x, new in zip(sums, own, strict=True))), None
 
     sums = jax.lax.scan(add, Softmax.empty(queries), _pairs(look, size, keys.shape[2]))[0]
-    result = sums.mean.astype(values.dtype)
-    return result, (queries, keys, values, segments, result, sums.log_total)
+    result, log_total = map(kept_by_light_remat, (sums.mean.astype(values.dtype), sums.log_total))
+    return result, (queries, keys, values, segments, result, log_total)
 
 
 def _backward(look: Look, size: int, kept: Any, of_result: jax.Array) -> tuple[Any, ...]:

@@ -5,7 +5,6 @@ where a language model joins them to its cache, or puts further slots in front o
 """
 
 import functools
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,7 +16,8 @@ from flax import nnx
 
 from jaxpar._errors import InputError
 from jaxpar._host import is_tuned
-from jaxpar.backend import unless_mapped
+from jaxpar.backend import capacity_of, planned_for, unless_mapped
+from jaxpar.models import _absent_kernel
 from jaxpar.nn import Dropout
 
 # Under the names that Hugging Face's configs use. Plain "gelu" is the exact form, whereas JAX defaults to tanh.
@@ -65,8 +65,7 @@ def require_room(needed: int) -> None:
 
 def check_fits(needed: int, devices: Sequence[Any]) -> None:
     """Refuses weights that take `needed` bytes on each of a host's devices, if those have less."""
-    shared = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // len(devices)  # By emulated devices.
-    if needed > (memory := (devices[0].memory_stats() or {}).get("bytes_limit", shared)):
+    if needed > (memory := capacity_of(devices)):
         raise InputError(
             f"The model's weights take {needed / 1e9:,.0f} GB on a device that has {memory / 1e9:,.0f} GB. Choose a "
             'smaller one, or build it into shards on enough devices, with Trainer(lambda: ..., strategy="fsdp").'
@@ -251,6 +250,8 @@ def plain_attention(
 
 def has_fused_kernel() -> bool:
     """cuDNN's flash attention, which never stores the scores, needs an NVIDIA GPU from the A100 on."""
+    if (planned := planned_for.get()) is not None:
+        return planned == "gpu" and is_tuned()
     device = jax.local_devices()[0]
     is_nvidia = device.platform == "gpu" and "cuda" in device.client.platform_version
     return is_nvidia and float(device.compute_capability) >= 8 and is_tuned()
@@ -287,6 +288,9 @@ def cudnn_attention(
     if mask is not None:  # The kernel broadcasts over rows and heads only.
         mask = jnp.broadcast_to(mask, jnp.broadcast_shapes(mask.shape, (1, 1, queries.shape[-2], keys.shape[-2])))
     queries, keys, values = (x.swapaxes(1, 2) for x in (queries, keys, values))
+    if planned_for.get():
+        bias = None if mask is None else mask.astype(queries.dtype)
+        return _absent_kernel.attention(queries, keys, values, bias).swapaxes(1, 2)
     attended = jax.nn.dot_product_attention(
         queries, keys, values, mask=mask, scale=scale, is_causal=causal, implementation="cudnn"
     )

@@ -18,7 +18,8 @@ from flax import linen, nnx
 
 from jaxpar._errors import InputError
 from jaxpar._jaxpr import recomputing, trace_state
-from jaxpar._trees import PyTree, matching
+from jaxpar._trees import PyTree, matching, name_of
+from jaxpar.nn._adopt import is_module
 
 _calls = itertools.count()
 Note = Callable[[str, Any], Any]
@@ -28,13 +29,14 @@ _ARRAYS_PER_CALL = 4
 _active: ContextVar["_Taps"] = ContextVar("jaxpar_taps")
 
 
-def parts_named(remat: str | Sequence[str] | None, model: Any, weights: Iterable[str]) -> frozenset[str]:
+def parts_named(remat: bool | str | Sequence[str] | None, model: Any, weights: Iterable[str]) -> frozenset[str]:
     """The paths of the modules that these globs match, and of all modules inside them."""
-    patterns = [] if remat is None else [remat] if isinstance(remat, str) else remat
+    patterns = [] if remat is None or isinstance(remat, bool) else [remat] if isinstance(remat, str) else remat
     if not isinstance(patterns, Sequence) or not all(isinstance(pattern, str) for pattern in patterns):
         raise InputError(f"remat must be globs over the names of modules, such as 'blocks/*', not {remat!r}.")
-    if patterns and not isinstance(model, nnx.Module | linen.Module):
-        raise InputError("remat names parts of an NNX or a Linen module. For other models, use jax.checkpoint.")
+    has_modules = any(map(is_module, jax.tree.leaves(model, is_leaf=is_module)))
+    if patterns and not (isinstance(model, nnx.Module | linen.Module) or has_modules):
+        raise InputError("remat names modules, and a plain pytree has none. Give remat=True, which finds its blocks.")
     paths = {name[:at]: None for name in weights for at, letter in enumerate(name) if letter == "/"}
     return frozenset(path for pattern in patterns for path in matching(pattern, paths, "module"))
 
@@ -43,10 +45,9 @@ def marking(model: Any, parts: frozenset[str]) -> AbstractContextManager[None]:
     """Inside, these parts of a step's private copy of the model leave their mark on what they compute."""
     if not parts:
         return contextlib.nullcontext()
-    if isinstance(model, nnx.Module):
-        for path, module in list(nnx.iter_modules(model)):
-            if (name := "/".join(map(str, path))) in parts:
-                object.__setattr__(module, "__class__", _marked(type(module), name))
+    for name, module in list(_modules_of(model)):
+        if name in parts:
+            object.__setattr__(module, "__class__", _marked(type(module), name))
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         name = None if context.module.scope is None else "/".join(context.module.path)
@@ -55,10 +56,26 @@ def marking(model: Any, parts: frozenset[str]) -> AbstractContextManager[None]:
     return linen.intercept_methods(intercept)
 
 
+def _modules_of(model: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """The modules of NNX or Equinox in a model, by their paths."""
+    if isinstance(model, nnx.Module):
+        yield from (("/".join(map(str, path)), module) for path, module in nnx.iter_modules(model))
+        return
+    for path, part in jax.tree.leaves_with_path(model, is_leaf=lambda node: node is not model and is_module(node)):
+        if is_module(part):
+            yield name + name_of(path), part
+            yield from _modules_of(part, f"{name}{name_of(path)}/")
+
+
 @functools.cache
 def _marked(kind: type, name: str) -> type:
     """A part may be run through `__call__`, or through methods of its own."""
-    own = {method for base in kind.__mro__ if not base.__module__.startswith("flax.") for method in vars(base)}
+    own = {
+        method
+        for base in kind.__mro__
+        if not base.__module__.startswith(("flax.", "equinox._"))
+        for method in vars(base)
+    }
     wanted = ["__call__", *(method for method in own if not method.startswith("_"))]
     found = {method: inspect.getattr_static(kind, method, None) for method in wanted}
     marked = {

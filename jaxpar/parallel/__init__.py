@@ -6,13 +6,14 @@ from jaxpar.parallel._layout import (
     Layout,
     Selection,
     count_of,
+    form_of,
     layout_of,
     mark,
     positions_of,
     real_slots,
     with_count,
 )
-from jaxpar.parallel._placement import LARGE, STRATEGIES, Devices, Placement, place, spread_over
+from jaxpar.parallel._placement import LARGE, STRATEGIES, Devices, Placement, Slicing, place, spread_over
 from jaxpar.parallel._rows import (
     Holds,
     Padding,

@@ -29,6 +29,15 @@ class Layout:
         """The layout with a device for each lane. The real devices take lanes in turns, and padding fills the last."""
         return Layout(self.batch_size, self.microbatches, self.lanes or self.devices)
 
+    def cut(self, parts: int) -> "Layout":
+        """The same slots as microbatches: the fewest that divide a device's rows, but at least `parts` if it has them.
+
+        The rows are then no longer where `fill` says, so this is only for a function that takes each row alone.
+        """
+        share = self.device_share
+        count = next(count for count in range(min(parts, share), share + 1) if share % count == 0)
+        return replace(self, microbatches=count)
+
     def of_devices(self, devices: range) -> slice:
         """The slots that these devices hold."""
         return slice(devices.start * self.device_slots, devices.stop * self.device_slots)
@@ -158,6 +167,12 @@ def mark(positions: np.ndarray, valid: np.ndarray) -> np.ndarray:
     """Packs each slot's position and whether it is real into the one integer that a `Batch` keeps."""
     positions = (positions & 0x7FFFFFFF).astype(np.int32)
     return np.invert(positions, out=positions, where=~valid)
+
+
+def form_of(batch: Batch) -> tuple[Any, ...]:
+    """All of a batch that a compiled step depends on."""
+    leaves, structure = jax.tree.flatten(batch)
+    return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
 
 
 def layout_of(batch: Batch) -> Layout:

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jaxpar._errors import InputError, check_count, shorten
@@ -47,12 +47,12 @@ class Slicing:
         chosen: By a weight's name, its shape and the axes that the user wants split. With no axis, it stays whole.
     """
 
-    mesh: Mesh
+    mesh: Mesh | AbstractMesh
     smallest: float
     chosen: Mapping[str, tuple[tuple[int, ...], Sequence[int]]] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, weights: Mapping[str, Any], axes: Mapping[str, Sequence[int]], mesh: Mesh) -> "Slicing":
+    def of(cls, weights: Mapping[str, Any], axes: Mapping[str, Sequence[int]], mesh: Mesh | AbstractMesh) -> "Slicing":
         """Leaves whole the smallest of the weights, up to a sixteenth of the model, but no large one."""
         chosen = {name: (np.shape(weights[name]), each) for name, each in axes.items()}
         counts = Counter(int(np.size(weight)) for weight in weights.values())
@@ -65,7 +65,7 @@ class Slicing:
 
     @property
     def parts(self) -> int:
-        return self.mesh.devices.shape[-1]
+        return self.mesh.axis_sizes[-1]
 
     def _allowed(self, shape: tuple[int, ...], name: str) -> Sequence[int]:
         """An optimizer's moment or an average lies like the weight whose name ends its own, if their shapes agree."""
@@ -139,6 +139,10 @@ class Placement:
         self.host_devices = range(own[0], own[-1] + 1) if own else range(0)
         self._layouts: dict[int, Layout] = {}
         self._replicate = jax.jit(lambda array: array, out_shardings=self.replicated)
+
+    @property
+    def own_devices(self) -> list[Any]:
+        return [self.devices[place] for place in self.host_devices]
 
     @property
     def compiler_options(self) -> dict[str, Any]:
@@ -246,8 +250,7 @@ class Placement:
 
     def to_this_host(self, array: jax.Array) -> jax.Array:
         """Like `to_host`, as an array for use outside the steps. A large, split one stays split."""
-        own = [self.devices[place] for place in self.host_devices]
-        return spread_over(self.to_host(array), own[:1] if array.is_fully_replicated else own)
+        return spread_over(self.to_host(array), self.own_devices[: 1 if array.is_fully_replicated else None])
 
     def rows_to_host(self, per_slot: PyTree, layout: Layout, rows: int) -> PyTree:
         """NumPy copies of a step's `rows` real rows, in the batch's order."""

@@ -33,7 +33,7 @@ _FIXED = {
 # A rerun may change these with no warning. A change of any other setting is warned of and recorded.
 _FREE = {"devices", "device_kind", "processes", "workers", "strategy", "fsdp_group", "fsdp_axes", "remat", "files"}
 _FREE |= {"checkpoints", "tolerance", "epochs", "steps", "validation", "log_every"}
-_FREE |= {"val_every_steps", "val_every_epochs"}
+_FREE |= {"val_every_steps", "val_every_epochs", "memory", "remat_level"}
 _OF_EXACT_RUNS = {"lanes": "number of exact lanes", "chip": "chip", "jaxlib": "jaxlib"}
 
 

@@ -17,5 +17,6 @@ from jaxpar.steps._diagnosis import Diagnosis, Finding
 from jaxpar.steps._forward import Forward
 from jaxpar.steps._model import Weights, architecture_of
 from jaxpar.steps._options import Ema, StepOptions, takes_step_options
+from jaxpar.steps._review import Reviewer
 from jaxpar.steps._survey import without_draws
 from jaxpar.steps._update import gradients_of

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import linen, nnx
+from flax.errors import TraceContextError
 
 from jaxpar._errors import InputError
 from jaxpar._host import release_freed_memory
@@ -39,20 +40,26 @@ def shapes_of(model: Any) -> Any:
         return called(model)
 
 
-def built(build: Callable[[], Any], placement: Placement, fsdp_axes: Any) -> tuple[Any, str | None]:
-    """Returns the model and, if it was built in slices that no host can compare, a digest of what it came from."""
-    if not placement.gathers_by_layer:
+def built(
+    build: Callable[[], Any], placement: Placement, fsdp_axes: Any, choose: Callable[[Any], Placement] | None = None
+) -> tuple[Any, str | None]:
+    """Returns the model and, if it was built in slices that no host can compare, a digest of what it came from.
+
+    `choose` gives another placement for a model with these shapes.
+    """
+    if not (placement.gathers_by_layer or choose):
         return called(build), None
     try:
         blueprint = _Blueprint(build)
-    except jax.errors.JAXTypeError as error:
+    except (jax.errors.JAXTypeError, TraceContextError) as error:
         _log.info(
             "The model is built whole on one device before it is split, since its function can't run under jax.jit "
             "(%s). If it is too large for that, draw its weights with JAX alone.",
             str(error).splitlines()[0],
         )
         return called(build), None
-    return blueprint.built(placement, fsdp_axes)
+    placement = choose(blueprint.shapes()) if choose else placement
+    return blueprint.built(placement, fsdp_axes) if placement.gathers_by_layer else (blueprint.whole(), None)
 
 
 def called(build: Callable[[], Any]) -> Any:
@@ -92,6 +99,11 @@ class _Blueprint:
     def shapes(self) -> Any:
         return self._model(self._shapes)
 
+    def whole(self) -> Any:
+        """What the function would have returned. It isn't called again, since it may draw from NumPy's generators."""
+        program, read = programs.opened(self._program)
+        return self._model(programs.eagerly(program, read))
+
     def built(self, placement: Placement, fsdp_axes: Any) -> tuple[Any, str]:
         """What the function read from files goes to the devices slice by slice, and is no part of the program."""
         model, (program, read) = self.shapes(), programs.opened(self._program)
@@ -111,7 +123,7 @@ class _Blueprint:
         shares = (
             math.prod(s.shard_shape(x.shape)) * x.dtype.itemsize for s, x in zip(shardings, self._shapes, strict=True)
         )
-        check_fits(sum(shares), [device for device in placement.devices if device.process_index == jax.process_index()])
+        check_fits(sum(shares), placement.own_devices)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Some donated buffers were not usable")
             lowered = jax.jit(lambda x: programs.evaluate(program, x), donate_argnums=0, out_shardings=shardings).lower(

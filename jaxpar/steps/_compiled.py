@@ -39,9 +39,14 @@ class Steps:
     """
 
     def __init__(
-        self, description: StepDescription, placement: Placement, state: TrainState, eval_loss: Any = None
+        self,
+        description: StepDescription,
+        placement: Placement,
+        state: TrainState,
+        eval_loss: Any = None,
+        cuts: int = 1,
     ) -> None:
-        self.forward = forward = Forward(description, placement)
+        self.forward = forward = Forward(description, placement, cuts)
         self.calls = [phase.call for phase in description.phases]
         losses = {
             name: Call(loss, read_for_evaluation, training=False, phase=number)
@@ -61,7 +66,8 @@ class Steps:
 
         self.train = donating(train_step)
         self.score = _Step(eval_step, forward, out_shardings=placement.replicated)
-        self.dispatcher = Dispatcher(self.train, donating, placement, stretches=forward.tuning.stretches)
+        stretches = forward.tuning.stretches and description.options.memory is None  # They hold several batches.
+        self.dispatcher = Dispatcher(self.train, donating, placement, stretches=stretches)
         self._free = free = evaluation_inputs(state.params, named_leaves(state.opt_state))
 
         def judged(state: TrainState) -> Any:

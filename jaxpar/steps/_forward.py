@@ -44,12 +44,14 @@ class Forward:
     """Calls the user's functions for the train, eval and predict steps of one description on one placement.
 
     Attributes:
+        cuts: Into how many microbatches a batch is cut for the functions whose result that can't change.
         _divided: A function that crosses rows is run by a copy of this object, which gives it all real rows at once
             and no padding. On that copy, this is the original.
     """
 
     description: StepDescription
     placement: Placement
+    cuts: int = 1
     _divided: "Forward | None" = None
 
     @property
@@ -83,6 +85,8 @@ class Forward:
     ) -> PyTree:
         """Runs `fn(forward, state, batch, *more)` as `Placement.over_batch` does, on the rows that `calls` need."""
         forward, slots, count = self, None, len(batch.valid)
+        if self.cuts > 1 and self.reviewer.may_cut(calls, state, batch):
+            batch = dataclasses.replace(batch, _layout=layout_of(batch).cut(self.cuts))
         if sum(self.reviewer.needs_whole_batch(call, state, batch) for call in calls):  # Any of them may be refused.
             forward = dataclasses.replace(self, placement=self.placement.undivided(), _divided=self)
             if layout_of(batch).microbatches > 1 or count_of(batch) != (count, count):
@@ -130,8 +134,16 @@ class Forward:
         edits: list[Edit] = [_jaxpr.rounded_late] if self._mode(state, call.training).dtype in NARROW else []
         if call.training and has_narrow_lookups:
             edits.append(functools.partial(_jaxpr.with_wide_lookups, self.placement.axis.split, batch.data))
-        if call.training and self.description.remat:
-            edits.append(_jaxpr.recompute_marked)
+        if call.training and self.options.remat:
+            learners = set(self.description.phases[call.phase].learners.names)
+            learns = [name.removeprefix("0/") in learners for name in named_leaves(_splittable(state))]
+            # A barrier would keep XLA from adding up the devices' gradients once for all microbatches.
+            is_whole = (
+                self.placement.axis.split is not None and len(self.placement.devices) > self.placement.weight_parts == 1
+            )
+            in_order = not (is_whole and layout_of(batch).microbatches > 1)
+            level, is_marked = self.options.remat_level or "full", bool(self.description.remat)
+            edits.append(_jaxpr.Recomputation(level, is_marked, learns, in_order))
         if call.training and self.tuning.kernels_first:
             edits.append(functools.partial(_jaxpr.kernel_gradients_first, self.placement.axis.split))
         if self.placement.gathers_by_layer:

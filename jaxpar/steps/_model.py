@@ -21,6 +21,8 @@ from jaxpar.nn import Mode, adopt, adopt_equinox, bind_for_step, is_module, is_s
 
 Weights = dict[str, Any]
 
+# Linen's FP8 layers keep their scales in this collection, and hand back new values in place of their gradients.
+FP8_SCALES = "_overwrite_with_gradient/"
 _BIND = "Pass module.bind(variables) as the model, with the variables from module.init(key, example)."
 
 

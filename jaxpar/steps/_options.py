@@ -7,9 +7,11 @@ and the run's `config.json` records it.
 import contextlib
 import dataclasses
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -18,6 +20,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxpar._errors import InputError, check_choice, check_count, check_kind, check_seed
+from jaxpar._jaxpr import LEVELS
 from jaxpar.backend import float32_products
 from jaxpar.exact import Exact, ExactPlacement
 from jaxpar.parallel import STRATEGIES, Devices, Placement
@@ -137,7 +140,9 @@ class StepOptions:
 
     Args:
         batch_size: The number of examples in one step, on all devices together.
-        strategy: "sharded" and "pmap" keep a copy of the weights on each device, and "fsdp" splits them.
+        strategy: "sharded" and "pmap" keep a copy of the weights on each device, and "fsdp" splits them. "auto" chooses
+            the cheapest split that fits, and also `fsdp_group`, `remat` and `accumulate` if you leave them out.
+        memory: The bytes that a step may use on one device. By default it is the device's own limit; a CPU has none.
         fsdp_group: Splits weights within groups of this many devices, and replicates them across the groups.
         fsdp_axes: The axis that "fsdp" splits, by globs over weight names, such as {"embed": 0, "head": None}. None
             keeps a weight whole. Other weights follow the model's own Flax annotations, or else their shapes.
@@ -146,7 +151,10 @@ class StepOptions:
         precision: The layers' compute type: "float32", "bfloat16", "float16" (with loss scaling) or "float64".
         matmul_precision: "default", "high" or "highest", for products of float32. A GPU or a TPU keeps all their
             bits only at "highest". None leaves JAX's setting.
-        remat: Globs over module names, such as "blocks/*". Their activations are recomputed instead of kept.
+        remat: The blocks whose activations are recomputed instead of kept: globs over module names, such as
+            "blocks/*", or True to have them found. False recomputes nothing.
+        remat_level: What a block keeps: its inputs ("full", the default), also the results of its products ("light"),
+            or its inputs in the host's memory ("host").
         accumulate: Into how many microbatches a step's batch is cut.
         ema: `jaxpar.Ema(decay)` keeps a moving average of the weights.
         trainable: Globs over parameter names, such as "head" or "*/bias", or an NNX filter. The other parameters
@@ -157,15 +165,17 @@ class StepOptions:
     """
 
     batch_size: int
-    strategy: str = "sharded"
+    strategy: str = "auto"
+    memory: float | None = None
     fsdp_group: int | None = None
     fsdp_axes: Mapping[str, int | None] | None = None
     exact: Exact | None = field(default=None, metadata=_NOT_A_SETTING)
     seed: int = 0
     precision: str = "float32"
     matmul_precision: str | None = None
-    remat: str | Sequence[str] | None = None
-    accumulate: int = 1
+    remat: bool | str | Sequence[str] | None = None
+    remat_level: str | None = None
+    accumulate: int | None = None
     ema: Ema | None = None
     trainable: Any = field(default=None, metadata=_NOT_A_SETTING)
     after_step: Callable[..., Any] | None = field(default=None, metadata=_NOT_A_SETTING)
@@ -180,27 +190,41 @@ class StepOptions:
 
     def __post_init__(self) -> None:
         check_count("batch_size", self.batch_size)
-        check_count("accumulate", self.accumulate)
-        check_choice("strategy", self.strategy, STRATEGIES)
+        check_count("accumulate", self.accumulate, optional=True)
+        check_choice("strategy", self.strategy, ("auto", *STRATEGIES))
+        if self.memory is not None and not (isinstance(self.memory, Real) and 1 < float(self.memory) < math.inf):
+            raise InputError(f"memory must be a number of bytes, such as 40e9, not {self.memory!r}.")
+        if self.remat_level is not None:
+            check_choice("remat_level", self.remat_level, LEVELS)
+            if not self.remat and (self.remat is not None or self.strategy != "auto" or self.exact):
+                raise InputError("remat_level says what recomputed blocks keep, but none is. Give remat=True too.")
         check_seed(self.seed)
         check_kind("exact", self.exact, Exact)
         check_kind("ema", self.ema, Ema)
         Precision(self.precision, self.matmul_precision)
-        for name in ("batch_size", "accumulate", "seed"):  # They may be NumPy's integers.
-            object.__setattr__(self, name, int(getattr(self, name)))
+        for name in ("batch_size", "accumulate", "seed", "memory"):  # They may be NumPy's numbers.
+            object.__setattr__(self, name, None if (value := getattr(self, name)) is None else int(value))
 
     @property
     def numbers(self) -> Precision:
         """The types that the step computes in."""
         return Precision(self.precision, self.matmul_precision)
 
+    @property
+    def splits(self) -> bool:
+        """Whether these options ask for split weights."""
+        return self.strategy == "fsdp" or (self.strategy == "auto" and self.fsdp_group is not None)
+
     def placement(self, devices: Devices) -> Placement:
-        arguments = self.strategy, devices, self.batch_size, self.accumulate, self.fsdp_group
+        """Under "auto", it is the placement of the step as it is, before anything has been chosen."""
+        strategy = self.strategy if self.strategy != "auto" else "fsdp" if self.splits else "sharded"
+        arguments = strategy, devices, self.batch_size, self.accumulate or 1, self.fsdp_group
         return Placement(*arguments) if self.exact is None else ExactPlacement(self.exact, *arguments)
 
     def settings(self) -> dict[str, Any]:
         """The options as `config.json` records them."""
         plain = {x.name: getattr(self, x.name) for x in dataclasses.fields(self) if x.metadata != _NOT_A_SETTING}
+        plain["accumulate"] = self.accumulate or 1
         return plain | {"lanes": self.exact and self.exact.lanes, "ema": self.ema and self.ema._setting()}
 
 

@@ -14,7 +14,7 @@ from jaxpar._trees import PyTree
 from jaxpar.models import UnknownId
 from jaxpar.parallel import Batch, Layout, count_of, layout_of, with_count
 from jaxpar.steps._description import Call, TrainState
-from jaxpar.steps._model import Weights
+from jaxpar.steps._model import FP8_SCALES, Weights
 from jaxpar.steps._sites import Recorder
 from jaxpar.steps._survey import Survey, definition_of, shapes_for_survey, survey
 
@@ -67,6 +67,11 @@ class Reviewer:
         """Whether a step must be told how many rows of such a batch are real."""
         surveys = (self._survey(call, state, batch) for call in calls)
         return any(x.crossing or x.unmasked or (x.combined and layout_of(batch).microbatches > 1) for x in surveys)
+
+    def may_cut(self, calls: Sequence[Call], state: TrainState, batch: Batch) -> bool:
+        """Whether these functions give the same result however their batch is cut into microbatches."""
+        is_open = layout_of(batch).microbatches == 1 and not any(x.startswith(FP8_SCALES) for x in state.stats)
+        return is_open and all(self._survey(call, state, batch).is_by_row for call in calls)
 
     def counted(self, calls: Sequence[Call], state: TrainState, batch: Batch, rows: int) -> Batch:
         """The batch, with its number of real `rows` attached if any of these functions needs that."""

@@ -13,7 +13,7 @@ import random
 import re
 import threading
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 from unittest import mock
@@ -32,7 +32,9 @@ from jaxpar._jaxpr import (
     Frames,
     Kind,
     Marker,
+    Origin,
     Trait,
+    Weighed,
     changes,
     frames_of,
     marked,
@@ -136,6 +138,9 @@ class Survey:
         dropped: The statistics whose updates don't reach the model.
         has_inner_counts: Whether `ctx.sum` adds integers inside a scan, a `vmap` or the like.
         has_narrow_lookups: Whether it may index into an array of 16 bits.
+        is_by_row: Whether each row's results depend on that row alone, and nothing is written. No batch norm that
+            takes the batch's statistics passes.
+        weigh: Estimates the memory and the FLOPs of its `rows`, given the names of the weights that learn.
         digests: Gives a digest of how each result and each kept weight is computed, by a label.
     """
 
@@ -152,6 +157,8 @@ class Survey:
     dropped: dict[str, Frames] = field(default_factory=dict)
     has_inner_counts: bool = False
     has_narrow_lookups: bool = True
+    is_by_row: bool = False
+    weigh: Callable[[Collection[str]], Weighed] | None = None
     digests: Callable[[], dict[str, str]] = dict
 
     def known_sites(self, gathered_rows: int) -> KnownSites:
@@ -229,7 +236,8 @@ def survey(fn: Callable[..., Any], traced: Traced, state: TrainState, batch: Bat
     result = first.read(Flow(prime, {atom for each in found for atom in each.constants}), gathered_flow)
     partings = [Crossing(Kind.COUNT, each.parting) for each in found if each.parting is not None]
     failures = [_failure(each) for each in others if isinstance(each, Exception)]
-    return dataclasses.replace(result, crossing=_first([result.crossing, *partings, *failures]))
+    crossing = _first([result.crossing, *partings, *failures])
+    return dataclasses.replace(result, crossing=crossing, is_by_row=result.is_by_row and not crossing)
 
 
 def _failure(error: Exception) -> Crossing:
@@ -276,6 +284,12 @@ class _Trace:
             digests[label] = digests.get(label, "") + digest
         return digests
 
+    def weigh(self, learners: Collection[str]) -> Weighed:
+        state = jax.tree.map(lambda _: Origin.NOTHING, self.state).with_weights(
+            dict.fromkeys(learners, Origin.LEARNERS)
+        )
+        return Weighed(self.program, jax.tree.leaves((state, jax.tree.map(lambda _: Origin.ROWS, self.batch))))
+
     def read(self, flow: Flow, new_gathered_flow: Callable[[], Flow]) -> Survey:
         inputs, recorder, gathered_outputs = self._first_facts(), self.recorder, list[Fact]()
 
@@ -318,6 +332,10 @@ class _Trace:
             },
             has_inner_counts=recorder.has_inner_counts,
             has_narrow_lookups=any(dtype in NARROW for dtype in flow.table_types),
+            is_by_row=not (
+                changed or use or everything.combined or any(x.role is Role.INPUT and x.what for x in recorder.sites)
+            ),
+            weigh=self.weigh,
             digests=self.digests,
         )
 

@@ -21,12 +21,10 @@ from jaxpar.optim import learning_rates
 from jaxpar.parallel import Batch, layout_of, ratio
 from jaxpar.steps._description import Call, Phase, TrainState
 from jaxpar.steps._forward import Forward, each_microbatch
-from jaxpar.steps._model import Weights
+from jaxpar.steps._model import FP8_SCALES, Weights
 from jaxpar.steps._options import Ema
 from jaxpar.steps._survey import without_draws
 
-# Linen's FP8 layers keep their scales in this collection, and hand back new values in place of their gradients.
-_FP8_SCALES = "_overwrite_with_gradient/"
 _BUNDLE_ARRAYS, _SMALL_SIZE = 32, 4096
 
 
@@ -47,7 +45,7 @@ def gradients_of(
     """
 
     def of_all_devices(forward: Forward, state: TrainState, batch: Batch) -> tuple[Sums, Weights]:
-        if forward.placement.layout.microbatches == 1:
+        if layout_of(batch).microbatches == 1:
             sums, stats = _microbatch(phase, forward, state, batch, None)
         else:
             sums, stats = _accumulate(phase, forward, state, batch)
@@ -121,7 +119,7 @@ def _microbatch(
         return share if state.loss_scale is None else share * state.loss_scale.factor, (share, totals, stats)
 
     learning = phase.learners.among(state.params)
-    scales = {name: stat for name, stat in state.stats.items() if name.startswith(_FP8_SCALES)}
+    scales = {name: stat for name, stat in state.stats.items() if name.startswith(FP8_SCALES)}
     (gradients, measured), (share, totals, stats) = jax.grad(scaled_share, (0, 1), has_aux=True)(learning, scales)
     # The scales track the largest values in the whole batch. A layer that didn't run gives zeros, and keeps its own.
     stats |= {name: jnp.where(x.any(), x, scales[name]) for name, x in forward.placement.axis.max(measured).items()}

@@ -14,8 +14,9 @@ from jaxpar import cluster
 from jaxpar._activity import waiting_for
 from jaxpar._errors import InputError
 from jaxpar.data import Collate, Loaded, Loader, Schedule, StreamSchedule, map_on, native, schedule_for
-from jaxpar.parallel import Batch, with_count
-from jaxpar.steps import Call, Steps, TrainState
+from jaxpar.parallel import Batch, Placement, layout_of, with_count
+from jaxpar.steps import Call, Reviewer, Steps, TrainState
+from jaxpar.trainer._room import Room
 from jaxpar.trainer._tolerance import Tolerance, Unreadable
 
 _log = logging.getLogger("jaxpar")
@@ -26,18 +27,28 @@ class Engine:
 
     Attributes:
         between_batches: Is called after each batch of an evaluation or a prediction, and may raise to end it.
+        state_is_lent: Whether the user may hold the state, so that moving it would leave two on the devices.
     """
 
-    def __init__(self, steps: Steps, state: TrainState, tolerance: Tolerance, workers: Any, quiet: bool) -> None:
-        self.steps, self.tolerance, self.workers, self.quiet = steps, tolerance, workers, quiet
-        forward = steps.forward
-        self.placement, self.precision, self.seed = forward.placement, forward.precision, forward.options.seed
+    def __init__(
+        self, steps: Steps, state: TrainState, room: Room, tolerance: Tolerance, workers: Any, quiet: bool
+    ) -> None:
+        self.steps, self.room, self.tolerance, self.workers, self.quiet = steps, room, tolerance, workers, quiet
+        self.precision, self.seed, self.state_is_lent = steps.forward.precision, steps.forward.options.seed, False
         self.between_batches: Callable[[], None] = lambda: None
-        self._state, self.reviewer = state, forward.reviewer
+        self._state = state
         self._changed_fields: set[tuple[Any, ...]] = set()
         self._needs_count: dict[tuple[Any, ...], bool] = {}
         self._step: int | None = 0
         self._unfinished: StreamSchedule | None = None
+
+    @property
+    def placement(self) -> Placement:
+        return self.steps.forward.placement
+
+    @property
+    def reviewer(self) -> Reviewer:
+        return self.steps.forward.reviewer
 
     @property
     def state(self) -> TrainState:
@@ -61,6 +72,15 @@ class Engine:
     def replace_state(self, read: Callable[[], TrainState]) -> None:
         self.state = self.state.shapes()  # Frees the devices' memory for the next.
         self.state = read()
+
+    def switch(self, steps: Steps, like: TrainState) -> None:
+        """Takes other steps, and moves the state to where they want it. One array at a time is in both places."""
+        arrays, structure = jax.tree.flatten(self._state)
+        self.steps, self._state = steps, like
+        with self.precision.scope(), waiting_for("the weights to move"):
+            for place, wanted in enumerate(jax.tree.leaves(like)):
+                arrays[place] = jax.block_until_ready(jax.device_put(arrays[place], wanted.sharding))
+        self._state = jax.tree.unflatten(structure, arrays)
 
     def say(self, message: str, *args: Any) -> None:
         _log.log(logging.DEBUG if self.quiet else logging.INFO, message, *args)
@@ -97,12 +117,20 @@ class Engine:
         with self.precision.scope():  # It decides whether 64-bit fields keep their width.
             return self.placement.place_rows(batch)
 
+    def shapes_of(self, batch: Batch) -> Batch:
+        """What `place` would make of a host's batch, without the values."""
+        with self.precision.scope():
+            shapes = self.placement.batch_shapes(batch.data, layout_of(batch).batch_size)
+        return dataclasses.replace(batch, data=shapes.data, _marks=shapes._marks)
+
     def placed_batches(self, loader: Loader, schedule: Schedule, epoch: int, unreadable: Unreadable) -> Iterator[Batch]:
         with contextlib.closing(loader.batches(schedule.picks(epoch, until_epoch=epoch + 1))) as batches:
             for loaded in batches:
                 unreadable.add(loaded.unreadable)
                 self.check_values(self.steps.calls, loaded)
-                yield self.place(self.counted([*self.steps.calls, *self.steps.eval_calls], loaded).batch)
+                batch = self.counted([*self.steps.calls, *self.steps.eval_calls], loaded).batch
+                self.room.make_for(self, batch, is_own_loop=True)
+                yield self.place(batch)
         unreadable.share()
 
     def needs_count(self, calls: Sequence[Call], loaded: Loaded) -> bool:

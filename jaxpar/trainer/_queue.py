@@ -11,6 +11,7 @@ from jaxpar._activity import reach_step, waiting_for
 from jaxpar.backend import FlopMeter
 from jaxpar.data import Loaded
 from jaxpar.metrics import Totals
+from jaxpar.parallel import Batch, form_of
 from jaxpar.report import COMPILING, STEPPING, WAITING, Stopwatch
 from jaxpar.steps import TrainState
 from jaxpar.trainer._engine import Engine
@@ -51,23 +52,19 @@ class InFlight(Generic[Work]):
             self._read(work, result)
 
 
-def _form_of(loaded: Loaded) -> tuple[Any, ...]:
-    leaves, structure = jax.tree.flatten(loaded.batch)
-    return structure, *[(leaf.shape, leaf.dtype) for leaf in leaves]
-
-
 class TrainQueue:
     """Takes a `fit`'s batches and moves the engine's state on. Call `flush` before anything else uses that state."""
 
     def __init__(self, engine: Engine, watch: Stopwatch, read: Callable[[list[Loaded], Totals], None]) -> None:
-        self._engine, self._dispatcher, self._watch = engine, engine.steps.dispatcher, watch
+        self._engine, self._watch = engine, watch
         self._running = InFlight("a train step", read)
         self._held: list[Loaded] = []
         self._held_since = 0.0
         self._form: Any = None
-        self._room: dict[Any, int] = {}
+        self._stretch: dict[Any, int] = {}
         self._compiled: set[Any] = set()
         self.latest: Totals | None = None
+        self.newest: Batch | None = None
         self.flops = FlopMeter(engine.placement.devices)
         reach_step(engine.step)
 
@@ -79,22 +76,30 @@ class TrainQueue:
 
     def add(self, loaded: Loaded) -> None:
         self._engine.check_values(self._engine.steps.calls, loaded)
-        if (form := _form_of(loaded)) != self._form:  # A form with a count never matches, so each such batch gets one.
+        self.newest = loaded.batch
+        if (
+            form := form_of(loaded.batch)
+        ) != self._form:  # A form with a count never matches, so each such batch gets one.
             self.rehearse(loaded, set())
-            form = _form_of(loaded := self._engine.counted(self._engine.steps.calls, loaded))
+            form = form_of((loaded := self._engine.counted(self._engine.steps.calls, loaded)).batch)
         if form != self._form:
             self.flush()
-            if form not in self._room:
+            if self._engine.room.lacks(loaded.batch):
+                self._running.drain()
+                self._watch.charge(WAITING)
+                self._engine.room.make_for(self._engine, loaded.batch)
+                self._watch.charge(COMPILING)
+            if form not in self._stretch:
                 self._watch.charge(WAITING)
                 with waiting_for("a train step"), self._engine.precision.scope():
-                    self._room[form] = self._dispatcher.room(self._engine.state, loaded.batch)
+                    self._stretch[form] = self._engine.steps.dispatcher.room(self._engine.state, loaded.batch)
                 self._watch.charge(COMPILING)
             self._form = form
         if not self._held:
             self._held_since = time.monotonic()
         self._held.append(loaded)
         reach_step(self._engine.step + len(self._held))
-        if len(self._held) == self._room[form] or time.monotonic() - self._held_since > _LONGEST_HOLD_SECONDS:
+        if len(self._held) == self._stretch[form] or time.monotonic() - self._held_since > _LONGEST_HOLD_SECONDS:
             self.flush()
 
     def flush(self) -> None:
@@ -105,7 +110,9 @@ class TrainQueue:
         state: TrainState = self._engine.state
         self._charge_loading()
         with waiting_for("a train step"), self._engine.precision.scope():
-            state, self.latest = self._dispatcher.run(state, [each.batch for each in held], self._room[self._form])
+            state, self.latest = self._engine.steps.dispatcher.run(
+                state, [each.batch for each in held], self._stretch[self._form]
+            )
         self._engine.advance(state, len(held))
         step, place = self._engine.steps.train, self._engine.place
         self.flops.add(self._form, len(held), lambda: step.trace(state, place(held[0].batch)).jaxpr)

@@ -12,21 +12,20 @@ import optax
 
 from jaxpar import cluster
 from jaxpar._errors import InputError, check_choice, check_count, check_kind, check_seed
+from jaxpar.auto import Choice
 from jaxpar.backend import source_of_bits
 from jaxpar.cluster import log_to_console, require_joined
 from jaxpar.data import Collate, Feed, Limit, Processes, Sampler, Workers, quick_fingerprint, training_source
 from jaxpar.metrics import Totals
 from jaxpar.optim import settings_of
-from jaxpar.parallel import Batch
+from jaxpar.parallel import Batch, Placement
 from jaxpar.report import Callbacks, Logbook, Loggable, Profile, own_record
 from jaxpar.runs import Checkpoints, History, constants_of, starting
 from jaxpar.steps import (
     StepDescription,
     StepOptions,
-    Steps,
     TrainState,
     built,
-    initial_state,
     is_builder,
     shown_scalars,
     stored_scalar,
@@ -38,6 +37,7 @@ from jaxpar.trainer._fit import Fit, progress_of
 from jaxpar.trainer._identity import agree_on_setup, describe, trace_losses
 from jaxpar.trainer._journal import Journal
 from jaxpar.trainer._passes import Pass
+from jaxpar.trainer._room import Room, first_state, first_steps, limit_of
 from jaxpar.trainer._run import Run
 from jaxpar.trainer._tolerance import Tolerance, Unreadable
 from jaxpar.trainer._validation import Timetable, Validation
@@ -105,12 +105,20 @@ class Trainer:
         self._unreadable: dict[int, str] = {}
 
         placement, folder = step.placement(devices), None if out is None else Location.of(out)
-        model, origin = built(model, placement, step.fsdp_axes) if is_builder(model) else (model, None)
+        limit = limit_of(step, placement)
+
+        def placement_for(shapes: Any) -> Placement:
+            described = StepDescription.of(shapes, optimizer, loss, step)
+            return first_steps(described, placement, described.architecture.weights_of(shapes), limit).forward.placement
+
+        may_split = limit is not None and step.strategy == "auto" and len(placement.devices) > 1
+        choose = placement_for if may_split else None
+        model, origin = built(model, placement, step.fsdp_axes, choose) if is_builder(model) else (model, None)
         self._description = description = StepDescription.of(model, optimizer, loss, step)
         weights = description.architecture.weights_of(model)
-        with step.numbers.scope():
-            state = initial_state(description, placement, weights, owned=origin is not None)
-        self._engine = Engine(Steps(description, placement, state, eval_loss), state, tolerance, workers, quiet)
+        steps = first_steps(description, placement, weights, limit, eval_loss)
+        state = first_state(steps, weights, step, owned=origin is not None)
+        self._engine = Engine(steps, state, Room(description, limit, eval_loss), tolerance, workers, quiet)
 
         settings = {
             **step.settings(),
@@ -140,7 +148,7 @@ class Trainer:
             self._engine.say("Resuming %s from step %d.", out, self.step)
         elif start_from is not None:
             with step.numbers.scope():
-                self._engine.replace_state(starting(start_from, self.state, self._engine.say))
+                self._engine.replace_state(starting(start_from, self._engine.state, self._engine.say))
 
     def fit(
         self,
@@ -256,7 +264,7 @@ class Trainer:
         with self._fit.rolling_back() if self._fit else contextlib.nullcontext(), self._engine.precision.scope():
             # A callback doesn't mean the save that this very step's validation began with.
             unsettled = self.step if self._fit and self._fit.provisional == self.step else None
-            read, progress = self._run.find(checkpoint, self.state, but=unsettled)
+            read, progress = self._run.find(checkpoint, self._engine.state, but=unsettled)
             self._engine.replace_state(read)
             self._journal.load(progress)
             self._callbacks.load_state(progress["callbacks"])
@@ -269,7 +277,7 @@ class Trainer:
             return self._fit.save_now()
         with self._run.claimed({}, {}):
             self._run.begin(self.step, self.epoch, rewinds=False)
-            self._run.save(self.state, None, progress_of(self._journal, self._callbacks), wait=True)
+            self._run.save(self._engine.state, None, progress_of(self._journal, self._callbacks), wait=True)
 
     def log(self, values: Mapping[str, Loggable]) -> None:
         """Records numbers, text and images of your own at the present step, in the report, TensorBoard and trackers.
@@ -297,7 +305,7 @@ class Trainer:
             name: "lr_scale" multiplies every update. "batch_norm_momentum" overrides that of all batch norms (Flax's
                 convention; NaN gives each its own back). Others must be declared in the trainer's `scalars`.
         """
-        state = self.state
+        state = self._engine.state
         check_choice("scalar", name, state.scalars)
         value = stored_scalar(name, np.asarray(value).item())
         with self._engine.precision.scope():
@@ -305,8 +313,15 @@ class Trainer:
         self._engine.advance(dataclasses.replace(state, scalars={**state.scalars, name: placed}))
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """How the step runs at present, as arguments of `Trainer`. Under "auto", the first batch decides them."""
+        return Choice.of(self._engine.steps).settings(self._description.options, len(self._engine.placement.devices))
+
+    @property
     def scalars(self) -> dict[str, float]:
-        on_host = shown_scalars({name: np.asarray(value) for name, value in self.state.scalars.items()}, np.where)
+        on_host = shown_scalars(
+            {name: np.asarray(value) for name, value in self._engine.state.scalars.items()}, np.where
+        )
         return {name: float(value) for name, value in on_host.items()}
 
     @property
@@ -317,7 +332,7 @@ class Trainer:
     @property
     def ema_model(self) -> Any:
         """Like `model`, with the moving average of the weights."""
-        return self._model_of(self.state.averaged())
+        return self._model_of(self._engine.state.averaged())
 
     @property
     def step(self) -> int:
@@ -337,6 +352,7 @@ class Trainer:
     @property
     def state(self) -> TrainState:
         """The arrays that the steps take. After a loop of your own, assign the last state back."""
+        self._engine.state_is_lent = True
         return self._engine.state
 
     @state.setter
@@ -375,7 +391,7 @@ class Trainer:
         return training_source(data, sampler=sampler, workers=self._engine.workers, stored_files=stored)
 
     def _state_for(self, ema: bool) -> TrainState:
-        return self.state.averaged() if ema else self._engine.steps.for_evaluation(self.state)
+        return self._engine.state.averaged() if ema else self._engine.steps.for_evaluation(self._engine.state)
 
     def _model_of(self, state: TrainState) -> Any:
         with self._engine.precision.scope():

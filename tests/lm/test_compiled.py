@@ -6,7 +6,8 @@ import pytest
 from flax import nnx
 
 import jaxpar
-from benchmarks.context import LLAMA_3_8B, lora_plan
+from benchmarks.context import lora_plan
+from benchmarks.large_models import LLAMA_3_8B
 from jaxpar import lm, models
 
 pytestmark = pytest.mark.compiler

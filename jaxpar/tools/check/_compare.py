@@ -94,8 +94,9 @@ def examine(subject: Subject, devices: Sequence[Any]) -> CheckReport:
         return CheckReport((*outcomes, Outcome("an exact step" if options.exact else "the whole step", str(error))))
     if options.exact:
         outcomes += (_compare_bits(_real_step(subject, devices[:1])[1](), run(), len(devices)),)
+    strategy = options.placement(devices).strategy
     setting = (
-        f"of {options.batch_size} rows on {len(devices)} {devices[0].platform} devices ({options.strategy}, "
+        f"of {options.batch_size} rows on {len(devices)} {devices[0].platform} devices ({strategy}, "
         f"{options.precision}{'' if subject.has_optimizer else ', with no optimizer state'})"
     )
     kinds = Counter(collective.kind for collective in collectives_in(compiled.as_text(), len(devices)))
@@ -147,7 +148,7 @@ class _Trial:
     """One phase in one precision: unpadded and padded on one device, and padded on several."""
 
     def __init__(self, subject: Subject, phase: Phase, devices: Sequence[Any], precision: str) -> None:
-        count, one = -(-subject.options.batch_size // subject.options.accumulate), devices[:1]
+        count, one = -(-subject.options.batch_size // (subject.options.accumulate or 1)), devices[:1]
         self._devices = len(devices)
         self._rows, self._step = np.arange(count), subject.step
         # Every device gets real rows if there are enough, and the last always has padding.

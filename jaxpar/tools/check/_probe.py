@@ -58,7 +58,9 @@ class Subject:
         """The same step with no optimizer and no recomputation, and with these other options."""
         nothing = optax.with_extra_args_support(optax.identity())
         phases = tuple(replace(phase, optimizer=nothing) for phase in self.description.phases)
-        options = replace(self.options, fsdp_group=None, exact=None, accumulate=1, **changes)
+        options = replace(
+            self.options, fsdp_group=None, exact=None, accumulate=1, remat=None, remat_level=None, **changes
+        )
         return replace(self, description=replace(self.description, options=options, phases=phases, remat=frozenset()))
 
     def state(self, placement: Placement) -> TrainState:
