@@ -9,6 +9,7 @@ from benchmarks.large_models import COMPARED, LARGE, LLAMA_3_2_1B, LLAMA_3_8B, L
 from benchmarks.timing import Figures
 from jaxpar.auto import Choice, Search, Trial
 
+_TOLERANCE = 1.05
 PAIRS = {
     "ResNet-50, 128 rows": (COMPARED["ResNet-50"], "h100:8"),
     "ResNet-50, 1,024 rows": (replace(COMPARED["ResNet-50"], rows=1024), "a100-40gb:8"),
@@ -27,7 +28,10 @@ PAIRS = {
 
 
 def compared(name: str, job: Job, hardware: str) -> Figures:
-    """The exhaustive search goes from the cheapest candidate until one fits, since no later one could win."""
+    """Goes through the candidates from the cheapest, and compiles each that would beat the choice by over 5%.
+
+    The first that fits, or that wouldn't, bounds the cost of the best.
+    """
     searches, own = [], Search.best
 
     def noted(search: Search, choices: Sequence[Choice]) -> Trial:
@@ -39,12 +43,15 @@ def compared(name: str, job: Job, hardware: str) -> Figures:
     ((search, choices, trial),) = searches
     figures = {"seconds": time.perf_counter() - start, "compilations": len(search.sizes), "candidates": len(choices)}
 
-    def fits(choice: Choice) -> bool:
-        may_fit = sum(search.estimate.given(choice).values()) <= search.usable
-        return may_fit and (search.sizes.get(choice) or search.tried(choice).size) <= search.usable
+    def may_fit(choice: Choice) -> bool:
+        if choice not in search.sizes and sum(search.estimate.given(choice).values()) > search.usable:
+            return False
+        if choice not in search.sizes and plan.cost > _TOLERANCE * search.estimate.seconds(choice):
+            search.tried(choice)
+        return search.sizes.get(choice, 0) <= search.usable
 
-    cheapest = next(filter(fits, choices))
-    figures |= {"GB": plan.memory_per_device / 1e9, "cost over the best": plan.cost / search.estimate.seconds(cheapest)}
+    least = search.estimate.seconds(next(filter(may_fit, choices)))
+    figures |= {"GB": plan.memory_per_device / 1e9, "cost over the best, at most": plan.cost / least}
     return Figures(f"{name} on each of {hardware}: {trial.choice}", figures)
 
 

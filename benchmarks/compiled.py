@@ -14,8 +14,7 @@ from jaxpar.backend import O1, Hardware, absent_devices, collectives_in, cycles_
 
 
 def planned(job: Job, hardware: str, **options: Any) -> jaxpar.Plan:
-    options |= {"batch_size": job.rows * Hardware.parse(hardware).count, "strategy": job.strategy}
-    return jaxpar.plan(job.build, job.optimizer, job.loss, job.data, hardware=hardware, precision="bfloat16", **options)
+    return job.plan(hardware, strategy=job.strategy, **options)
 
 
 def compared(job: Job, hardware: str) -> dict[str, Any]:

@@ -52,6 +52,7 @@ class Load:
         kept: The bytes that the backward pass keeps for it.
         products: Those of `kept` that are the results of products with a matrix or a kernel.
         passing: The most bytes that it needs besides, for a moment.
+        weight: The entries of the largest array without rows that it reads whole.
         flops: Those of its forward pass. `flops_of_products` are the part that `products` are made with.
         backward_flops: Those of its gradients.
         inside: The weighed blocks that it holds.
@@ -60,6 +61,7 @@ class Load:
     kept: float = 0
     products: float = 0
     passing: float = 0
+    weight: int = 0
     flops: float = 0
     flops_of_products: float = 0
     backward_flops: float = 0
@@ -96,6 +98,7 @@ class Weighed:
         self.results = self._origins_of(bare(program).outvars)
         self.totals = {name: sum(getattr(load, name) for load in self.loads) for name in _SUMS}
         self.passing = max((load.passing for load in self.loads), default=0.0)
+        self.weight = max((load.weight for load in self.loads), default=0)
 
     def _origins_of(self, atoms: Sequence[Any]) -> list[Origin]:
         return [self.origins[x] if variables([x]) else Origin.NOTHING for x in atoms]
@@ -107,6 +110,10 @@ class Weighed:
         new = [x for x in variables(atoms) if x not in self._kept]
         self._kept.update(new)
         return self._bytes_of(new)
+
+    def _largest_weight(self, equation: Equation) -> int:
+        weights = (x for x in variables(equation.invars) if Origin.ROWS not in self.origins[x])
+        return max((math.prod(shape_of(x)) for x in weights), default=0)
 
     def _load_of(self, equation: Equation) -> Load:
         given, nest = self._origins_of(equation.invars), nest_of(equation)
@@ -120,6 +127,7 @@ class Weighed:
         load = Load(flops=multiplications(equation))
         if not is_fused(equation):
             load.passing = self._bytes_of([*equation.invars, *equation.outvars])
+            load.weight = self._largest_weight(equation)
         elif (
             len(large := [x for x in learning if math.prod(shape_of(x)) >= math.prod(shape_of(equation.outvars[0]))])
             == 1
@@ -149,11 +157,14 @@ class Weighed:
         if nest in (Nest.CALL, Nest.REMAT):
             self.origins |= dict(zip(equation.outvars, main.results, strict=True))
         load = Load(**{name: turns * main.totals[name] for name in _SUMS}, passing=main.passing, inside=inside)
+        load.weight = self._largest_weight(equation) if nest is Nest.CUSTOM else main.weight
         if nest in (Nest.REMAT, Nest.CUSTOM, Nest.WHILE):  # These keep their arguments, and make the rest again.
-            load.passing += main.totals["kept"] if nest is Nest.REMAT else 0
-            load.passing += self._bytes_of(equation.invars) if nest is Nest.WHILE else 0
-            load.kept, load.products = self._newly_kept(equation.invars) if Origin.LEARNERS in origin else 0, 0
-        if nest is Nest.CUSTOM and load.flops and load.kept:  # A kernel, such as that of attention.
+            load.kept = self._newly_kept(equation.invars) if Origin.LEARNERS in origin else 0
+        if nest is Nest.REMAT:
+            load.passing, load.backward_flops = load.passing + main.totals["kept"], load.backward_flops + load.flops
+        elif nest is Nest.WHILE:
+            load.passing, load.products = load.passing + self._bytes_of(equation.invars), 0
+        elif nest is Nest.CUSTOM and load.flops and load.kept:  # A kernel, such as that of attention.
             load.products, load.flops_of_products = self._bytes_of(equation.outvars), load.flops
         return load
 

@@ -112,7 +112,7 @@ class Estimate:
         learners = [forward.description.phases[x.phase].learners.names if x.training else () for x in calls]
         self._rows = [_Row(x.weigh(y), x.rows) for x, y in zip(surveys, learners, strict=True) if x.weigh]
         self._parts: dict[int, dict[str, int]] = {}
-        width = np.dtype(forward.precision.compute_type or "float32").itemsize
+        self._width = width = np.dtype(forward.precision.compute_type or "float32").itemsize
         self._weights = [x.size * width for x in (state.params | state.frozen).values()]  # In the compute type.
         self._learning = sum(x.size * width for x in state.params.values())
 
@@ -172,7 +172,8 @@ class Estimate:
         rows, is_exact = self.rows / choice.cuts * self.size, self.options.exact is not None
         kept, passing = max((row.memory(choice.level) for row in self._rows), key=sum, default=(0, 0))
         gradients = self.held(1 if is_exact else choice.group)["weights"] * self.trains
-        copies = 2 * max(self._weights, default=0) if choice.group > 1 else 0
+        # A gathered weight, the next one, and a gradient that isn't scattered yet.
+        copies = 3 * self._width * max((row.weighed.weight for row in self._rows), default=0) * (choice.group > 1)
         if choice.group == 1 and choice.level is None and self.forward.precision.compute_type and self.trains:
             copies = self._learning  # Their casts are kept for the backward pass.
         sums = gradients if choice.cuts * self.layout.microbatches > 1 or is_exact else 0

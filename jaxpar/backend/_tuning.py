@@ -56,10 +56,9 @@ def tuning_for(placement: "Placement") -> Tuning:
             kernels_first=not placement.gathers_by_layer,
             compiler_options=_advised_for_gpus() | _combining(placement.weight_parts),
         )
-    # jax 0.10 removes the barriers that keep gathers in turn before it orders a CPU's work.
-    keeps_barriers = (
-        placement.gathers_by_layer and jax.__version_info__ < (0, 11) and not _has_flag("disable_hlo_passes")
-    )
+    # jax 0.10 removes the barriers that keep gathers in turn, and a block from its repetition, too early.
+    has_barriers = placement.gathers_by_layer or placement.recomputes
+    keeps_barriers = has_barriers and jax.__version_info__ < (0, 11) and not _has_flag("disable_hlo_passes")
     return Tuning(
         CpuConvolution(1 if placement.axis.name else len(placement.devices)),
         jax.lax.cond,

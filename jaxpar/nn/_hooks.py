@@ -33,7 +33,9 @@ def parts_named(remat: bool | str | Sequence[str] | None, model: Any, weights: I
     """The paths of the modules that these globs match, and of all modules inside them."""
     patterns = [] if remat is None or isinstance(remat, bool) else [remat] if isinstance(remat, str) else remat
     if not isinstance(patterns, Sequence) or not all(isinstance(pattern, str) for pattern in patterns):
-        raise InputError(f"remat must be globs over the names of modules, such as 'blocks/*', not {remat!r}.")
+        raise InputError(
+            f"remat must be True, False or globs over the names of modules, such as 'blocks/*', not {remat!r}."
+        )
     has_modules = any(map(is_module, jax.tree.leaves(model, is_leaf=is_module)))
     if patterns and not (isinstance(model, nnx.Module | linen.Module) or has_modules):
         raise InputError("remat names modules, and a plain pytree has none. Give remat=True, which finds its blocks.")

@@ -115,17 +115,24 @@ class Placement:
         axis: The batch axis as the traced code sees it: mapped under "pmap", and that of global arrays otherwise.
         weight_parts: Into how many slices a weight is split.
         gathers_by_layer: Whether split weights are gathered one at a time, where they are used.
+        recomputes: Whether the step recomputes activations, which takes a compiler option on some devices.
         host_devices: The places of this process's own among the `devices`.
     """
 
     def __init__(
-        self, strategy: str, devices: Devices, batch_size: int, microbatches: int, fsdp_group: int | None = None
+        self,
+        strategy: str,
+        devices: Devices,
+        batch_size: int,
+        microbatches: int,
+        fsdp_group: int | None = None,
+        recomputes: bool = False,
     ) -> None:
         if microbatches > batch_size:
             raise InputError(
                 f"accumulate={microbatches} can't cut a batch of {batch_size}. batch_size is the whole step's."
             )
-        self.strategy = strategy
+        self.strategy, self.recomputes = strategy, recomputes
         self.devices = _chosen(devices)
         self.platform: str = self.devices[0].platform
         self.layout = Layout(int(batch_size), int(microbatches), len(self.devices))

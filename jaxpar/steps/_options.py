@@ -218,7 +218,7 @@ class StepOptions:
     def placement(self, devices: Devices) -> Placement:
         """Under "auto", it is the placement of the step as it is, before anything has been chosen."""
         strategy = self.strategy if self.strategy != "auto" else "fsdp" if self.splits else "sharded"
-        arguments = strategy, devices, self.batch_size, self.accumulate or 1, self.fsdp_group
+        arguments = strategy, devices, self.batch_size, self.accumulate or 1, self.fsdp_group, bool(self.remat)
         return Placement(*arguments) if self.exact is None else ExactPlacement(self.exact, *arguments)
 
     def settings(self) -> dict[str, Any]:

@@ -77,8 +77,8 @@ def test_blocks_in_a_scan_take_a_fraction_of_the_memory(build):
     [
         (Whole, "blocks/*", "matches no module. Their names are parts, parts/0"),
         (Whole, "parts/0/dense/kernel", "matches no module"),
-        (Whole, True, "must be globs"),
-        (models.plain, "up", "use jax.checkpoint"),
+        (Whole, 1, "must be True, False or globs"),
+        (models.plain, "up", "Give remat=True"),
     ],
 )
 def test_what_names_no_module_is_refused(build, remat, message):
