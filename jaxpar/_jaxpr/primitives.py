@@ -72,6 +72,11 @@ def is_fused(equation: Equation) -> bool:
     return name in _BY_ENTRY or name in COPIES or name in _PARTS or name.startswith(("random_", "jaxpar"))
 
 
+def is_view(equation: Equation) -> bool:
+    """Whether it only casts its one input, or moves or picks that one's entries."""
+    return len(equation.invars) == 1 and (equation.primitive.name in COPIES or equation.primitive.name == "slice")
+
+
 def is_linear(equation: Equation, differentiated: int) -> bool:
     """Whether its gradient needs none of its inputs that get one, if there are so many of those."""
     name = primitive_of(equation)

@@ -171,7 +171,7 @@ class Estimate:
     def temporaries(self, choice: Choice) -> dict[str, float]:
         rows, is_exact = self.rows / choice.cuts * self.size, self.options.exact is not None
         kept, passing = max((row.memory(choice.level) for row in self._rows), key=sum, default=(0, 0))
-        gradients = self.held(1 if is_exact else choice.group)["weights"] * self.trains
+        gradients = self.held(choice.group)["weights"] * self.trains
         # A gathered weight, the next one, and a gradient that isn't scattered yet.
         copies = 3 * self._width * max((row.weighed.weight for row in self._rows), default=0) * (choice.group > 1)
         if choice.group == 1 and choice.level is None and self.forward.precision.compute_type and self.trains:

@@ -18,7 +18,7 @@ _MOST_COMPILATIONS = 5
 _AS_CHEAP = 1.04
 _ROOM_FOR_A_BATCH = 0.2
 # An estimate of the temporaries is believed too high by at most these factors.
-_DOUBT_AS_IT_IS, _DOUBT_OF_A_NEW_LEVEL, _DOUBT = 2.5, 1.5, 1.2
+_DOUBT_AS_IT_IS, _DOUBT_OF_A_NEW_LEVEL, _DOUBT = 1.6, 1.25, 1.1
 
 
 def steps_for(
@@ -141,7 +141,7 @@ class Search:
         if not has_one and spare <= 2:  # The rest goes into finding one that fits.
             hopeful = [x for x in hopeful if self.expected(x) <= self.usable] or hopeful
         near = [x for x in hopeful if cost(x) <= _AS_CHEAP * cost(hopeful[0])]
-        safe = (x for x in near if self.expected(x, 1 / _DOUBT) <= self.usable)
+        safe = (x for x in near if self.expected(x, 1 / _DOUBT_OF_A_NEW_LEVEL) <= self.usable)
         return next(safe, min(near, key=self.expected, default=None))
 
     def verdict(self, trial: Trial, choices: Sequence[Choice]) -> str:

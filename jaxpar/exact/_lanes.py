@@ -13,13 +13,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import AxisType, Mesh, PartitionSpec
+from jax.sharding import AxisType, PartitionSpec
 
 from jaxpar import _jaxpr
 from jaxpar._errors import InputError, users_line
 from jaxpar._jaxpr import Across, Equation, Nest, Program, Values, Variable, primitives, programs, variables
 from jaxpar._trees import PyTree
 from jaxpar.exact._sealing import across_lanes, flat_program, hidden, hidden_zero, pinned, sealed, zeros_for
+from jaxpar.exact._slices import Slices, Split, made_whole
 from jaxpar.exact._stages import Equations, Stage, differing_in, differing_results, stages_of
 from jaxpar.parallel import Batch, layout_of, sum_type
 
@@ -28,12 +29,19 @@ _UNROLLED = 16
 
 @dataclass(frozen=True)
 class Lanes:
-    """The lanes as one device's program sees them, inside a `shard_map` over the mesh axes named `axes`."""
+    """The lanes as one device's program sees them, inside a `shard_map` over the mesh of `slices`."""
 
     count: int
-    devices: int
-    axes: tuple[str, ...]
+    slices: Slices
     zero: jax.Array
+
+    @property
+    def devices(self) -> int:
+        return self.slices.mesh.size
+
+    @property
+    def axes(self) -> tuple[str, ...]:
+        return self.slices.mesh.axis_names
 
     @property
     def turns(self) -> int:
@@ -121,10 +129,10 @@ class _Each:
 
 
 def over_lanes(
-    fn: Callable[[PyTree, Batch], PyTree], mesh: Mesh, platform: str, per_row: bool, shared: PyTree, batch: Batch
+    fn: Callable[[PyTree, Batch], PyTree], slices: Slices, platform: str, per_row: bool, shared: PyTree, batch: Batch
 ) -> PyTree:
     """Runs `fn(shared, one lane's batch)`. Its result must be the same in all lanes, unless it is `per_row`."""
-    layout = layout_of(batch).by_lane
+    layout, mesh = layout_of(batch).by_lane, slices.mesh
     rows = jax.tree.leaves(batch)
     one_lane = jax.tree.map(lambda x: _like(x, (layout.device_slots, *x.shape[1:])), batch)
     inputs = jax.tree.map(lambda x: _like(x, x.shape), shared), dataclasses.replace(one_lane, _layout=layout)
@@ -133,14 +141,21 @@ def over_lanes(
         jaxpr, constants, structure = flat_program(fn, inputs, platform, layout.devices)
     whole = jax.tree.leaves(shared)
 
-    def on_one_device(whole: list[jax.Array], rows: list[jax.Array], marks: jax.Array) -> list[jax.Array]:
-        lanes = Lanes(layout.devices, mesh.size, mesh.axis_names, hidden_zero(marks[0]))
-        each = [_Each(x.reshape(lanes.turns, layout.device_slots, *x.shape[1:])) for x in rows]
-        results = _run(jaxpr, [*hidden(constants, lanes.zero), *whole, *each], lanes)
-        if per_row:
-            return [jax.lax.collapse(_by_turn(x, lanes), 0, 2) for x in results]
+    def as_shared(x: Any, like: Any, lanes: Lanes) -> jax.Array:
+        if isinstance(x, Split) and slices.has(like):
+            return x.own
         # A result that was computed in each lane is the same in all, so the first lane's serves.
-        return [lanes.of_all_lanes(x.by_turn)[0] if isinstance(x, _Each) else jnp.asarray(x) for x in results]
+        x = lanes.of_all_lanes(x.by_turn)[0] if isinstance(x, _Each) else jnp.asarray(x)
+        return slices.own_slice(x) if slices.has(like) else x
+
+    def on_one_device(own: list[jax.Array], rows: list[jax.Array], marks: jax.Array) -> list[jax.Array]:
+        lanes = Lanes(layout.devices, slices, hidden_zero(marks[0]))
+        weights = [slices.of_own(x, like.shape) if slices.has(like) else x for x, like in zip(own, whole, strict=True)]
+        each = [_Each(x.reshape(lanes.turns, layout.device_slots, *x.shape[1:])) for x in rows]
+        results = _run(jaxpr, [*hidden(constants, lanes.zero), *weights, *each], lanes)
+        if per_row:
+            return [jax.lax.collapse(_by_turn(x, lanes), 0, 2) for x in made_whole(results)]
+        return [as_shared(x, result.aval, lanes) for x, result in zip(results, jaxpr.outvars, strict=True)]
 
     # A weight is cast to 16 bits once for all lanes, and before "fsdp" gathers it.
     jaxpr, whole = _jaxpr.cast_early(jaxpr, whole, len(constants))
@@ -148,8 +163,8 @@ def over_lanes(
     results = jax.shard_map(
         on_one_device,
         mesh=mesh,
-        in_specs=(PartitionSpec(), split, split),
-        out_specs=split if per_row else PartitionSpec(),
+        in_specs=(list(map(slices.spec, whole)), split, split),
+        out_specs=split if per_row else [slices.spec(result.aval) for result in jaxpr.outvars],
         check_vma=False,
     )(whole, rows, batch._marks)
     return jax.tree.unflatten(structure, results)
@@ -167,44 +182,68 @@ def _run(jaxpr: Program, arguments: Sequence[Any], lanes: Lanes) -> list[Any]:
     for stage in stages_of(jaxpr, differing, lanes.count):
         _in_turn(stage, values, differing, lanes)
         for sums in _by_type([each for each in stage.meetings if across_lanes(each) is Across.SUM]):
-            parts = [_by_turn(part, lanes) for part in values.of([each.invars[0] for each in sums])]
+            parts = [_by_turn(part, lanes) for part in made_whole(values.of([each.invars[0] for each in sums]))]
             values.set([each.outvars[0] for each in sums], lanes.small_sums(parts))
         for meeting in stage.meetings:
             if across_lanes(meeting) is not Across.SUM:
-                values.set(meeting.outvars, _met(meeting, values.of(meeting.invars), lanes))
+                values.set(meeting.outvars, _met(meeting, made_whole(values.of(meeting.invars)), lanes))
     return values.of(jaxpr.outvars)
 
 
 def _in_turn(stage: Stage, values: Values, differing: set[Variable], lanes: Lanes) -> None:
     """Runs the stage's piece for each of this device's lanes, and its large sums."""
-    piece, groups = stage.piece, _by_type(stage.folded)
+    slices, made = lanes.slices, {x for equation in stage.piece.eqns for x in equation.outvars} & differing
+    # The gradient of a split weight is added up inside the piece, so that no device holds them all.
+    parts = (each.invars[0] for each in stage.folded)
+    sent = {
+        x: Fold(lanes, [x.aval.shape], x.aval.dtype) for x in variables(parts) if x in made and slices.may_deal(x.aval)
+    }
+    groups = _by_type([each for each in stage.folded if not sent.keys() & variables(each.invars)])
     folds = [Fold(lanes, [x.outvars[0].aval.shape for x in sums], sums[0].outvars[0].aval.dtype) for sums in groups]
+    piece = stage.piece.replace(outvars=[x for x in stage.piece.outvars if x not in sent or x in stage.kept])
     read = variables([*piece.invars, *(each.invars[0] for each in stage.folded)])
     stacked = [variable for variable in read if isinstance(values.get(variable), _Each)]
     common, own = ([x for x in stage.kept if (x in differing) == differs] for differs in (False, True))
 
     def one_lane(carry: Any, turn_and_inputs: Any) -> tuple[Any, list[jax.Array]]:
-        turn, inputs = turn_and_inputs
+        (totals, shares, _), (turn, inputs) = carry, turn_and_inputs
         lane = Values(values)
         lane.set(stacked, inputs)
-        if piece.eqns:
-            lane.set(piece.outvars, sealed(piece, lane.of(piece.invars), lanes.zero))
-        totals = [
-            fold.add(total, lane.of([each.invars[0] for each in sums]), turn)
-            for fold, total, sums in zip(folds, carry[0], groups, strict=True)
-        ]
-        return (totals, lane.of(common)), lane.of(own)
 
-    first = [fold.start() for fold in folds], list(map(zeros_for, common))
-    if stacked or folds:
+        def run(inputs: list[Any]) -> list[jax.Array]:
+            added = dict(zip(sent, shares, strict=True))
+
+            def send(variable: Variable, part: jax.Array) -> None:
+                if variable in sent:
+                    (added[variable],) = sent[variable].add([added[variable]], [slices.dealt(part)], turn)
+
+            return [*slices.run(piece, inputs, send), *added.values()]
+
+        if piece.eqns:
+            results = sealed(run, lane.of(piece.invars), [*(x.aval for x in piece.outvars), *shares], lanes.zero)
+            lane.set(piece.outvars, results[: len(piece.outvars)])
+            shares = results[len(piece.outvars) :]
+        totals = [
+            fold.add(total, made_whole(lane.of([each.invars[0] for each in sums])), turn)
+            for fold, total, sums in zip(folds, totals, groups, strict=True)
+        ]
+        return (totals, shares, lane.of(common)), lane.of(own)
+
+    first = [fold.start() for fold in folds], [fold.start()[0] for fold in sent.values()], list(map(zeros_for, common))
+    if stacked or stage.folded:
         inputs = jnp.arange(lanes.turns), [values[variable].by_turn for variable in stacked]
-        (totals, results), by_turn = jax.lax.scan(one_lane, first, inputs)
+        (totals, shares, results), by_turn = jax.lax.scan(one_lane, first, inputs)
     else:
-        (totals, results), by_turn = one_lane(first, (0, []))
+        (totals, shares, results), by_turn = one_lane(first, (0, []))
     values.set(common, results)
     values.set(own, list(map(_Each, by_turn)))
     for fold, total, sums in zip(folds, totals, groups, strict=True):
         values.set([each.outvars[0] for each in sums], fold.finish(total))
+    added = {
+        x: slices.of_share(lanes.rounded(share, x.aval.dtype), x.aval.shape)
+        for x, share in zip(sent, shares, strict=True)
+    }
+    values.update({each.outvars[0]: added[x] for each in stage.folded for x in variables(each.invars) if x in added})
 
 
 def _met(meeting: Equation, inputs: list[Any], lanes: Lanes) -> list[Any]:
@@ -212,7 +251,7 @@ def _met(meeting: Equation, inputs: list[Any], lanes: Lanes) -> list[Any]:
     nest, differ = programs.nest_of(meeting), differing_results(meeting, _which_differ(inputs))
 
     def run(block: Program, inputs: list[Any]) -> list[Any]:
-        return _as_wanted(_run(programs.bare(block), inputs, lanes), differ, lanes)
+        return _as_wanted(made_whole(_run(programs.bare(block), inputs, lanes)), differ, lanes)
 
     def swapped(values: Sequence[Any]) -> list[Any]:
         return [_Each(x.by_turn.swapaxes(0, 1)) if isinstance(x, _Each) else x for x in values]

@@ -16,9 +16,11 @@ from jaxpar._trees import PyTree
 from jaxpar.backend import repeatable_options, source_of_bits
 from jaxpar.exact._lanes import over_lanes
 from jaxpar.exact._sealing import on_any_slices
-from jaxpar.parallel import LANE_AXIS, Axis, Batch, Layout, Placement
+from jaxpar.exact._slices import Slices
+from jaxpar.parallel import LANE_AXIS, Axis, Batch, Layout, Placement, SplitShapes
 
 _CHECKED_LANES, _CHECKED_ROWS = 8, 4  # The rows of one lane.
+_CHECKED_WIDTH = 840  # Any number of devices up to 8 divides it.
 
 
 @dataclass(frozen=True)
@@ -55,22 +57,24 @@ class ExactPlacement(Placement):
         super().__init__(*arguments)
         check_lanes(exact, len(self.devices))
         self.layout, self.axis = replace(self.layout, lanes=exact.lanes), Axis(LANE_AXIS)
-        self.gathers_by_layer = False  # A gather between two layers would change how XLA fuses them.
+        self.gathers_by_layer = False  # `_slices` does that, with no edit of the program.
 
     @property
     def compiler_options(self) -> dict[str, Any]:
         return super().compiler_options | repeatable_options(self.platform)
 
-    def over_batch(self, fn: Callable[[PyTree, Batch], PyTree], *, per_row: bool = False) -> Callable[..., PyTree]:
-        return functools.partial(over_lanes, fn, self.mesh, self.platform, per_row)
+    def over_batch(
+        self, fn: Callable[[PyTree, Batch], PyTree], split: SplitShapes, *, per_row: bool = False
+    ) -> Callable[..., PyTree]:
+        return functools.partial(over_lanes, fn, Slices(self.mesh, split), self.platform, per_row)
 
-    def over_state(self, fn: Callable[..., PyTree], step: jax.Array, *inputs: PyTree) -> PyTree:
-        return on_any_slices(fn, self.mesh, self.platform, step, *inputs)
+    def over_state(self, fn: Callable[..., PyTree], split: SplitShapes, step: jax.Array, *inputs: PyTree) -> PyTree:
+        return on_any_slices(fn, Slices(self.mesh, split), self.platform, step, *inputs)
 
     def check_devices(self) -> None:
         """Each process checks its own devices. Between processes, the lanes' parts are only copied, never added."""
         own = tuple(self.own_devices[:_CHECKED_LANES])
-        if fault := _fault_of(own, tuple(self.compiler_options.items())):
+        if fault := _fault_of(own, tuple(self.compiler_options.items()), self.weight_parts > 1):
             machine = source_of_bits(own[0])
             raise InputError(
                 f"exact= can't keep its promise on this machine ({machine['chip']}, jaxlib {machine['jaxlib']}): in a "
@@ -80,7 +84,7 @@ class ExactPlacement(Placement):
 
 
 @functools.cache
-def _fault_of(devices: tuple[Any, ...], options: tuple[Any, ...]) -> str | None:
+def _fault_of(devices: tuple[Any, ...], options: tuple[Any, ...], is_split: bool) -> str | None:
     """Runs a small step with all lanes on these devices, and then each lane alone, as a device of its own would.
 
     NumPy adds up the single lanes in the order that `_lanes` promises, and every bit must agree.
@@ -88,10 +92,13 @@ def _fault_of(devices: tuple[Any, ...], options: tuple[Any, ...]) -> str | None:
     """
     rng = np.random.default_rng(0)
     # The weight's gradient is large enough to be added lane after lane, and the other sum is added in a tree.
-    weight, x = (rng.standard_normal((rows, 520), np.float32) for rows in (520, _CHECKED_LANES * _CHECKED_ROWS))
+    weight, x = (
+        rng.standard_normal((rows, _CHECKED_WIDTH), np.float32)
+        for rows in (_CHECKED_WIDTH, _CHECKED_LANES * _CHECKED_ROWS)
+    )
     with doing("checking that sums are exact", slow=True):
-        small, large = _trial_step(devices, _CHECKED_LANES, dict(options))(weight, x)
-        alone = _trial_step(devices[:1], 1, dict(options))
+        small, large = _trial_step(devices, _CHECKED_LANES, dict(options), is_split)(weight, x)
+        alone = _trial_step(devices[:1], 1, dict(options), False)
         smalls, larges = zip(*(alone(weight, rows) for rows in np.split(x, _CHECKED_LANES)), strict=True)
     tree = np.stack(smalls)
     while len(tree) > 1:
@@ -101,7 +108,9 @@ def _fault_of(devices: tuple[Any, ...], options: tuple[Any, ...]) -> str | None:
     return "a gradient" if large.tobytes() != functools.reduce(np.add, larges).tobytes() else None
 
 
-def _trial_step(devices: tuple[Any, ...], lanes: int, options: dict[str, Any]) -> Callable[..., list[np.ndarray]]:
+def _trial_step(
+    devices: tuple[Any, ...], lanes: int, options: dict[str, Any], is_split: bool
+) -> Callable[..., list[np.ndarray]]:
     mesh, platform = Mesh(np.array(devices), ("devices",)), devices[0].platform
     layout = Layout(lanes * _CHECKED_ROWS, 1, len(devices), lanes)
 
@@ -111,7 +120,9 @@ def _trial_step(devices: tuple[Any, ...], lanes: int, options: dict[str, Any]) -
         small = Axis(LANE_AXIS).sum((y * y + y).sum(0))
         return small, Axis(LANE_AXIS).sum(pullback(jnp.where(small[0] == jnp.inf, 0, y))[0])
 
-    step = jax.jit(functools.partial(over_lanes, one_lane, mesh, platform, False), compiler_options=options)
+    split = {(_CHECKED_WIDTH, _CHECKED_WIDTH): 1} if is_split and len(devices) > 1 else {}
+    slices = Slices(mesh, split)
+    step = jax.jit(functools.partial(over_lanes, one_lane, slices, platform, False), compiler_options=options)
 
     def run(weight: np.ndarray, x: np.ndarray) -> list[np.ndarray]:
         rows = layout.fill(len(x))[0]

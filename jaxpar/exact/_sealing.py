@@ -12,11 +12,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxpar._jaxpr import Across, Equation, Nest, Program, Values, Variable, primitives, programs, variables
 from jaxpar._trees import PyTree
 from jaxpar.backend import repeatable_form
+from jaxpar.exact._slices import Slices, Split
 from jaxpar.parallel import LANE_AXIS, Axis
 
 
@@ -96,23 +97,28 @@ def hidden(constants: Sequence[Any], zero: jax.Array) -> list[jax.Array]:
 
 
 def sealed(
-    program: Program, inputs: Sequence[Any], zero: jax.Array, edge: Callable[[Any], Any] = list
+    fn: Callable[[list[Any]], list[jax.Array]],
+    inputs: Sequence[Any],
+    results: Sequence[Any],
+    zero: jax.Array,
+    edge: Callable[[Any], Any] = list,
 ) -> list[jax.Array]:
-    """Runs `program` as a branch that is always taken. XLA compiles a branch by itself, whatever is around it.
+    """Runs `fn(inputs)` as a branch that is always taken. XLA compiles a branch by itself, whatever is around it.
 
-    Arrays go in and out as vectors, so that no choice of layout does. Inside the branch, they pass through `edge`.
+    Arrays go in and out as vectors, so that no choice of layout does. At both sides of the branch, they pass through
+    `edge`. `results` has the shapes and the types of what `fn` returns.
     """
-
-    def shaped(vectors: Sequence[jax.Array], variables: Sequence[Variable]) -> list[jax.Array]:
-        return [x.reshape(variable.aval.shape) for x, variable in zip(vectors, variables, strict=True)]
+    arrays = {at: x for at, x in enumerate(inputs) if not isinstance(x, Split)}
 
     def run(*vectors: jax.Array) -> list[jax.Array]:
-        return edge(_as_vectors(programs.evaluate(program, shaped(edge(vectors), program.invars))))
+        shaped = {at: x.reshape(jnp.shape(arrays[at])) for at, x in zip(arrays, edge(vectors), strict=True)}
+        return edge(_as_vectors(fn([shaped.get(at, x) for at, x in enumerate(inputs)])))
 
     def never(*_: jax.Array) -> list[jax.Array]:
-        return _as_vectors([zeros_for(result) for result in program.outvars])
+        return _as_vectors([jnp.zeros(x.shape, x.dtype) for x in results])
 
-    return shaped(jax.lax.switch(zero, [run, never], *_as_vectors(inputs)), program.outvars)
+    vectors = jax.lax.switch(zero, [run, never], *_as_vectors(edge(list(arrays.values()))))
+    return edge([x.reshape(like.shape) for x, like in zip(vectors, results, strict=True)])
 
 
 def _as_vectors(arrays: Sequence[Any]) -> list[Any]:
@@ -134,30 +140,36 @@ pinned = jax.jit(_pinned)
 """Rounds the floats `x` to their type here and now. Unlike a branch, it leaves XLA free to fuse and to split."""
 
 
-def on_any_slices(fn: Callable[..., PyTree], mesh: Mesh, platform: str, integer: jax.Array, *inputs: PyTree) -> PyTree:
+def on_any_slices(
+    fn: Callable[..., PyTree], slices: Slices, platform: str, integer: jax.Array, *inputs: PyTree
+) -> PyTree:
     """Runs `fn(*inputs)` with the same bits however they are split. `integer` is any that is unknown to XLA.
 
     This is for the part of a step that has no rows, such as the optimizer. Plain arithmetic stays on the slices, and is
-    rounded after every operation. Anything else, such as a norm, gets whole arrays on every device and is sealed.
+    rounded after every operation. Anything else, such as a norm, is sealed, and gathers one array at a time.
     """
     jaxpr, constants, structure = flat_program(fn, inputs, platform, 1)
     zero = hidden_zero(integer)
-    results = _run(mesh, zero, jaxpr, [*hidden(constants, zero), *jax.tree.leaves(inputs)])
+    results = _run(slices, zero, jaxpr, [*hidden(constants, zero), *jax.tree.leaves(inputs)])
     return jax.tree.unflatten(structure, results)
 
 
-def _run(mesh: Mesh, zero: jax.Array, program: Program, arguments: list[Any]) -> list[Any]:
+def _run(slices: Slices, zero: jax.Array, program: Program, arguments: list[Any]) -> list[Any]:
     jaxpr = programs.bare(program)
     values = Values(zip(jaxpr.invars, arguments, strict=True))
-    whole = functools.partial(jax.lax.with_sharding_constraint, shardings=NamedSharding(mesh, PartitionSpec()))
+    whole = functools.partial(jax.lax.with_sharding_constraint, shardings=NamedSharding(slices.mesh, PartitionSpec()))
     parts = _parts(jaxpr)
     read_whole = {variable for part in parts if hasattr(part, "eqns") for variable in part.invars}
+    read_whole = {variable for variable in read_whole if not slices.has(variable.aval)}
     for part in parts:
         inputs = values.of(part.invars)
         if hasattr(part, "eqns"):
-            results = whole(sealed(part, whole(inputs), zero, whole))
+            inputs = [
+                slices.of_global(x) if slices.has(own.aval) else x for own, x in zip(part.invars, inputs, strict=True)
+            ]
+            results = sealed(functools.partial(slices.run, part), inputs, [x.aval for x in part.outvars], zero, whole)
         elif programs.nest_of(part) is Nest.COND:
-            results = programs.call_again(part, inputs, functools.partial(_run, mesh, zero))
+            results = programs.call_again(part, inputs, functools.partial(_run, slices, zero))
         else:
             with programs.as_part_of(part):
                 results = _rounded(part, inputs, zero)

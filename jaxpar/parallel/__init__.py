@@ -13,7 +13,7 @@ from jaxpar.parallel._layout import (
     real_slots,
     with_count,
 )
-from jaxpar.parallel._placement import LARGE, STRATEGIES, Devices, Placement, Slicing, place, spread_over
+from jaxpar.parallel._placement import LARGE, STRATEGIES, Devices, Placement, Slicing, SplitShapes, place, spread_over
 from jaxpar.parallel._rows import (
     Holds,
     Padding,

@@ -26,6 +26,8 @@ from jaxpar.parallel._layout import Batch, Layout, Selection
 _log = logging.getLogger("jaxpar")
 
 SplitAxis = int | None
+SplitShapes = Mapping[tuple[int, ...], int]
+"""For the shape of each weight that is split, the axis."""
 
 LARGE = 2**18
 """An array of this many elements is worth a collective of its own, whatever the model."""
@@ -79,6 +81,10 @@ class Slicing:
         """The longest allowed axis that divides evenly. The first of three or more comes last: a scan may run on it."""
         even = [axis for axis in self._allowed(shape, name) if self.parts > 1 and shape[axis] % self.parts == 0]
         return max(even, key=lambda axis: (axis > 0 or len(shape) < 3, shape[axis]), default=None)
+
+    def shapes(self, weights: Mapping[str, Any]) -> SplitShapes:
+        axes = ((np.shape(weight), self.axis(np.shape(weight), name)) for name, weight in weights.items())
+        return {shape: axis for shape, axis in axes if axis is not None}
 
     def warn_of_uneven(self, weights: Mapping[str, Any]) -> None:
         sizes = {name: np.size(weight) for name, weight in weights.items()}
@@ -194,7 +200,9 @@ class Placement:
         """Where the arrays of a model with these weights lie. `axes` are those that the user wants split, by name."""
         return Slicing.of(weights, axes, self.mesh) if self.weight_parts > 1 else Slicing(self.mesh, math.inf)
 
-    def over_batch(self, fn: Callable[[PyTree, Batch], PyTree], *, per_row: bool = False) -> Callable[..., PyTree]:
+    def over_batch(
+        self, fn: Callable[[PyTree, Batch], PyTree], split: SplitShapes, *, per_row: bool = False
+    ) -> Callable[..., PyTree]:
         """Runs `fn(shared, batch)`, whose result is the same on all devices or, if `per_row`, split like the batch."""
         if self.axis.name is None:
             return fn
@@ -207,7 +215,7 @@ class Placement:
             check_vma=False,
         )
 
-    def over_state(self, fn: Callable[..., PyTree], step: jax.Array, *inputs: PyTree) -> PyTree:
+    def over_state(self, fn: Callable[..., PyTree], split: SplitShapes, step: jax.Array, *inputs: PyTree) -> PyTree:
         """In traced code, runs `fn(*inputs)`, which computes on weights. `step` is the state's traced step number."""
         return fn(*inputs)
 

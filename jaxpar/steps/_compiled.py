@@ -53,13 +53,13 @@ class Steps:
             for number, (name, loss) in enumerate(description.eval_losses(eval_loss).items())
         }
         self.eval_calls = list(losses.values())
-        shardings = jax.tree.map(lambda leaf: leaf.sharding, state)
+        shardings, split = jax.tree.map(lambda leaf: leaf.sharding, state), forward.split_shapes(state)
 
         def donating(fn: Callable[..., Any]) -> Any:
             return _Step(fn, forward, donate_argnums=0, out_shardings=(shardings, placement.replicated))
 
         def train_step(state: TrainState, batch: Batch) -> tuple[TrainState, Totals]:
-            return placement.over_state(functools.partial(updated, forward), state.step, state, batch)
+            return placement.over_state(functools.partial(updated, forward), split, state.step, state, batch)
 
         def eval_step(state: TrainState, batch: Batch) -> Totals:
             return forward.over_batch(self.eval_calls, functools.partial(_scored, losses), state, batch)
@@ -73,7 +73,7 @@ class Steps:
         def judged(state: TrainState) -> Any:
             return evaluation_weights(state.params, named_leaves(state.opt_state), free)
 
-        self._evaluation_weights = _Step(lambda state: placement.over_state(judged, state.step, state), forward)
+        self._evaluation_weights = _Step(lambda state: placement.over_state(judged, split, state.step, state), forward)
         self._remembered = functools.lru_cache(maxsize=8)(self._compile_predict)
 
     def for_evaluation(self, state: TrainState) -> TrainState:

@@ -278,7 +278,7 @@ def initial_state(
         params=params,
         frozen=all_placed(weights, shapes.frozen, owned),
         stats=all_placed(weights, shapes.stats, owned),
-        opt_state=jax.jit(functools.partial(placement.over_state, first), out_shardings=shardings)(step, params),
+        opt_state=jax.jit(functools.partial(placement.over_state, first, {}), out_shardings=shardings)(step, params),
         ema=shapes.ema and all_placed(weights, shapes.ema),
         loss_scale=jax.tree.map(placed, description.options.numbers.first_loss_scale(), shapes.loss_scale),
         scalars=all_placed(scalars, shapes.scalars),

@@ -23,6 +23,7 @@ from jaxpar.parallel import (
     Placement,
     Rows,
     Sites,
+    SplitShapes,
     count_of,
     layout_of,
     positions_of,
@@ -74,6 +75,9 @@ class Forward:
 
         return self._divided.reviewer if self._divided else Reviewer(traced, self.placement.layout)
 
+    def split_shapes(self, state: TrainState) -> SplitShapes:
+        return self.placement.slicing(state.weights, self.description.fsdp_axes).shapes(state.weights)
+
     def over_batch(
         self,
         calls: Sequence[Call],
@@ -97,7 +101,10 @@ class Forward:
         def of_rows(shared: tuple[Any, ...], batch: Batch) -> PyTree:
             return fn(forward, shared[0], batch, *shared[1:])
 
-        run, inputs = forward.placement.over_batch(of_rows, per_row=per_row), ((state, *more), batch)
+        run, inputs = (
+            forward.placement.over_batch(of_rows, self.split_shapes(state), per_row=per_row),
+            ((state, *more), batch),
+        )
         if len(batch.valid) % len(self.placement.devices) and jax.__version_info__ < (0, 12):
             results = run_edited(lambda inputs: run(*inputs), inputs, [_jaxpr.with_int32_scatters])
         else:

@@ -54,7 +54,8 @@ def ladder(compilations, data, most, model=deep, **options):
             assert "doesn't fit" in str(error)
             break
         assert len(compilations) <= (5 if settings else 1)
-        assert (size := compiled_step(trainer, data)[0]) <= memory
+        size = compiled_step(trainer, data)[0]
+        assert size <= memory
         memory = 0.9 * size
         settings.append(trainer.settings)
         weights.append(weights_of(trainer))
