@@ -238,7 +238,6 @@ def state_shapes(description: StepDescription, placement: Placement, weights: We
         scalars={name: stored(0.0) for name in {**_BUILT_IN_SCALARS, **(options.scalars or {})}},
     )
     slicing = placement.slicing(weights, description.fsdp_axes)
-    slicing.warn_of_uneven(weights)
     state = jax.tree.map_with_path(lambda at, x: x.update(sharding=slicing.sharding(x.shape, name_of(at))), state)
     whole = {name: stats[name].update(sharding=placement.replicated) for name in state.small_stats}
     averages = state.ema and {name: whole.get(name, mean) for name, mean in state.ema.items()}
@@ -256,6 +255,7 @@ def initial_state(
     for name, weight in weights.items():
         _require_narrow_integers(name, weight)
     placement.check_devices()
+    placement.slicing(weights, description.fsdp_axes).warn_of_uneven(weights)
     given = {**_BUILT_IN_SCALARS, **(description.options.scalars or {})}
     scalars = {name: stored_scalar(name, float(value)) for name, value in given.items()}
     shapes = state_shapes(description, placement, weights)

@@ -159,9 +159,14 @@ class Fit:
             if self.run:
                 self.run.refuse_changes(validates=False)
             return False
+        room = self.engine.room
         self.engine.say(
             "Training on %d %s device(s), %s, %s: %s in %s.",
-            *(len(placement.devices), placement.platform, placement.strategy),
+            *(
+                len(placement.devices),
+                placement.platform,
+                room.description.options.strategy if room.limit else placement.strategy,
+            ),
             *(self.engine.precision.describe(placement.platform), self.feed.describe(), placement.describe()),
         )
         return True

@@ -106,6 +106,17 @@ def test_a_frozen_base_takes_less_split_than_replicated():
     assert split < 0.4 * whole
 
 
+def test_weights_stay_split_inside_a_branch():
+    def loss(model, batch):
+        x = jax.lax.cond(model["gate"] > 0, lambda x: models.run(model["stack"], x), lambda x: x, batch["x"])
+        return jnp.square(x).mean(-1)
+
+    model = {"gate": jnp.ones(()), "stack": models.plain(32, 8)}
+    _, collectives = compiled_step(trainer_for(model, loss=loss, strategy="fsdp"), rows(width=32))
+    gathered = {math.prod(shape) for each in collectives if each.kind == "all-gather" for _, shape in each.arrays}
+    assert gathered == {32 * 128}
+
+
 def test_small_arrays_stay_whole_and_a_scans_axis_is_not_split():
     model = {"stack": np.ones((64, 16, 16), "f"), "kernel": np.ones((8, 512), "f"), "bias": np.ones(512, "f")}
     state = trainer_for(model, optax.adam(1), strategy="fsdp").state
@@ -126,7 +137,7 @@ def test_weights_that_cannot_be_split_are_named(capsys):
     [
         ({"strategy": "fsdp", "fsdp_group": 3}, "groups of 3"),
         ({"strategy": "fsdp", "fsdp_group": 0}, "at least 1"),
-        ({"fsdp_group": 2}, 'is for strategy="fsdp"'),
+        ({"strategy": "sharded", "fsdp_group": 2}, 'is for strategy="fsdp"'),
     ],
 )
 def test_a_bad_group_is_refused(options, message):

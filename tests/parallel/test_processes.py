@@ -26,3 +26,13 @@ def test_two_processes_agree_with_one(tmp_path):
 
     assert len(together) == 2
     assert_same_run(alone, together)
+
+
+@pytest.mark.slow
+def test_two_processes_choose_alike_and_move_their_weights(tmp_path):
+    (alone,), together = (
+        results(count, tmp_path, "plain", 128, 8, size) for count, size in ((1, 10**9), (2, 22 * 10**6))
+    )
+
+    assert together[0]["settings"] == together[1]["settings"] and together[0]["settings"]["strategy"] == "fsdp"
+    assert_same_run(alone, together)

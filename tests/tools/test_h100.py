@@ -14,6 +14,7 @@ from flax import nnx
 import jaxpar
 from benchmarks import compiled as benchmark
 from benchmarks import large_models
+from jaxpar.auto import _search
 from jaxpar.backend._hardware import CHIPS, Gpu, Hardware, absent_devices
 from jaxpar.tools.plan import _plan
 from tests.experiments.cifar.files import write_folders
@@ -148,15 +149,18 @@ def test_a_plan_makes_no_weight_reads_one_example_and_says_what_does_not_fit():
     def build():
         return nnx.Linear(2**17, 2**17, use_bias=False, rngs=nnx.Rngs(0))
 
-    found = jaxpar.plan(build, optax.sgd(1), models.loss, Source(), batch_size=8, hardware="a100-40gb:2")
+    found = jaxpar.plan(
+        build, optax.sgd(1), models.loss, Source(), batch_size=8, hardware="a100-40gb:2", strategy="sharded"
+    )
 
     assert reads == [0] and not found.fits and found.memory["weights"] == 2**36
-    assert re.search(r"weights +68.72 GB", str(found)) and "It doesn't fit." in str(found)
+    assert re.search(r"weights +68.72 GB", str(found)) and re.search("It doesn't fit.* 8 devices", str(found))
 
 
 def test_a_plan_counts_the_short_batch_of_a_loss_that_crosses_rows(monkeypatch):
     sizes, memory_of = [], _plan.memory_of
-    monkeypatch.setattr(_plan, "memory_of", lambda step: sizes.append(memory_of(step)) or sizes[-1])
+    for module in (_plan, _search):
+        monkeypatch.setattr(module, "memory_of", lambda step: sizes.append(memory_of(step)) or sizes[-1])
 
     def loss(params, x):
         h = jax.nn.tanh(x @ params["w"])
@@ -164,7 +168,7 @@ def test_a_plan_counts_the_short_batch_of_a_loss_that_crosses_rows(monkeypatch):
 
     params, x = {"w": np.ones((8, 512), np.float32)}, np.ones((31, 1024, 8), np.float32)
     found = jaxpar.plan(params, optax.sgd(0.1), loss, x, batch_size=16, hardware="h100:4")
-    assert len(sizes) == 2 and found.memory_per_device == max(sizes) < 2 * min(sizes)
+    assert len(sizes) == 2 and max(sizes) <= found.memory_per_device < 1.001 * max(sizes) < 2 * min(sizes)
 
 
 def test_every_gpu_can_be_described():

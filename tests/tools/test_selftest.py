@@ -1,5 +1,6 @@
 """The self-test's failures, and the parts that a CPU can't measure. tests/test_install.py runs the whole command."""
 
+import dataclasses
 import json
 from functools import partial
 
@@ -8,7 +9,7 @@ import pytest
 
 import jaxpar
 from jaxpar.__main__ import main
-from jaxpar.backend._hardware import CHIPS, Chip
+from jaxpar.backend._hardware import CHIPS
 from jaxpar.models import _blocks
 from jaxpar.tools.commands import selftest
 from jaxpar.tools.commands.selftest import checks, workloads
@@ -79,8 +80,9 @@ def test_the_memory_part_compares_both_predictions_with_the_peak(monkeypatch):
     monkeypatch.setattr(checks, "_peak_bytes", lambda: 2 * planned.memory_per_device)
     assert results(checks.memory)["plan"] == {"status": "not measured", "reason": "plan doesn't know the cpu"}
 
-    monkeypatch.setattr(checks, "CHIPS", {"h100": Chip("cpu", CHIPS["h100"].memory, 0)})
+    monkeypatch.setattr(checks, "CHIPS", {"h100": dataclasses.replace(CHIPS["h100"], kind="cpu")})
     assert [results(checks.memory)["plan"][name] for name in ("status", "ratio")] == ["failed", 0.5]
     monkeypatch.setattr(checks, "_peak_bytes", lambda: planned.memory_per_device)
     found = results(checks.memory)
     assert found["plan"]["status"] == "passed" and found["compiled here"]["predicted_bytes"] > 0
+    assert results(partial(checks.memory, "fsdp"))["plan"]["predicted_bytes"] != planned.memory_per_device

@@ -152,6 +152,7 @@ def plan(
         others = _other_steps(trial, model, val, collate, generate)
 
     text, placement = trial.compiled.as_text() if trial.compiled else "", trial.steps.forward.placement
+    placement.slicing(weights, description.fsdp_axes).warn_of_uneven(weights)
     if trial.size > available:
         verdict = f"It doesn't fit. {shortage(search, trial.choice, is_compiled=bool(trial.compiled))}"
     elif large := [x for x, size in (others | {"a short batch": sum(memory.values())}).items() if size > available]:

@@ -23,6 +23,8 @@ from jaxpar.storage import write_atomically
 PASSED, FAILED, MEASURED, NOT_MEASURED = "passed", "failed", "measured", "not measured"
 # The seconds that each part may take, besides what those before it left over. They add up to under eight minutes.
 _SECONDS = {"machine": 90, "agreement": 120, "attention": 45, "resume": 70, "memory": 55, "rates": 85}
+# A process has one peak of memory, so each choice of strategy="auto" needs a process of its own.
+_SECONDS |= {f"memory with {choice}": 2 for choice in ("fsdp", "accumulate", "light", "full", "host")}
 _PROGRAM = ("-m", __name__)
 
 Result = dict[str, Any]

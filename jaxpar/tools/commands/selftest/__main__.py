@@ -22,7 +22,8 @@ def main(part: str, options: dict[str, Any]) -> None:
         jaxpar.init(**options)
         from jaxpar.tools.commands.selftest import checks
 
-        for name, check in getattr(checks, part)():
+        kind, *arguments = part.split(" with ")
+        for name, check in getattr(checks, kind)(*arguments):
             try:
                 send(name, check())
             except Exception as error:

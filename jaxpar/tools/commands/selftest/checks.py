@@ -19,6 +19,7 @@ import numpy as np
 
 import jaxpar
 from jaxpar import models
+from jaxpar._jaxpr import LEVELS
 from jaxpar.backend import CHIPS, memory_of
 from jaxpar.tools.commands.selftest import FAILED, MEASURED, NOT_MEASURED, PASSED, Result, workloads
 from jaxpar.tools.commands.selftest.workloads import ConvNet, Transformer, Workload
@@ -130,14 +131,17 @@ def resume() -> Checks:
     yield "exact, to the bit", partial(compared, 0, {}, exact=jaxpar.Exact(lanes=max(jax.device_count(), 2)))
 
 
-def memory() -> Checks:
-    """What the compiler says of a step of about 2 GB, against the most that the first device ever held."""
+def memory(choice: str = "") -> Checks:
+    """What the compiler says of a step of up to 2 GB, against the most that the first device ever held."""
+    options: dict[str, Any] = {"strategy": "fsdp" if choice == "fsdp" else "sharded"}
+    options |= {"accumulate": 4} if choice == "accumulate" else {}
+    options |= {"remat": True, "remat_level": choice} if choice in LEVELS else {}
     work = dataclasses.replace(_WIDE, batch_size=_WIDE.batch_size * jax.device_count())
     device = jax.devices()[0]
 
     @functools.cache
     def measured() -> tuple[Any, int]:
-        trainer, data = work.trainer(), work.data(work.batch_size)
+        trainer, data = work.trainer(**options), work.data(work.batch_size)
         trainer.fit(data, steps=4)
         peak = _peak_bytes()
         step: Any = trainer.train_step
@@ -159,7 +163,8 @@ def memory() -> Checks:
         if chip is None:
             raise jaxpar.InputError(f"plan doesn't know the {device.device_kind}")
         step = work.build, workloads.optimizer(), workloads.loss, work.data(1)
-        return jaxpar.plan(*step, batch_size=work.batch_size, hardware=f"{chip}:{jax.device_count()}").memory_per_device
+        hardware = f"{chip}:{jax.device_count()}"
+        return jaxpar.plan(*step, batch_size=work.batch_size, hardware=hardware, **options).memory_per_device
 
     yield "compiled here", partial(compared, lambda: measured()[1])
     yield "plan", partial(compared, planned)

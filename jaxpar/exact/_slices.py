@@ -1,0 +1,99 @@
+"""Split weights in an exact step: each is gathered where it is used, and its gradient leaves as soon as it is there.
+
+The traced program is that of whole weights, since any edit might change its bits. Here it only gets its arrays later.
+Nothing ties a gather to the work before it, since even one more reader of a result can change how XLA rounds that.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxpar._jaxpr import Equation, Program, Variable, primitives, programs
+
+
+@dataclass(frozen=True)
+class Split:
+    """Stands for an array that `whole` makes from the slices `own`."""
+
+    own: jax.Array
+    whole: Callable[[jax.Array], jax.Array]
+
+
+@dataclass(frozen=True)
+class Slices:
+    """How a model's arrays are split over the last axis of a mesh.
+
+    Attributes:
+        axes: For the shape of each split weight, its axis. Any other array of that shape is taken to lie alike.
+    """
+
+    mesh: Mesh
+    axes: Mapping[tuple[int, ...], int]
+
+    def has(self, x: Any) -> bool:
+        return tuple(x.shape) in self.axes and jnp.issubdtype(x.dtype, jnp.floating)
+
+    def spec(self, x: Any) -> PartitionSpec:
+        return PartitionSpec(*[None] * self.axes[x.shape], self.mesh.axis_names[-1]) if self.has(x) else PartitionSpec()
+
+    def of_global(self, x: jax.Array) -> Split:
+        """For an array outside `shard_map`."""
+        layouts = [NamedSharding(self.mesh, spec) for spec in (self.spec(x), PartitionSpec())]
+        constrain = jax.lax.with_sharding_constraint
+        return Split(x, lambda own: _opaque(constrain(constrain(own, layouts[0]), layouts[1])))
+
+    def of_own(self, own: jax.Array, shape: tuple[int, ...]) -> Split:
+        """For a device's slice of an array of this shape, inside `shard_map`."""
+        name, axis = self.mesh.axis_names[-1], self.axes[shape]
+        return Split(own, lambda own: _opaque(jax.lax.all_gather(own, name, axis=axis, tiled=True)))
+
+    def own_slice(self, x: jax.Array) -> jax.Array:
+        axis, place = self.axes[x.shape], jax.lax.axis_index(self.mesh.axis_names[-1])
+        size = x.shape[axis] // self.mesh.axis_sizes[-1]
+        return jax.lax.dynamic_slice_in_dim(x, place * size, size, axis)
+
+    def may_deal(self, x: Any) -> bool:
+        return self.has(x) and math.prod(x.shape) % self.mesh.size == 0
+
+    def dealt(self, x: jax.Array) -> jax.Array:
+        """A vector of its entries, of which each device's share is a part of that device's own slice."""
+        parts = self.mesh.axis_sizes[-1]
+        by_slice = jnp.stack(jnp.split(_opaque(x), parts, self.axes[x.shape]))
+        return by_slice.reshape(parts, self.mesh.size // parts, -1).swapaxes(0, 1).ravel()
+
+    def of_share(self, share: jax.Array, shape: tuple[int, ...]) -> Split:
+        """The inverse of `dealt`, from this device's share."""
+        own = jax.lax.all_gather(share, self.mesh.axis_names[0], tiled=True) if len(self.mesh.shape) > 1 else share
+        return self.of_own(own.reshape([-1 if at == self.axes[shape] else x for at, x in enumerate(shape)]), shape)
+
+    def run(
+        self, program: Program, inputs: Sequence[Any], send: Callable[[Variable, Any], None] = lambda *_: None
+    ) -> list[jax.Array]:
+        """Runs a program on arrays and `Split`s. `send` is shown each array that it computes."""
+
+        def rule(equation: Equation, given: list[Any]) -> list[Any]:
+            if primitives.is_view(equation) and isinstance(first := given[0], Split):
+                return [Split(first.own, lambda own: programs.bound(equation, [first.whole(own)])[0])]
+            results = programs.bound(equation, made_whole(given))
+            for variable, result in zip(equation.outvars, results, strict=True):
+                send(variable, result)
+            return results
+
+        return made_whole(programs.evaluate(program, inputs, rule))
+
+
+def made_whole(values: Sequence[Any]) -> list[Any]:
+    """The barrier keeps XLA from merging a gather with an earlier one, whose result it would have to keep."""
+    splits = {id(x): x for x in values if isinstance(x, Split)}
+    whole = {key: x.whole(jax.lax.optimization_barrier(x.own)) for key, x in splits.items()}
+    return [whole.get(id(x), x) for x in values]
+
+
+def _opaque(x: jax.Array) -> jax.Array:
+    """As a vector behind a barrier, an array has the layout that it has as the argument or the result of a piece."""
+    return jax.lax.optimization_barrier(x.ravel()).reshape(x.shape)
