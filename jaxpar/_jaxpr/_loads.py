@@ -113,7 +113,7 @@ class Weighed:
 
     def _largest_weight(self, equation: Equation) -> int:
         weights = (x for x in variables(equation.invars) if Origin.ROWS not in self.origins[x])
-        return max((math.prod(shape_of(x)) for x in weights), default=0)
+        return max(map(_entries_of, weights), default=0)
 
     def _load_of(self, equation: Equation) -> Load:
         given, nest = self._origins_of(equation.invars), nest_of(equation)
@@ -121,18 +121,16 @@ class Weighed:
         for x in equation.outvars:
             has_gradient = equation.primitive.name != "stop_gradient" and _is_float(x)
             self.origins[x] = origin if has_gradient else origin & Origin.ROWS
-        if nest not in (None, Nest.COMBINER):
-            return self._load_of_nest(equation, given, origin)
         learning = [x for x, own in zip(equation.invars, given, strict=True) if Origin.LEARNERS in own]
-        load = Load(flops=multiplications(equation))
-        if not is_fused(equation):
+        fuses, load = is_fused(equation), Load(flops=multiplications(equation))
+        if not fuses and nest not in (None, Nest.COMBINER):
+            return self._load_of_nest(equation, given, origin)
+        if not fuses:
             load.passing = self._bytes_of([*equation.invars, *equation.outvars])
             load.weight = self._largest_weight(equation)
-        elif (
-            len(large := [x for x in learning if math.prod(shape_of(x)) >= math.prod(shape_of(equation.outvars[0]))])
-            == 1
-        ):
-            self._sources[equation.outvars[0]] = self._sources.get(large[0], large[0])
+        for x in equation.outvars if fuses else ():
+            if len(large := [each for each in learning if _entries_of(each) >= _entries_of(x)]) == 1:
+                self._sources[x] = self._sources.get(large[0], large[0])
         if load.flops:  # Each side of a product is kept for the other's gradient.
             sides = [x for x, other in zip(equation.invars, given[::-1], strict=True) if Origin.LEARNERS in other]
             load.kept, load.backward_flops = self._newly_kept(sides), load.flops * len(sides)
@@ -192,7 +190,7 @@ class Weighed:
         entered = {
             at: [each._divided(most) for each in load.inside]
             for at, load in enumerate(self.loads)
-            if load.kept > most and nest_of(self.equations[at]) in (Nest.CALL, Nest.COND, Nest.SCAN)
+            if load.kept > most and load.inside and nest_of(self.equations[at]) in (Nest.CALL, Nest.COND, Nest.SCAN)
         }
         # An effect can't be repeated, and a loop of unknown length has no gradient that would need it.
         alone = {at for at, each in enumerate(self.equations) if each.effects or nest_of(each) is Nest.WHILE}
@@ -238,5 +236,9 @@ def _turns_of(equation: Equation) -> int:
     return params_of(equation)["length"] if nest_of(equation) is Nest.SCAN else 1
 
 
+def _entries_of(variable: Variable) -> int:
+    return math.prod(shape_of(variable))
+
+
 def bytes_of(variable: Variable) -> int:
-    return math.prod(shape_of(variable)) * getattr(getattr(variable.aval, "dtype", None), "itemsize", 0)
+    return _entries_of(variable) * getattr(getattr(variable.aval, "dtype", None), "itemsize", 0)

@@ -104,7 +104,9 @@ class Recomputation:
                     tied = [*activations, *weights]
                     values.set(tied, jax.lax.optimization_barrier(values.of(tied)))
                 # Without its barrier, XLA would merge a block with its repetition. A loop keeps the two apart anyway.
-                checkpoint = functools.partial(jax.checkpoint, prevent_cse=not in_scan or len(blocks) > 1)
+                checkpoint = functools.partial(
+                    jax.checkpoint, prevent_cse=not in_scan or (self.in_order and len(blocks) > 1)
+                )
                 compute, given = functools.partial(evaluate, block), values.of(block.invars)
                 if self.level == "host":
                     results = _by_way_of_the_host(compute, given, [x in activations for x in block.invars])

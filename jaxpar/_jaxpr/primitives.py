@@ -69,6 +69,8 @@ def is_cheap(equation: Equation) -> bool:
 def is_fused(equation: Equation) -> bool:
     """Whether XLA usually computes it inside the operations that read it, so that its result takes no memory."""
     name = primitive_of(equation)
+    if nest_of(equation) in (Nest.CALL, Nest.CUSTOM):
+        return all(map(is_fused, blocks_of(equation)[0].eqns))
     return name in _BY_ENTRY or name in COPIES or name in _PARTS or name.startswith(("random_", "jaxpar"))
 
 
@@ -77,9 +79,16 @@ def is_view(equation: Equation) -> bool:
     return len(equation.invars) == 1 and (equation.primitive.name in COPIES or equation.primitive.name == "slice")
 
 
+def is_total(equation: Equation) -> bool:
+    """Whether it adds up a whole array."""
+    return equation.primitive.name == "reduce_sum" and not shape_of(equation.outvars[0])
+
+
 def is_linear(equation: Equation, differentiated: int) -> bool:
     """Whether its gradient needs none of its inputs that get one, if there are so many of those."""
     name = primitive_of(equation)
+    if nest_of(equation) is Nest.CALL:
+        return all(is_linear(each, differentiated) for each in blocks_of(equation)[0].eqns)
     is_scaling = name in ("mul", "div") and differentiated < 2
     return is_scaling or name in _SUMS or name in COPIES or name in _PARTS or name.startswith(("scatter", "jaxpar"))
 

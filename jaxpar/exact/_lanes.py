@@ -19,8 +19,8 @@ from jaxpar import _jaxpr
 from jaxpar._errors import InputError, users_line
 from jaxpar._jaxpr import Across, Equation, Nest, Program, Values, Variable, primitives, programs, variables
 from jaxpar._trees import PyTree
-from jaxpar.exact._sealing import across_lanes, flat_program, hidden, hidden_zero, pinned, sealed, zeros_for
-from jaxpar.exact._slices import Slices, Split, made_whole
+from jaxpar.exact._sealing import across_lanes, flat_program, hidden, pinned, sealed, zeros_for
+from jaxpar.exact._slices import Slices, Split, hidden_zero, made_whole
 from jaxpar.exact._stages import Equations, Stage, differing_in, differing_results, stages_of
 from jaxpar.parallel import Batch, layout_of, sum_type
 
@@ -213,9 +213,11 @@ def _in_turn(stage: Stage, values: Values, differing: set[Variable], lanes: Lane
         def run(inputs: list[Any]) -> list[jax.Array]:
             added = dict(zip(sent, shares, strict=True))
 
-            def send(variable: Variable, part: jax.Array) -> None:
+            def send(variable: Variable, part: jax.Array) -> jax.Array | None:
                 if variable in sent:
-                    (added[variable],) = sent[variable].add([added[variable]], [slices.dealt(part)], turn)
+                    (total,) = sent[variable].add([added[variable]], [slices.dealt(part)], turn)
+                    added[variable] = jax.lax.optimization_barrier(total)
+                return added.get(variable)
 
             return [*slices.run(piece, inputs, send), *added.values()]
 

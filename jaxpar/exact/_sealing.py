@@ -17,7 +17,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxpar._jaxpr import Across, Equation, Nest, Program, Values, Variable, primitives, programs, variables
 from jaxpar._trees import PyTree
 from jaxpar.backend import repeatable_form
-from jaxpar.exact._slices import Slices, Split
+from jaxpar.exact._slices import Slices, Split, hidden_zero
 from jaxpar.parallel import LANE_AXIS, Axis
 
 
@@ -84,11 +84,6 @@ class _Flattener:
         if key not in self._broadcasts:
             self._broadcasts[key] = x, jax.lax.broadcast(x, shape)  # While `x` is held, nothing else gets its id.
         return self._broadcasts[key][1]
-
-
-def hidden_zero(integer: jax.Array) -> jax.Array:
-    """Makes a zero from any integer that is known only at run time. A square leaves 0 or 1 when it is divided by 4."""
-    return (integer * integer) & 2
 
 
 def hidden(constants: Sequence[Any], zero: jax.Array) -> list[jax.Array]:
@@ -160,21 +155,29 @@ def _run(slices: Slices, zero: jax.Array, program: Program, arguments: list[Any]
     whole = functools.partial(jax.lax.with_sharding_constraint, shardings=NamedSharding(slices.mesh, PartitionSpec()))
     parts = _parts(jaxpr)
     read_whole = {variable for part in parts if hasattr(part, "eqns") for variable in part.invars}
-    read_whole = {variable for variable in read_whole if not slices.has(variable.aval)}
+    filled = {equation.outvars[0] for equation in jaxpr.eqns if primitives.is_scalar_broadcast(equation)}
+    split = {variable for variable in read_whole - filled if slices.has(variable.aval)}
     for part in parts:
         inputs = values.of(part.invars)
         if hasattr(part, "eqns"):
-            inputs = [
-                slices.of_global(x) if slices.has(own.aval) else x for own, x in zip(part.invars, inputs, strict=True)
-            ]
-            results = sealed(functools.partial(slices.run, part), inputs, [x.aval for x in part.outvars], zero, whole)
+            inputs = [slices.of_global(x) if own in split else x for own, x in zip(part.invars, inputs, strict=True)]
+            results = sealed(
+                functools.partial(slices.run, part),
+                inputs,
+                [x.aval for x in part.outvars],
+                zero,
+                whole,
+            )
         elif programs.nest_of(part) is Nest.COND:
             results = programs.call_again(part, inputs, functools.partial(_run, slices, zero))
         else:
             with programs.as_part_of(part):
                 results = _rounded(part, inputs, zero)
             # Otherwise XLA slices a gradient that each device has whole, only to gather it again for its norm.
-            results = [whole(x) if own in read_whole else x for own, x in zip(part.outvars, results, strict=True)]
+            results = [
+                whole(x) if own in read_whole and own not in split else x
+                for own, x in zip(part.outvars, results, strict=True)
+            ]
         values.set(part.outvars, results)
     return values.of(jaxpr.outvars)
 

@@ -1,7 +1,7 @@
 """Split weights in an exact step: each is gathered where it is used, and its gradient leaves as soon as it is there.
 
 The traced program is that of whole weights, since any edit might change its bits. Here it only gets its arrays later.
-Nothing ties a gather to the work before it, since even one more reader of a result can change how XLA rounds that.
+A gather isn't tied to the product before it, since one more reader of a product can change how XLA rounds it.
 """
 
 import math
@@ -15,6 +15,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxpar._jaxpr import Equation, Program, Variable, primitives, programs
 
+Send = Callable[[Variable, jax.Array], jax.Array | None]
+"""Is shown each array that a piece computes. If that is a gradient, it returns the sum that it has added it to."""
+
+
+def hidden_zero(integer: jax.Array) -> jax.Array:
+    """Makes a zero from any integer that is known only at run time. A square leaves 0 or 1 when it is divided by 4."""
+    return (integer * integer) & 2
+
 
 @dataclass(frozen=True)
 class Split:
@@ -22,6 +30,10 @@ class Split:
 
     own: jax.Array
     whole: Callable[[jax.Array], jax.Array]
+
+    def then(self, fn: Callable[[jax.Array], jax.Array]) -> "Split":
+        """Stands for `fn` of this array, which is computed anew for each reader."""
+        return Split(self.own, lambda own: fn(self.whole(own)))
 
 
 @dataclass(frozen=True)
@@ -71,27 +83,46 @@ class Slices:
         own = jax.lax.all_gather(share, self.mesh.axis_names[0], tiled=True) if len(self.mesh.shape) > 1 else share
         return self.of_own(own.reshape([-1 if at == self.axes[shape] else x for at, x in enumerate(shape)]), shape)
 
-    def run(
-        self, program: Program, inputs: Sequence[Any], send: Callable[[Variable, Any], None] = lambda *_: None
-    ) -> list[jax.Array]:
-        """Runs a program on arrays and `Split`s. `send` is shown each array that it computes."""
+    def run(self, program: Program, inputs: Sequence[Any], send: Send | None = None) -> list[jax.Array]:
+        """Runs a lane's piece on arrays and `Split`s or, with no `send`, a part of the optimizer, such as a norm.
+
+        A gather waits for what `send` has last returned, or for the last norm. Left to itself, XLA would start all
+        gathers at once, and add up all gradients at the end.
+        """
+        awaited: list[jax.Array] = []
 
         def rule(equation: Equation, given: list[Any]) -> list[Any]:
-            if primitives.is_view(equation) and isinstance(first := given[0], Split):
-                return [Split(first.own, lambda own: programs.bound(equation, [first.whole(own)])[0])]
-            results = programs.bound(equation, made_whole(given))
-            for variable, result in zip(equation.outvars, results, strict=True):
-                send(variable, result)
+            split, *others = {id(x): x for x in given if isinstance(x, Split)}.values() or [None]
+            if split and not others and (primitives.is_view(equation) or (not send and primitives.rounds(equation))):
+                return [split.then(lambda x: programs.bound(equation, [x if y is split else y for y in given])[0])]
+            results = programs.bound(equation, made_whole(given, *awaited[-1:]))
+            if send:
+                awaited.extend(x for x in map(send, equation.outvars, results) if x is not None)
+            elif split and primitives.is_total(equation):
+                awaited.extend(results)
             return results
 
-        return made_whole(programs.evaluate(program, inputs, rule))
+        return made_whole(programs.evaluate(_with_views_early(program) if self.axes else program, inputs, rule))
 
 
-def made_whole(values: Sequence[Any]) -> list[Any]:
+def made_whole(values: Sequence[Any], after: jax.Array | None = None) -> list[Any]:
     """The barrier keeps XLA from merging a gather with an earlier one, whose result it would have to keep."""
     splits = {id(x): x for x in values if isinstance(x, Split)}
+    if splits and after is not None:  # A barrier is dropped before the work is ordered.
+        is_there = hidden_zero((after.ravel()[0] != 0).astype(jnp.int32)) == 0
+        splits = {key: Split(jnp.where(is_there, x.own, 0), x.whole) for key, x in splits.items()}
     whole = {key: x.whole(jax.lax.optimization_barrier(x.own)) for key, x in splits.items()}
     return [whole.get(id(x), x) for x in values]
+
+
+def _with_views_early(program: Program) -> Program:
+    """Moves each cast to right after its input. JAX leaves those of the gradients until the backward pass has ended."""
+    places: dict[Variable, int] = {}
+    for place, equation in enumerate(program.eqns):
+        source = programs.variables(equation.invars) if primitives.is_view(equation) else []
+        places |= dict.fromkeys(equation.outvars, places.get(source[0], place) if source else place)
+    order = sorted(enumerate(program.eqns), key=lambda x: places[x[1].outvars[0]] if x[1].outvars else x[0])
+    return programs.with_equations(program, [equation for _, equation in order])
 
 
 def _opaque(x: jax.Array) -> jax.Array:

@@ -142,15 +142,7 @@ class Forward:
         if call.training and has_narrow_lookups:
             edits.append(functools.partial(_jaxpr.with_wide_lookups, self.placement.axis.split, batch.data))
         if call.training and self.options.remat:
-            learners = set(self.description.phases[call.phase].learners.names)
-            learns = [name.removeprefix("0/") in learners for name in named_leaves(_splittable(state))]
-            # A barrier would keep XLA from adding up the devices' gradients once for all microbatches.
-            is_whole = (
-                self.placement.axis.split is not None and len(self.placement.devices) > self.placement.weight_parts == 1
-            )
-            in_order = not (is_whole and layout_of(batch).microbatches > 1)
-            level, is_marked = self.options.remat_level or "full", bool(self.description.remat)
-            edits.append(_jaxpr.Recomputation(level, is_marked, learns, in_order))
+            edits.append(self._recomputation(call, state, batch))
         if call.training and self.tuning.kernels_first:
             edits.append(functools.partial(_jaxpr.kernel_gradients_first, self.placement.axis.split))
         if self.placement.gathers_by_layer:
@@ -158,6 +150,14 @@ class Forward:
             axes = [slicing.axis(x.shape, name) for name, x in named_leaves(_splittable(state)).items()]
             edits.append(_jaxpr.Gathering(axes, slicing.parts, slicing.along, self.tuning.gathers_in_turn))
         return edits
+
+    def _recomputation(self, call: Call, state: TrainState, batch: Batch) -> Edit:
+        placement, learners = self.placement, set(self.description.phases[call.phase].learners.names)
+        learns = [name.removeprefix("0/") in learners for name in named_leaves(_splittable(state))]
+        # Barriers would keep XLA from adding up whole gradients once for all microbatches, and change exact bits.
+        is_replicated = placement.axis.name is None and len(placement.devices) > placement.weight_parts == 1
+        in_order = not (self.options.exact or (is_replicated and layout_of(batch).microbatches > 1))
+        return _jaxpr.Recomputation(self.options.remat_level or "full", bool(self.description.remat), learns, in_order)
 
     def _mode(self, state: TrainState, training: bool, convolution: Callable[..., Any] | None = None) -> Mode:
         dtype = self.precision.compute_type

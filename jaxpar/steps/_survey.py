@@ -288,9 +288,8 @@ class _Trace:
         state = jax.tree.map(lambda _: Origin.NOTHING, self.state).with_weights(
             dict.fromkeys(learners, Origin.LEARNERS)
         )
-        return Weighed(
-            programs.pruned(self.program), jax.tree.leaves((state, jax.tree.map(lambda _: Origin.ROWS, self.batch)))
-        )
+        batch = jax.tree.map(lambda _: Origin.ROWS, self.batch)
+        return Weighed(programs.pruned(self.program), jax.tree.leaves((state, batch)))
 
     def read(self, flow: Flow, new_gathered_flow: Callable[[], Flow]) -> Survey:
         inputs, recorder, gathered_outputs = self._first_facts(), self.recorder, list[Fact]()

@@ -159,13 +159,14 @@ class Fit:
             if self.run:
                 self.run.refuse_changes(validates=False)
             return False
-        room = self.engine.room
+        room = self.engine.room  # With a limit, the first batch may yet change what "auto" has chosen.
+        strategy = room.description.options.strategy if room.limit else placement.strategy
         self.engine.say(
             "Training on %d %s device(s), %s, %s: %s in %s.",
             *(
                 len(placement.devices),
                 placement.platform,
-                room.description.options.strategy if room.limit else placement.strategy,
+                strategy,
             ),
             *(self.engine.precision.describe(placement.platform), self.feed.describe(), placement.describe()),
         )

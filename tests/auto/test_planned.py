@@ -14,13 +14,13 @@ from tests.parallel import models
 pytestmark = pytest.mark.compiler
 
 
-def plan(build=lambda: models.listed(512, 4), **options):
+def plan(build=lambda: models.listed(512, 2), width=512, **options):
     options = {"batch_size": 8, "hardware": "h100:8", "precision": "bfloat16"} | options
-    return jaxpar.plan(build, optax.adam(1e-3), models.loss, models.rows(1, 512), **options)
+    return jaxpar.plan(build, optax.adam(1e-3), models.loss, models.rows(1, width), **options)
 
 
 def test_the_settings_give_the_same_step_without_auto():
-    chosen = plan(batch_size=2**16, hardware="h100:2", memory=3e8)
+    chosen = plan(batch_size=2**16, hardware="h100:2", memory=3e8, remat=False)
     again = plan(batch_size=2**16, hardware="h100:2", **chosen.settings)
 
     assert chosen.fits and chosen.available == 3e8 and chosen.settings["accumulate"] > 1
@@ -37,7 +37,7 @@ def test_the_host_level_keeps_the_blocks_inputs_off_the_device():
 
 
 def test_an_exact_step_never_holds_all_weights_or_all_gradients():
-    found = plan(lambda: models.listed(512, 12), strategy="fsdp", exact=jaxpar.Exact(8), precision="float32")
+    found = plan(lambda: models.listed(4096, 6), 4096, strategy="fsdp", exact=jaxpar.Exact(8), precision="float32")
     assert found.memory["temporaries"] < 8 * found.memory["weights"]
 
 

@@ -1,4 +1,4 @@
-"""Builds a model, trains it under Adam, saves, and resumes. Arguments: the run, the kind of model, its sizes, memory."""
+"""Builds, trains under Adam, saves, and resumes. Arguments: the run, a model, its sizes and the memory."""
 
 import json
 import resource
