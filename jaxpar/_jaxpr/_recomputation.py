@@ -127,7 +127,7 @@ def _by_marks(weighed: Weighed) -> Division:
         if mark is not None:
             spans.append(range(places[0], places[-1] + 1))
             continue
-        nests = (at for at in places if nest_of(weighed.equations[at]) in DIFFERENTIATED)
+        nests = (at for at in places if nest_of(weighed.equations[at]) in DIFFERENTIATED and weighed.loads[at].inside)
         entered |= {at: list(map(_by_marks, weighed.loads[at].inside)) for at in nests}
     return Division(spans, entered, 0, 0)
 

@@ -4,6 +4,6 @@
 it, and `_advice` explains a step that doesn't fit.
 """
 
-from jaxpar.auto._advice import explained, shortage
+from jaxpar.auto._advice import explaining, shortage
 from jaxpar.auto._estimate import Choice, Estimate, bytes_on_a_device
 from jaxpar.auto._search import MARGIN, Search, Trial, first_choice, steps_for

@@ -1,7 +1,8 @@
 """Says what takes the memory of a step that doesn't fit, and names the nearest things that would."""
 
+import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import jax
@@ -9,18 +10,27 @@ import jax
 from jaxpar._errors import InputError, in_units
 from jaxpar.auto._estimate import Choice, Estimate
 from jaxpar.auto._search import MARGIN, Search
-from jaxpar.backend import capacity_of
+from jaxpar.backend import capacity_of, is_out_of_memory
 
 _MOST_DEVICES = 16384
 _CAUTION = 1.15  # On the temporaries of a step that hasn't been compiled.
 
 
-def explained(estimate: Estimate, choice: Choice, error: Exception) -> InputError:
-    """The error for a step that has run out of memory. Whatever was expected of it, it needs more than there is."""
-    search = Search(estimate, capacity_of(estimate.forward.placement.own_devices))
-    search.sizes[choice] = round(max(search.expected(choice), (1 + MARGIN) * search.limit))
-    said = str(error).strip().partition("\n")[0][:200].rstrip(".")
-    return InputError(f"A device ran out of memory ({said}). {shortage(search, choice, is_compiled=False)}")
+@contextlib.contextmanager
+def explaining(estimate_of_the_step: Callable[[], Estimate]) -> Iterator[None]:
+    """Turns XLA's error for too little memory into one that says what to change."""
+    try:
+        yield
+    except jax.errors.JaxRuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        estimate = estimate_of_the_step()
+        search = Search(estimate, capacity_of(estimate.forward.placement.own_devices))
+        choice, said = Choice.of(estimate.forward), str(error).strip().partition("\n")[0][:200].rstrip(".")
+        # Whatever was expected of the step, it needs more than there is.
+        search.sizes[choice] = round(max(search.expected(choice), (1 + MARGIN) * search.limit))
+        advice = shortage(search, choice, is_compiled=False)
+        raise InputError(f"A device ran out of memory ({said}). {advice}") from error
 
 
 def shortage(search: Search, choice: Choice, *, is_compiled: bool = True) -> str:

@@ -14,7 +14,7 @@ from jaxpar._jaxpr import LEVELS, Weighed
 from jaxpar._trees import PyTree, named_leaves
 from jaxpar.backend import chip_of
 from jaxpar.parallel import Batch, Slicing, layout_of
-from jaxpar.steps import Call, Forward, StepOptions, Steps, TrainState
+from jaxpar.steps import Call, Forward, StepOptions, TrainState
 
 _SHARE_OF_PEAK = 0.6  # What large products reach.
 _SECONDS_PER_ARRAY = 2e-5  # For starting the kernels that use one weight, forwards and backwards.
@@ -36,8 +36,8 @@ class Choice:
     cuts: int = 1
 
     @classmethod
-    def of(cls, steps: Steps) -> "Choice":
-        forward, options = steps.forward, steps.forward.options
+    def of(cls, forward: Forward) -> "Choice":
+        options = forward.options
         return cls(
             forward.placement.weight_parts, (options.remat_level or "full") if options.remat else None, forward.cuts
         )

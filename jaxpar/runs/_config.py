@@ -17,7 +17,7 @@ from jaxpar._errors import InputError, shorten
 from jaxpar._trees import shape_differences
 from jaxpar.runs._migration import FORMAT_VERSION, present_config
 from jaxpar.steps import StepOptions
-from jaxpar.storage import Location, PathLike
+from jaxpar.storage import Location, PathLike, strict_json
 
 Config = dict[str, Any]
 
@@ -96,6 +96,9 @@ def changes_between(old: Config, new: Config) -> Iterator[Change]:
         if was.get(key) != now.get(key):
             values = f"{was.get(key)} in the run, {now.get(key)} here"
             yield Change(f"another {_OF_EXACT_RUNS[key]} ({values}), and so other bits", None)
+    remats = [(each.get("remat") or None, each.get("remat_level") or "full") for each in (was, now)]
+    if was["lanes"] and now["lanes"] and strict_json(remats[0]) != strict_json(remats[1]):
+        yield Change("another remat, and so perhaps other bits", None)
     # Metadata may hold anything, such as the time. Settings that it repeats have been judged already.
     labels = flat(old["metadata"] or {}, "metadata")
     labels = {key: value for key, value in labels.items() if key.rpartition(".")[2] not in was.keys() | now.keys()}

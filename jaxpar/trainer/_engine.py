@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -13,10 +14,11 @@ import numpy as np
 from jaxpar import cluster
 from jaxpar._activity import waiting_for
 from jaxpar._errors import InputError
+from jaxpar.auto import Estimate, explaining
 from jaxpar.data import Collate, Loaded, Loader, Schedule, StreamSchedule, map_on, native, schedule_for
 from jaxpar.parallel import Batch, Placement, layout_of, with_count
 from jaxpar.steps import Call, Reviewer, Steps, TrainState
-from jaxpar.trainer._room import Room
+from jaxpar.trainer._room import NoRoom, Room
 from jaxpar.trainer._tolerance import Tolerance, Unreadable
 
 _log = logging.getLogger("jaxpar")
@@ -36,7 +38,7 @@ class Engine:
         self.steps, self.room, self.tolerance, self.workers, self.quiet = steps, room, tolerance, workers, quiet
         self.precision, self.seed, self.state_is_lent = steps.forward.precision, steps.forward.options.seed, False
         self.between_batches: Callable[[], None] = lambda: None
-        self._state = state
+        self._state, self._has_own_loop = state, False
         self._changed_fields: set[tuple[Any, ...]] = set()
         self._needs_count: dict[tuple[Any, ...], bool] = {}
         self._step: int | None = 0
@@ -73,14 +75,40 @@ class Engine:
         self.state = self.state.shapes()  # Frees the devices' memory for the next.
         self.state = read()
 
-    def switch(self, steps: Steps, like: TrainState) -> None:
-        """Takes other steps, and moves the state to where they want it. One array at a time is in both places."""
-        arrays, structure = jax.tree.flatten(self._state)
-        self.steps, self._state = steps, like
-        with self.precision.scope(), waiting_for("the weights to move"):
-            for place, wanted in enumerate(jax.tree.leaves(like)):
-                arrays[place] = jax.block_until_ready(jax.device_put(arrays[place], wanted.sharding))
-        self._state = jax.tree.unflatten(structure, arrays)
+    def lacks_room(self, batch: Batch) -> bool:
+        """Whether it is yet to be seen that the train step fits such a host's batch."""
+        return self.room.limit is not None and not self.room.has_fitted(self.shapes_of(batch))
+
+    def make_room(self, batch: Batch, *, may_move: bool = True) -> None:
+        """Takes train steps that fit such a host's batch, and moves the state to where they want it."""
+        with self.precision.scope():
+            trial, news = self.room.chosen(self.steps, self._state.shapes(), self.shapes_of(batch), may_move=may_move)
+            if news:
+                self.say("%s", news)
+            if trial.steps is not self.steps:
+                arrays, structure = jax.tree.flatten(self._state)
+                self.steps, self._state = trial.steps, trial.state  # So that only one array is in both places.
+                with waiting_for("the weights to move"):
+                    for place, wanted in enumerate(jax.tree.leaves(trial.state)):
+                        arrays[place] = jax.block_until_ready(jax.device_put(arrays[place], wanted.sharding))
+                self._state = jax.tree.unflatten(structure, arrays)
+
+    def _make_room_for_own_loop(self, batch: Batch) -> None:
+        """Such a loop may only evaluate, perhaps on other fields, so nothing is refused."""
+        self._has_own_loop, shapes = True, self.shapes_of(batch)
+        with self.precision.scope(), contextlib.suppress(NoRoom):
+            if not any(self.reviewer.survey(call, self._state, shapes).error for call in self.steps.calls):
+                self.make_room(batch, may_move=not any(cluster.gather(self.state_is_lent)))
+
+    def explaining(self, calls: Sequence[Call], latest: Callable[[], Batch | None]) -> AbstractContextManager[None]:
+        """Goes around steps with these functions, and explains a lack of memory. `latest` gives a host's batch."""
+
+        def estimate() -> Estimate:
+            batch = None if (on_host := latest()) is None else self.shapes_of(on_host)
+            with self.precision.scope():
+                return Estimate(self.steps.forward, self._state.shapes(), batch, calls, self.room.description.options)
+
+        return explaining(estimate)
 
     def say(self, message: str, *args: Any) -> None:
         _log.log(logging.DEBUG if self.quiet else logging.INFO, message, *args)
@@ -129,7 +157,8 @@ class Engine:
                 unreadable.add(loaded.unreadable)
                 self.check_values(self.steps.calls, loaded)
                 batch = self.counted([*self.steps.calls, *self.steps.eval_calls], loaded).batch
-                self.room.make_for(self, batch, is_own_loop=True)
+                if not self._has_own_loop and self.lacks_room(batch):
+                    self._make_room_for_own_loop(batch)
                 yield self.place(batch)
         unreadable.share()
 

@@ -194,9 +194,7 @@ class Fit:
 
     def _train(self, first: int) -> None:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(
-                self.engine.room.explaining(self.engine, self.engine.steps.calls, lambda: self._queue.newest)
-            )
+            stack.enter_context(self.engine.explaining(self.engine.steps.calls, lambda: self._queue.newest))
             has_hooks = any(map(self.callbacks.has, ("on_step", "on_eval", "on_epoch", "on_log")))
             batches = self.feed.batches(data_may_change=has_hooks or self.validate is not None)
             stack.callback(batches.close)

@@ -219,7 +219,7 @@ class Pass:
         batches = self._engine.loader(self._source, self._schedule, self._collate, self._seed).batches(picks)
         loaded: Loaded | None = None
         with (
-            self._engine.room.explaining(self._engine, calls, lambda: loaded.batch if loaded else None),
+            self._engine.explaining(calls, lambda: loaded.batch if loaded else None),
             contextlib.closing(batches),
             ProgressReport(label, done, self._steps, quiet=self._engine.quiet) as progress,
         ):

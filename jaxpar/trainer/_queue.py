@@ -84,10 +84,10 @@ class TrainQueue:
             form = form_of((loaded := self._engine.counted(self._engine.steps.calls, loaded)).batch)
         if form != self._form:
             self.flush()
-            if self._engine.room.lacks(loaded.batch):
+            if self._engine.lacks_room(loaded.batch):
                 self._running.drain()
                 self._watch.charge(WAITING)
-                self._engine.room.make_for(self._engine, loaded.batch)
+                self._engine.make_room(loaded.batch)
                 self._watch.charge(COMPILING)
             if form not in self._stretch:
                 self._watch.charge(WAITING)

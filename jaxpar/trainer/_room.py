@@ -1,21 +1,27 @@
-"""Keeps a trainer's steps within the memory of its devices, and explains a step that has run out of it."""
+"""Keeps a trainer's steps within the memory of its devices."""
 
-import contextlib
-import math
 import os
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 
 from jaxpar import cluster
 from jaxpar._errors import InputError
 from jaxpar._host import host_memory
-from jaxpar.auto import Choice, Estimate, Search, bytes_on_a_device, explained, first_choice, shortage, steps_for
-from jaxpar.backend import is_out_of_memory, memory_stat
+from jaxpar.auto import (
+    Choice,
+    Estimate,
+    Search,
+    Trial,
+    bytes_on_a_device,
+    explaining,
+    first_choice,
+    shortage,
+    steps_for,
+)
+from jaxpar.backend import memory_stat
 from jaxpar.parallel import Batch, Placement, form_of
 from jaxpar.steps import (
-    Call,
     Forward,
     StepDescription,
     StepOptions,
@@ -26,8 +32,9 @@ from jaxpar.steps import (
     state_shapes,
 )
 
-if TYPE_CHECKING:
-    from jaxpar.trainer._engine import Engine
+
+class NoRoom(InputError):
+    """No way to run a step fits the devices."""
 
 
 def limit_of(options: StepOptions, placement: Placement) -> float | None:
@@ -48,25 +55,23 @@ def first_steps(
         return Steps(description, placement, state, eval_loss)
     choice = first_choice(estimate := Estimate(Forward(description, placement), state), limit)
     if sum(estimate.given(choice).values()) > limit:
-        raise InputError(f"The model doesn't fit. {shortage(Search(estimate, limit), choice, is_compiled=False)}")
+        raise NoRoom(f"The model doesn't fit. {shortage(Search(estimate, limit), choice, is_compiled=False)}")
     return steps_for(description, choice, placement.devices, weights, eval_loss)[0]
 
 
 def first_state(steps: Steps, weights: Weights, options: StepOptions, *, owned: bool) -> TrainState:
     """`initial_state`, with an explanation if the devices can't hold it. `options` are those that the user gave."""
     description, placement = steps.forward.description, steps.forward.placement
-    with options.numbers.scope():
-        try:
-            return jax.block_until_ready(initial_state(description, placement, weights, owned=owned))
-        except jax.errors.JaxRuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            estimate = Estimate(steps.forward, state_shapes(description, placement, weights), options=options)
-            raise explained(estimate, Choice.of(steps), error) from error
+
+    def estimate() -> Estimate:
+        return Estimate(steps.forward, state_shapes(description, placement, weights), options=options)
+
+    with options.numbers.scope(), explaining(estimate):
+        return jax.block_until_ready(initial_state(description, placement, weights, owned=owned))
 
 
 class Room:
-    """Chooses how an engine's steps run, once for each form of batch. All hosts call it together.
+    """Chooses how a trainer's steps run, once for each form of batch. All hosts call it together.
 
     Args:
         description: The step as the user has described it, with all that is left open.
@@ -75,73 +80,41 @@ class Room:
     def __init__(self, description: StepDescription, limit: float | None, eval_loss: Any = None) -> None:
         self.description, self.limit, self._eval_loss = description, limit, eval_loss
         self._fitting: set[Any] = set()
-        self._has_looked = False
 
-    def lacks(self, batch: Batch) -> bool:
-        """Whether it is yet to be seen that the train step fits such a host's batch."""
-        return self.limit is not None and form_of(batch) not in self._fitting
+    def has_fitted(self, batch: Batch) -> bool:
+        return form_of(batch) in self._fitting
 
-    def make_for(self, engine: "Engine", batch: Batch, *, is_own_loop: bool = False) -> None:
-        """Gives the engine train steps that fit such a batch. Once some fit, it keeps them if they fit this one too.
+    def chosen(self, steps: Steps, state: TrainState, batch: Batch, *, may_move: bool = True) -> tuple[Trial, str]:
+        """The steps that fit a batch of these shapes, and what to say of that. Steps that fit earlier ones go first.
 
-        A loop of the user's own may only evaluate, so nothing is refused there. It may also hold the state already.
+        Raises:
+            NoRoom: If none fits.
         """
-        if not self.lacks(batch) or (is_own_loop and self._has_looked):
-            return
-        self._has_looked = True
-        present, state, shapes = Choice.of(engine.steps), engine.state.shapes(), engine.shapes_of(batch)
-        with engine.precision.scope():
-            if is_own_loop and any(engine.reviewer.survey(x, state, shapes).error for x in engine.steps.calls):
-                return
-            estimate = Estimate(engine.steps.forward, state, shapes, engine.steps.calls, self.description.options)
+        present, options = Choice.of(steps.forward), self.description.options
+        estimate = Estimate(steps.forward, state, batch, steps.calls, options)
 
         def prepared(choice: Choice) -> tuple[Steps, TrainState]:
             if choice == present:
-                return engine.steps, state
-            return steps_for(self.description, choice, engine.placement.devices, state.weights, self._eval_loss)
+                return steps, state
+            return steps_for(self.description, choice, steps.forward.placement.devices, state.weights, self._eval_loss)
 
-        free, on_host = (min(each) for each in zip(*cluster.gather(self._free(engine)), strict=True))
-        may_move = not (is_own_loop and max(cluster.gather(engine.state_is_lent)))
-        choices = [
-            choice
-            for choice in estimate.choices()
-            if (may_move or choice.group == present.group)
-            and (estimate.on_the_host(choice) <= on_host or self.description.options.remat_level)
-        ]
+        free, on_host = map(min, zip(*cluster.gather(self._free(steps.forward.placement, state)), strict=True))
+        choices = [x for x in estimate.choices() if may_move or x.group == present.group]
+        choices = [x for x in choices if options.remat_level or estimate.on_the_host(x) <= on_host]
         search = Search(estimate, free, prepared, lambda size: max(cluster.gather(size)))
         trial = search.best(choices, present if self._fitting else None)
         if trial.size > free:
-            if is_own_loop:
-                return
-            raise InputError(f"The train step doesn't fit. {shortage(search, trial.choice)}")
-        if self.description.options.strategy == "auto" and (trial.choice != present or not self._fitting):
-            engine.say("%s", search.verdict(trial, choices))
-        if trial.choice != present:
-            self._fitting.clear()
-            engine.switch(trial.steps, trial.state)
-        self._fitting.add(form_of(batch))
+            raise NoRoom(f"The train step doesn't fit. {shortage(search, trial.choice)}")
+        is_news = options.strategy == "auto" and (trial.choice != present or not self._fitting)
+        self._fitting = {form_of(batch), *(self._fitting if trial.choice == present else ())}
+        return trial, search.verdict(trial, choices) if is_news else ""
 
-    def _free(self, engine: "Engine") -> tuple[float, float]:
+    def _free(self, placement: Placement, state: TrainState) -> tuple[float, float]:
         """The bytes for a step on each of this host's devices, and for what each keeps in the host's memory."""
         assert self.limit is not None
-        own = engine.placement.own_devices
-        limits, used = (memory_stat(own, name) for name in ("bytes_limit", "bytes_in_use"))
+        limits, used = (memory_stat(placement.own_devices, name) for name in ("bytes_limit", "bytes_in_use"))
         # The rest of the program may hold arrays too, such as the model that the state was copied from.
-        left = [x - y + bytes_on_a_device(engine.state) for x, y in zip(limits, used, strict=False)]
+        left = [x - y + bytes_on_a_device(state) for x, y in zip(limits, used, strict=False)]
         pinned = float(os.environ.get("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", 64)) * 2**30
-        on_host = min(host_memory() / 2 / len(own), pinned if engine.placement.platform == "gpu" else math.inf)
-        return min([self.limit, *left]), on_host
-
-    @contextlib.contextmanager
-    def explaining(self, engine: "Engine", calls: Sequence[Call], latest: Callable[[], Batch | None]) -> Iterator[None]:
-        """Turns XLA's error for too little memory into one that says what to change. `latest` gives a host's batch."""
-        state = engine.state.shapes()
-        try:
-            yield
-        except jax.errors.JaxRuntimeError as error:
-            if not is_out_of_memory(error):
-                raise
-            batch = None if (on_host := latest()) is None else engine.shapes_of(on_host)
-            with engine.precision.scope():
-                estimate = Estimate(engine.steps.forward, state, batch, calls, self.description.options)
-            raise explained(estimate, Choice.of(engine.steps), error) from error
+        on_host = host_memory() / 2 / len(placement.own_devices)
+        return min([self.limit, *left]), min(on_host, pinned) if placement.platform == "gpu" else on_host

@@ -315,7 +315,9 @@ class Trainer:
     @property
     def settings(self) -> dict[str, Any]:
         """How the step runs at present, as arguments of `Trainer`. Under "auto", the first batch decides them."""
-        return Choice.of(self._engine.steps).settings(self._description.options, len(self._engine.placement.devices))
+        return Choice.of(self._engine.steps.forward).settings(
+            self._description.options, len(self._engine.placement.devices)
+        )
 
     @property
     def scalars(self) -> dict[str, float]:

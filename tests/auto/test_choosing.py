@@ -143,7 +143,6 @@ def with_dropout():
     )
 
 
-@pytest.mark.promise
 def test_microbatches_keep_the_masks_the_scores_and_the_order_of_predictions(caplog):
     data = toy.make_data(250)
     plain = toy.make_trainer(with_dropout(), batch_size=190)
@@ -200,6 +199,7 @@ def test_a_function_is_called_once_and_its_model_is_split_from_the_start():
         toy.assert_close(params, {"drawn": expected, "made": jax.random.normal(jax.random.key(0), (256, 8))}, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_device_has_its_own_limit_less_what_else_lies_on_it(monkeypatch):
     def fit(in_use):
         figures = {"bytes_limit": 2 * 10**6, "bytes_in_use": in_use}
@@ -210,11 +210,12 @@ def test_a_device_has_its_own_limit_less_what_else_lies_on_it(monkeypatch):
     assert fit(0) == 1 < fit(1_200_000)
 
 
+@pytest.mark.slow
 def test_a_loop_of_ones_own_gets_a_step_that_fits_the_state_that_it_holds():
     trainer = toy.make_trainer(with_dropout(), batch_size=192, devices=2, memory=3e5)
     state = trainer.state
     for batch in trainer.batches(toy.make_data(192)):
-        assert trainer.state is state or trainer.state.params["layers/0/kernel"].is_fully_replicated
+        assert trainer.state.params["layers/0/kernel"].is_fully_replicated
         state, _ = trainer.train_step(state, batch)
     trainer.state = state
     assert trainer.step == 1 and compiled_step(trainer, toy.make_data(192))[0] <= 3e5

@@ -94,5 +94,6 @@ def test_other_lanes_chips_and_jaxlibs_are_named(tmp_path, said, monkeypatch):
     text = warning(3, 2)
     assert f"another chip ({stored['chip']} in the run, Z80 here)" in text
     assert f"another jaxlib ({stored['jaxlib']} in the run, 9.9 here)" in text
-    assert "exact lanes (2 in the run, 4 here)" in warning(4, 4)
+    text = warning(4, 4, remat=True)
+    assert "exact lanes (2 in the run, 4 here)" in text and "another remat" in text
     assert "exact lanes (4 in the run, None here)" in warning(5, None)

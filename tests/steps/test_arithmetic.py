@@ -99,7 +99,7 @@ def test_a_strided_convolutions_gradients_count_like_itself():
 @pytest.mark.parametrize("is_known", [True, False])
 def test_the_log_shows_the_share_of_a_known_chips_peak(is_known, capsys, monkeypatch):
     if is_known:
-        monkeypatch.setitem(CHIPS, "stand-in", Chip("cpu", 1, peak=1e4))
+        monkeypatch.setitem(CHIPS, "stand-in", Chip("cpu", 1, peak=1e4, bandwidth=1, link=1, network=1))
     monkeypatch.setenv("JAXPAR_TUNING", "off")
     trainer_for(models.plain(), devices=2, quiet=False).fit(rows(1600), epochs=1, log_every=90)
 

@@ -16,7 +16,7 @@ def line(**options):
 
 @pytest.mark.parametrize("function", [jaxpar.Trainer.__init__, jaxpar.check, jaxpar.plan])
 def test_help_shows_each_option_with_its_default(function):
-    assert inspect.signature(function).parameters["accumulate"].default == 1
+    assert inspect.signature(function).parameters["strategy"].default == "auto"
     assert "accumulate: Into how many microbatches" in function.__doc__
 
 

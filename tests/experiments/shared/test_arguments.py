@@ -61,7 +61,7 @@ def test_flags_win_over_the_config_file_even_at_their_default(tmp_path, name, co
         ("batch_sise = 8", "unknown setting 'batch_sise'. Did you mean batch_size?"),
         ("batch_size = 'many'", "batch_size must be a whole number, not 'many'"),
         ("batch_size = true", "batch_size must be a whole number"),
-        ("strategy = 'ddp'", "one of sharded, pmap, fsdp"),
+        ("strategy = 'ddp'", "one of auto, sharded, pmap, fsdp"),
         ("batch_size = 1\nbatch-size = 2", "sets batch_size twice"),
         ('{"seed": 1, "seed": 2}', "seed twice"),
         ("batch_size: 8", "not valid TOML"),
