@@ -8,7 +8,7 @@ import jax
 
 from jaxpar._errors import in_units
 from jaxpar.auto._estimate import Choice, Estimate
-from jaxpar.backend import is_out_of_memory, memory_of
+from jaxpar.backend import compiled_from, is_out_of_memory, memory_of
 from jaxpar.steps import StepDescription, Steps, TrainState, Weights, state_shapes
 
 MARGIN = 0.05
@@ -91,7 +91,7 @@ class Search:
         traced = steps.train.trace(state, jax.tree.map(lambda x: x.update(sharding=by_rows), batch))
         try:
             with steps.forward.precision.scope():
-                size = memory_of(compiled := traced.lower().compile())
+                size = memory_of(compiled := compiled_from(traced.lower()))
         except jax.errors.JaxRuntimeError as error:
             if not is_out_of_memory(error):
                 raise

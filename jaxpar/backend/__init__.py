@@ -10,6 +10,7 @@ from jaxpar.backend._hardware import (
     absent_devices,
     capacity_of,
     chip_of,
+    compiled_from,
     float32_products,
     memory_stat,
     planned_for,

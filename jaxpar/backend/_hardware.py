@@ -123,6 +123,16 @@ def memory_stat(devices: Sequence[Any], name: str) -> list[int]:
     return [stats[name] for device in devices if name in (stats := device.memory_stats() or {})]
 
 
+def compiled_from(lowered: Any) -> Any:
+    """Compiles a step. One for absent GPUs will never run, so no time goes into its kernels' speed."""
+    quick = {
+        "xla_gpu_autotune_level": 0,
+        "xla_backend_optimization_level": 0,
+        "xla_llvm_disable_expensive_passes": True,
+    }
+    return lowered.compile(quick if planned_for.get() == "gpu" else None)
+
+
 def capacity_of(devices: Sequence[Any]) -> int:
     """The most bytes that each of a host's devices can hold. Emulated devices share the host's memory."""
     return min(memory_stat(devices, "bytes_limit"), default=host_memory() // len(devices))

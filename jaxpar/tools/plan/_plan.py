@@ -18,6 +18,7 @@ from jaxpar.backend import (
     Hardware,
     absent_devices,
     collectives_in,
+    compiled_from,
     cycles_in,
     flops_of,
     memory_of,
@@ -180,7 +181,7 @@ def _size_of(trial: Trial, step: Any, calls: Sequence[Call], examples: PyTree, r
     """The bytes that one of the trial's steps needs for such a batch, with all of the state on the devices."""
     forward = trial.steps.forward
     batch = forward.reviewer.counted(calls, trial.state, forward.placement.batch_shapes(examples, rows), real)
-    compiled = step.lower(trial.state, batch, *more).compile()
+    compiled = compiled_from(step.lower(trial.state, batch, *more))
     # A step takes only the arrays that it reads.
     return (
         memory_of(compiled)
