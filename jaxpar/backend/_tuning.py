@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from jaxpar.parallel import Placement
 
 _JOINED_GRADIENT_BYTES = 2**28
+_WITH_BARRIERS = "cse_barrier_expander,small-while-loop-hoisting"  # The second pass aborts on a barrier that is left.
 O1 = 19  # XLA's number for that level. jax 0.10 doesn't take its name as a compiler option.
 
 Choose = Callable[[jax.Array, Callable[[], PyTree], Callable[[], PyTree]], PyTree]
@@ -64,7 +65,7 @@ def tuning_for(placement: "Placement") -> Tuning:
         jax.lax.cond,
         stretches=jax.process_count() == 1,  # Between processes, the latency of collectives dwarfs a stretch's gain.
         gathers_in_turn=True,
-        compiler_options={"xla_disable_hlo_passes": "cse_barrier_expander"} if keeps_barriers else {},
+        compiler_options={"xla_disable_hlo_passes": _WITH_BARRIERS} if keeps_barriers else {},
     )
 
 

@@ -105,6 +105,15 @@ def test_the_light_level_repeats_no_product_and_the_full_one_does():
     assert products() == products(remat=True, remat_level="light") < products(remat=True)
 
 
+def test_a_tiny_loop_with_a_recomputed_block_compiles():
+    def loss(params, x):
+        return jnp.sin(jnp.sin(jnp.sin(params["w"] * x)))
+
+    trainer = trainer_for({"w": 0.0}, loss=loss, remat=True, accumulate=2, devices=1)
+    trainer.fit(np.ones(16), steps=1)
+    assert trainer.model["w"] == pytest.approx(-0.05)
+
+
 def test_an_effect_inside_the_model_happens_once():
     calls = []
 
