@@ -23,7 +23,6 @@ PAIRS = {
     "Llama-3.2-1B, a row of 32,768": (decoder(LLAMA_3_2_1B, 32768), "a100-40gb:8"),
     "Llama-3-8B, a row of 8,192": (decoder(LLAMA_3_8B, 8192), "h100:8"),
     "Llama-3-8B with LoRA, a row of 131,072": (decoder(LLAMA_3_8B, 131072, lora=True), "h100:1"),
-    "Llama-3-70B, a row of 8,192": (decoder(LLAMA_3_70B, 8192), "h100:64"),
 }
 
 
@@ -56,4 +55,6 @@ def compared(name: str, job: Job, hardware: str) -> Figures:
 
 
 def run(_: int) -> list[Figures]:
-    return [compared(name, *pair) for name, pair in PAIRS.items()]
+    largest = decoder(LLAMA_3_70B, 8192).plan("h100:64")  # Each of its candidates takes minutes, so none is compared.
+    figures = largest.settings | {"GB": largest.memory_per_device / 1e9}
+    return [*(compared(name, *pair) for name, pair in PAIRS.items()), Figures("Llama-3-70B on h100:64", figures)]

@@ -7,20 +7,19 @@ from benchmarks.large_models import LLAMA_3_8B, decoder
 from benchmarks.timing import Figures
 
 LENGTHS = [2**power for power in range(12, 18)]
-_LONGEST_STEP = 2**14
+_NEAR_THE_LIMIT = 507_904, 540_672
 
 
 def lora_plan(length: int, remat: str | None = "blocks/*", **changes: Any) -> jaxpar.Plan:
     return decoder(LLAMA_3_8B | changes, length, lora=True).plan("h100:1", remat=remat)
 
 
+def longest() -> Figures:
+    plans = {f"{length:,} tokens": lora_plan(length, remat=None) for length in _NEAR_THE_LIMIT}
+    figures = {name: f"{x.memory_per_device / 1e9:.1f} and {x.on_the_host / 1e9:.0f}" for name, x in plans.items()}
+    return Figures('Under strategy="auto", compiled GB on the device and on the host', figures)
+
+
 def run(_: int) -> list[Figures]:
     sizes = {f"{length:,} tokens": lora_plan(length).memory["temporaries"] / 1e9 for length in LENGTHS}
-    length, fitting = LENGTHS[-1], {}
-    while (plan := lora_plan(length, remat=None)).fits:
-        fitting[f"{length:,} tokens"] = plan.memory_per_device / 1e9
-        length += _LONGEST_STEP
-    return [
-        Figures("Llama-3-8B with LoRA on an H100, compiled GB of activations", sizes),
-        Figures('The lengths that fit under strategy="auto", compiled GB in all', fitting),
-    ]
+    return [Figures("Llama-3-8B with LoRA on an H100, compiled GB of activations", sizes), longest()]

@@ -197,7 +197,7 @@ class Estimate:
         moved += turns * 2 * self.held(group)["weights"] if turns > 1 else 0
         seconds = products + moved / chip.bandwidth + turns * arrays * _SECONDS_PER_ARRAY
         seconds += turns * chip.exchange(2 * weights + learning, 3 * arrays, group)
-        across = chip.exchange(2 * learning / group, 2, self.layout.devices // group, stride=group)
+        across = chip.exchange(2 * learning / group, 0, self.layout.devices // group, stride=group)
         return (
             seconds + across * (turns if group > 1 else 1) + 2 * self.on_the_host(choice) * choice.cuts / chip.to_host
         )

@@ -18,6 +18,7 @@ from jaxpar.backend import unless_mapped
 from jaxpar.models import _blocks
 
 _SCORES_PER_TOKEN = 256  # A pair of tiles has about this many scores for each token of the row, in each head.
+_LARGEST_TILE = 3072
 
 
 class Look(NamedTuple):
@@ -121,7 +122,7 @@ def _attention(
     queries: jax.Array, keys: jax.Array, values: jax.Array, segments: jax.Array | None, look: Look
 ) -> jax.Array:
     length, by_group = queries.shape[2], grouped(queries, keys)
-    tiles = math.ceil(math.sqrt(length / _SCORES_PER_TOKEN))
+    tiles = math.ceil(max(math.sqrt(length / _SCORES_PER_TOKEN), length / _LARGEST_TILE))
     if tiles == 1:
         weights = jax.nn.softmax(_scores(look, length, (0, 0), by_group, keys, segments))
         return mixed(values, weights).astype(values.dtype).reshape(queries.shape)

@@ -19,6 +19,7 @@ from jaxpar.models._language import Attend, LanguageModel, Outline
 from jaxpar.models._state_dicts import Tensors, attach, bare_names
 
 Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines, which broadcast to `[rows, heads, length, depth / 2]`.
+_LONGEST_WHOLE_ROW, _PIECE = 2**15, 2**13
 
 
 class Norm(nnx.RMSNorm):
@@ -92,6 +93,9 @@ class DecoderBlock(nnx.Module):
         queries, keys = heads(self.q_proj(y), self.q_norm), heads(self.k_proj(y), self.k_norm)
         y = attend(_rotated(queries, rotation), _rotated(keys, rotation), heads(self.v_proj(y)))
         x += _if_any(self.after_attention, self.o_proj(y.swapaxes(1, 2).reshape(*x.shape[:2], -1)))
+        return _in_pieces(self._with_feed_forward, x)
+
+    def _with_feed_forward(self, x: jax.Array) -> jax.Array:
         y = self.before_feed_forward(x)
         y = self.down_proj(_gated(self.activation, self.gate_proj(y), self.up_proj(y)))
         return x + _if_any(self.after_feed_forward, y)
@@ -105,6 +109,17 @@ class DecoderBlock(nnx.Module):
             layers["pre_feedforward_layernorm"] = self.before_feed_forward
             layers["post_feedforward_layernorm"] = self.after_feed_forward
         return {name: layer for name, layer in layers.items() if layer is not None}
+
+
+def _in_pieces(fn: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """`fn`, which takes each token alone. A very long row goes through it piece by piece, forwards and backwards."""
+    rows, length, width = x.shape
+    if length <= _LONGEST_WHOLE_ROW:
+        return fn(x)
+    pieces = jnp.pad(x, [(0, 0), (0, -length % _PIECE), (0, 0)], mode="edge").reshape(rows, -1, _PIECE, width)
+    # JAX remembers a function's trace, and a method's weights may have changed since, so each call gets a new function.
+    results = jax.lax.map(jax.checkpoint(functools.partial(fn)), pieces.swapaxes(0, 1))
+    return results.swapaxes(0, 1).reshape(rows, -1, width)[:, :length]
 
 
 def _if_any(norm: Norm | None, x: jax.Array) -> jax.Array:

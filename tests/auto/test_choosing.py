@@ -12,7 +12,8 @@ from flax import nnx
 from jax._src import compiler
 
 import jaxpar
-from jaxpar.auto import Estimate
+from jaxpar.auto import Choice, Estimate
+from jaxpar.backend import CHIPS
 from jaxpar.trainer import _room, engine_of
 from tests import toy
 from tests.parallel import models
@@ -134,6 +135,15 @@ def test_only_a_loss_that_takes_each_row_alone_is_given_microbatches(build, loss
 def test_a_setting_that_was_given_is_kept(given, field, values):
     choices = choices_of(trainer_for(models.listed(depth=1), devices=4, **given), rows())
     assert {getattr(choice, field) for choice in choices} == values
+
+
+@pytest.mark.parametrize("chip", CHIPS)
+def test_the_step_as_it_is_costs_least_on_any_hardware(chip):
+    trainer = trainer_for(models.listed(depth=1), devices=1)
+    steps = engine_of(trainer).steps
+    estimate = Estimate(steps.forward, trainer.state.shapes(), next(trainer.batches(rows())), steps.calls)
+    estimate.chip = CHIPS[chip]
+    assert {estimate.changed(devices=x, batch_size=4 * x).choices()[0] for x in (2, 8, 24, 1024)} == {Choice()}
 
 
 def with_dropout():

@@ -14,7 +14,7 @@ from flax import nnx
 import jaxpar
 from jaxpar import lm, models
 from jaxpar._jaxpr import programs
-from jaxpar.models import _attention
+from jaxpar.models import _attention, _decoder
 from tests.lm import tiny
 from tests.models import cudnn
 
@@ -43,6 +43,24 @@ def test_attention_in_tiles_has_the_values_and_gradients_of_the_formula(monkeypa
     found, expected = jax.jit(lambda: (both(_attention.causal_attention), both(dense_attention)))()
     for one, other in zip(found, expected, strict=True):
         np.testing.assert_allclose(one, other, atol=2e-5)
+
+
+def test_a_long_row_in_pieces_trains_as_a_whole_one_does(monkeypatch):
+    tokens = np.random.default_rng(0).integers(0, 260, (4, 21), np.int32)
+
+    def trained(**options):
+        model = tiny.decoder(num_hidden_layers=1)
+        trainer = jaxpar.Trainer(model, optax.sgd(0.1), loss, batch_size=4, quiet=True, **options)
+        trainer.fit(tokens, steps=1)
+        return np.concatenate([np.ravel(weight) for weight in trainer.state.params.values()])
+
+    def loss(model, tokens):
+        return lm.token_losses(model, tokens).mean(1)
+
+    whole = trained(devices=1)
+    monkeypatch.setattr(_decoder, "_LONGEST_WHOLE_ROW", 16)
+    monkeypatch.setattr(_decoder, "_PIECE", 8)
+    np.testing.assert_allclose(trained(devices=2, strategy="fsdp", accumulate=2, remat=True), whole, atol=1e-5)
 
 
 def test_unpacked_rows_of_16_bits_go_to_cudnn_and_packed_ones_never(monkeypatch):
