@@ -237,10 +237,12 @@ class Gathering:
         before, inputs = [], list(equation.invars)
         if self.in_turn and not equation.effects and any(axis is not None for axis in given):
             # JAX can't differentiate a branch's index, or a constant of a custom rule, that has passed a barrier.
-            first = equation.params.get("num_consts", 0) if nest_of(equation) is Nest.CUSTOM else 0
-            first += nest_of(equation) is Nest.COND
+            is_custom = nest_of(equation) is Nest.CUSTOM
+            first = equation.params.get("num_consts", 0) if is_custom else nest_of(equation) is Nest.COND
             before.append(equation_of(lambda *arrays: jax.lax.optimization_barrier(arrays), inputs[first:], equation))
-            inputs[first:] = before[-1].outvars
+            for place, passed in enumerate(before[-1].outvars, first):
+                if not is_custom or given[place] is not None:  # Traced again, a rule no longer counts its constants.
+                    inputs[place] = passed
         for place, axis in enumerate(given):
             if axis is not None:
                 before.append(equation_of(self._gather(axis, equation), [inputs[place]], equation))
