@@ -7,7 +7,7 @@ from benchmarks.large_models import LLAMA_3_8B, decoder
 from benchmarks.timing import Figures
 
 LENGTHS = [2**power for power in range(12, 18)]
-_NEAR_THE_LIMIT = 507_904, 540_672
+_LONGEST = 507_904
 
 
 def lora_plan(length: int, remat: str | None = "blocks/*", **changes: Any) -> jaxpar.Plan:
@@ -15,9 +15,9 @@ def lora_plan(length: int, remat: str | None = "blocks/*", **changes: Any) -> ja
 
 
 def longest() -> Figures:
-    plans = {f"{length:,} tokens": lora_plan(length, remat=None) for length in _NEAR_THE_LIMIT}
-    figures = {name: f"{x.memory_per_device / 1e9:.1f} and {x.on_the_host / 1e9:.0f}" for name, x in plans.items()}
-    return Figures('Under strategy="auto", compiled GB on the device and on the host', figures)
+    plan = lora_plan(_LONGEST, remat=None)
+    figures = {"fits": plan.fits, "GB": plan.memory_per_device / 1e9, "GB on the host": plan.on_the_host / 1e9}
+    return Figures(f'{_LONGEST:,} tokens under strategy="auto", compiled', figures)
 
 
 def run(_: int) -> list[Figures]:

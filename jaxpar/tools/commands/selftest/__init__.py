@@ -57,6 +57,8 @@ def selftest(out: Path, devices: str | None = None, cpu_devices: int | None = No
 
     write()
     for part, seconds in _SECONDS.items():
+        if " with " in part and report["device"] == "cpu":  # The part "memory" has said why it can't be measured.
+            continue
         print(f"{part} (at {time.monotonic() - start:.0f} s)", flush=True)
         deadline += seconds
         for result in _results_of([part, json.dumps({"devices": devices, "cpu_devices": cpu_devices})], deadline):
