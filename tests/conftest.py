@@ -89,6 +89,13 @@ def private_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
 
 
+@pytest.fixture(autouse=True)
+def whole_log():
+    """An earlier test, or a library that it has used, may have turned the log down."""
+    logging.disable(logging.NOTSET)
+    logging.getLogger("jaxpar").setLevel(logging.DEBUG)
+
+
 @pytest.fixture(scope="session")
 def real_data():
     """The folder of real data samples, for tests marked `external`."""

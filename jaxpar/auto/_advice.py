@@ -65,9 +65,10 @@ def _nearest(search: Search) -> Iterator[str]:
         if short := next((x for x in _below(length) if fitting(estimate.changed(size=x / length))), None):
             yield f"examples whose longest axis has a length of {short:,} in place of {length:,}"
     counts = (layout.devices << power for power in range(1, _MOST_DEVICES.bit_length()))
-    allowed = (count for count in counts if count <= (layout.lanes or _MOST_DEVICES))
-    if count := next((x for x in allowed if fitting(estimate.changed(devices=x))), None):
-        yield f"{count:,} devices"
+    for count in (count for count in counts if count <= (layout.lanes or _MOST_DEVICES)):
+        if fitting(other := estimate.changed(devices=count)) or fitting(other, other.choices(free)):
+            yield f"{count:,} devices" + ("" if fitting(other) else ' and strategy="auto", with nothing else fixed')
+            break
 
 
 def _below(number: int) -> list[int]:

@@ -44,7 +44,7 @@ def test_an_experiment_reduces_each_gradient_once_and_donates_its_state(name, tm
     distilbert(tmp_path / "model", dropout=0.1)
     write(tmp_path / "data")
     steps, memory_of = [], _plan.memory_of
-    monkeypatch.setattr(_plan, "memory_of", lambda step: steps.append(step) or memory_of(step))
+    monkeypatch.setattr(_search, "memory_of", lambda step: steps.append(step) or memory_of(step))
 
     flags = [*flags, "--data", "data", "--batch-size", 64, "--precision", "bfloat16", "--hardware", "h100:8"]
     found = run(capsys, name, "plan", *flags)
@@ -187,6 +187,7 @@ def test_the_step_is_as_small_as_an_experts():
 def test_an_exact_step_moves_the_usual_bytes_and_lets_no_collective_add_floats(strategy):
     exact, usual = (mlp(strategy=strategy, exact=exact).traffic for exact in (jaxpar.Exact(8), None))
 
-    assert sum(each.sent for each in exact) <= 1.1 * sum(each.sent for each in usual)
+    for_the_norm = 4 * KERNELS * 7 / 8 if strategy == "fsdp" else 0  # Split gradients are gathered for it, in float32.
+    assert sum(each.sent for each in exact) <= 1.1 * sum(each.sent for each in usual) + for_the_norm
     summed = {dtype for each in exact if "reduce" in each.kind for dtype, _ in each.arrays}
     assert not summed & {"f32", "bf16"}
