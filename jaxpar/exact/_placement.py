@@ -120,7 +120,7 @@ def _trial_step(
         small = Axis(LANE_AXIS).sum((y * y + y).sum(0))
         return small, Axis(LANE_AXIS).sum(pullback(jnp.where(small[0] == jnp.inf, 0, y))[0])
 
-    split = {(_CHECKED_WIDTH, _CHECKED_WIDTH): 1} if is_split and len(devices) > 1 else {}
+    split: SplitShapes = {(_CHECKED_WIDTH, _CHECKED_WIDTH): 1} if is_split and len(devices) > 1 else {}
     slices = Slices(mesh, split)
     step = jax.jit(functools.partial(over_lanes, one_lane, slices, platform, False), compiler_options=options)
 

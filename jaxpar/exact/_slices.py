@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxpar._jaxpr import Equation, Program, Variable, primitives, programs
 
+_SMALLEST = 2**12  # Smaller weights enter a step whole. A late gather of one has been seen to change bits.
 Send = Callable[[Variable, jax.Array], jax.Array | None]
 """Is shown each array that a piece computes. If that is a gradient, it returns the sum that it has added it to."""
 
@@ -48,7 +49,8 @@ class Slices:
     axes: Mapping[tuple[int, ...], int]
 
     def has(self, x: Any) -> bool:
-        return tuple(x.shape) in self.axes and jnp.issubdtype(x.dtype, jnp.floating)
+        is_large = len(x.shape) > 1 and math.prod(x.shape) >= _SMALLEST
+        return is_large and tuple(x.shape) in self.axes and jnp.issubdtype(x.dtype, jnp.floating)
 
     def spec(self, x: Any) -> PartitionSpec:
         return PartitionSpec(*[None] * self.axes[x.shape], self.mesh.axis_names[-1]) if self.has(x) else PartitionSpec()

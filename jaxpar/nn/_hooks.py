@@ -49,7 +49,8 @@ def marking(model: Any, parts: frozenset[str]) -> AbstractContextManager[None]:
         return contextlib.nullcontext()
     for name, module in list(_modules_of(model)):
         if name in parts:
-            object.__setattr__(module, "__class__", _marked(type(module), name))
+            kind: type = type(module)
+            object.__setattr__(module, "__class__", _marked(kind, name))
 
     def intercept(call: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         name = None if context.module.scope is None else "/".join(context.module.path)

@@ -154,9 +154,7 @@ def test_a_plan_makes_no_weight_reads_one_example_and_says_what_does_not_fit():
     )
 
     assert reads == [0] and not found.fits and found.memory["weights"] == 2**36
-    assert re.search(r"weights +68.72 GB", str(found)) and re.search(
-        r"It doesn't fit.* \d+ devices and strategy", str(found)
-    )
+    assert re.search(r"weights +68.72 GB", str(found)) and re.search("It doesn't fit.*: weights 68.72 GB", str(found))
 
 
 def test_a_plan_counts_the_short_batch_of_a_loss_that_crosses_rows(monkeypatch):
