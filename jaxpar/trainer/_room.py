@@ -1,6 +1,7 @@
 """Keeps a trainer's steps within the memory of its devices."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -28,6 +29,7 @@ from jaxpar.steps import (
     Steps,
     TrainState,
     Weights,
+    built,
     initial_state,
     state_shapes,
 )
@@ -57,6 +59,23 @@ def first_steps(
     if sum(estimate.given(choice).values()) > limit:
         raise NoRoom(f"The model doesn't fit. {shortage(Search(estimate, limit), choice, is_compiled=False)}")
     return steps_for(description, choice, placement.devices, weights, eval_loss)[0]
+
+
+def built_to_fit(
+    build: Callable[[], Any],
+    describe: Callable[[Any], StepDescription],
+    options: StepOptions,
+    placement: Placement,
+    limit: float | None,
+) -> tuple[Any, str | None]:
+    """Like `built`, in the slices that the first steps want if "auto" may split the model."""
+
+    def placement_for(shapes: Any) -> Placement:
+        description = describe(shapes)
+        return first_steps(description, placement, description.architecture.weights_of(shapes), limit).forward.placement
+
+    may_split = limit is not None and options.strategy == "auto" and len(placement.devices) > 1
+    return built(build, placement, options.fsdp_axes, placement_for if may_split else None)
 
 
 def first_state(steps: Steps, weights: Weights, options: StepOptions, *, owned: bool) -> TrainState:

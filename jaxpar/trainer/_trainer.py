@@ -18,14 +18,13 @@ from jaxpar.cluster import log_to_console, require_joined
 from jaxpar.data import Collate, Feed, Limit, Processes, Sampler, Workers, quick_fingerprint, training_source
 from jaxpar.metrics import Totals
 from jaxpar.optim import settings_of
-from jaxpar.parallel import Batch, Placement
+from jaxpar.parallel import Batch
 from jaxpar.report import Callbacks, Logbook, Loggable, Profile, own_record
 from jaxpar.runs import Checkpoints, History, constants_of, starting
 from jaxpar.steps import (
     StepDescription,
     StepOptions,
     TrainState,
-    built,
     is_builder,
     shown_scalars,
     stored_scalar,
@@ -37,7 +36,7 @@ from jaxpar.trainer._fit import Fit, progress_of
 from jaxpar.trainer._identity import agree_on_setup, describe, trace_losses
 from jaxpar.trainer._journal import Journal
 from jaxpar.trainer._passes import Pass
-from jaxpar.trainer._room import Room, first_state, first_steps, limit_of
+from jaxpar.trainer._room import Room, built_to_fit, first_state, first_steps, limit_of
 from jaxpar.trainer._run import Run
 from jaxpar.trainer._tolerance import Tolerance, Unreadable
 from jaxpar.trainer._validation import Timetable, Validation
@@ -106,15 +105,11 @@ class Trainer:
 
         placement, folder = step.placement(devices), None if out is None else Location.of(out)
         limit = limit_of(step, placement)
-
-        def placement_for(shapes: Any) -> Placement:
-            described = StepDescription.of(shapes, optimizer, loss, step)
-            return first_steps(described, placement, described.architecture.weights_of(shapes), limit).forward.placement
-
-        may_split = limit is not None and step.strategy == "auto" and len(placement.devices) > 1
-        choose = placement_for if may_split else None
-        model, origin = built(model, placement, step.fsdp_axes, choose) if is_builder(model) else (model, None)
-        self._description = description = StepDescription.of(model, optimizer, loss, step)
+        describe_step = functools.partial(StepDescription.of, optimizer=optimizer, loss=loss, options=step)
+        model, origin = (
+            built_to_fit(model, describe_step, step, placement, limit) if is_builder(model) else (model, None)
+        )
+        self._description = description = describe_step(model)
         weights = description.architecture.weights_of(model)
         steps = first_steps(description, placement, weights, limit, eval_loss)
         state = first_state(steps, weights, step, owned=origin is not None)
