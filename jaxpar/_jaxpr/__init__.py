@@ -13,6 +13,14 @@ from jaxpar._jaxpr._facts import Crossing, Fact, Kind, Marker, Trait, marked, me
 from jaxpar._jaxpr._flow import Flow
 from jaxpar._jaxpr._loads import Origin, Weighed
 from jaxpar._jaxpr._recomputation import LEVELS, Recomputation, kept_by_light_remat, recomputing
-from jaxpar._jaxpr._rounding import NARROW, cast_early, in_compute_type, rounded_late, used_only_as, with_wide_lookups
+from jaxpar._jaxpr._rounding import (
+    NARROW,
+    cast_early,
+    in_compute_type,
+    rounded_late,
+    used_only_as,
+    with_gradient_of,
+    with_wide_lookups,
+)
 from jaxpar._jaxpr.primitives import Across, as_product, flops_of, operations_of
 from jaxpar._jaxpr.programs import Equation, Frames, Nest, Program, Values, Variable, frames_of, run_edited, variables

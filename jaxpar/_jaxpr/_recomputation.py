@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from jaxpar._jaxpr._loads import Division, Origin, Weighed
+from jaxpar._jaxpr._rounding import with_gradient_of
 from jaxpar._jaxpr.primitives import multiplies_by_a_matrix
 from jaxpar._jaxpr.programs import (
     DIFFERENTIATED,
@@ -150,12 +151,8 @@ def _by_way_of_the_host(compute: Callable[[Any], list[Any]], inputs: list[Any], 
     def again(inputs: list[Any], copies: list[Any]) -> list[Any]:
         back = iter(jax.device_put(copies, jax.memory.Space.Device))
         return compute(
-            [_with_gradient_of(next(back), x) if sent else x for x, sent in zip(inputs, is_sent, strict=True)]
+            [with_gradient_of(x, next(back)) if sent else x for x, sent in zip(inputs, is_sent, strict=True)]
         )
 
     pairs = zip(values, again(inputs, copies), strict=True)
-    return [_with_gradient_of(x, y) if jnp.issubdtype(x.dtype, jnp.inexact) else x for x, y in pairs]
-
-
-_with_gradient_of = jax.custom_jvp(lambda value, other: value)
-_with_gradient_of.defjvps(None, lambda change, *_: change)
+    return [with_gradient_of(y, x) if jnp.issubdtype(x.dtype, jnp.inexact) else x for x, y in pairs]

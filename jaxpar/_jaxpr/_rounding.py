@@ -46,6 +46,15 @@ _ANY_WIDTH |= {"sin", "cos", "exp", "log"}
 _VIEWS = ("slice", "dynamic_slice", "squeeze", "reshape", "transpose")
 
 
+@jax.custom_jvp
+def with_gradient_of(formula: jax.Array, value: jax.Array) -> jax.Array:
+    """`value`, which is a result of `formula` that was got otherwise. The compiler drops the formula's computation."""
+    return value
+
+
+with_gradient_of.defjvp(lambda primals, tangents: (with_gradient_of(*primals), tangents[0]))
+
+
 def in_compute_type(weight: jax.Array, dtype: DTypeLike, *, frozen: bool) -> jax.Array:
     """Casts a weight of a plain pytree for the user's function, and marks the cast for `rounded_late`."""
     if frozen and dtype in NARROW and weight.dtype == jnp.float32 and weight.ndim < 2:

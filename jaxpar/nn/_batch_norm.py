@@ -11,6 +11,7 @@ from flax import errors, nnx
 
 from jaxpar._errors import InputError
 from jaxpar._internals import overwrite_variable
+from jaxpar._jaxpr import with_gradient_of
 from jaxpar.parallel import Axis, Holds, Padding, RowAxis, Rows, current_rows, ratio, spread, sum_type
 
 _PIECE_BITS = 8
@@ -97,7 +98,7 @@ def normalise(
     if variance is not Variance.CENTRED:
         # One product and one sum spare the gradient a pass over `x`. They lose about what rounding `x` has lost.
         spared = x * factor + (shift - mean * factor)
-        y = spared if variance is Variance.PLAIN else _with_gradient_of(spared, y)
+        y = spared if variance is Variance.PLAIN else with_gradient_of(spared, y)
     return jnp.asarray(y, out_type), weights
 
 
@@ -139,8 +140,8 @@ def batch_statistics(
         if len(rows.valid) * rows.axis.programs <= _MOST_ROWS:
             (mean, squares), count = means(x, x * x)
             precise_mean, precise_var = _moments_by_row(x, reduced, rows, where)
-            mean = _with_gradient_of(mean, precise_mean)
-            return mean, _with_gradient_of(squares - mean * mean, precise_var), count
+            mean = with_gradient_of(mean, precise_mean)
+            return mean, with_gradient_of(squares - mean * mean, precise_var), count
     (mean,), count = means(x)
     offset, squares = means(x - mean, jnp.square(x - mean))[0]  # The offset is what the first sum has rounded away.
     return mean + offset, jnp.maximum(squares - offset * offset, 0), count
@@ -231,12 +232,3 @@ def _pieces(x: jax.Array) -> list[jax.Array]:
     tail = x - head
     square_rest = (head * head - square_near) + 2 * head * tail + tail * tail  # Only the last product is rounded.
     return [head, near - head, x - near, square_head, square_near - square_head, square_rest]
-
-
-@jax.custom_jvp
-def _with_gradient_of(formula: jax.Array, value: jax.Array) -> jax.Array:
-    """`value`, which is a more precise result of `formula`. The compiler drops the formula's own computation."""
-    return value
-
-
-_with_gradient_of.defjvp(lambda primals, tangents: (_with_gradient_of(*primals), tangents[0]))
