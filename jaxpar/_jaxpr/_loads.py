@@ -28,6 +28,7 @@ from jaxpar._jaxpr.programs import (
     nest_of,
     params_of,
     parts_of_scan,
+    read_by,
     shape_of,
     variables,
 )
@@ -197,17 +198,12 @@ class Weighed:
         sizes = [2 * most + 1 if at in alone or at in entered else load.kept for at, load in enumerate(self.loads)]
         spans = [x for x in _cheapest_cuts(sizes, self._crossing, most) if x[0] not in alone and x[0] not in entered]
         blocks = {span: sum(sizes[span.start : span.stop]) for span in spans}
-        read = variables(x for span in spans if blocks[span] for x in self._read_by(span))
+        read = variables(x for span in spans if blocks[span] for x in read_by(self.equations[span.start : span.stop]))
         between, largest = self._bytes_of(read), max(blocks.values(), default=0)
         for at, divisions in entered.items():
             between += _turns_of(self.equations[at]) * max(each.between for each in divisions)
             largest = max(largest, *(each.largest for each in divisions))
         return Division([span for span in spans if blocks[span]], entered, between, largest)
-
-    def _read_by(self, span: range) -> list[Variable]:
-        own = self.equations[span.start : span.stop]
-        made = {x for equation in own for x in equation.outvars}
-        return [x for x in variables(x for equation in own for x in equation.invars) if x not in made]
 
 
 def _cheapest_cuts(sizes: Sequence[float], prices: Sequence[float], most: float) -> Iterator[range]:

@@ -297,11 +297,15 @@ def with_equations(program: Program, equations: Sequence[Equation]) -> Program:
     return edited if bare(program) is program else program.replace(jaxpr=edited)
 
 
+def read_by(equations: Sequence[Equation]) -> list[Variable]:
+    """The variables that these equations read and don't make themselves."""
+    made = {variable for equation in equations for variable in equation.outvars}
+    return [x for x in variables(atom for equation in equations for atom in equation.invars) if x not in made]
+
+
 def part_of(program: Program, equations: Sequence[Equation], results: Sequence[Any], inputs: Any = None) -> Program:
     """A program of these of its equations. By default, its arguments are whatever they read from the others."""
-    if inputs is None:
-        made = {variable for equation in equations for variable in equation.outvars}
-        inputs = [x for x in variables(atom for equation in equations for atom in equation.invars) if x not in made]
+    inputs = read_by(equations) if inputs is None else inputs
     effects = {effect for equation in equations for effect in equation.effects}
     names = bare(program).debug_info.with_unknown_names()
     return core.Jaxpr([], inputs, list(results), list(equations), effects, names, _has_high_level(equations))

@@ -2,7 +2,7 @@
 
 from jaxpar._jaxpr import flops_of
 from jaxpar.backend._compiled import Collective, collectives_in, cycles_in, is_out_of_memory, memory_of
-from jaxpar.backend._dispatch import Dispatcher
+from jaxpar.backend._convolution import CHANNELS_LAST
 from jaxpar.backend._hardware import (
     CHIPS,
     FlopMeter,

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,9 +12,6 @@ import jax.numpy as jnp
 from jaxpar._host import is_tuned
 from jaxpar._trees import PyTree
 from jaxpar.backend._convolution import CpuConvolution
-
-if TYPE_CHECKING:
-    from jaxpar.parallel import Placement
 
 _JOINED_GRADIENT_BYTES = 2**28
 _WITH_BARRIERS = "cse_barrier_expander,small-while-loop-hoisting"  # The second pass aborts on a barrier that is left.
@@ -49,19 +46,16 @@ class Tuning:
     compiler_options: dict[str, Any] = field(default_factory=dict)
 
 
-def tuning_for(placement: "Placement") -> Tuning:
-    if not is_tuned() or placement.platform not in ("cpu", "gpu"):
+def tuning_for(platform: str, devices: int, weight_parts: int, *, gathers: bool, recomputes: bool) -> Tuning:
+    """`devices` share the rows that the traced code sees. A step that `gathers` takes split weights layer by layer."""
+    if not is_tuned() or platform not in ("cpu", "gpu"):
         return Tuning()
-    if placement.platform == "gpu":
-        return Tuning(
-            kernels_first=not placement.gathers_by_layer,
-            compiler_options=_advised_for_gpus() | _combining(placement.weight_parts),
-        )
+    if platform == "gpu":
+        return Tuning(kernels_first=not gathers, compiler_options=_advised_for_gpus() | _combining(weight_parts))
     # jax 0.10 removes the barriers that keep gathers in turn, and a block from its repetition, too early.
-    has_barriers = placement.gathers_by_layer or placement.recomputes
-    keeps_barriers = has_barriers and jax.__version_info__ < (0, 11) and not _has_flag("disable_hlo_passes")
+    keeps_barriers = (gathers or recomputes) and jax.__version_info__ < (0, 11) and not _has_flag("disable_hlo_passes")
     return Tuning(
-        CpuConvolution(1 if placement.axis.name else len(placement.devices)),
+        CpuConvolution(devices),
         jax.lax.cond,
         stretches=jax.process_count() == 1,  # Between processes, the latency of collectives dwarfs a stretch's gain.
         gathers_in_turn=True,

@@ -10,11 +10,11 @@ from typing import Any
 from jaxpar import cluster
 from jaxpar._errors import InputError, check_count
 from jaxpar._trees import fingerprint, named_leaves
+from jaxpar.data._given import as_source
 from jaxpar.data._loader import Loaded, Loader, Workers, map_on
 from jaxpar.data._native import MapInOrder, native
 from jaxpar.data._pack import STREAMED
 from jaxpar.data._schedules import Pick, Sampler, Schedule
-from jaxpar.data._sources import as_source
 from jaxpar.data._streams import digest
 
 

@@ -15,10 +15,11 @@ import numpy as np
 
 from jaxpar._errors import InputError, check_choice, check_count
 from jaxpar.data._collate import is_field, refuse_masked
+from jaxpar.data._given import as_source
 from jaxpar.data._native import NEVER_SKIPPED, MapInOrder, SourceError, Unsized, native
 from jaxpar.data._order import AHEAD, USUAL_STRANDS, Blocks, Repeating, hashed
 from jaxpar.data._schedules import Pick, Schedule
-from jaxpar.data._sources import Key, Keyed, as_source, read, where_is, why_unreadable
+from jaxpar.data._sources import Key, Keyed, read, where_is, why_unreadable
 from jaxpar.data._streams import NO_END, NO_EPOCHS, READ_ONCE, Cursor, Epoch, Items, Stream, as_stream
 from jaxpar.data._workers import Lru
 

@@ -18,10 +18,11 @@ import numpy as np
 
 from jaxpar import cluster
 from jaxpar._errors import InputError, check_count
+from jaxpar.data._given import as_source
 from jaxpar.data._mix import Mixture
 from jaxpar.data._native import NEVER_SKIPPED, MapInOrder, Native, SourceError, native, survey
 from jaxpar.data._order import USUAL_STRANDS, Blocks, Permutation, hashed
-from jaxpar.data._sources import Key, Mapped, as_source, read, where_is, why_unreadable
+from jaxpar.data._sources import Key, Mapped, read, where_is, why_unreadable
 from jaxpar.data._streams import Cursor, Epoch, Find, Items, Stream, alone, as_stream
 from jaxpar.data._workers import Lru, ordered_map
 from jaxpar.storage import digest

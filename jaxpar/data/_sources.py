@@ -1,9 +1,9 @@
-"""What counts as data: arrays in memory, anything with `__len__` and `__getitem__`, or an iterable."""
+"""Sources that are read by index: arrays, and maps over any source. `read` gives one example of any of them."""
 
 import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -121,7 +121,7 @@ class Mapped(Keyed):
 
     def streamed(self, map_in_order: MapInOrder) -> Any:
         stream = native(self.source).streamed(map_in_order)
-        return stream and map(stream, self.transform)
+        return stream and mapped(stream, self.transform)
 
     def prepare(self, map_in_order: MapInOrder) -> None:
         native(self.source).prepare(map_in_order)
@@ -139,55 +139,14 @@ class Mapped(Keyed):
         return native(self.source).files()
 
 
-def map(source: Any, fn: Transform) -> Any:
-    """Data whose examples are `fn(example, rng)`, computed as they are loaded.
-
-    `rng` is a NumPy generator keyed by the seed, the epoch and the example's position. Draw from nothing else: a global
-    generator gives other results on other worker and host counts.
-    """
-    source = as_source(source, may_be_empty=True)
+def mapped(source: Any, fn: Transform) -> Any:
     return source.each(lambda inner: Mapped(inner, fn)) if isinstance(source, Unsized) else Mapped(source, fn)
-
-
-def as_source(data: Any, *, may_be_empty: bool = False) -> Any:
-    """Turns what a user passes as data into a source with a length, a mixture or a stream, or refuses it."""
-    from jaxpar.data._streams import stream_of  # That module needs this one.
-
-    if isinstance(unmapped(data), Native):  # Its length may have to wait for `prepare`.
-        return data
-    if isinstance(data, Mapping) or is_array(data):
-        data = Arrays(data)
-    elif isinstance(data, tuple) and len(data) > 1 and all(is_array(x) and np.ndim(x) for x in data):
-        raise InputError(
-            "A tuple of arrays could be fields or examples. Pass a dict like {'x': x, 'y': y}, or a list of examples."
-        )
-    elif isinstance(data, str | bytes | Set) or not (_is_indexed(data) or _is_stream(data)):
-        raise InputError(
-            f"Data must be a dict of arrays, have __len__ and __getitem__, or be an iterable of examples, but this is "
-            f"a {type(data).__name__}. Pass the data set itself, not a loader; read files with jaxpar.data.shards."
-        )
-    elif not _is_indexed(data):
-        return stream_of(data)
-    if not may_be_empty and not len(data):
-        raise InputError("The data is empty: it has no examples. Check its path and any filter or split.")
-    return data
 
 
 def unmapped(source: Any) -> Any:
     while isinstance(source, Mapped):
         source = source.source
     return source
-
-
-def _is_indexed(data: Any) -> bool:
-    # PyTorch's and Hugging Face's iterable sets have a `__getitem__` that gives no example.
-    is_iterable_set = any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
-    return hasattr(data, "__len__") and hasattr(data, "__getitem__") and not is_iterable_set
-
-
-def _is_stream(data: Any) -> bool:
-    """Rules out PyTorch's DataLoader, whose batches would be taken for examples."""
-    return isinstance(data, Iterable) and not hasattr(data, "batch_sampler")
 
 
 def _unwrapped(source: Any, index: int) -> tuple[Any, int, list[Transform]]:

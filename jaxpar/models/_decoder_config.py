@@ -107,9 +107,7 @@ class DecoderConfig:
 
         window, kinds = _windows(stored, family, layers)
         scale = (stored.get("query_pre_attn_scalar", 256.0) if is_gemma else head_width) ** -0.5
-        caps = [stored.get(f"{of}_logit_softcapping", 0.0) or None for of in ("attn", "final") if is_gemma] or [
-            None
-        ] * 2
+        caps = [(is_gemma and stored.get(f"{of}_logit_softcapping", 0.0)) or None for of in ("attn", "final")]
         if family == "gemma3_text":  # transformers reads this setting, and then doesn't apply it.
             stored.require(attn_logit_softcapping=None)
         looks = tuple(Look(scale, caps[0], window if kind == _SLIDING else None) for kind in kinds)
@@ -181,10 +179,8 @@ def _scalings(stored: Config, family: str) -> dict[str, Config]:
     """The rotary settings of each kind of layer. transformers 5 stores them in other keys than 4 did."""
     older, newer = stored.get("rope_scaling", {}), stored.get("rope_parameters", {})
     if family == "gemma3_text":
-        Config(older, f"the rope_scaling in {stored.place}").require(
-            type=older.get("rope_type")
-        )  # transformers skips it.
-        Config(newer, f"the rope_parameters in {stored.place}").refuse_rest(_FULL, _SLIDING)
+        stored.part("rope_scaling").require(type=older.get("rope_type"))  # transformers skips it.
+        stored.part("rope_parameters").refuse_rest(_FULL, _SLIDING)
         given = {
             _FULL: {"rope_theta": stored.get("rope_theta", 1e6)} | (newer.get(_FULL) or {}) | older,
             _SLIDING: {"rope_theta": stored.get("rope_local_base_freq", 1e4)} | (newer.get(_SLIDING) or {}),

@@ -19,7 +19,7 @@ from jax.typing import DTypeLike
 from jaxpar._errors import InputError, check_count, shorten
 from jaxpar._host import release_pages
 from jaxpar._trees import PyTree
-from jaxpar.backend import tuning_for
+from jaxpar.backend import Tuning, tuning_for
 from jaxpar.parallel._collectives import Axis
 from jaxpar.parallel._layout import Batch, Layout, Selection
 
@@ -158,8 +158,13 @@ class Placement:
         return [self.devices[place] for place in self.host_devices]
 
     @property
+    def tuning(self) -> Tuning:
+        sharing, gathers = 1 if self.axis.name else len(self.devices), self.gathers_by_layer
+        return tuning_for(self.platform, sharing, self.weight_parts, gathers=gathers, recomputes=self.recomputes)
+
+    @property
     def compiler_options(self) -> dict[str, Any]:
-        return tuning_for(self).compiler_options
+        return self.tuning.compiler_options
 
     def check_devices(self) -> None:
         """Refuses devices that can't keep this placement's promises. Only an exact one has anything to check."""

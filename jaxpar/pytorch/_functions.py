@@ -10,7 +10,6 @@ import torch
 import torch.utils.checkpoint
 
 from jaxpar._errors import InputError, users_line
-from jaxpar.pytorch._wrapped import wrap
 
 _APPLY = vars(torch.autograd.Function)["apply"]
 _backwards: list[Callable[..., Any]] = []  # An operation's arguments can't hold a function, so it has its number.
@@ -61,10 +60,12 @@ def traced_apply(function: Any, *args: Any) -> Any:
     return _marked(result, [args[place] for place in places], [*tensors.values(), *saved], len(_backwards) - 1)
 
 
-def with_backward(result: jax.Array, inputs: list[jax.Array], kept: list[jax.Array], number: int) -> jax.Array:
+def with_backward(
+    site: Any, result: jax.Array, inputs: list[jax.Array], kept: list[jax.Array], number: int
+) -> jax.Array:
     def backward(known: Any, gradient: jax.Array) -> tuple[None, list[jax.Array], None]:
         if isinstance(_backwards[number], _Backward):
-            _backwards[number] = wrap(_backwards[number])
+            _backwards[number] = site.wrap(_backwards[number])
         found = zip(_backwards[number](gradient, known[1]), known[0], strict=True)
         return None, [jnp.zeros_like(x) if each is None else each.astype(x.dtype) for each, x in found], None
 

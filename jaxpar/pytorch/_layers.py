@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jaxpar.models import fits_fused_kernel, fused_attention, has_fused_kernel, plain_attention
 from jaxpar.nn import Dropout, NormWeights, normalise
 from jaxpar.parallel import current_rows
+from jaxpar.pytorch._functions import with_backward
 from jaxpar.pytorch._operations import wide
 from jaxpar.pytorch._values import ChannelsLast, Untranslatable, channels_last
 from jaxpar.pytorch._windows import WINDOWS, convolution
@@ -23,7 +24,7 @@ Array = jax.Array
 
 
 class Site(NamedTuple):
-    """`dtype`, `convolution` and `stream` are those of a `Run`.
+    """`dtype`, `convolution`, `stream` and `wrap` are those of a `Run`.
 
     `free` tells which axes of the result hold the rows, and `given` which axes of the first argument do.
     """
@@ -31,6 +32,7 @@ class Site(NamedTuple):
     dtype: Any
     convolution: Callable[..., Any]
     stream: Any
+    wrap: Any
     drops: bool
     free: Sequence[bool]
     given: Sequence[bool]
@@ -233,6 +235,7 @@ DRAWS: dict[str, Any] = {
 LAYERS: dict[str, Callable[..., Any]] = {
     **DRAWS,
     **WINDOWS,
+    "with_backward": with_backward,
     **dict.fromkeys(("matmul", "mm", "bmm"), lambda site, x, y: jnp.matmul(*site.cast(x, y))),
     **dict.fromkeys(("addmm", "baddbmm"), _add_product),
     **dict.fromkeys(("_grouped_mm", "grouped_mm_fallback"), _by_expert),

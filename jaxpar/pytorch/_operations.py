@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 import torch
 
-from jaxpar.pytorch._functions import with_backward
 from jaxpar.pytorch._loops import while_loop
 from jaxpar.pytorch._values import ChannelsLast, Selected, Untranslatable, channels_last
 
@@ -279,7 +278,6 @@ def _reduced(losses: Array, weight: Any, reduction: int) -> Array:
 
 OPERATIONS: dict[str, Callable[..., Any]] = {
     "sym_size": lambda x, dim: x.shape[dim],
-    "with_backward": with_backward,
     "while_loop": while_loop,
     "sym_numel": lambda x: x.size,
     "arange": jnp.arange,

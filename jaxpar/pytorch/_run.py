@@ -58,6 +58,7 @@ class Run:
         convolution: Stands for `jax.lax.conv_general_dilated`.
         stream: Gives a key for each random operation. A loop has none.
         within: Runs an operation as a part of the submodules with these names, from the outermost.
+        wrap: Makes a model of the backward pass of an `autograd.Function`, once its gradient is taken.
         draws: For a comparison with PyTorch, its random draws by their nodes' names. Dropout is then off.
     """
 
@@ -65,6 +66,7 @@ class Run:
     convolution: Callable[..., Any] = jax.lax.conv_general_dilated
     stream: Any = None
     within: Callable[[list[str], Callable[[], Any]], Any] = lambda _, operation: operation()
+    wrap: Callable[[Any], Any] | None = None
     draws: Mapping[str, Any] | None = None
 
     def __call__(self, graph: Graph, tensors: Mapping[str, Any], arrays: Sequence[Any]) -> tuple[list[Any], Any]:
@@ -110,7 +112,7 @@ class Run:
             return _typed(OPERATIONS[name](*args, **kwargs), wanted, is_cast)
         shapes = (getattr(getattr(x, "meta", {}).get("val"), "shape", ()) for x in (node, node.args[0]))
         free = ([isinstance(size, torch.SymInt) for size in shape] for shape in shapes)
-        site = Site(self.dtype, self.convolution, self.stream, self.draws is None, *free)
+        site = Site(self.dtype, self.convolution, self.stream, self.wrap, self.draws is None, *free)
         return _typed(LAYERS[name](site, *args, **kwargs), wanted, is_cast)
 
     def _type_for(self, dtype: torch.dtype) -> Any:

@@ -49,7 +49,7 @@ class Wrapped(Part):
                 operation = functools.partial(part.run_operation, operation)
             return operation()
 
-        run = Run(self.dtype, self.conv_general_dilated, self._stream, within)
+        run = Run(self.dtype, self.conv_general_dilated, self._stream, within, wrap)
         outputs, written = run(graph, {name: variable.get_value() for name, variable in variables.items()}, arrays)
         for name, value in written.items():
             variables[name].set_value(jax.lax.stop_gradient(value).astype(variables[name].dtype))

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 
 from jaxpar._errors import InputError
 from jaxpar._trees import PyTree, name_of, named_leaves
-from jaxpar.backend import Dispatcher
 from jaxpar.metrics import Totals, of_phases
 from jaxpar.optim import evaluation_inputs, evaluation_weights
 from jaxpar.parallel import Axis, Batch, Placement, Role, Rows, layout_of
 from jaxpar.steps._context import read_for_evaluation, with_context
 from jaxpar.steps._description import Call, StepDescription, TrainState
+from jaxpar.steps._dispatch import Dispatcher
 from jaxpar.steps._forward import Forward, each_microbatch
 from jaxpar.steps._update import updated
 

@@ -14,7 +14,7 @@ from jax.experimental import checkify
 from jaxpar import _jaxpr
 from jaxpar._jaxpr import NARROW, Program, run_edited
 from jaxpar._trees import PyTree, named_leaves
-from jaxpar.backend import Tuning, tuning_for
+from jaxpar.backend import Tuning
 from jaxpar.nn import Mode, adopt_linen, marking
 from jaxpar.parallel import (
     Axis,
@@ -65,7 +65,7 @@ class Forward:
 
     @cached_property
     def tuning(self) -> Tuning:
-        return tuning_for(self.placement)
+        return self.placement.tuning
 
     @cached_property
     def reviewer(self) -> Reviewer:

@@ -161,15 +161,9 @@ class Fit:
             return False
         room = self.engine.room  # With a limit, the first batch may yet change what "auto" has chosen.
         strategy = room.description.options.strategy if room.limit else placement.strategy
-        self.engine.say(
-            "Training on %d %s device(s), %s, %s: %s in %s.",
-            *(
-                len(placement.devices),
-                placement.platform,
-                strategy,
-            ),
-            *(self.engine.precision.describe(placement.platform), self.feed.describe(), placement.describe()),
-        )
+        devices, precision = len(placement.devices), self.engine.precision.describe(placement.platform)
+        how = f"{devices} {placement.platform} device(s), {strategy}, {precision}"
+        self.engine.say("Training on %s: %s in %s.", how, self.feed.describe(), placement.describe())
         return True
 
     def _train_through_rollbacks(self) -> None:

@@ -12,7 +12,6 @@ import jax
 import numpy as np
 from flax import nnx
 
-import jaxpar
 from jaxpar import cluster
 from jaxpar._trees import PyTree, fingerprint, named_leaves
 from jaxpar.optim import parts_of
@@ -88,7 +87,7 @@ def trace_losses(engine: Engine, has_eval_loss: bool, example: str) -> dict[str,
 @functools.cache
 def _own_source() -> str:
     """jaxpar's layers are part of the trace, and an install from its repository changes with no new version."""
-    return digest(file.read_bytes() for file in sorted(Path(jaxpar.__file__).parent.rglob("*.py")))
+    return digest(file.read_bytes() for file in sorted(Path(__file__).parents[1].rglob("*.py")))
 
 
 def agree_on_setup(settings: Mapping[str, Any], folder: Location | None, state: TrainState, weights: Any) -> None:

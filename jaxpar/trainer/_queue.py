@@ -77,9 +77,8 @@ class TrainQueue:
     def add(self, loaded: Loaded) -> None:
         self._engine.check_values(self._engine.steps.calls, loaded)
         self.newest = loaded.batch
-        if (
-            form := form_of(loaded.batch)
-        ) != self._form:  # A form with a count never matches, so each such batch gets one.
+        # A form with a count never matches, so each such batch gets one.
+        if (form := form_of(loaded.batch)) != self._form:
             self.rehearse(loaded, set())
             form = form_of((loaded := self._engine.counted(self._engine.steps.calls, loaded)).batch)
         if form != self._form:

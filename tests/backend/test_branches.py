@@ -1,7 +1,5 @@
 """What only a GPU or a TPU reaches, compiled and run on a CPU, whose compiler takes the same options."""
 
-from types import SimpleNamespace
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +23,7 @@ def compiled_with(options, monkeypatch):
 
 
 def gpus(parts=1):
-    return SimpleNamespace(platform="gpu", weight_parts=parts, gathers_by_layer=parts > 1)
+    return tuning_for("gpu", parts, parts, gathers=parts > 1, recomputes=False)
 
 
 @pytest.mark.parametrize(
@@ -41,20 +39,20 @@ def test_a_gpu_gets_nvidias_level_unless_the_user_has_chosen(variables, level, m
     jax.devices()  # XLA reads its flags now.
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    given = compiled_with(tuning_for(gpus()).compiler_options, monkeypatch)
+    given = compiled_with(gpus().compiler_options, monkeypatch)
     assert given.executable_build_options.optimization_level == levels[level].value
 
 
 def test_the_users_own_level_stays():
     jax.config.update("jax_optimization_level", "O2")
     try:
-        assert tuning_for(gpus()).compiler_options == {}
+        assert gpus().compiler_options == {}
     finally:
         jax.config.update("jax_optimization_level", "UNKNOWN")
 
 
 def test_the_options_for_many_gpus_and_for_exact_runs_compile(monkeypatch):
-    for options in (tuning_for(gpus(64)).compiler_options, *map(repeatable_options, ("gpu", "tpu", "cpu"))):
+    for options in (gpus(64).compiler_options, *map(repeatable_options, ("gpu", "tpu", "cpu"))):
         flags = dict(compiled_with(options, monkeypatch).env_option_overrides)
         assert flags and flags.keys() == options.keys() - {"optimization_level"}
     with pytest.raises(jax.errors.JaxRuntimeError, match="xla_gpu_no_such_option"):  # So a CPU does check them.

@@ -17,7 +17,7 @@ import psutil
 import pytest
 
 import jaxpar
-from jaxpar.backend._dispatch import is_short
+from jaxpar.steps._dispatch import is_short
 from tests.toy import as_list, assert_close, logits_of, make_data, make_trainer, weights
 
 DATA = make_data()

@@ -60,9 +60,8 @@ def _footer(file: File) -> tuple[Any, int]:
     if tail[4:] != b"PAR1" or start < 0:
         raise ValueError(f"there is no footer at byte {file.size}")
     footer = file.read(start, file.size - 8)
-    return parquet.read_metadata(
-        import_extra("pyarrow", "shards", "Reading Parquet").BufferReader(b"PAR1" + footer + tail)
-    ), zlib.crc32(footer)
+    content = import_extra("pyarrow", "shards", "Reading Parquet").BufferReader(b"PAR1" + footer + tail)
+    return parquet.read_metadata(content), zlib.crc32(footer)
 
 
 def _kind(arrow_type: Any) -> str:

@@ -82,9 +82,8 @@ class Plan:
         lines = [f"A train step on {self.hardware}: {self._setting}.", "These are compiled figures, not timings.", ""]
         lines.append("Memory on each device")
         sizes = {**self.memory, "total": self.memory_per_device, "available": self.available}
-        sizes |= {f"total for {name}": size for name, size in self.other_steps.items()} | {
-            "on the host": self.on_the_host
-        }
+        sizes |= {f"total for {name}": size for name, size in self.other_steps.items()}
+        sizes["on the host"] = self.on_the_host
         lines += [f"  {name:<24}{in_units(size):>14}" for name, size in sizes.items() if size]
         lines.append(self._verdict)
         if self.traffic:
