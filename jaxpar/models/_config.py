@@ -75,6 +75,7 @@ class Origin:
         config: Its config.json, without what describes a head that was replaced.
         files: The name and content of its tokenizer's files, its chat templates and its settings for generation.
         address: The `Source.address` of its files, as long as it has their weights.
+        kind: The `model_type` that it has there.
         dtype: The type of the weights in its files.
         size: For a ResNet, the side of the images that its files name.
         mark: For a ResNet, a sum of weights as they were loaded, which tells whether it has been trained since.
@@ -86,6 +87,7 @@ class Origin:
     files: tuple[tuple[str, bytes], ...] = field(default=(), repr=False)
     layout: str | None = None
     address: tuple[str, str | None] | None = field(default=None, repr=False)
+    kind: str = field(default="", repr=False)
     dtype: str = field(default="float32", repr=False)
     size: int = field(default=224, repr=False)
     mark: float = field(default=0.0, repr=False, compare=False)

@@ -2,6 +2,8 @@
 
 import functools
 import json
+import logging
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,13 +15,14 @@ from flax import nnx
 from jaxpar._errors import InputError
 from jaxpar.models._blocks import ACTIVATIONS, Projection, Table, places_of, require_room
 from jaxpar.models._config import Classes, Config, Origin
-from jaxpar.models._decoder_config import ATTENTION, FEED_FORWARD, DecoderConfig, Rotary
+from jaxpar.models._decoder_config import ATTENTION, FEED_FORWARD, WITH_IMAGES, DecoderConfig, Rotary
 from jaxpar.models._files import Source, weights_of
 from jaxpar.models._language import Attend, LanguageModel, Outline
 from jaxpar.models._state_dicts import Tensors, attach, bare_names
 
 Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines, which broadcast to `[rows, heads, length, depth / 2]`.
 _LONGEST_WHOLE_ROW, _PIECE = 2**15, 2**13
+_log = logging.getLogger("jaxpar")
 
 
 class Norm(nnx.RMSNorm):
@@ -191,6 +194,10 @@ def load_decoder(source: Source, stored: Config, classes: Classes | None, _: nnx
         raise InputError(f"{source} is a language model, which predicts tokens. Leave classes out.")
     config = DecoderConfig.read(stored)
     tensors = bare_names(weights_of(source, mapped=True), "model.")
+    if stored.values["model_type"] == WITH_IMAGES:
+        _log.warning("%s also sees images. Only its text model is loaded, and only that is exported.", source)
+        of_text = (name for name in tensors if not name.startswith(("vision_tower.", "multi_modal_projector.")))
+        tensors = {re.sub(r"^language_model\.(model\.)?", "", name): tensors[name] for name in of_text}
     head = tensors.pop("lm_head.weight", None) if config.tied else None  # Either or both may have been kept.
     if head is not None and not np.array_equal(tensors.setdefault("embed_tokens.weight", head), head):
         raise InputError(

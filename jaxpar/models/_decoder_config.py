@@ -36,6 +36,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "gemma2": {**_GEMMA, "attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0},
     "gemma3_text": _GEMMA | {"vocab_size": 262208, "max_position_embeddings": 131072},
 }
+WITH_IMAGES = "gemma3"  # Its config.json and its files hold a gemma3_text beside an encoder of images.
 # Notes of other programs, and settings that transformers no longer applies.
 _HARMLESS = "pretraining_tp is_llama_config transformers.js_config unsloth_* cache_implementation"
 _HARMLESS_IN_GEMMA = "hidden_act sliding_window_size _sliding_window_pattern"
@@ -87,7 +88,9 @@ class DecoderConfig:
     def read(cls, source: PathLike | Mapping[str, Any] | Config) -> "DecoderConfig":
         """Reads a model's folder or hub name, or a dict with the content of its config.json. No weight is needed."""
         source = Config(source, "the config") if isinstance(source, Mapping) else source
-        stored = source if isinstance(source, Config) else Source(source).or_base("config.json").config_of(*FAMILIES)
+        if not isinstance(source, Config):
+            source = Source(source).or_base("config.json").config_of(*FAMILIES, WITH_IMAGES)
+        stored = text_part(source)
         if (family := stored.get("model_type", "")) not in FAMILIES:
             raise InputError(f"model_type is {family!r} in {stored.place}, but must be one of {', '.join(FAMILIES)}.")
         text, stored = json.dumps(dict(stored.values)), Config(FAMILIES[family] | dict(stored.values), stored.place)
@@ -137,6 +140,18 @@ class DecoderConfig:
         )
         stored.refuse_rest(HARMLESS, _HARMLESS, _HARMLESS_IN_GEMMA * is_gemma)
         return config
+
+
+def text_part(stored: Config) -> Config:
+    """Of a model that also sees images, the config of its text model alone. Any other is returned as it is."""
+    if stored.get("model_type", "") != WITH_IMAGES:
+        return stored
+    text = stored.part("text_config")
+    text.require(model_type="gemma3_text", final_logit_softcapping=None)  # Beside images, transformers skips the cap.
+    outer = {key: x for key in ("eos_token_id", "dtype", "torch_dtype") if (x := stored.values.get(key)) is not None}
+    outer |= {"model_type": "gemma3_text", "tie_word_embeddings": stored.get("tie_word_embeddings", True)}
+    stored.refuse_rest(HARMLESS, _HARMLESS, "vision_config mm_tokens_per_image *_token_index")
+    return Config({**text.values, **outer}, text.place)
 
 
 def _size(stored: Config, key: str, default: int = 0) -> int:

@@ -17,7 +17,7 @@ from jaxpar._host import release_pages
 from jaxpar.models._bert import Bert, load_bert
 from jaxpar.models._config import Classes, Config, matches
 from jaxpar.models._decoder import Decoder, load_decoder
-from jaxpar.models._decoder_config import FAMILIES
+from jaxpar.models._decoder_config import FAMILIES, WITH_IMAGES, text_part
 from jaxpar.models._files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHT_FILES, Source, weights_of, write_weights
 from jaxpar.models._gpt2 import Gpt2, load_gpt2
 from jaxpar.models._language import require_language_model
@@ -29,7 +29,7 @@ from jaxpar.models._tokenizer import TOKENIZER_FILES, tokenizer_files, vocabular
 from jaxpar.storage import Location, PathLike, writing
 
 _TRANSFORMERS: dict[str, Callable[..., Any]] = {"bert": load_bert, "distilbert": load_bert, "gpt2": load_gpt2}
-_TRANSFORMERS |= dict.fromkeys(FAMILIES, load_decoder)
+_TRANSFORMERS |= dict.fromkeys((*FAMILIES, WITH_IMAGES), load_decoder)
 _TYPES = ("float32", "bfloat16", "float16")
 _GENERATION = "generation_config.json"
 # What a stored config says of its own files and head, and so not of the next ones.
@@ -107,21 +107,16 @@ def _whole_model(folder: Source, stored: Config, classes: Classes | None, rngs: 
         files = tokenizer_files(folder) | folder.contents(_GENERATION)
     elif kind in ("resnet", "timm_wrapper"):
         model = load_resnet(folder, stored, tensors := weights_of(folder), classes, rngs)
-    elif kind == "gemma3":
-        raise InputError(
-            f"{folder} is a Gemma 3 that also sees images, and jaxpar has its text model alone. Save that with "
-            "transformers: Gemma3ForCausalLM.from_pretrained(name).save_pretrained(folder)."
-        )
     else:
         raise InputError(
             f"{folder} is a {kind} model, but jaxpar has resnet, {', '.join(_TRANSFORMERS)}. For a model of your own, "
             "jaxpar.models.read_weights gives its tensors."
         )
     outdated = _OUTDATED if classes is None else _OUTDATED + _OF_A_HEAD
-    config = json.dumps({key: value for key, value in stored.values.items() if not matches(key, outdated)})
+    config = json.dumps({key: value for key, value in text_part(stored).values.items() if not matches(key, outdated)})
     dtype = max(tensors.values(), key=np.size).dtype.name
     kept = {"config": config, "files": tuple(files.items()), "dtype": dtype, "address": folder.address}
-    model.origin = dataclasses.replace(model.origin, **kept)
+    model.origin = dataclasses.replace(model.origin, kind=kind, **kept)
     return model
 
 
@@ -196,7 +191,8 @@ def save_adapter(model: Any, folder: PathLike, *, base: PathLike | None = None, 
             "No folder holds the weights under these adapters. Write them with jaxpar.models.save("
             "jaxpar.lm.without_adapters(model), folder), and give that folder as base=."
         )
-    tensors, config = adapter_files(model, address)
+    kind = whole.config().get("model_type", "") if whole else model.origin.kind
+    tensors, config = adapter_files(model, address, kind)
     files = tokenizer_files(whole) if whole else dict(model.origin.files)
     location = Location.of(folder)
     if any((location / name).exists() for name in WEIGHT_FILES):

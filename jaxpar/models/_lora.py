@@ -16,6 +16,7 @@ from jaxpar._errors import InputError, check_choice, check_count, shorten
 from jaxpar.models._blocks import summed_outer
 from jaxpar.models._config import Config
 from jaxpar.models._decoder import Decoder
+from jaxpar.models._decoder_config import WITH_IMAGES
 from jaxpar.models._files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, weights_of
 from jaxpar.models._state_dicts import with_lora
 
@@ -119,37 +120,40 @@ def merge(model: Any) -> None:
         model.origin = dataclasses.replace(model.origin, address=None)
 
 
-def _linear_layers(model: Any) -> Iterator[tuple[str, Any, str]]:
-    """For each linear layer of the blocks: its name in transformers, its block, and its name there."""
+def _linear_layers(model: Any, kind: str) -> Iterator[tuple[str, Any, str]]:
+    """For each linear layer of the blocks: its name in this kind of transformers' model, its block, and its name."""
     if not isinstance(model, Decoder):
         raise InputError(
             f"jaxpar reads and writes PEFT's adapters for Llama, Mistral, Qwen and Gemma, not for a "
             f"{type(model).__name__}. Merge the adapter instead, as jaxpar.models.save and PEFT's merge_and_unload do."
         )
+    holder = "model.language_model" if kind == WITH_IMAGES else "model"
     for number, block in enumerate(model.blocks):
         for name in (name for name in block.torch_layers() if name.endswith("_proj")):
-            yield f"model.layers.{number}.{name}", block, name.rpartition(".")[2]
+            yield f"{holder}.layers.{number}.{name}", block, name.rpartition(".")[2]
 
 
 def _keys(name: str) -> list[str]:
     return [f"base_model.model.{name}.lora_{letter}.weight" for letter in "AB"]
 
 
-def adapter_files(model: Any, base: tuple[str, str | None]) -> tuple[dict[str, np.ndarray], bytes]:
+def adapter_files(model: Any, base: tuple[str, str | None], kind: str) -> tuple[dict[str, np.ndarray], bytes]:
     """The tensors of `adapter_model.safetensors`, and the content of `adapter_config.json`, for a `Source.address`."""
-    layers = {name: getattr(block, own) for name, block, own in _linear_layers(model)}
+    layers = {name: getattr(block, own) for name, block, own in _linear_layers(model, kind)}
     adapted = {name: layer for name, layer in layers.items() if isinstance(layer, nnx.LoRA)}
     if not adapted:
         raise InputError("The model has no adapters. Add them with jaxpar.lm.lora, or use jaxpar.models.save.")
     ranks = {name: layer.lora_b.shape[0] for name, layer in adapted.items()}
     alphas = {name: round(getattr(layer, "factor", 1) * ranks[name], 12) for name, layer in adapted.items()}
     rank, alpha, short = *(next(iter(x.values())) for x in (ranks, alphas)), {x.rpartition(".")[2] for x in adapted}
+    # An encoder of images has layers with the same short names.
+    is_short_enough = len(adapted) == len(short) * len(model.blocks) and kind != WITH_IMAGES
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base[0],
         "revision": base[1],
-        "target_modules": sorted(short if len(adapted) == len(short) * len(model.blocks) else adapted),
+        "target_modules": sorted(short if is_short_enough else adapted),
         "r": rank,
         "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
         "rank_pattern": {name: own for name, own in ranks.items() if own != rank},
@@ -168,7 +172,7 @@ def adapter_files(model: Any, base: tuple[str, str | None]) -> tuple[dict[str, n
 
 def load_adapter(model: Any, source: Source) -> None:
     """Adds the adapters that `source` holds. PEFT would only warn of a missing tensor; here it is an error."""
-    stored, layers = source.config(ADAPTER_CONFIG), list(_linear_layers(model))
+    stored, layers = source.config(ADAPTER_CONFIG), list(_linear_layers(model, model.origin.kind))
     stored.require(peft_type="LORA", bias="none")
     if stored.get("task_type", ""):
         stored.require(task_type="CAUSAL_LM")
@@ -217,6 +221,6 @@ def _is_target(stored: Config, name: str) -> bool:
         return any(f".{name}".endswith(f".{ending}") for ending in given or ())
 
     layers = stored.values.get("layers_to_transform")
-    is_in_layers = layers in (None, []) or int(name.split(".")[2]) in np.ravel(layers)
+    is_in_layers = layers in (None, []) or int(name.split(".")[-3]) in np.ravel(layers)
     wanted, unwanted = (is_among(stored.values.get(f"{key}_modules")) for key in ("target", "exclude"))
     return wanted and is_in_layers and not unwanted

@@ -94,6 +94,35 @@ def test_logits_greedy_text_exports_and_adapters_agree(transformers, family, tmp
     assert set(peft.get_peft_model_state_dict(with_peft)) == set(stored)
 
 
+@pytest.mark.parametrize("has_first_names", [True, False])
+def test_a_gemma_that_sees_images_gives_its_text_model(transformers, has_first_names, tmp_path, caplog):  # noqa: F811
+    import peft
+
+    seeing = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = {"text_config": SIZES | FAMILIES["Gemma3"], "vision_config": seeing | {"image_size": 8, "patch_size": 4}}
+    config |= {"mm_tokens_per_image": 4, "eos_token_id": [3, 7]}
+    whole = random_model(transformers, "Gemma3ForConditionalGeneration", config)
+    whole.save_pretrained(tmp_path / "base", save_original_format=has_first_names)
+    model = models.load(tmp_path / "base")
+    assert "Only its text model is loaded" in caplog.text
+    assert model.config == models.DecoderConfig.read(tmp_path / "base")
+    assert model.outline.end_tokens == (3, 7)
+    close(ours(model), logits_of(opened(tmp_path / "base")))
+
+    lm.lora(model, 3)
+    adapted = ours(tiny.with_random_adapters(model))
+    models.save(model, tmp_path / "merged")
+    close(logits_of(opened(tmp_path / "merged")), adapted)
+    models.save(lm.without_adapters(model), tmp_path / "text")
+    for name, base in (("adapter", None), ("for the text model", tmp_path / "text")):
+        lm.save_adapter(model, tmp_path / name, base=base)
+        with_peft = peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / name, attn_implementation="eager")
+        close(logits_of(with_peft), adapted)
+        stored = models.read_weights(tmp_path / name / "adapter_model.safetensors")
+        assert set(peft.get_peft_model_state_dict(with_peft)) == set(stored)
+        close(ours(models.load(tmp_path / name)), adapted)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
