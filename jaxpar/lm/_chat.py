@@ -66,9 +66,13 @@ class Chat:
         self._source, self._templates, self._variables = source, templates, variables
         self.tokenizer = load_tokenizer(source)
         question = [{"role": "user", "content": "?"}]
-        asked = self._text(question)
-        self._header = self._text(question, add_generation_prompt=True).removeprefix(asked)
-        tail = self._text([*question, {"role": "assistant", "content": _MARK}]).partition(_MARK)[2]
+        answered = [*question, {"role": "assistant", "content": _MARK}]
+        asked, prompt = self._text(question), self._text(question, add_generation_prompt=True)
+        # Each turn of the assistant has the header. A prompt may go on with an opening, such as `<think>`.
+        shared = len(prompt[: _shared(prompt, self._text([*answered, *question]))].removesuffix("<"))
+        self._header, self._opening = prompt[:shared].removeprefix(asked), prompt[shared:]
+        self._spaces = len(prompt) - len(prompt.rstrip())
+        tail = self._text(answered).partition(_MARK)[2]
         added = json.loads(self.tokenizer.to_str())["added_tokens"]
         special = {token["id"]: token["content"] for token in added if token["special"]}
         enders = [token for token in self.encode(tail) if token in special][:1]
@@ -116,6 +120,8 @@ class Chat:
             return anchor[1] + _shared(part, tokens[anchor[1] : anchor[1] + len(part)])
 
         ends = self._ends_of_texts(conversation, turns, tools, text)
+        others = [place for place, each in enumerate(conversation) if each["role"] != "assistant"]
+        of_others = self._ends_of_texts(conversation, others, tools, text).values()
         for place in turns:
             start, done = self._span(conversation, place, tools, text, done, ends.get(place))
             begin, ender = count(start), self._enders.search(text, done) if self._has_ender else None
@@ -123,18 +129,25 @@ class Chat:
             is_next_turn = ender and self._header.strip() and self._header in text[done : ender.start()]
             if last <= begin or (self._has_ender and (not ender or is_next_turn or tokens[last - 1] not in self.stop)):
                 self._lost(place, "has no token that ends it")
+            end = ender.start() if ender else done
+            if any(start < other <= end for other in of_others):
+                self._lost(place, "has another message inside it")
+            if any(name not in text[start : end if ender else None] for name in _tools_called(conversation[place])):
+                self._lost(place, "lacks its tool calls")
             trained[begin:last] = True
             if ender:
                 done, anchor = ender.end(), (ender.start(), last - 1)
         return {"tokens": np.array(tokens, np.int32), "trained": trained}
 
-    def _ends_of_texts(self, messages: list[Any], turns: list[int], tools: Any, text: str) -> dict[int, int]:
+    def _ends_of_texts(
+        self, messages: list[Any], places: list[int], tools: Any, text: str, **how: bool
+    ) -> dict[int, int]:
         """By a message's place, where its content ends in `text`. One that the template leaves out isn't there."""
         marked = list(messages)
-        for place in turns:
+        for place in places:
             if body := (content := messages[place].get("content") or "").rstrip():
                 marked[place] = messages[place] | {"content": f"{body}{_MARK}{place}{_MARK}{content[len(body) :]}"}
-        pieces = re.split(rf"{_MARK}(\d+){_MARK}", self._text(marked, tools))
+        pieces = re.split(rf"{_MARK}(\d+){_MARK}", self._text(marked, tools, **how))
         if "".join(pieces[::2]) != text:
             return {}
         return dict(zip(map(int, pieces[1::2]), np.cumsum(list(map(len, pieces[::2]))).tolist(), strict=False))
@@ -146,13 +159,20 @@ class Chat:
         content = (messages[place].get("content") or "").strip()
         if end is not None:
             start = end - _shared(content[::-1], text[done:end][::-1])
-            # What the template puts between the header and the content, such as empty thoughts, is the model's to say.
             header = text.rfind(self._header, done, start + len(self._header) - 1) if self._header else -1
+            # What the template puts between the prompt and the content, such as empty thoughts, is the model's to say.
+            if start < end and header < 0:
+                return min(done + len(text[done:start].rstrip()) + self._spaces, start), end
             if start < end:
-                return start if header < 0 else header + len(self._header), end
+                start = header + len(self._header)
+                return start + len(self._opening) * text.startswith(self._opening, start), end
         elif place and (not content or messages[place].get("tool_calls")):
-            before = self._text(messages[:place], tools, add_generation_prompt=True)
-            if text.startswith(before):
+            prompt = self._text(messages[:place], tools, add_generation_prompt=True)
+            if not text.startswith(prompt):  # A template may move the tools, so only the prompt's end is compared.
+                here = self._ends_of_texts(messages, [place - 1], tools, text)
+                there = self._ends_of_texts(messages[:place], [place - 1], tools, prompt, add_generation_prompt=True)
+                prompt = text[: here[place - 1]] + prompt[there[place - 1] :] if here and there else prompt
+            for before in filter(text.startswith, (prompt, prompt.removesuffix(self._opening))):
                 return len(before), len(before)
         self._lost(place, "can't be found")
 
@@ -185,6 +205,11 @@ class Chat:
 def _shared(one: Sequence[Any], other: Sequence[Any]) -> int:
     """How many items both start with."""
     return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
+
+
+def _tools_called(message: Mapping[str, Any]) -> list[str]:
+    calls = (call.get("function") or call for call in message.get("tool_calls", ()) if isinstance(call, Mapping))
+    return [call["name"] for call in calls if "name" in call]
 
 
 def _checked(messages: Any) -> list[dict[str, Any]]:

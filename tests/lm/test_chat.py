@@ -1,6 +1,7 @@
 """Which tokens of a conversation are trained, under templates that behave like those of the well-known models."""
 
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -24,6 +25,20 @@ THINKS = (
 )
 CALLS = tiny.CHATML.replace("{{ m.content }}", "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}")
 TAGGED = tiny.CHATML.replace("{{ m.content }}", "{%- generation %}{{ '\\n' + m.content }}{% endgeneration -%}")
+# A prompt opens the thoughts, which no stored turn has.
+OPENS = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}>{{ m.content.split('</think>')[-1] }}"
+    "{{ m.tool_calls[0].name if m.tool_calls }}<|im_end|>{% endfor %}"
+    "{{ '<|im_start|>assistant><think>' if add_generation_prompt }}"
+)
+SPACED = MOVES.replace(
+    "{% else %}{{ m.content }}", "{% else %} {{ m.content }}{{ m.tool_calls[0].name if m.tool_calls }}"
+)
+INLINES = tiny.CHATML.replace("in messages", "in messages if m.role != 'tool'").replace(
+    "{{ m.content }}",
+    "{{ messages[-1].content if m.role == 'assistant' and messages[-1].role == 'tool' }}{{ m.content }}",
+)
+CALLING = {"role": "assistant", "content": None, "tool_calls": [{"name": "add"}]}
 PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}{{ 'assistant: ' if add_generation_prompt }}"
 
 
@@ -47,6 +62,9 @@ def trained_texts(chat, found):
         (MOVES, talk("a", "b", "c", "d", system="Be brief."), ["b", "d"]),
         (THINKS, talk("a", "<think>hm</think>b", "c", "d"), ["b", "<think></think>d"]),
         (CALLS, [*talk("a"), {"role": "assistant", "content": None, "tool_calls": ["é"]}], ['["é"]']),
+        (OPENS, talk("a", "<think>hm</think>b", "c", " d"), ["b", " d"]),
+        (OPENS, [*talk("a"), CALLING], ["add"]),
+        (SPACED, [*talk("a", system="Be brief."), CALLING, *talk("c", "1")], [" add", " 1"]),
         (TAGGED, talk("a", "b"), ["b"]),
     ],
 )
@@ -72,6 +90,8 @@ def test_prompts_completions_and_templates_with_no_special_token(tmp_path):
         (tiny.CHATML, [*talk(*"abc"), {"role": "Assistant", "content": "d"}], "Message 3 has the role 'Assistant'"),
         (tiny.CHATML + "{# 'model' #}", [*talk(*"abc"), {"role": "model", "content": "d"}], "has the role 'model'"),
         (tiny.CHATML, talk([{"type": "image"}], "b"), "Message 0 needs a text"),
+        (tiny.CHATML, [*talk("a"), CALLING], "message 1 lacks its tool calls"),
+        (INLINES, [*talk("a", "b"), {"role": "tool", "content": "c"}], "message 1 has another message inside it"),
         (TRIMS.replace("trim", "truncate(4, end='', leeway=0)"), talk("a", "too long"), "message 1 can't be found"),
         ("{{ raise_exception('Roles must alternate') if messages[2] }}" + TRIMS, talk(*"abcd"), "Roles must alternate"),
         ("{{ messages.__class__.__mro__ }}", talk("a", "b"), "unsafe"),
@@ -114,3 +134,34 @@ def test_smollm2s_tokens_are_those_of_transformers():
         "Yes, 12 is.<|im_end|>",
         "Quite.<|im_end|>",
     ]
+
+
+@pytest.mark.external
+@pytest.mark.parametrize(
+    ("name", "end"),
+    {
+        "deepseek_r1_distill": "<\uff5cend\u2581of\u2581sentence\uff5c>",
+        "gemma3": "<end_of_turn>",
+        "llama3_1": "<|eot_id|>",
+        **dict.fromkeys(("mistral", "mistral_7b_v0_3", "mistral_nemo", "tinyllama"), "</s>"),
+        **dict.fromkeys(("qwen2_5", "qwen3", "qwen3_thinking_2507"), "<|im_end|>"),
+    }.items(),
+)
+def test_under_published_templates_a_turn_is_all_that_follows_its_prompt(name, end, tmp_path):
+    folder = Path(pytest.importorskip("trl").__file__).parent / "chat_templates"
+    template = (folder / f"{name}.jinja").read_text("utf-8").replace(end, "<|im_end|>")
+    chat = lm.chat(tiny.write_tokenizer(tmp_path, template))
+    for answer in ("1", " <b>", "<think>\nhm\n</think>\n\nyes"):
+        found = chat(talk("QUESTION", answer))
+        read = chat.tokenizer.decode(found["tokens"][: found["trained"].argmax()].tolist(), skip_special_tokens=False)
+        prompt = chat.tokenizer.decode(chat.prompt(talk("QUESTION")), skip_special_tokens=False)
+        assert read in (prompt, prompt.removesuffix("<think>\n")), answer
+    if name in ("llama3_1", "mistral_7b_v0_3", "mistral_nemo", "qwen2_5", "qwen3", "qwen3_thinking_2507"):
+        function = {"name": "add", "description": "", "parameters": {}}
+        call = {"role": "assistant", "tool_calls": [{"id": "abcdefghi", "function": {"name": "add", "arguments": {}}}]}
+        result = {"role": "tool", "content": "RESULT", "tool_call_id": "abcdefghi"}
+        messages = [*talk("QUESTION"), call, result, {"role": "assistant", "content": "2"}, *talk("QUESTION", "3")]
+        turns = trained_texts(chat, chat(messages, tools=[{"type": "function", "function": function}]))
+        assert '"add"' in turns[0]
+        assert [turn.removesuffix("<|im_end|>")[-1] for turn in turns[1:]] == ["2", "3"]
+        assert not any(word in turn for turn in turns for word in ("QUESTION", "RESULT", "assistant", "INST"))
