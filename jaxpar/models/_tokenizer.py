@@ -1,4 +1,4 @@
-"""Tokenizers of the `tokenizers` package that give the ids of transformers' `AutoTokenizer`.
+"""Tokenizers of the `tokenizers` package, from the files that transformers keeps beside a model.
 
 Each is described as the content of a `tokenizer.json`, which is the one way to build a tokenizer that all versions of
 the package have. As in transformers, BERT's and GPT-2's take only the vocabulary from that file, and the rest from
