@@ -46,6 +46,6 @@ class Dpo(Tuning[DpoSettings]):
 def _pair(texts: Texts, record: Record, _: Any) -> Tokens:
     """Each field is `[2, tokens]`: the prompt with the chosen answer, and with the rejected one."""
     prompt, *answers = preference(record)
-    both = [texts.completed(prompt, answer, record.get("tools")) for answer in answers]
+    both = [texts.completed(prompt, answer, record) for answer in answers]
     longest = max(len(each["tokens"]) for each in both)
     return {name: np.stack([np.pad(each[name], (0, longest - len(each[name]))) for each in both]) for name in both[0]}

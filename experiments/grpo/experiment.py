@@ -87,6 +87,6 @@ class _Prompts:
 
     def __getitem__(self, index: int) -> Tokens:
         record = self._records[index]
-        tokens = self._texts.prompt(question(record)[0], record.get("tools"))
+        tokens = self._texts.prompt(question(record)[0], record)
         numbers = {"tokens": tokens, "length": len(tokens), "number": self._first + index}
         return {name: np.array(value, np.int32) for name, value in numbers.items()}

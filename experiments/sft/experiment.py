@@ -30,9 +30,9 @@ class Sft(Tuning[SftSettings]):
 
 def _example(texts: Texts, record: Record, _: Any) -> Tokens:
     if has(record, "prompt", "completion"):
-        return texts.completed(record["prompt"], record["completion"], record.get("tools"))
+        return texts.completed(record["prompt"], record["completion"], record)
     if has(record, "messages"):
-        return texts.completed([], record["messages"], record.get("tools"))
+        return texts.completed([], record["messages"], record)
     if isinstance(record.get("text"), str):
-        return texts.completed("", record["text"])
+        return texts.completed("", record["text"], record)
     raise wrong_fields(record, "messages, or prompt and completion, or text")

@@ -35,13 +35,13 @@ class Texts:
     def stop(self, prompt: Any) -> tuple[int, ...]:
         return self._ends if isinstance(prompt, str) else self.chat.stop
 
-    def prompt(self, prompt: Any, tools: Any = None) -> list[int]:
-        tokens = self._plain(prompt) if isinstance(prompt, str) else self.chat.prompt(prompt, tools=tools)
+    def prompt(self, prompt: Any, record: Record) -> list[int]:
+        tokens = self._plain(prompt) if isinstance(prompt, str) else self.chat.prompt({**record, "messages": prompt})
         if not 0 < len(tokens) <= self._length:
             raise jaxpar.InputError(f"Its prompt has {len(tokens)} tokens, but needs 1 to --length {self._length}.")
         return tokens
 
-    def completed(self, prompt: Any, completion: Any, tools: Any = None) -> Tokens:
+    def completed(self, prompt: Any, completion: Any, record: Record) -> Tokens:
         """Only the completion is trained: a text with an end token after it, or else the assistant's messages."""
         if isinstance(prompt, str) != isinstance(completion, str):
             raise jaxpar.InputError("A prompt and its completion must both be texts, or both lists of messages.")
@@ -58,7 +58,7 @@ class Texts:
             messages = (
                 [*prompt, *completion] if isinstance(prompt, list) and isinstance(completion, list) else completion
             )
-            found = self.chat(messages, first=len(prompt), tools=tools)
+            found = self.chat({**record, "messages": messages}, first=len(prompt))
         if (count := len(found["tokens"])) > self._length and not self._cut:
             raise jaxpar.InputError(f"It has {count} tokens, more than --length {self._length}. Raise that, or --cut.")
         if not found["trained"][1 : self._length].any():

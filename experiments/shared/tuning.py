@@ -169,14 +169,14 @@ class Tuning(Experiment[S]):
         if self.settings.prompt is None:
             return None
         asked = [{"role": "user", "content": self.settings.prompt}]
-        return {"answer": self._answers(trainer, [self.texts.prompt(asked)], self.texts.stop(asked))[0]}
+        return {"answer": self._answers(trainer, [self.texts.prompt(asked, {})], self.texts.stop(asked))[0]}
 
     def predict(self, trainer: jaxpar.Trainer, folder: Path) -> dict[str, Any]:
         records, asked, prompts = self._test_records(), [], []
         for index in range(len(records)):
             with naming(records, index):
                 asked.append(question(records[index]))
-                prompts.append(self.texts.prompt(asked[-1][0], records[index].get("tools")))
+                prompts.append(self.texts.prompt(asked[-1][0], records[index]))
         stop = tuple(dict.fromkeys(token for prompt, _ in asked for token in self.texts.stop(prompt)))
         answers = zip(asked, self._answers(trainer, prompts, stop), strict=True)
         lines = [{"prompt": prompt, "answer": answer, "expected": expected} for (prompt, expected), answer in answers]

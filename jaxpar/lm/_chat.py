@@ -5,6 +5,7 @@ rendered a second time, with a mark at the end of each of the assistant's texts.
 same text. A turn that can't be found in this way is refused, never guessed.
 """
 
+import copy
 import datetime
 import functools
 import itertools
@@ -24,6 +25,7 @@ Messages = Sequence[Mapping[str, Any]]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _MARK = "\ufdd0"  # Unicode keeps this character for a program's own use.
+_ANSWERED = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _MARK}]
 # The day that Llama 3's template falls back on. Today's date would give a resumed run other tokens.
 _TODAY = datetime.datetime(2024, 7, 26)
 
@@ -65,14 +67,8 @@ class Chat:
     def __init__(self, source: str, templates: dict[str, str], variables: dict[str, Any], ends: Sequence[int]) -> None:
         self._source, self._templates, self._variables = source, templates, variables
         self.tokenizer = load_tokenizer(source)
-        question = [{"role": "user", "content": "?"}]
-        answered = [*question, {"role": "assistant", "content": _MARK}]
-        asked, prompt = self._text(question), self._text(question, add_generation_prompt=True)
-        # Each turn of the assistant has the header. A prompt may go on with an opening, such as `<think>`.
-        shared = len(prompt[: _shared(prompt, self._text([*answered, *question]))].removesuffix("<"))
-        self._header, self._opening = prompt[:shared].removeprefix(asked), prompt[shared:]
-        self._spaces = len(prompt) - len(prompt.rstrip())
-        tail = self._text(answered).partition(_MARK)[2]
+        self._find_header()
+        tail = self._text(_ANSWERED).partition(_MARK)[2]
         added = json.loads(self.tokenizer.to_str())["added_tokens"]
         special = {token["id"]: token["content"] for token in added if token["special"]}
         enders = [token for token in self.encode(tail) if token in special][:1]
@@ -82,6 +78,34 @@ class Chat:
         self._enders = re.compile("|".join(re.escape(special[token]) for token in self.stop if token in special))
         self._arguments = source, templates, variables, ends
 
+    def _find_header(self) -> None:
+        """Each turn of the assistant has the header. A prompt may go on with an opening, such as `<think>`."""
+        question = _ANSWERED[:1]
+        asked, prompt = self._text(question), self._text(question, add_generation_prompt=True)
+        shared = len(prompt[: _shared(prompt, self._text([*_ANSWERED, *question]))].removesuffix("<"))
+        self._header, self._opening = prompt[:shared].removeprefix(asked), prompt[shared:]
+        self._spaces = len(prompt) - len(prompt.rstrip())
+
+    def _for(self, given: Messages | Mapping[str, Any], tools: Any) -> tuple["Chat", list[dict[str, Any]]]:
+        """A copy whose template gets this conversation's own variables, and the conversation's messages."""
+        record: Mapping[str, Any] = given if isinstance(given, Mapping) and "messages" in given else {"messages": given}
+        messages, own = _checked(record["messages"]), copy.copy(self)
+        try:
+            tools, variables = (
+                json.loads(x) if isinstance(x, str) else x
+                for x in (tools or record.get("tools"), record.get("chat_template_kwargs"))
+            )
+            own._variables = self._variables | _without_nulls(dict(variables or {}))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"tools must be a list and chat_template_kwargs a dict, or their JSON: {error}.") from None
+        if own._variables != self._variables:
+            own._find_header()
+        # A table gives each object the fields of all others, as nulls. The model would learn to write those.
+        if any(x["role"] == "user" and x.get("tool_calls", ()) is None for x in record["messages"]):
+            messages, tools = _without_nulls([messages, tools])
+        own._variables |= {"tools": tools} if tools else {}
+        return own, messages
+
     def __reduce__(self) -> tuple[Any, ...]:  # For loader processes. A tokenizer can't always be pickled.
         return Chat, self._arguments
 
@@ -90,9 +114,10 @@ class Chat:
         # JSON can spell half of an emoji, which no tokenizer accepts.
         return list(self.tokenizer.encode(re.sub("[\ud800-\udfff]", "\ufffd", text), add_special_tokens=False).ids)
 
-    def prompt(self, messages: Messages, *, tools: Any = None) -> list[int]:
-        """The tokens after which the assistant answers this conversation."""
-        return self.encode(self._text(_checked(messages), tools, add_generation_prompt=True))
+    def prompt(self, messages: Messages | Mapping[str, Any], *, tools: Any = None) -> list[int]:
+        """The tokens after which the assistant answers this conversation, which may be a record too."""
+        own, conversation = self._for(messages, tools)
+        return self.encode(own._text(conversation, add_generation_prompt=True))
 
     def __call__(
         self, messages: Messages | Mapping[str, Any], _: Any = None, /, *, first: int = 0, tools: Any = None
@@ -100,17 +125,19 @@ class Chat:
         """`trained` is true on the assistant's tokens and on the token that ends each of its turns.
 
         Args:
-            messages: A list of `{"role", "content"}`, or a record that has one as "messages", and perhaps "tools".
+            messages: A list of `{"role", "content"}`, or a record that has one as "messages", and perhaps "tools" and
+                "chat_template_kwargs".
             first: The messages before this one are only read. For a prompt and a completion, it is the prompt's length.
         """
-        if isinstance(messages, Mapping) and "messages" in messages:
-            messages, tools = messages["messages"], tools or messages.get("tools")
-        conversation = _checked(messages)
+        own, conversation = self._for(messages, tools)
+        return own._marked(conversation, first)
+
+    def _marked(self, conversation: list[dict[str, Any]], first: int) -> dict[str, np.ndarray]:
         turns = [place for place, each in enumerate(conversation) if each["role"] == "assistant" and place >= first]
         if not turns:
             roles = ", ".join(dict.fromkeys(each["role"] for each in conversation[first:]))
             raise InputError(f'There is nothing to train on: no message has the role "assistant", only {roles}.')
-        text = self._text(conversation, tools)
+        text = self._text(conversation)
         tokens = self.encode(text)
         trained, done, anchor = np.zeros(len(tokens), bool), 0, (0, 0)
 
@@ -119,11 +146,11 @@ class Chat:
             part = self.encode(text[anchor[0] : end])
             return anchor[1] + _shared(part, tokens[anchor[1] : anchor[1] + len(part)])
 
-        ends = self._ends_of_texts(conversation, turns, tools, text)
+        ends = self._ends_of_texts(conversation, turns, text)
         others = [place for place, each in enumerate(conversation) if each["role"] != "assistant"]
-        of_others = self._ends_of_texts(conversation, others, tools, text).values()
+        of_others = self._ends_of_texts(conversation, others, text).values()
         for place in turns:
-            start, done = self._span(conversation, place, tools, text, done, ends.get(place))
+            start, done = self._span(conversation, place, text, done, ends.get(place))
             begin, ender = count(start), self._enders.search(text, done) if self._has_ender else None
             last = count(ender.end()) if ender else count(done) + self._has_tail
             is_next_turn = ender and self._header.strip() and self._header in text[done : ender.start()]
@@ -139,22 +166,18 @@ class Chat:
                 done, anchor = ender.end(), (ender.start(), last - 1)
         return {"tokens": np.array(tokens, np.int32), "trained": trained}
 
-    def _ends_of_texts(
-        self, messages: list[Any], places: list[int], tools: Any, text: str, **how: bool
-    ) -> dict[int, int]:
+    def _ends_of_texts(self, messages: list[Any], places: list[int], text: str, **how: bool) -> dict[int, int]:
         """By a message's place, where its content ends in `text`. One that the template leaves out isn't there."""
         marked = list(messages)
         for place in places:
             if body := (content := messages[place].get("content") or "").rstrip():
                 marked[place] = messages[place] | {"content": f"{body}{_MARK}{place}{_MARK}{content[len(body) :]}"}
-        pieces = re.split(rf"{_MARK}(\d+){_MARK}", self._text(marked, tools, **how))
+        pieces = re.split(rf"{_MARK}(\d+){_MARK}", self._text(marked, **how))
         if "".join(pieces[::2]) != text:
             return {}
         return dict(zip(map(int, pieces[1::2]), np.cumsum(list(map(len, pieces[::2]))).tolist(), strict=False))
 
-    def _span(
-        self, messages: list[Any], place: int, tools: Any, text: str, done: int, end: int | None
-    ) -> tuple[int, int]:
+    def _span(self, messages: list[Any], place: int, text: str, done: int, end: int | None) -> tuple[int, int]:
         """Where in `text` this turn starts, and up to where it surely goes. The one before it ends at `done`."""
         content = (messages[place].get("content") or "").strip()
         if end is not None:
@@ -167,10 +190,10 @@ class Chat:
                 start = header + len(self._header)
                 return start + len(self._opening) * text.startswith(self._opening, start), end
         elif place and (not content or messages[place].get("tool_calls")):
-            prompt = self._text(messages[:place], tools, add_generation_prompt=True)
+            prompt = self._text(messages[:place], add_generation_prompt=True)
             if not text.startswith(prompt):  # A template may move the tools, so only the prompt's end is compared.
-                here = self._ends_of_texts(messages, [place - 1], tools, text)
-                there = self._ends_of_texts(messages[:place], [place - 1], tools, prompt, add_generation_prompt=True)
+                here = self._ends_of_texts(messages, [place - 1], text)
+                there = self._ends_of_texts(messages[:place], [place - 1], prompt, add_generation_prompt=True)
                 prompt = text[: here[place - 1]] + prompt[there[place - 1] :] if here and there else prompt
             for before in filter(text.startswith, (prompt, prompt.removesuffix(self._opening))):
                 return len(before), len(before)
@@ -182,22 +205,18 @@ class Chat:
             f"{fault}, so its tokens can't be marked. Change that message, or give another template."
         )
 
-    def _text(self, messages: Messages, tools: Any = None, *, add_generation_prompt: bool = False) -> str:
-        template = self._templates.get("tool_use" if tools else "default", self._templates["default"])
+    def _text(self, messages: Messages, *, add_generation_prompt: bool = False) -> str:
+        template = self._templates.get(
+            "tool_use" if self._variables.get("tools") else "default", self._templates["default"]
+        )
         compiled = _compiled(template)
         for place, role in enumerate(message["role"] for message in messages):
             # Gemma's template has "model" for the assistant, but a message with that role wouldn't be trained.
             if role not in _ROLES and (role == "model" or not re.search(f"[\"']{re.escape(role)}[\"']", template)):
                 raise InputError(f"Message {place} has the role {role!r}. Rename it to one of {', '.join(_ROLES)}.")
-        given = {
-            "messages": messages,
-            "tools": tools,
-            "documents": None,
-            "add_generation_prompt": add_generation_prompt,
-        }
+        given = {"messages": messages, "add_generation_prompt": add_generation_prompt}
         try:
-            given["tools"] = json.loads(tools) if isinstance(tools, str) else tools or None  # Parquet holds it as text.
-            return str(compiled.render(self._variables | given))
+            return str(compiled.render({"tools": None, "documents": None} | self._variables | given))
         except Exception as error:  # A template is a program, and may raise anything.
             raise InputError(f"The chat template of {self._source} fails on this conversation: {error}") from None
 
@@ -205,6 +224,12 @@ class Chat:
 def _shared(one: Sequence[Any], other: Sequence[Any]) -> int:
     """How many items both start with."""
     return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
+
+
+def _without_nulls(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _tools_called(message: Mapping[str, Any]) -> list[str]:

@@ -1,5 +1,6 @@
 """Which tokens of a conversation are trained, under templates that behave like those of the well-known models."""
 
+import json
 import pickle
 from pathlib import Path
 
@@ -80,6 +81,43 @@ def test_prompts_completions_and_templates_with_no_special_token(tmp_path):
     assert found["tokens"][: found["trained"].argmax()].tolist() == chat.prompt(messages[:3])
     plain = lm.chat(tmp_path, template=PLAIN)
     assert trained_texts(plain, plain(messages)) == ["b;", "d;"]
+
+
+def test_a_record_brings_its_own_variables_for_the_template(tmp_path):
+    opening = "{{ '<think>' if add_generation_prompt and not thinks }}"
+    template = "{{ greeting }}" + THINKS.replace("<think></think>", "<think>") + opening
+    chat = lm.chat(tiny.write_tokenizer(tmp_path, template), thinks=True, greeting="A")
+    for variables in ({"thinks": False, "greeting": "B", "other": None}, '{"thinks": false, "greeting": "B"}'):
+        found = chat(record := {"messages": talk("a", "b"), "chat_template_kwargs": variables})
+        assert trained_texts(chat, found) == ["b<|im_end|>"]
+        assert chat.tokenizer.decode(prompt := chat.prompt(record | {"messages": talk("a")})).startswith("B")
+        assert found["tokens"][: len(prompt)].tolist() == prompt
+    assert trained_texts(chat, chat(talk("a", "b"))) == ["<think>b<|im_end|>"]
+    with pytest.raises(jaxpar.InputError, match="chat_template_kwargs a dict"):
+        chat({"messages": talk("a", "b"), "chat_template_kwargs": [1]})
+
+
+@pytest.mark.parametrize("as_json", [False, True])
+def test_tools_from_parquet_give_the_tokens_of_the_records_themselves(as_json, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    def record(**arguments):
+        call = {"role": "assistant", "tool_calls": [{"name": "f", "arguments": arguments}]}
+        return {"messages": [*talk("a"), call], "tools": [{"name": "f", "parameters": arguments}]}
+
+    records, chat = [record(x=1), record(y="z")], lm.chat(tiny.write_tokenizer(tmp_path, "{{ tools }}" + CALLS))
+    table = pa.Table.from_pylist(records)
+    if as_json:
+        messages = pa.array([list(map(json.dumps, each["messages"])) for each in records]).cast(pa.list_(pa.json_()))
+        tools = pa.array([[x | {"parameters": json.dumps(x["parameters"])} for x in each["tools"]] for each in records])
+        tool = pa.struct({"name": pa.string(), "parameters": pa.json_()})
+        table = pa.table({"messages": messages, "tools": tools.cast(pa.list_(tool))})
+    pq.write_table(table, tmp_path / "chats.parquet")
+    stored = jaxpar.data.shards(tmp_path / "chats.parquet")
+    for index, each in enumerate(records):
+        assert chat(stored[index])["tokens"].tolist() == chat(each)["tokens"].tolist()
+    assert '"x": null' in trained_texts(chat, chat(record(x=None)))[0]
 
 
 @pytest.mark.parametrize(

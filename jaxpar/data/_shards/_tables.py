@@ -2,6 +2,7 @@
 
 import functools
 import io
+import json
 import math
 import re
 import zlib
@@ -17,6 +18,7 @@ from jaxpar.data._shards._file import File
 from jaxpar.data._shards._format import Block, Contents, Format, Records, block_bytes, sampled_checksum
 
 _USUAL_LENGTH = 1024
+_JSON = "extension<arrow.json>"
 _LLM_C_TYPES = {20240520: "<u2", 20240801: "<u4"}  # By the number that opens a header of 256 int32 values.
 
 
@@ -94,7 +96,7 @@ class _Ranges(io.RawIOBase):
 
 
 class _Rows(Records):
-    """Values are those of pyarrow's `to_pylist`, but are made only for the rows that are read."""
+    """Values are those of pyarrow's `to_pylist` with JSON parsed, but are made only for the rows that are read."""
 
     def __init__(self, table: Any) -> None:
         self._columns = [
@@ -114,7 +116,19 @@ def _reader(column: Any) -> Callable[[int], Any]:
         if kind in ("list<int>", "list<float>") and hasattr(column, "offsets") and not column.values.null_count:
             values, offsets = column.values.to_numpy(zero_copy_only=False), column.offsets.to_numpy()
             return lambda row: values[offsets[row] : offsets[row + 1]].tolist()
+    if _JSON in str(column.type):
+        return lambda row: _parsed(column[row].as_py(), column.type)
     return lambda row: column[row].as_py()
+
+
+def _parsed(value: Any, arrow_type: Any) -> Any:
+    """Hugging Face's `datasets` gives the type JSON to any part of a record whose form differs between rows."""
+    if value is None or str(arrow_type) == _JSON:
+        return value and json.loads(value)
+    if isinstance(value, dict):
+        return {field.name: _parsed(value[field.name], field.type) for field in arrow_type}
+    is_list = isinstance(value, list) and hasattr(arrow_type, "value_type")
+    return [_parsed(each, arrow_type.value_type) for each in value] if is_list else value
 
 
 class _Header(NamedTuple):
