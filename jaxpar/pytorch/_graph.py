@@ -1,6 +1,7 @@
 """One trace of a module by `torch.export`, reduced to operations that jaxpar has, or refused with the user's line."""
 
 import contextlib
+import io
 import logging
 import operator
 import re
@@ -166,7 +167,10 @@ def _explaining() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.enable_grad())
-        for logger in loggers:  # They would print the whole graph before each error.
+        stack.enter_context(
+            contextlib.redirect_stderr(io.StringIO())
+        )  # PyTorch prints the graph before an error.
+        for logger in loggers:
             stack.enter_context(mock.patch.object(logger, "disabled", True))
         stack.enter_context(mock.patch.object(torch.autograd.Function, "apply", classmethod(traced_apply)))
         try:

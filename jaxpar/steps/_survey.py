@@ -59,7 +59,7 @@ def frozen_draw(line: str) -> InputError:
     return InputError(
         f"The code at {line} uses a value that changes whenever Python runs it, such as a number from np.random or "
         "random. JAX runs it once, so every step would get the same one. Draw with jax.random, from ctx.keys for each "
-        "row or from ctx.key for the whole batch."
+        "row or from ctx.key for the whole batch. In a PyTorch module, draw with torch, or turn that part off."
     )
 
 
@@ -117,7 +117,8 @@ def _noting_draws() -> Iterator[list[str]]:
     with contextlib.ExitStack() as stack:
         for module in (random, np.random):
             for name, draw in list(vars(module).items()):
-                if isinstance(getattr(draw, "__self__", None), random.Random | np.random.RandomState):
+                is_draw = not name.endswith("state")  # PyTorch saves and restores the state around a trace.
+                if is_draw and isinstance(getattr(draw, "__self__", None), random.Random | np.random.RandomState):
                     stack.enter_context(mock.patch.object(module, name, noting(draw)))
         yield lines
 

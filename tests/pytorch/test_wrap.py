@@ -145,13 +145,15 @@ def counting(self, x):
         (lambda _, x: x.nonzero().sum() + x.lgamma(), r"- nonzero at \S*test_wrap.py:\d+ .*\n- lgamma at "),
         (lambda _, x: x[x > 0].sort()[0], r"sort at \S*test_wrap.py:\d+ .*takes x\[mask\]"),
         (lambda _, x: x * random.random(), r"test_wrap.py:\d+ .*changes whenever Python runs it"),
+        (lambda _, x: x * np.random.rand(), r"test_wrap.py:\d+ \(`\(lambda _, x: x \* np.random"),
         (counting, "changes the Python number count"),
         (lambda _, x: x + torch.compiler.is_exporting(), r"output 0 is .* in jaxpar, but .* in PyTorch"),
     ],
 )
-def test_what_cannot_be_right_is_refused(function, message):
+def test_what_cannot_be_right_is_refused(function, message, capfd):
     with pytest.raises(jaxpar.InputError, match=message):
         jax.eval_shape(wrap(Calls(function)), np.ones((2, 3), np.float32))
+    assert "def forward" not in capfd.readouterr().err
 
 
 def in_a_loop(body, x):
