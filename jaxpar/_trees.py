@@ -29,6 +29,11 @@ def named_leaves(tree: PyTree) -> dict[str, Any]:
     return leaves
 
 
+def plain_dicts(tree: PyTree) -> PyTree:
+    """Turns mappings into dicts, at any depth. JAX takes others, such as the outputs of transformers, for leaves."""
+    return {key: plain_dicts(value) for key, value in tree.items()} if isinstance(tree, Mapping) else tree
+
+
 def matching(pattern: str, names: Iterable[str], kind: str = "parameter") -> set[str]:
     """The names that a glob matches, whole or as a parent: `head` and `head/*` both match `head/kernel`."""
     names = list(names)

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jaxpar._errors import InputError, shorten
-from jaxpar._trees import PyTree, is_on_disk, name_of, named_leaves
+from jaxpar._trees import PyTree, is_on_disk, name_of, named_leaves, plain_dicts
 from jaxpar.data._collate import as_arrays, fits_in_32_bits, refuse_masked
 from jaxpar.data._native import MapInOrder, Native, Unsized, native
 from jaxpar.data._order import Blocks
@@ -29,7 +29,7 @@ class Arrays:
     """Equally long arrays, from which a batch is cut with no per-example Python."""
 
     def __init__(self, columns: PyTree) -> None:
-        self.columns = jax.tree.map_with_path(_column, _plain_dicts(columns), is_leaf=lambda x: isinstance(x, list))
+        self.columns = jax.tree.map_with_path(_column, plain_dicts(columns), is_leaf=lambda x: isinstance(x, list))
         lengths = {name: column.shape[0] for name, column in named_leaves(self.columns).items()}
         if len(set(lengths.values())) > 1:
             listed = shorten(f"{name} has {length}" for name, length in lengths.items())
@@ -69,14 +69,15 @@ def _read_rows(column: Any, indices: np.ndarray) -> np.ndarray:
     return (np.ma.concatenate if np.ma.isMaskedArray(pieces[0]) else np.concatenate)(pieces)[places]
 
 
-def _plain_dicts(columns: PyTree) -> PyTree:
-    return {key: _plain_dicts(value) for key, value in columns.items()} if isinstance(columns, Mapping) else columns
-
-
 def _column(path: jax.tree_util.KeyPath, values: Any) -> Any:
     if is_on_disk(values):
         return values
     refuse_masked(path, values)
+    may_be_a_set = hasattr(values, "__getitem__") and not (is_array(values) or isinstance(values, list))
+    if may_be_a_set and isinstance(next(iter(values), None), Mapping):
+        raise InputError(
+            f"{name_of(path)!r} is a whole data set, not a field. Pass one split, such as data[{name_of(path)!r}]."
+        )
     try:
         column = np.asarray(values)
     except ValueError:

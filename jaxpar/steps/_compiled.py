@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxpar._errors import InputError
-from jaxpar._trees import PyTree, name_of, named_leaves
+from jaxpar._trees import PyTree, name_of, named_leaves, plain_dicts
 from jaxpar.metrics import Totals, of_phases
 from jaxpar.optim import evaluation_inputs, evaluation_weights
 from jaxpar.parallel import Axis, Batch, Placement, Role, Rows, layout_of
@@ -110,6 +110,7 @@ def _scored(losses: dict[str | None, Call], forward: Forward, state: TrainState,
 
 
 def _read_outputs(outputs: PyTree, rows: Rows) -> Outputs:
+    outputs = jax.tree.map(plain_dicts, outputs)
     if not jax.tree.leaves(outputs):
         raise InputError("The predict function returned no array. Return what should be kept for each example.")
 

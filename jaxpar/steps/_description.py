@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -146,6 +147,10 @@ def _check_phase_names(arguments: Mapping[str, Any]) -> None:
 def _checked(optimizer: Any) -> optax.GradientTransformationExtraArgs:
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise InputError(f"The optimizer must be an optax transformation, like optax.adam(1e-3), not {optimizer!r}.")
+    if isinstance(optimizer, optax.GradientTransformationExtraArgs):  # optax.contrib.sam is one, but takes no `value`.
+        taken = inspect.signature(optimizer.update).parameters.values()
+        if not any(each.name == "value" or each.kind is each.VAR_KEYWORD for each in taken):
+            optimizer = optax.GradientTransformation(*optimizer)
     return optax.with_extra_args_support(optimizer)
 
 

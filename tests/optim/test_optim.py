@@ -140,6 +140,17 @@ def test_the_optimizer_is_given_the_loss():
     assert linear_run(optax.polyak_sgd(max_learning_rate=9.0))[0].model["a"] == pytest.approx(1 - 3 * 7 / 25)
 
 
+def test_sam_takes_the_steps_of_a_plain_loop():
+    optimizer, weights = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.5)), {"w": np.float32([1, 2])}
+    trainer = jaxpar.Trainer(weights, optimizer, lambda own, batch: (own["w"] ** 2).sum(), batch_size=2, quiet=True)
+    trainer.fit({"x": np.zeros(2)}, steps=4)
+    state = optimizer.init(weights)
+    for _ in range(4):
+        updates, state = optimizer.update({"w": 2 * weights["w"]}, state, weights)
+        weights = optax.apply_updates(weights, updates)
+    np.testing.assert_allclose(trainer.model["w"], weights["w"], rtol=1e-6)
+
+
 def test_the_average_of_the_weights():
     trainer, _ = linear_run(optax.sgd(1.0), steps=2, start=0.0, ema=jaxpar.Ema(0.5))
     assert trainer.ema_model["a"] == 0.5 * (0.5 * -3) + 0.5 * -6

@@ -1,5 +1,7 @@
 """Bad input is refused with its cause."""
 
+from collections import UserList
+
 import numpy as np
 import optax
 import pytest
@@ -34,6 +36,7 @@ def fit(data=DATA, loss=loss, **options):
         (lambda: fit({**DATA, "label": DATA["label"][:5]}), "label has 5, x has 20"),
         (lambda: fit("data/train.csv"), "__len__ and __getitem__"),
         (lambda: fit((DATA["x"], DATA["label"])), "tuple of arrays"),
+        (lambda: fit({"train": UserList(as_list(DATA))}), r"one split, such as data\['train'\]"),
         (lambda: fit(make_data(3), drop_last=True), "drop_last leaves no step"),
         (lambda: fit(epochs=None), "epochs=, steps= or both"),
         (lambda: fit(sampler=lambda seed, epoch: [range(17)]), r"1 to batch_size \(16\)"),

@@ -1,5 +1,7 @@
 """A pass with a batch size of its own, and validation on several things at once."""
 
+from collections import UserDict
+
 import numpy as np
 import pytest
 
@@ -35,3 +37,9 @@ def test_named_data_and_named_functions_validate_together(tmp_path):
     assert history[-1]["val/clean/loss"] == trainer.evaluate(val["clean"])["loss"]
     trainer.restore("best")
     assert trainer.step == history[0]["step"]
+
+
+def test_a_prediction_may_be_any_mapping():
+    data, trainer = toy.make_data(5), toy.make_trainer()
+    found = trainer.predict(data, lambda model, batch: (UserDict(logits=toy.logits_of(model, batch)),))
+    np.testing.assert_array_equal(found[0]["logits"], trainer.predict(data, toy.logits_of))
