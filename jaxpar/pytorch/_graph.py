@@ -167,9 +167,7 @@ def _explaining() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(torch.enable_grad())
-        stack.enter_context(
-            contextlib.redirect_stderr(io.StringIO())
-        )  # PyTorch prints the graph before an error.
+        stack.enter_context(contextlib.redirect_stderr(io.StringIO()))  # PyTorch prints the graph before an error.
         for logger in loggers:
             stack.enter_context(mock.patch.object(logger, "disabled", True))
         stack.enter_context(mock.patch.object(torch.autograd.Function, "apply", classmethod(traced_apply)))

@@ -13,6 +13,7 @@ from experiments.shared.texts import preference
 from jaxpar.tools.commands.digest import Snapshot
 from tests.experiments.shared.commands import python, refusal, run
 from tests.experiments.tuning.files import flags, record, turn, written
+from tests.lm import tiny
 
 ONE_LAYER = {"num_hidden_layers": 1}
 
@@ -21,7 +22,7 @@ ONE_LAYER = {"num_hidden_layers": 1}
 def test_a_model_is_tuned_asked_exported_and_aligned(tmp_path, capsys):
     records = [{"messages": turn("user", str(n)) + turn("assistant", "ok")} for n in range(40)]
     given, out = (
-        flags("sft", tmp_path, records, dtype="bfloat16", hidden_size=64, **ONE_LAYER),
+        flags("sft", tmp_path, records, dtype="bfloat16", hidden_size=64, eos_token_id=tiny.START, **ONE_LAYER),
         ["--out", tmp_path / "run", "--devices", 2],
     )
     before = run(capsys, "sft", "eval", *given, "--devices", 1)
@@ -38,6 +39,7 @@ def test_a_model_is_tuned_asked_exported_and_aligned(tmp_path, capsys):
     held_out = written(tmp_path / "held.jsonl", records[36:])
     for name, more in (("merged", []), ("adapter", ["--adapter"])):
         run(capsys, "sft", "export", *out, "--to", tmp_path / name, *more)
+        assert jaxpar.lm.end_tokens(jaxpar.models.load(tmp_path / name)) == (tiny.IM_END, tiny.START)
         again = run(
             capsys, "sft", "eval", "--weights", tmp_path / name, "--data", held_out, "--length", 64, "--devices", 1
         )
