@@ -100,7 +100,8 @@ def compare(
         )
     with ThreadPoolExecutor(1) as outside_any_trace:
         found = outside_any_trace.submit(in_jax, reference.draws if reference else {}).result()
-    is_narrow = any(x.is_floating_point() and x.itemsize < 4 for x in own.values())
+    values = (node.meta.get("val") for node in graph.program.graph.nodes)  # Weights, or the results of `autocast`.
+    is_narrow = any(torch.is_tensor(x) and x.is_floating_point() and x.itemsize < 4 for x in values)
     for label, theirs in expected.items():
         allowed = _TOLERANCE * (30 if is_narrow else 1) * _distance(theirs, 0 * _finite(theirs)) + 1e-5
         allowed += _ROOM_FOR_JITTER * _distance(theirs, shaken[label])
@@ -125,6 +126,7 @@ def _sample(x: Any) -> Any:
 
 
 def _finite(x: np.ndarray) -> np.ndarray:
+    x = x.real + 2 * x.imag if np.iscomplexobj(x) else x
     return np.nan_to_num(np.asarray(x, np.float64), nan=0.5, posinf=1e3, neginf=-1e3).clip(-1e9, 1e9)
 
 

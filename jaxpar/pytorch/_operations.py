@@ -74,7 +74,10 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "div": _divide,
     "pow": _power,
     "neg": jnp.negative,
-    "abs": lambda x: x * jnp.sign(x),  # Its gradient at 0 is 0.
+    "abs": lambda x: jnp.abs(x) if jnp.iscomplexobj(x) else x * jnp.sign(x),  # Its gradient at 0 is 0.
+    "complex": lambda real, imaginary: real + 1j * imaginary,
+    "polar": lambda size, angle: size * jnp.exp(1j * angle),
+    "_conj": jnp.conj,
     "round": lambda x, decimals=0: jnp.round(x, decimals),
     "rsqrt": lambda x: jax.lax.rsqrt(x * 1.0),
     "erf": jax.scipy.special.erf,
@@ -133,7 +136,7 @@ def _extreme(reduce: Callable[..., Array], find: Callable[..., Array], of_two: A
 
 
 def _norm(x: Array, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Array:
-    sizes = wide(x) * jnp.sign(x)
+    sizes = ELEMENTWISE["abs"](wide(x))
     if math.isinf(ord) or ord == 0:
         return _reduction(jnp.count_nonzero if ord == 0 else jnp.max if ord > 0 else jnp.min)(sizes, dim, keepdim)
     total = _reduction(jnp.sum)(_power(sizes, ord), dim, keepdim)
@@ -201,6 +204,17 @@ def _restrided(x: Array, size: Sequence[int], *_: Any) -> Array:
 def _pad(x: Array, pad: Sequence[int], value: Any = 0) -> Array:
     edges = [(before, after, 0) for before, after in zip(pad[-2::-2], pad[::-2], strict=True)]
     return jax.lax.pad(x, jnp.asarray(value, x.dtype), [(0, 0, 0)] * (x.ndim - len(edges)) + edges)
+
+
+def _unfold(x: Array, dim: int, size: int, step: int) -> Array:
+    places = jnp.arange(0, x.shape[dim] - size + 1, step)[:, None] + jnp.arange(size)
+    return jnp.moveaxis(jnp.take(x, places, dim, mode="clip"), dim % x.ndim + 1, -1)
+
+
+def _fourier(fn: Callable[..., Array], x: Array, dim: Sequence[int], normalization: int, **sizes: Any) -> Array:
+    """ATen's 0, 1 and 2 divide by nothing, by the root of the size, and by the size, in either direction."""
+    norms = ("backward", "ortho", "forward")[:: -1 if fn in (jnp.fft.ifftn, jnp.fft.irfftn) else 1]
+    return fn(wide(x), axes=dim, norm=norms[normalization], **sizes)
 
 
 def _is_mask(indices: Sequence[Any]) -> bool:
@@ -292,6 +306,14 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "permute": lambda x, dims: x.transpose(dims),
     "as_strided": _restrided,
     "expand": _expand,
+    "unfold": _unfold,
+    "view_as_complex": lambda x: x[..., 0] + 1j * x[..., 1],
+    "view_as_real": lambda x: jnp.stack([x.real, x.imag], -1),
+    "_fft_r2c": lambda x, dim, norm, onesided: _fourier(jnp.fft.rfftn if onesided else jnp.fft.fftn, x, dim, norm),
+    "_fft_c2c": lambda x, dim, norm, forward: _fourier(jnp.fft.fftn if forward else jnp.fft.ifftn, x, dim, norm),
+    "_fft_c2r": lambda x, dim, norm, last: _fourier(
+        jnp.fft.irfftn, x, dim, norm, s=[*(x.shape[axis] for axis in dim[:-1]), last]
+    ),
     "repeat": jnp.tile,
     "unsqueeze": jnp.expand_dims,
     "flip": lambda x, dims: jnp.flip(x, tuple(dims)),

@@ -30,6 +30,19 @@ GROUPS = {
         "i.float()",
         "torch.tensor([1.0, 2]) * x[..., :2]",
     ],
+    "complex": [
+        "torch.view_as_real(torch.view_as_complex(x.unflatten(-1, (3, 2))) * torch.polar(p, x)[..., :3].conj())",
+        "torch.complex(x, p).abs() + (torch.complex(p, x) ** 2).imag + torch.complex(x, p).norm(dim=1, keepdim=True)",
+        "x.unfold(1, 2, 2).sum(1) + x.unfold(-1, 2, 1).mean()",
+        "torch.stft(p.flatten(1), 8, window=torch.hann_window(8), return_complex=True).real",
+        *(
+            f"torch.view_as_real(torch.fft.{name}(x, norm={norm!r}))"
+            for name, norm in (("rfft2", None), ("fft", "ortho"), ("ifftn", None), ("fft2", "forward"))
+        ),
+        "torch.fft.ifft(torch.complex(x, p), dim=1).imag + torch.fft.fft(torch.complex(x, p), norm='forward').real",
+        "torch.fft.irfft2(torch.fft.rfft2(x) * torch.fft.rfft2(p))",
+        "torch.fft.irfft(torch.fft.rfft(x, 5) * 2, 5, norm='ortho')",
+    ],
     "activations": [
         f"F.{name}(60 * x)"
         for name in ("leaky_relu", "elu", "selu", "gelu", "silu", "mish", "softplus", "logsigmoid", "relu6")

@@ -216,3 +216,12 @@ def test_a_strided_convolution_of_single_pixels():
         module(rows).square().mean().backward()
         torch.optim.SGD(module.parameters(), 0.1).step()
     assert_close(state_dict(trainer.model), module.state_dict())
+
+
+def test_a_module_may_use_autocast():
+    def in_16_bits(self, x):
+        with torch.autocast("cpu", torch.bfloat16):
+            return (x @ torch.linspace(-1, 1, 90).reshape(3, 30) @ torch.linspace(1, 2, 90).reshape(30, 3)).float()
+
+    module, x = Calls(in_16_bits), rng.normal(size=(4, 3)).astype(np.float32)
+    np.testing.assert_allclose(wrap(module)(x), module(torch.tensor(x)).detach(), atol=0.3)
