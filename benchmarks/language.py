@@ -20,8 +20,8 @@ from benchmarks.timing import Figures, Result, interleave
 
 WEIGHTS = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, RATE, ROWS, LENGTH = 16, 1e-4, 2, 512
-BATCHES, MAX_TOKENS = (8, 32), 64
-MOST_ROUNDS = 5
+BATCHES, MAX_TOKENS = (8, 16, 32), 64
+MOST_ROUNDS = 9
 
 _TOKENS = np.random.default_rng(0).integers(100, 20000, (ROWS, LENGTH))
 
