@@ -1,11 +1,10 @@
 """Conversations as tokens, by the model's own chat template, with the assistant's tokens marked.
 
 A template says nothing of where a turn is, and may rewrite earlier turns when later ones come. So a conversation is
-rendered a second time, with a mark at the end of each of the assistant's texts. The marks count only if the rest is the
+rendered again, with a mark at the end of each of its texts. The marks count only if the rest of the rendering is the
 same text. A turn that can't be found in this way is refused, never guessed.
 """
 
-import copy
 import datetime
 import functools
 import itertools
@@ -83,13 +82,15 @@ class Chat:
         question = _ANSWERED[:1]
         asked, prompt = self._text(question), self._text(question, add_generation_prompt=True)
         shared = len(prompt[: _shared(prompt, self._text([*_ANSWERED, *question]))].removesuffix("<"))
+        shared = shared if shared >= len(asked) else len(prompt)  # Such a template treats the last question apart.
         self._header, self._opening = prompt[:shared].removeprefix(asked), prompt[shared:]
         self._spaces = len(prompt) - len(prompt.rstrip())
 
     def _for(self, given: Messages | Mapping[str, Any], tools: Any) -> tuple["Chat", list[dict[str, Any]]]:
         """A copy whose template gets this conversation's own variables, and the conversation's messages."""
         record: Mapping[str, Any] = given if isinstance(given, Mapping) and "messages" in given else {"messages": given}
-        messages, own = _checked(record["messages"]), copy.copy(self)
+        messages, own = _checked(record["messages"]), object.__new__(Chat)
+        vars(own).update(vars(self))  # `copy.copy` would go through `__reduce__`, and read the tokenizer again.
         try:
             tools, variables = (
                 json.loads(x) if isinstance(x, str) else x
@@ -206,9 +207,8 @@ class Chat:
         )
 
     def _text(self, messages: Messages, *, add_generation_prompt: bool = False) -> str:
-        template = self._templates.get(
-            "tool_use" if self._variables.get("tools") else "default", self._templates["default"]
-        )
+        name = "tool_use" if self._variables.get("tools") and "tool_use" in self._templates else "default"
+        template = self._templates[name]
         compiled = _compiled(template)
         for place, role in enumerate(message["role"] for message in messages):
             # Gemma's template has "model" for the assistant, but a message with that role wouldn't be trained.

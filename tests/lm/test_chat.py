@@ -64,6 +64,11 @@ def trained_texts(chat, found):
         (THINKS, talk("a", "<think>hm</think>b", "c", "d"), ["b", "<think></think>d"]),
         (CALLS, [*talk("a"), {"role": "assistant", "content": None, "tool_calls": ["é"]}], ['["é"]']),
         (OPENS, talk("a", "<think>hm</think>b", "c", " d"), ["b", " d"]),
+        (
+            THINKS.replace("<|im_end|>", "{{ '!' if loop.last and loop.index % 2 }}<|im_end|>"),
+            talk("?", "b"),
+            ["<think></think>b"],
+        ),
         (OPENS, [*talk("a"), CALLING], ["add"]),
         (SPACED, [*talk("a", system="Be brief."), CALLING, *talk("c", "1")], [" add", " 1"]),
         (TAGGED, talk("a", "b"), ["b"]),
@@ -87,6 +92,7 @@ def test_a_record_brings_its_own_variables_for_the_template(tmp_path):
     opening = "{{ '<think>' if add_generation_prompt and not thinks }}"
     template = "{{ greeting }}" + THINKS.replace("<think></think>", "<think>") + opening
     chat = lm.chat(tiny.write_tokenizer(tmp_path, template), thinks=True, greeting="A")
+    (tmp_path / "tokenizer.json").unlink()  # No conversation may read it again.
     for variables in ({"thinks": False, "greeting": "B", "other": None}, '{"thinks": false, "greeting": "B"}'):
         found = chat(record := {"messages": talk("a", "b"), "chat_template_kwargs": variables})
         assert trained_texts(chat, found) == ["b<|im_end|>"]
