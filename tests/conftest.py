@@ -9,6 +9,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import jaxpar
+from jaxpar.cluster import log_to_console
 
 # Tiny models spend their time compiling. These flags, which child processes inherit, cut that to a third.
 QUICK_COMPILER = [
@@ -42,6 +43,8 @@ PROMISES = ("test_one_result.py", "test_checkpoints.py", "test_stored_formats.py
 
 
 def pytest_sessionstart():
+    # Set up inside a test, the logger would bypass that test's `caplog`, and `at_level` would undo its level.
+    log_to_console()
     if ON_GPU:
         try:
             jaxpar.init(devices="gpu")
@@ -87,13 +90,6 @@ def private_cache(tmp_path_factory, monkeypatch):
     """Keeps downloads and caches out of the home folder, and lets child processes import the checkout."""
     monkeypatch.setenv("JAXPAR_CACHE", str(tmp_path_factory.mktemp("cache")))
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-
-
-@pytest.fixture(autouse=True)
-def whole_log():
-    """An earlier test, or a library that it has used, may have turned the log down."""
-    logging.disable(logging.NOTSET)
-    logging.getLogger("jaxpar").setLevel(logging.DEBUG)
 
 
 @pytest.fixture(scope="session")
