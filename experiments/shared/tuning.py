@@ -199,10 +199,13 @@ class Tuning(Experiment[S]):
         if self.facts["template"]:
             (to.folder / "chat_template.jinja").write_text(self.facts["template"], "utf-8")
         # A base model's files don't name the token that ends a turn, so transformers would write on past it.
-        with contextlib.suppress(jaxpar.InputError):  # It has no chat template.
-            file = to.folder / "generation_config.json"
-            stored = json.loads(read_text(file)) if file.exists() else {}
-            file.write_text(json.dumps(stored | {"eos_token_id": self.texts.chat.stop}, indent=2) + "\n")
+        try:
+            stop = self.texts.chat.stop
+        except jaxpar.InputError:  # It has no chat template.
+            return
+        file = to.folder / "generation_config.json"
+        stored = json.loads(read_text(file)) if file.exists() else {}
+        file.write_text(json.dumps(stored | {"eos_token_id": stop}, indent=2) + "\n")
 
 
 @contextlib.contextmanager
